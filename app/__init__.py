@@ -1,0 +1,1 @@
+"""Stopline: `serve run app:build`."""

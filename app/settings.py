@@ -1,0 +1,92 @@
+"""Every setting of the server, in the flat form that `serve run`, config files and flags give."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeVar
+
+from pydantic import Field, ValidationError, model_validator
+
+from deployments.config import (
+    Config,
+    EngineConfig,
+    FromCommas,
+    Limits,
+    ModelConfig,
+    RecoveryConfig,
+    StopConfig,
+)
+from deployments.errors import StartupError
+
+Part = TypeVar("Part", bound=Config)
+
+
+class ApiConfig(Config):
+    served_model_names: Annotated[tuple[str, ...], FromCommas] = ()
+    """More names for the model, on every API. The first is the one that replies carry."""
+    triton_defaults: bool = False
+    """On the Triton routes, restore Triton's echo, kept stop word, `end_id` and greedy temperature."""
+    log_prompts: bool = False
+    """Write each request's prompts to the log."""
+
+
+class ScalingConfig(Config):
+    min_replicas: int = Field(1, ge=0)
+    """Fewest engine groups. With 0, the first request after a quiet spell waits for one to start."""
+    max_replicas: int | None = Field(None, ge=1)
+    """Most engine groups. Unset, `min_replicas`, or 1 if that is 0."""
+    target_requests: float | None = Field(None, gt=0)
+    """Running and waiting requests per group that scaling aims for. Unset, 3/4 of `max_batch_size`."""
+    upscale_delay_s: float = Field(10, ge=0)
+    """How long load must stay high before a stage grows."""
+    downscale_delay_s: float = Field(300, ge=0)
+    """How long load must stay low before a stage shrinks."""
+    drain_timeout_s: float = Field(600, ge=0)
+    """How long a replica that is leaving may take to finish its requests."""
+    min_stage_replicas: int = Field(1, ge=1)
+    """Fewest replicas of the ingress, the preprocessor and the postprocessor, each."""
+    max_stage_replicas: int = Field(4, ge=1)
+    """Most replicas of each of those stages."""
+    stage_cpus: float = Field(0, ge=0)
+    """CPUs that each such replica reserves from Ray. On a cluster use 1, so that nodes are added for them."""
+    cpus_per_rank: float = Field(0, ge=0)
+    """CPUs that each rank reserves from Ray."""
+    max_open_requests: int = Field(2048, ge=1)
+    """Requests that one ingress replica holds, running or waiting. Further ones get a 429."""
+
+    @model_validator(mode="after")
+    def _check_ranges(self) -> "ScalingConfig":
+        if self.max_replicas is not None and self.max_replicas < self.min_replicas:
+            raise ValueError("max_replicas must be at least min_replicas")
+        if self.max_stage_replicas < self.min_stage_replicas:
+            raise ValueError("max_stage_replicas must be at least min_stage_replicas")
+        return self
+
+
+class Settings(Limits, RecoveryConfig, ScalingConfig, ApiConfig, StopConfig, EngineConfig, ModelConfig):
+    @classmethod
+    def parse(cls, args: Mapping[str, Any]) -> "Settings":
+        """Raises `StartupError` with one line on the first wrong key or value."""
+        try:
+            return cls.model_validate(dict(args))
+        except ValidationError as error:
+            problem = error.errors()[0]
+            reason = problem["msg"].removeprefix("Value error, ")
+            if not problem["loc"]:
+                raise StartupError(reason) from None
+            key = str(problem["loc"][0])
+            if key == "api_key":
+                raise StartupError("set the API key in STOPLINE_API_KEY: Serve logs its arguments") from None
+            if problem["type"] == "extra_forbidden":
+                guesses = difflib.get_close_matches(key, cls.model_fields, n=1)
+                hint = f"; did you mean {guesses[0]!r}?" if guesses else "; see docs/settings.md"
+                raise StartupError(f"unknown setting {key!r}{hint}") from None
+            raise StartupError(f"setting {key}={args[key]!r}: {reason}") from None
+
+    def part(self, kind: type[Part]) -> Part:
+        """The settings that one stage reads, in a type that it can load without `app`."""
+        return kind.model_construct(**{name: getattr(self, name) for name in kind.model_fields})
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        """Every name of the model, the one to show first."""
+        return tuple(dict.fromkeys((*self.served_model_names, self.model)))

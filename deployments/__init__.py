@@ -1,0 +1,1 @@
+"""The stages of the graph. Internal, apart from what `deployments.stop` exports for operators' criteria."""

@@ -1,0 +1,159 @@
+"""The settings that the stages read. `app.settings` joins them into the one flat set that users give.
+
+The descriptions are the documentation: the settings page and the command line's help are made from them.
+"""
+
+import json
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field
+
+from deployments.messages import ToolFormat
+
+
+def _parse_json(value: Any) -> Any:
+    return json.loads(value) if isinstance(value, str) else value
+
+
+def _parse_commas(value: Any) -> Any:
+    if isinstance(value, str) and not value.lstrip().startswith("["):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    return [value] if isinstance(value, int) else _parse_json(value)
+
+
+def _parse_texts(value: Any) -> Any:
+    """A stop may hold a comma or a bracket, so only a JSON list of strings is more than one."""
+    if not isinstance(value, str):
+        return value
+    return json.loads(value) if value.replace(" ", "").startswith(('["', "[]")) else [value]
+
+
+# A command line gives every value as a string.
+FromJson = BeforeValidator(_parse_json)
+FromCommas = BeforeValidator(_parse_commas)
+Texts = Annotated[tuple[str, ...], BeforeValidator(_parse_texts)]
+
+
+class Config(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        use_attribute_docstrings=True,
+        protected_namespaces=(),
+        allow_inf_nan=False,
+    )
+
+
+class ModelConfig(Config):
+    model: str = Field("HuggingFaceTB/SmolLM2-360M-Instruct", min_length=1)
+    """A Hugging Face hub id or a folder."""
+    revision: str | None = None
+    """The hub branch, tag or commit."""
+    tokenizer: str | None = None
+    """A hub id or folder to take the tokenizer from, if not the model's."""
+    chat_template: str | None = None
+    """A Jinja template, or a file that holds one, in place of the tokenizer's."""
+    trust_remote_code: bool = False
+    """Run Python code that comes with the model or its tokenizer."""
+    eos_token_ids: Annotated[tuple[Annotated[int, Field(ge=0)], ...], FromCommas] = ()
+    """More ids that count as the model's end of sequence."""
+    max_seq_len: int | None = Field(None, ge=2)
+    """Most tokens in a prompt and its answer together. Unset, the model's context length."""
+    tool_call_format: Literal["auto"] | ToolFormat = "auto"
+    """How the model writes tool calls. `auto` tells from the chat template."""
+
+
+class StopConfig(Config):
+    default_stop: Texts = ()
+    """Stop strings for every request: one string, or a JSON list."""
+    default_stop_regex: Texts = ()
+    """Stop patterns for every request: one pattern, or a JSON list."""
+    default_stop_criteria: Annotated[tuple[dict[str, Any], ...], FromJson] = ()
+    """Stop criteria for every request, as a JSON list."""
+    criteria: Annotated[dict[str, str], FromJson] = {}
+    """Your own criteria, as a JSON object from each name to its `module:Class`."""
+
+
+class Limits(Config):
+    max_body_size: ByteSize = Field(ByteSize(16 * 2**20), ge=1024)
+    """Largest request body, also after decompression."""
+    max_nesting: int = Field(64, ge=8, le=200)
+    """Deepest nesting of JSON arrays and objects."""
+    max_tensor_elements: int = Field(4 * 2**20, ge=1)
+    """Most elements in one Triton tensor."""
+    max_prompts: int = Field(256, ge=1)
+    """Most prompts in one request."""
+    max_n: int = Field(128, ge=1)
+    """Most choices for one prompt."""
+    max_choices: int = Field(1024, ge=1)
+    """Most choices or beams in one request, over all its prompts."""
+    max_beam_width: int = Field(16, ge=1)
+    """Most beams for one prompt."""
+    max_logprobs: int = Field(20, ge=0)
+    """Most alternatives returned for a token."""
+    max_stops: int = Field(1024, ge=1)
+    """Most stop strings in a request; also most stop ids and most bad words."""
+    max_stop_length: int = Field(1024, ge=1)
+    """Most characters in a stop string, stop pattern or bad word."""
+    max_stop_criteria: int = Field(32, ge=1)
+    """Most stop patterns in a request; also most criteria."""
+    max_schema_size: ByteSize = Field(ByteSize(256 * 2**10), ge=1)
+    """Largest JSON schema, grammar or list of tools."""
+
+
+class EngineConfig(Config):
+    engine: Literal["auto", "tensorrt", "pytorch"] = "auto"
+    """The backend. `auto` takes TensorRT-LLM where it and a GPU are present."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where the ranks compute. `auto` takes CUDA if the machine that builds the graph has a GPU."""
+    tensor_parallel_size: int = Field(1, ge=1)
+    """Ranks that split each layer."""
+    pipeline_parallel_size: int = Field(1, ge=1)
+    """TensorRT-LLM: stages that split the layers."""
+    ranks_per_node: int | None = Field(None, ge=1)
+    """Spread a group over nodes, this many ranks on each. Unset, a group is on one node."""
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    """Precision of the weights."""
+    quantization: Literal["none", "int8"] = "none"
+    """PyTorch on CPU: `int8` trades a little accuracy for speed. TensorRT-LLM reads it from the checkpoint."""
+    max_batch_size: int = Field(64, ge=1)
+    """Most sequences that a group runs at once."""
+    max_batch_tokens: int | None = Field(None, ge=1)
+    """Most tokens in one step; longer prompts come in chunks. Unset, 256 on CPU and 8192 on GPUs."""
+    chunked_prefill: bool = True
+    """TensorRT-LLM: split long prompts over steps. PyTorch always does."""
+    prefix_caching: bool = True
+    """Reuse the KV cache of prompts that begin alike."""
+    kv_cache_memory: ByteSize | None = Field(None, gt=0)
+    """Size of each rank's KV cache, such as `4GiB`. Unset, see `kv_cache_fraction`; on CPU, 2 GiB."""
+    kv_cache_fraction: float = Field(0.9, gt=0, lt=1)
+    """Share of a GPU's free memory that the KV cache takes."""
+    prompt_lookup_tokens: int = Field(0, ge=0, le=16)
+    """Speculate this many tokens a step by copying from earlier text. The output stays the same."""
+    speculative_config: Annotated[dict[str, Any] | None, FromJson] = None
+    """TensorRT-LLM: its speculative decoding settings, as a JSON object with a `decoding_type`."""
+    tensorrt_engine_dir: str | None = None
+    """TensorRT-LLM 1.2: a folder of prebuilt engines. `model` still gives the tokenizer."""
+    tensorrt_args: Annotated[dict[str, Any], FromJson] = {}
+    """TensorRT-LLM: further arguments of `LLM`, as a JSON object."""
+    threads_per_rank: int | None = Field(None, ge=1)
+    """CPU threads of each rank. Unset, the node's cores shared among its ranks."""
+    rank_python: str | None = None
+    """The Python that runs the ranks, if not the server's."""
+    start_timeout_s: float = Field(1800, gt=0)
+    """How long a group may take to load."""
+    stall_timeout_s: float = Field(120, gt=0)
+    """How long a busy group may go without a step before it is replaced."""
+    shutdown_timeout_s: float = Field(10, gt=0)
+    """How long a group may take to exit before it is killed."""
+
+    @property
+    def num_ranks(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+
+class RecoveryConfig(Config):
+    max_resumes: int = Field(2, ge=0)
+    """How often a request may move to another engine group after its own has failed."""
+    engine_wait_s: float = Field(1800, gt=0)
+    """How long a request may wait for an engine group to start."""

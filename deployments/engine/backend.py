@@ -1,0 +1,52 @@
+"""The seam between an engine group and what runs inside it.
+
+Each backend is a package with two faces:
+
+- `launch`, which the replica and `build` import, and which imports neither torch nor MPI. It is a `Launcher`.
+- a program that `mpirun` starts, which reads a `GroupSpec` and hands a `Backend` to `worker.serve`.
+"""
+
+from typing import Protocol
+
+from pydantic import BaseModel
+
+from deployments.config import EngineConfig, ModelConfig
+from deployments.messages import ModelInfo, SequenceRequest, Step
+
+
+class GroupSpec(BaseModel):
+    """All that the ranks are told. `engine` and `device` are resolved, never `auto`."""
+
+    model: ModelConfig
+    engine: EngineConfig
+    max_seq_len: int
+    link_path: str  # the replica's Unix socket, on rank 0's node
+
+
+class Launcher(Protocol):
+    def check(self, model: ModelConfig, engine: EngineConfig, info: ModelInfo) -> None:
+        """Raises `StartupError` for what this backend cannot serve. May run on a node with no GPU."""
+
+    def command(self, python: str, engine: EngineConfig) -> list[str]:
+        """What `mpirun` runs as each rank. It finds its spec with `worker.read_spec`."""
+
+    def environment(self, engine: EngineConfig) -> dict[str, str]:
+        """Variables that every rank needs."""
+
+
+class Backend(Protocol):
+    """Token ids in, token ids out. All calls come from one event loop."""
+
+    description: str
+
+    def submit(self, sequence_id: int, request: SequenceRequest) -> None:
+        """Queues a sequence, or raises `RequestError` naming a field that it cannot honour."""
+
+    def abort(self, sequence_id: int) -> None:
+        """Frees the sequence's place. It yields no more outputs. Unknown ids are ignored."""
+
+    async def step(self) -> Step:
+        """Waits until there is progress, or an abort has changed the stats. Raising breaks the group."""
+
+    def close(self) -> None:
+        """Lets the other ranks exit."""

@@ -1,0 +1,29 @@
+"""What can go wrong.
+
+StartupError         the server cannot start; one line that says what to do
+ServingError         one request failed; crosses processes as a `Failure` value
+  RequestError       ... and the request is at fault
+"""
+
+from deployments.messages import Failure, FailureKind
+
+
+class StartupError(Exception):
+    """A setting, the model or the machine rules out serving."""
+
+
+class ServingError(Exception):
+    def __init__(self, kind: FailureKind, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.failure = Failure(kind, message, field)
+
+    @staticmethod
+    def from_failure(failure: Failure) -> "ServingError":
+        if failure.kind == "invalid":
+            return RequestError(failure.message, failure.field)
+        return ServingError(failure.kind, failure.message, failure.field)
+
+
+class RequestError(ServingError):
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__("invalid", message, field)

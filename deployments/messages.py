@@ -1,0 +1,346 @@
+"""Every message that crosses a process, in the order a request meets them.
+
+    ingress -- Request --> preprocessor -- Job --> postprocessor -- EngineCall --> engine -- Submit --> rank 0
+    ingress <------------- Delta ----------------- postprocessor <-- Output ------ engine <-- Step ---- rank 0
+
+Requests travel as Serve calls. `Delta` and `Output` rows travel in frames over `deployments.channel`.
+"""
+
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+FailureKind = Literal["invalid", "overloaded", "unavailable", "internal"]
+
+
+class Failure(Struct, frozen=True):
+    """Why a request failed. Only "unavailable" may go better on another replica."""
+
+    kind: FailureKind
+    message: str
+    field: str | None = None
+
+
+class ModelInfo(Struct, frozen=True, kw_only=True):
+    """What every stage must agree on about the model, read once when the graph is built."""
+
+    identity: str  # differs whenever the same token ids could mean something else
+    revision: str | None  # a hub model's commit, so that late replicas load the same files
+    max_seq_len: int
+    vocab_size: int  # rows of the embedding, which may outnumber the tokenizer's tokens
+    eos_token_ids: tuple[int, ...]
+
+
+# What the user asked for.
+
+
+class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How tokens are chosen and scored. Every default is neutral."""
+
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None  # any integer that fits 64 bits, signed or not
+    min_tokens: int = 0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    bad_words: tuple[str, ...] = ()
+    bad_token_sequences: tuple[tuple[int, ...], ...] = ()
+    logprobs: int | None = None  # how many alternatives come with each new token's logprob
+    prompt_logprobs: int | None = None  # likewise for the prompt's tokens
+
+
+class Stops(Struct, frozen=True, kw_only=True):
+    """Where the answer ends."""
+
+    strings: tuple[str, ...] = ()
+    patterns: tuple[str, ...] = ()
+    criteria: tuple[dict[str, Any], ...] = ()  # each has a "type" and that criterion's arguments
+    token_ids: tuple[int, ...] = ()
+    token_sequences: tuple[tuple[int, ...], ...] = ()  # end the answer after the whole sequence
+    include_match: bool = False
+    ignore_eos: bool = False
+
+
+class Beams(Struct, frozen=True):
+    width: int
+    length_penalty: float = 0.0
+
+
+class OutputFormat(Struct, frozen=True):
+    """The shape that the answer must have."""
+
+    kind: Literal["json_object", "json_schema", "regex", "choice", "grammar"]
+    value: Any = None  # nothing, a schema as a dict, a pattern, a list of strings, or Lark or GBNF text
+
+
+class TextPrompt(Struct, frozen=True):
+    text: str
+    add_special_tokens: bool = True
+
+
+class TokenPrompt(Struct, frozen=True):
+    token_ids: list[int]
+
+
+class ChatPrompt(Struct, frozen=True, kw_only=True):
+    """A conversation as chat templates take it: `content` is a string, a call's `arguments` a dict."""
+
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] = field(default_factory=list)  # OpenAI's function tools
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    forced_tool: str | None = None  # with "required", the one function that may be called
+    parallel_tool_calls: bool = True
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+
+Prompt = TextPrompt | TokenPrompt | ChatPrompt
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    """What every API translates to. Choice `i` of prompt `p` has the index `p * n + i`."""
+
+    id: str
+    arrived_at: float  # Unix time
+    prompts: list[Prompt]
+    max_tokens: int | None = None
+    n: int = 1  # with `beams`, how many of the best beams come back, best first
+    beams: Beams | None = None
+    sampling: Sampling = field(default_factory=Sampling)
+    word_bias: dict[str, float] = field(default_factory=dict)  # biases each token of each word
+    stops: Stops = field(default_factory=Stops)
+    output_format: OutputFormat | None = None
+    max_reasoning_tokens: int | None = None
+    echo: bool = False
+    skip_special_tokens: bool = True
+    stream: bool = False
+    explain: bool = False
+
+
+# The request, made ready for an engine.
+
+
+class Reasoning(Struct, frozen=True, kw_only=True):
+    """Marks an answer that may begin with reasoning, which grammars and bad words leave alone."""
+
+    is_open: bool  # the prompt already ends inside `<think>`
+    max_tokens: int | None = None
+    closing_ids: tuple[int, ...] = ()  # forced once `max_tokens` are spent
+
+
+THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+ToolFormat = Literal["hermes", "llama3"]
+
+
+class PreparedPrompt(Struct, frozen=True, kw_only=True):
+    token_ids: list[int]
+    max_tokens: int  # already lowered to the room left
+    echo: str = ""
+    strip_leading_space: bool = False
+    reasoning: Reasoning | None = None
+    tool_format: ToolFormat | None = None
+    grammar: str | None = None  # in llguidance's form, already validated
+
+
+class Job(Struct, frozen=True, kw_only=True):
+    """A tokenized request. Its `sampling` and `stops` include word biases and the server's defaults."""
+
+    id: str
+    arrived_at: float
+    model_identity: str
+    prompts: list[PreparedPrompt]
+    n: int = 1
+    beams: Beams | None = None
+    sampling: Sampling = field(default_factory=Sampling)
+    stops: Stops = field(default_factory=Stops)
+    eos_token_ids: tuple[int, ...] = ()  # the model's; empty under `ignore_eos`
+    skip_special_tokens: bool = True
+    stream: bool = False
+    explain: bool = False
+
+
+# Between the postprocessor and an engine.
+
+
+class Route(Struct, frozen=True):
+    """Where a call's rows go."""
+
+    endpoint: str
+    key: bytes  # the inbox's secret; never log it
+    subscription: int
+
+
+class SequenceRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One run of token ids for an engine to extend.
+
+    An engine goes on from `output_ids` exactly as if it had just made them itself: they count towards
+    `max_tokens`, `min_tokens`, penalties, bad words and the grammar, and a seeded draw depends only on
+    the seed and the token's place in the answer.
+    """
+
+    prompt_ids: list[int]
+    output_ids: list[int] = field(default_factory=list)
+    max_tokens: int  # may be 0, to score the prompt
+    ending_ids: tuple[int, ...] = ()
+    sampling: Sampling = field(default_factory=Sampling)
+    grammar: str | None = None
+    reasoning: Reasoning | None = None
+
+
+class EngineCall(Struct, frozen=True, kw_only=True):
+    request_id: str
+    model_identity: str
+    weights: str | None  # once some tokens are made, the weights that made them
+    sequences: dict[int, SequenceRequest]  # the keys come back as `Output.sequence`
+
+
+class Logprob(Struct, frozen=True, array_like=True):
+    """A token's score under the model's own distribution, with the likeliest `(id, logprob)` pairs."""
+
+    value: float
+    top: list[tuple[int, float]]
+
+
+class Admission(Struct, frozen=True, kw_only=True):
+    """How a sequence began."""
+
+    cached_tokens: int = 0
+    queued_s: float = 0.0
+    prompt_logprobs: list[Logprob] | None = None  # for each prompt token but the first
+
+
+class Output(Struct, array_like=True, omit_defaults=True):
+    """A sequence's new tokens, the ending id included. Nothing follows `finished` or a `failure`."""
+
+    sequence: int
+    token_ids: list[int]
+    finished: bool = False
+    logprobs: list[Logprob] | None = None
+    admission: Admission | None = None  # on the sequence's first output
+    failure: Failure | None = None
+    weights: str | None = None  # the replica adds this to the first output
+
+
+# Between an engine replica and its rank 0.
+
+
+class Submit(Struct, frozen=True, tag=True):
+    sequences: dict[int, SequenceRequest]
+
+
+class Abort(Struct, frozen=True, tag=True):
+    sequences: list[int]
+
+
+class Ready(Struct, frozen=True, tag=True):
+    description: str  # for the log: device, precision, cache size
+
+
+class Fatal(Struct, frozen=True, tag=True):
+    reason: str
+
+
+class EngineStats(Struct, frozen=True, array_like=True):
+    running: int = 0
+    waiting: int = 0
+    kv_blocks_used: int = 0  # held by live sequences, not merely cached
+    kv_blocks_total: int = 0
+    preemptions: int = 0  # since the start
+
+
+class Step(Struct, frozen=True, tag=True):
+    """One engine step. Even without outputs it shows that the group is making progress."""
+
+    outputs: list[Output]
+    stats: EngineStats
+
+
+# The answer.
+
+
+class Token(Struct, frozen=True, array_like=True):
+    id: int
+    piece: bytes  # special tokens spelled out; may be part of a character
+
+
+class ScoredToken(Struct, frozen=True, array_like=True):
+    token: Token
+    logprob: float | None  # None for a prompt's first token
+    top: list[tuple[Token, float]]
+
+
+class ToolCallDelta(Struct, frozen=True):
+    """Part of a tool call. The first part of each has its `id` and `name`."""
+
+    index: int
+    arguments: str = ""
+    id: str | None = None
+    name: str | None = None
+
+
+class Explanation(Struct, frozen=True, kw_only=True):
+    """Why an answer stopped where it did."""
+
+    summary: str  # one sentence
+    prompt_tokens: list[Token]
+    tokens: list[Token]  # the counted ones
+    matched_text: str | None
+    cut_text: str  # what the counted tokens spell beyond the answer's end
+    queued_s: float
+    first_token_s: float | None  # since arrival, like `total_s`
+    total_s: float
+
+
+class Finish(Struct, frozen=True, kw_only=True):
+    reason: Literal["stop", "length", "tool_calls"]
+    stop_reason: str | int | None = None
+    matched_string: bool = False  # `stop_reason` is one of the stop strings
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
+    explanation: Explanation | None = None
+
+
+class Delta(Struct, omit_defaults=True):
+    """The next part of a choice. Its last has `finish`; an unstreamed choice is one whole delta."""
+
+    index: int
+    text: str = ""  # begins with the echo, if one was asked for
+    token_ids: list[int] = field(default_factory=list)  # counted tokens, whose text may still be held back
+    reasoning: str = ""
+    tool_calls: list[ToolCallDelta] = field(default_factory=list)
+    logprobs: list[ScoredToken] | None = None
+    prompt_logprobs: list[ScoredToken] | None = None  # on the first delta
+    finish: Finish | None = None
+
+    def extend(self, later: "Delta") -> None:
+        """Appends the same choice's next delta, in place."""
+        self.text += later.text
+        self.reasoning += later.reasoning
+        self.token_ids += later.token_ids
+        for call in later.tool_calls:
+            if self.tool_calls and (last := self.tool_calls[-1]).index == call.index:
+                self.tool_calls[-1] = ToolCallDelta(
+                    last.index, last.arguments + call.arguments, last.id, last.name
+                )
+            else:
+                self.tool_calls.append(call)
+        if self.logprobs is None:
+            self.logprobs = later.logprobs
+        elif later.logprobs:
+            self.logprobs += later.logprobs
+        self.prompt_logprobs = self.prompt_logprobs or later.prompt_logprobs
+        self.finish = later.finish
+
+
+class Done(Struct, frozen=True):
+    """The result of a call that went well."""
+
+    num_rows: int  # sent in frames, which may still be on their way
+    answers: list[Delta] = field(default_factory=list)  # of an unstreamed job

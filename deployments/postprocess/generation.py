@@ -1,0 +1,27 @@
+"""The seam between a job's text logic and the loop that talks to engines."""
+
+from typing import Protocol
+
+from deployments.messages import Delta, Output, SequenceRequest
+
+
+class Generation(Protocol):
+    """Turns one job's engine outputs into its answers. Synchronous; it does no I/O.
+
+    The loop sends `pending()` to an engine, feeds it the outputs, and asks again once that call has
+    ended, however it ended. That one rule gives both recovery and the rounds of a beam search.
+    """
+
+    deadline_at: float | None  # Unix time at which to call `expire`
+
+    def pending(self) -> dict[int, SequenceRequest]:
+        """What is still needed from an engine, with the ids so far. Empty once every choice has finished."""
+
+    def feed(self, output: Output) -> list[Delta]:
+        """Takes an output of a wanted sequence. Raises `ServingError` if the job must fail."""
+
+    def wants(self, sequence: int) -> bool:
+        """False once the sequence has ended, whether the engine knows it or not."""
+
+    def expire(self) -> list[Delta]:
+        """Ends every open choice with its text so far."""
