@@ -1,0 +1,118 @@
+"""The fields that are ours, and have the same name on every API."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from app.http.door import Arrival
+from app.validation import Body, Count, Items, TokenId
+from deployments.messages import Explanation, Finish, Request, Sampling, Stops, Token
+
+
+def flatten_words(value: Any) -> list[str]:
+    """A string, a list or a nested list as distinct words. Empty strings and nulls are none."""
+    words: dict[str, None] = {}
+    pending = [value]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, list):
+            pending.extend(reversed(item))
+        elif isinstance(item, str):
+            words[item] = None
+        elif item is not None:
+            raise ValueError("must be a string or a list of strings")
+    return [word for word in words if word]
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+Words = Annotated[
+    list[str], BeforeValidator(flatten_words, json_schema_input_type=str | list[str] | list[list[str]])
+]
+
+
+class SharedFields(Body):
+    """The base of every API's generation request."""
+
+    stop_regex: Words = Field(default_factory=list)
+    """Patterns that end the answer."""
+    stop_criteria: Annotated[Items[dict[str, Any]], BeforeValidator(_as_list)] = Field(default_factory=list)
+    """Further criteria, each with a `type` and its arguments."""
+    stop_token_ids: Annotated[Items[TokenId], BeforeValidator(_as_list)] = Field(default_factory=list)
+    """Token ids that end the answer, besides the model's own."""
+    include_stop_str_in_output: bool = False
+    """End just after a match, not just before it."""
+    ignore_eos: bool = False
+    """Go on past the model's own end."""
+    min_tokens: Count = 0
+    """The first this many tokens end nothing."""
+    bad_words: Words = Field(default_factory=list)
+    """Text that the answer must not contain."""
+    skip_special_tokens: bool = True
+    """Hide special tokens."""
+    min_p: float = Field(0.0, ge=0, le=1)
+    """Drop tokens less likely than this share of the likeliest."""
+    repetition_penalty: float = Field(1.0, gt=0)
+    """Above 1, tokens of the prompt and the answer become less likely."""
+    max_reasoning_tokens: Count | None = None
+    """Close the model's reasoning after this many tokens, and go on to the answer."""
+    explain: bool = False
+    """Add an `explanation` of why the answer stopped where it did."""
+
+    # In the three methods below, keywords are further fields of the result, and override ours.
+
+    def make_stops(self, strings: Iterable[str], **more: Any) -> Stops:
+        ours: dict[str, Any] = {
+            "patterns": tuple(self.stop_regex),
+            "criteria": tuple(self.stop_criteria),
+            "token_ids": tuple(self.stop_token_ids),
+            "include_match": self.include_stop_str_in_output,
+            "ignore_eos": self.ignore_eos,
+        }
+        return Stops(strings=tuple(strings), **ours | more)
+
+    def make_sampling(self, **more: Any) -> Sampling:
+        ours: dict[str, Any] = {
+            "min_tokens": self.min_tokens,
+            "min_p": self.min_p,
+            "repetition_penalty": self.repetition_penalty,
+            "bad_words": tuple(self.bad_words),
+        }
+        return Sampling(**ours | more)
+
+    def make_request(self, arrival: Arrival, **more: Any) -> Request:
+        ours: dict[str, Any] = {
+            "max_reasoning_tokens": self.max_reasoning_tokens,
+            "skip_special_tokens": self.skip_special_tokens,
+            "explain": self.explain,
+        }
+        return Request(id=arrival.id, arrived_at=arrival.at, **ours | more)
+
+
+def token_text(token: Token) -> str:
+    """A token's own text. Bytes that are only part of a character are spelled `\\xf0`."""
+    return token.piece.decode(errors="backslashreplace")
+
+
+def explanation_json(explanation: Explanation) -> dict[str, Any]:
+    def spell(tokens: list[Token]) -> list[dict[str, Any]]:
+        return [{"id": token.id, "text": token_text(token)} for token in tokens]
+
+    return {
+        "summary": explanation.summary,
+        "prompt_tokens": spell(explanation.prompt_tokens),
+        "tokens": spell(explanation.tokens),
+        "matched_text": explanation.matched_text,
+        "cut_text": explanation.cut_text,
+        "queued_s": explanation.queued_s,
+        "first_token_s": explanation.first_token_s,
+        "total_s": explanation.total_s,
+    }
+
+
+def explanation_field(finish: Finish) -> dict[str, Any]:
+    """To merge into the object that carries a choice's finish. Empty unless it was asked for."""
+    return {"explanation": explanation_json(finish.explanation)} if finish.explanation else {}

@@ -1,0 +1,1 @@
+"""What every HTTP API shares: the door, request bodies, errors and responses."""
