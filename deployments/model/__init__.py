@@ -1,0 +1,1 @@
+"""What the stages know about the model: its files, its tokenizer and its vocabulary."""

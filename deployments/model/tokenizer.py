@@ -1,0 +1,92 @@
+"""Loads a model's tokenizer so that it behaves alike in every version of transformers."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer
+
+from deployments.config import ModelConfig
+from deployments.errors import StartupError
+from deployments.model.files import locate_tokenizer, one_line, read_json
+
+# Tokenizers that come with a model share little more than method names with transformers' own.
+AnyTokenizer = Any
+
+_ROLE_TOKEN = re.compile(r"<\|\w+\|>")
+
+
+def load_tokenizer(config: ModelConfig) -> AnyTokenizer:
+    """The tokenizer, with the `chat_template` setting in place. Raises `StartupError`."""
+    folder = locate_tokenizer(config)
+    settings = read_json(folder / "tokenizer_config.json")
+    try:
+        tokenizer = _load(folder, settings, config.trust_remote_code)
+    except Exception as error:  # with remote code it can be anything
+        name = config.tokenizer or config.model
+        if "auto_map" in settings and not config.trust_remote_code:
+            raise StartupError(
+                f"the tokenizer of {name!r} is Python code: set trust_remote_code=true"
+            ) from None
+        raise StartupError(f"cannot load the tokenizer of {name!r}: {one_line(error)}") from None
+    if config.chat_template is not None:
+        tokenizer.chat_template = _read_template(config.chat_template)
+    return tokenizer
+
+
+def unlisted_special_tokens(tokenizer: AnyTokenizer) -> dict[str, int]:
+    """Control tokens that a Python tokenizer keeps to itself, as ChatGLM's and Baichuan's do."""
+    found: dict[str, int] = {}
+    for holder in (tokenizer, getattr(tokenizer, "tokenizer", None)):
+        if isinstance(table := getattr(holder, "special_tokens", None), dict):
+            found |= table
+        if (model := getattr(holder, "sp_model", None)) is not None:
+            controls = (
+                i for i in range(model.get_piece_size()) if model.is_control(i) or model.is_unknown(i)
+            )
+            found |= {model.id_to_piece(i): i for i in controls}
+    return found
+
+
+def _load(folder: Path, settings: dict[str, Any], trust_remote_code: bool) -> AnyTokenizer:
+    # Takes seconds, which a process that only receives a `Vocabulary` need not spend.
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    is_generic = settings.get("tokenizer_class") in ("TokenizersBackend", "PreTrainedTokenizerFast")
+    loader: Any = PreTrainedTokenizerFast if is_generic and "auto_map" not in settings else AutoTokenizer
+    tokenizer = loader.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    if not isinstance(tokenizer, PreTrainedTokenizerFast):
+        _register_role_tokens(tokenizer)
+        return tokenizer
+
+    backend = tokenizer.backend_tokenizer
+    if type(tokenizer) is not PreTrainedTokenizerFast and (file := folder / "tokenizer.json").is_file():
+        # transformers 5 rebuilds these parts from the class's name. The model was trained on the file's.
+        saved = Tokenizer.from_file(str(file))
+        for part in ("model", "normalizer", "pre_tokenizer", "decoder"):
+            setattr(backend, part, getattr(saved, part))
+    backend.no_truncation()
+    backend.no_padding()
+    if backend.get_vocab_size(with_added_tokens=False) <= len(tokenizer.all_special_ids):
+        raise ValueError("it has no vocabulary files")
+    return tokenizer
+
+
+def _register_role_tokens(tokenizer: AnyTokenizer) -> None:
+    """Makes a template's `<|user|>` one token. Not ChatGLM's `sop`, which would split "philosophy"."""
+    vocabulary = tokenizer.get_vocab()
+    roles = [
+        AddedToken(name, special=True, normalized=False)
+        for name, token_id in unlisted_special_tokens(tokenizer).items()
+        if _ROLE_TOKEN.fullmatch(name) and vocabulary.get(name) == token_id
+    ]
+    tokenizer.add_tokens(roles)
+
+
+def _read_template(setting: str) -> str:
+    if "{{" in setting or "{%" in setting:
+        return setting
+    try:
+        return Path(setting).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise StartupError(f"chat_template is neither Jinja nor a readable file: {one_line(error)}") from None
