@@ -115,7 +115,7 @@ class EngineConfig(Config):
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     """Precision of the weights."""
     quantization: Literal["none", "int8"] = "none"
-    """PyTorch on CPU: `int8` trades a little accuracy for speed. TensorRT-LLM reads it from the checkpoint."""
+    """PyTorch on CPU: `int8` trades a little accuracy for speed. TensorRT-LLM follows the checkpoint."""
     max_batch_size: int = Field(64, ge=1)
     """Most sequences that a group runs at once."""
     max_batch_tokens: int | None = Field(None, ge=1)

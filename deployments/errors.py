@@ -3,6 +3,7 @@
 StartupError         the server cannot start; one line that says what to do
 ServingError         one request failed; crosses processes as a `Failure` value
   RequestError       ... and the request is at fault
+  ReplicaLostError   ... because the replica that it called died
 """
 
 from deployments.messages import Failure, FailureKind
@@ -27,3 +28,8 @@ class ServingError(Exception):
 class RequestError(ServingError):
     def __init__(self, message: str, field: str | None = None) -> None:
         super().__init__("invalid", message, field)
+
+
+class ReplicaLostError(ServingError):
+    def __init__(self, stage: str) -> None:
+        super().__init__("unavailable", f"the {stage} replica died")

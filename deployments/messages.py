@@ -14,7 +14,11 @@ FailureKind = Literal["invalid", "overloaded", "unavailable", "internal"]
 
 
 class Failure(Struct, frozen=True):
-    """Why a request failed. Only "unavailable" may go better on another replica."""
+    """Why a request failed.
+
+    Another replica may do better after "overloaded" (it was turned away before any work began) and
+    "unavailable" (what it ran on was lost).
+    """
 
     kind: FailureKind
     message: str
@@ -224,6 +228,13 @@ class Output(Struct, array_like=True, omit_defaults=True):
     admission: Admission | None = None  # on the sequence's first output
     failure: Failure | None = None
     weights: str | None = None  # the replica adds this to the first output
+
+
+class Cancel(Struct, frozen=True, array_like=True):
+    """Sent back against the flow of outputs: the answer has ended, and the engine does not know it."""
+
+    sequence: int
+    num_tokens: int  # how many of its tokens counted
 
 
 # Between an engine replica and its rank 0.

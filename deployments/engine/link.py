@@ -1,0 +1,57 @@
+"""The connection between an engine replica and its rank 0: length-prefixed msgpack on a Unix socket.
+
+Each side learns of the other's death from the socket closing.
+"""
+
+import asyncio
+import struct
+from collections.abc import Callable
+from typing import Any, cast
+
+import msgspec
+
+from deployments.messages import Abort, Fatal, Ready, Step, Submit
+
+Command = Submit | Abort
+Report = Ready | Fatal | Step
+
+_LENGTH = struct.Struct("<I")
+
+
+def pack(message: Command | Report) -> bytes:
+    payload = msgspec.msgpack.encode(message)
+    return _LENGTH.pack(len(payload)) + payload
+
+
+class Link(asyncio.Protocol):
+    def __init__(
+        self, incoming: Any, on_message: Callable[[Any], None], on_close: Callable[[], None]
+    ) -> None:
+        self._decode = msgspec.msgpack.Decoder(incoming).decode
+        self._on_message = on_message
+        self._on_close = on_close
+        self._buffer = bytearray()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        buffer = self._buffer
+        buffer += data
+        while len(buffer) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
+            if len(buffer) < end:
+                return
+            message = self._decode(buffer[_LENGTH.size : end])
+            del buffer[:end]
+            self._on_message(message)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._on_close()
+
+    def send(self, message: Command | Report) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(pack(message))
+
+    def close(self) -> None:
+        self._transport.close()

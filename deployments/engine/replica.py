@@ -1,0 +1,124 @@
+"""An engine replica's logic: many calls share one group, and each step's outputs go to their callers."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from deployments import metrics
+from deployments.channel import Outbox, Sender
+from deployments.engine.gauges import StepGauges
+from deployments.messages import Cancel, Done, EngineCall, Failure, Route, SequenceRequest, Step
+
+logger = logging.getLogger("ray.serve")
+
+_SETTLE_S = 1.0  # by then the step that was under way at an abort has reported
+
+
+class Group(Protocol):
+    def submit(self, sequences: dict[int, SequenceRequest]) -> None: ...
+
+    def abort(self, sequence_ids: Iterable[int]) -> None: ...
+
+
+@dataclass
+class _Call:
+    ended: asyncio.Future[Failure | None]
+    open: dict[int, int] = field(default_factory=dict)  # the caller's key of a sequence -> the group's id
+
+    def end(self, failure: Failure | None = None) -> None:
+        if not self.ended.done():
+            self.ended.set_result(failure)
+
+    def close_sequence(self, key: int) -> None:
+        del self.open[key]
+        if not self.open:
+            self.end()
+
+
+@dataclass(slots=True)
+class _Sequence:
+    call: _Call
+    sender: Sender
+    key: int
+    num_tokens: int
+
+
+class Replica:
+    """Give the group `on_step` and `on_broken`, and set it as `group` before the first call."""
+
+    group: Group
+
+    def __init__(
+        self, model_identity: str, weights: str, meter: metrics.Meter, on_broken: Callable[[], None]
+    ) -> None:
+        self.broken_by: str | None = None
+        self._model_identity = model_identity
+        self._weights = weights
+        self._meter = meter
+        self._gauges = StepGauges(meter)
+        self._notify_broken = on_broken
+        self._outbox = Outbox()
+        self._ids = itertools.count()
+        self._sequences: dict[int, _Sequence] = {}
+
+    async def generate(self, request: EngineCall, route: Route) -> Done | Failure:
+        if self.broken_by:
+            return Failure("overloaded", "the engine group is being replaced")
+        if request.model_identity != self._model_identity or request.weights not in (None, self._weights):
+            return Failure("overloaded", "no engine group has the weights that this request began on")
+        logger.info("request %s: engine takes %d sequence(s)", request.request_id, len(request.sequences))
+        call = _Call(asyncio.get_running_loop().create_future())
+        abandoned = Failure("unavailable", "the engine lost its connection to the postprocessor")
+        with self._outbox.open(route, lambda: call.end(abandoned), lambda c: self._cancel(call, c)) as sender:
+            for key, sequence in request.sequences.items():
+                call.open[key] = sequence_id = next(self._ids)
+                self._sequences[sequence_id] = _Sequence(call, sender, key, len(sequence.output_ids))
+            try:
+                self.group.submit({call.open[key]: sequence for key, sequence in request.sequences.items()})
+                return await call.ended or Done(sender.num_rows)
+            finally:
+                self.group.abort(call.open.values())
+                for sequence_id in call.open.values():
+                    del self._sequences[sequence_id]
+
+    def on_step(self, step: Step) -> None:
+        for output in step.outputs:
+            sequence_id = output.sequence
+            sequence = self._sequences.get(sequence_id)
+            if sequence is None:
+                continue
+            sequence.num_tokens += len(output.token_ids)
+            if sequence.key not in sequence.call.open:  # cancelled, and kept only to count its tokens
+                continue
+            output.sequence = sequence.key
+            if output.admission:
+                output.weights = self._weights
+            sequence.sender.send(output)
+            if output.finished or output.failure:
+                del self._sequences[sequence_id]
+                sequence.call.close_sequence(sequence.key)
+        self._gauges.record(step)
+
+    def on_broken(self, reason: str) -> None:
+        logger.error("The engine group failed: %s", reason)
+        self.broken_by = reason
+        for sequence in self._sequences.values():
+            sequence.call.end(Failure("unavailable", f"the engine group failed: {reason}"))
+        self._notify_broken()
+
+    def close(self) -> None:
+        self._outbox.close()
+
+    def _cancel(self, call: _Call, cancel: Cancel) -> None:
+        if (sequence_id := call.open.get(cancel.sequence)) is not None:
+            self.group.abort([sequence_id])
+            call.close_sequence(cancel.sequence)
+            asyncio.get_running_loop().call_later(
+                _SETTLE_S, self._count_waste, sequence_id, cancel.num_tokens
+            )
+
+    def _count_waste(self, sequence_id: int, num_counted: int) -> None:
+        self._meter.record(metrics.PAST_STOP, self._sequences.pop(sequence_id).num_tokens - num_counted)

@@ -1,0 +1,53 @@
+"""What the stages measure. No label holds users' text, and nothing is recorded per token."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+
+@dataclass(frozen=True, eq=False)
+class Metric:
+    name: str
+    kind: Literal["counter", "gauge", "histogram"]
+    description: str
+    labels: tuple[str, ...] = ()
+    buckets: tuple[float, ...] = _SECONDS
+
+
+class Meter(Protocol):
+    def record(self, metric: Metric, value: float = 1, **labels: str) -> None:
+        """Adds to a counter, sets a gauge or observes in a histogram."""
+
+
+# The postprocessor's.
+FIRST_TOKEN = Metric("stopline_time_to_first_token_seconds", "histogram", "From arrival to the first token.")
+QUEUE_TIME = Metric("stopline_queue_time_seconds", "histogram", "Wait for a place in the engine's batch.")
+PROMPT_TOKENS = Metric("stopline_prompt_tokens", "counter", "Prompt tokens of finished choices.")
+CACHED_TOKENS = Metric("stopline_prefix_hit_tokens", "counter", "Prompt tokens found in the prefix cache.")
+COMPLETION_TOKENS = Metric("stopline_completion_tokens", "counter", "Answer tokens of finished choices.")
+FINISHES = Metric(
+    "stopline_finishes",
+    "counter",
+    "Choices by finish reason; requests that were cancelled or failed.",
+    ("reason",),
+)
+RESUMES = Metric("stopline_resumed_requests", "counter", "Requests moved to another engine group.")
+
+# The engine replica's.
+BETWEEN_TOKENS = Metric(
+    "stopline_time_between_tokens_seconds", "histogram", "Between engine steps, while answers are running."
+)
+PAST_STOP = Metric(
+    "stopline_tokens_past_stop",
+    "histogram",
+    "Tokens that the engine made after a stop criterion had ended an answer.",
+    buckets=(0.5, 1, 2, 4, 8, 16, 64),
+)
+RUNNING = Metric("stopline_running_sequences", "gauge", "Sequences in the engine's batch.")
+WAITING = Metric("stopline_waiting_sequences", "gauge", "Sequences queued in the engine.")
+KV_USE = Metric("stopline_kv_cache_usage_ratio", "gauge", "Share of KV blocks held by running sequences.")
+PREEMPTIONS = Metric("stopline_preemptions", "counter", "Sequences set aside because the KV cache was full.")
+GROUP_RESTARTS = Metric(
+    "stopline_group_restarts", "counter", "Engine groups started in place of a failed one."
+)

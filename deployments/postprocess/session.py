@@ -1,0 +1,139 @@
+"""Sees one job through to its end, over as many engine calls as that takes."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+
+from deployments import metrics
+from deployments.channel import Inbox, Subscription
+from deployments.config import RecoveryConfig
+from deployments.errors import ServingError
+from deployments.messages import Cancel, Delta, Done, EngineCall, Failure, Finish, Job, Output, Route
+from deployments.postprocess.generation import Generation
+
+logger = logging.getLogger("ray.serve")
+
+CallEngine = Callable[[EngineCall, Route], Awaitable[Done | Failure]]
+
+# Serve may route to a broken or outdated replica for a moment. Being turned away harms no engine, so it
+# is no resume; these are the pauses before each further try.
+TURNED_AWAY_PAUSES_S = (0.05, 0.1, 0.2, 0.5, 0.5, 1, 1, 1, 2, 2, 2, 5, 5, 10)
+
+
+class Session:
+    def __init__(
+        self,
+        job: Job,
+        generation: Generation,
+        emit: Callable[[Delta], None],
+        call_engine: CallEngine,
+        inbox: Inbox[Output],
+        recovery: RecoveryConfig,
+        meter: metrics.Meter,
+    ) -> None:
+        self._job = job
+        self._generation = generation
+        self._emit = emit
+        self._call_engine = call_engine
+        self._inbox = inbox
+        self._recovery = recovery
+        self._meter = meter
+        self._weights: str | None = None
+        self._subscription: Subscription[Output]
+
+    async def run(self) -> None:
+        """Emits every choice to its finish, or raises `ServingError`."""
+        deadline_at = self._generation.deadline_at
+        try:
+            await asyncio.wait_for(
+                self._complete(), None if deadline_at is None else deadline_at - time.time()
+            )
+        except asyncio.TimeoutError:
+            self._pass_on(self._generation.expire())
+
+    async def _complete(self) -> None:
+        num_resumes = 0
+        pauses = iter(TURNED_AWAY_PAUSES_S)
+        failure: ServingError | None = None
+        while sequences := self._generation.pending():
+            if failure is not None and failure.failure.kind == "unavailable":
+                num_resumes += 1
+                if num_resumes > self._recovery.max_resumes:
+                    raise ServingError("unavailable", f"gave up after {num_resumes} attempt(s): {failure}")
+                logger.warning("request %s: resuming, since %s", self._job.id, failure)
+                self._meter.record(metrics.RESUMES)
+                pauses = iter(TURNED_AWAY_PAUSES_S)
+            elif failure is not None:
+                if (pause_s := next(pauses, None)) is None:
+                    raise ServingError("unavailable", str(failure))
+                await asyncio.sleep(pause_s)
+            failure = await self._attempt(
+                EngineCall(
+                    request_id=self._job.id,
+                    model_identity=self._job.model_identity,
+                    weights=self._weights,
+                    sequences=sequences,
+                )
+            )
+
+    async def _attempt(self, call: EngineCall) -> ServingError | None:
+        """Returns a failure that another engine might not have, and raises any other."""
+        with self._inbox.subscribe(self._on_output) as self._subscription:
+            patience = asyncio.get_running_loop().call_later(
+                self._recovery.engine_wait_s, self._give_up_waiting
+            )
+            try:
+                await self._subscription.follow(self._call_engine(call, self._subscription.route))
+            except _NoEngineError:
+                raise
+            except ServingError as error:
+                if error.failure.kind in ("unavailable", "overloaded"):
+                    return error
+                raise
+            finally:
+                patience.cancel()
+        return None
+
+    def _give_up_waiting(self) -> None:
+        if not self._subscription.num_rows:
+            wait_s = self._recovery.engine_wait_s
+            self._subscription.fail(
+                _NoEngineError("unavailable", f"no engine took the request in {wait_s:g} s")
+            )
+
+    def _on_output(self, output: Output) -> None:
+        generation, sequence = self._generation, output.sequence
+        if not generation.wants(sequence):
+            return
+        if output.failure:
+            raise ServingError.from_failure(output.failure)
+        if output.admission and self._weights is None:
+            self._weights = output.weights
+            self._meter.record(metrics.QUEUE_TIME, output.admission.queued_s)
+            self._meter.record(metrics.FIRST_TOKEN, time.time() - self._job.arrived_at)
+        deltas = generation.feed(output)
+        if not output.finished and not generation.wants(sequence):
+            finish = deltas[-1].finish if deltas else None
+            self._subscription.cancel(Cancel(sequence, finish.completion_tokens if finish else 0))
+        self._pass_on(deltas)
+
+    def _pass_on(self, deltas: list[Delta]) -> None:
+        for delta in deltas:
+            if delta.finish:
+                self._account(delta.index, delta.finish)
+            self._emit(delta)
+
+    def _account(self, index: int, finish: Finish) -> None:
+        logger.info(
+            "request %s: choice %d ended (%s) after %d tokens",
+            *(self._job.id, index, finish.reason, finish.completion_tokens),
+        )
+        self._meter.record(metrics.FINISHES, reason=finish.reason)
+        self._meter.record(metrics.PROMPT_TOKENS, finish.prompt_tokens)
+        self._meter.record(metrics.CACHED_TOKENS, finish.cached_tokens)
+        self._meter.record(metrics.COMPLETION_TOKENS, finish.completion_tokens)
+
+
+class _NoEngineError(ServingError):
+    """Waiting again would only double the wait."""

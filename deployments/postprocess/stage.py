@@ -1,0 +1,97 @@
+"""The postprocessor's logic: runs each job's session, and delivers its deltas in frames or as the result."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from deployments import metrics
+from deployments.channel import Inbox, Outbox
+from deployments.config import RecoveryConfig
+from deployments.errors import ServingError
+from deployments.messages import Delta, Done, Failure, Job, Output, Route
+from deployments.postprocess.planner import Planner
+from deployments.postprocess.session import CallEngine, Session
+
+logger = logging.getLogger("ray.serve")
+
+_QUICK_STOP_CHARACTERS = 256  # up to here, planning takes less time than a hop to a thread
+
+
+class PostprocessStage:
+    def __init__(
+        self,
+        planner: Planner,
+        call_engine: CallEngine,
+        recovery: RecoveryConfig,
+        meter: metrics.Meter,
+        host: str,
+    ) -> None:
+        self._planner = planner
+        self._call_engine = call_engine
+        self._recovery = recovery
+        self._meter = meter
+        self._inbox = Inbox(Output, host)
+        self._outbox = Outbox()
+
+    async def answer(self, job: Job, route: Route | None) -> Done | Failure:
+        """Streams to `route`, or without one returns the whole answers."""
+        try:
+            return await (self._collect(job) if route is None else self._stream(job, route))
+        except ServingError as error:
+            logger.warning("request %s: failed (%s)", job.id, error.failure.kind)
+            self._meter.record(metrics.FINISHES, reason="error")
+            return error.failure
+        except asyncio.CancelledError:
+            logger.info("request %s: cancelled", job.id)
+            self._meter.record(metrics.FINISHES, reason="cancelled")
+            raise
+
+    def close(self) -> None:
+        self._inbox.close()
+        self._outbox.close()
+
+    async def _collect(self, job: Job) -> Done:
+        answers: dict[int, Delta] = {}
+
+        def merge(delta: Delta) -> None:
+            if (answer := answers.setdefault(delta.index, delta)) is not delta:
+                answer.extend(delta)
+
+        await self._run(job, merge)
+        return Done(0, [answers[index] for index in sorted(answers)])
+
+    async def _stream(self, job: Job, route: Route) -> Done:
+        is_abandoned = False
+
+        def abandon() -> None:
+            nonlocal is_abandoned
+            if not is_abandoned:
+                is_abandoned = True
+                running.cancel()
+
+        with self._outbox.open(route, abandon) as sender:
+            running = asyncio.create_task(self._run(job, sender.send))
+            try:
+                await running
+            except asyncio.CancelledError:
+                if is_abandoned:
+                    raise ServingError("unavailable", "the postprocessor lost its client") from None
+                raise
+            return Done(sender.num_rows)
+
+    async def _run(self, job: Job, emit: Callable[[Delta], None]) -> None:
+        if _is_quick_to_plan(job):
+            generation = self._planner.plan(job)
+        else:
+            generation = await asyncio.to_thread(self._planner.plan, job)
+        await Session(
+            job, generation, emit, self._call_engine, self._inbox, self._recovery, self._meter
+        ).run()
+
+
+def _is_quick_to_plan(job: Job) -> bool:
+    stops = job.stops
+    is_plain = not (stops.patterns or stops.criteria or stops.token_sequences)
+    return (
+        is_plain and len(job.prompts) * job.n <= 4 and sum(map(len, stops.strings)) <= _QUICK_STOP_CHARACTERS
+    )

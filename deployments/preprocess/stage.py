@@ -1,0 +1,43 @@
+"""The preprocessor's logic: runs the preparer where a costly request cannot hold up the others."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from deployments.errors import ServingError
+from deployments.messages import Failure, Job, Prompt, Request, Token
+from deployments.preprocess.preparer import Preparer
+
+logger = logging.getLogger("ray.serve")
+
+Result = TypeVar("Result")
+
+MAX_AT_ONCE = 32  # each request has a thread, so that none queues behind a long one
+
+
+class PreprocessStage:
+    def __init__(self, preparer: Preparer) -> None:
+        self._preparer = preparer
+        self._threads = ThreadPoolExecutor(MAX_AT_ONCE, thread_name_prefix="prepare")
+
+    async def prepare(self, request: Request) -> Job | Failure:
+        job = await self._run(self._preparer.prepare, request)
+        if isinstance(job, Failure):
+            logger.info("request %s: refused", request.id)
+        else:
+            logger.info("request %s: %d prompt tokens", job.id, sum(len(p.token_ids) for p in job.prompts))
+        return job
+
+    async def tokenize(self, prompt: Prompt) -> list[Token] | Failure:
+        return await self._run(self._preparer.tokenize, prompt)
+
+    async def detokenize(self, token_ids: list[int], skip_special_tokens: bool) -> str | Failure:
+        return await self._run(self._preparer.detokenize, token_ids, skip_special_tokens)
+
+    async def _run(self, work: Callable[..., Result], *arguments: Any) -> Result | Failure:
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
+        except ServingError as error:
+            return error.failure
