@@ -1,0 +1,1 @@
+"""From token ids to answers: detokenize, find the end, parse."""

@@ -1,0 +1,68 @@
+"""The generation of a job whose choices are independent, each one sequence in the engine."""
+
+import hashlib
+from collections.abc import Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from deployments.errors import ServingError
+from deployments.messages import Delta, Job, Output, SequenceRequest
+from deployments.postprocess.choice import Choice
+
+
+class Timeout(Struct, frozen=True, order=True):
+    at: float  # Unix time
+    name: str  # of the criterion that set it
+
+
+def _derive_seed(seed: int | None, number: int) -> int | None:
+    """Hashed, because with `seed + number` requests with neighbouring seeds would share choices."""
+    if seed is None or number == 0:
+        return seed
+    return int.from_bytes(hashlib.blake2b(f"{seed} {number}".encode(), digest_size=8).digest(), "big") >> 1
+
+
+class Choices:
+    def __init__(self, job: Job, choices: Sequence[Choice], timeout: Timeout | None) -> None:
+        self._job = job
+        self._open = dict(enumerate(choices))
+        self._timeout = timeout
+        self.deadline_at = timeout.at if timeout else None
+
+    def pending(self) -> dict[int, SequenceRequest]:
+        return {index: self._request(index, choice) for index, choice in self._open.items()}
+
+    def _request(self, index: int, choice: Choice) -> SequenceRequest:
+        sampling = self._job.sampling
+        return SequenceRequest(
+            prompt_ids=choice.prompt.token_ids,
+            output_ids=choice.token_ids.copy(),
+            max_tokens=choice.prompt.max_tokens,
+            ending_ids=tuple(sorted(choice.chain.ending_ids)),
+            sampling=replace(
+                sampling,
+                seed=_derive_seed(sampling.seed, index % self._job.n),
+                prompt_logprobs=None if choice.admission else sampling.prompt_logprobs,
+            ),
+            grammar=choice.prompt.grammar,
+            reasoning=choice.prompt.reasoning,
+            skip_special_tokens=self._job.skip_special_tokens,
+        )
+
+    def feed(self, output: Output) -> list[Delta]:
+        if output.failure:
+            raise ServingError.from_failure(output.failure)
+        delta = self._open[output.sequence].feed(output)
+        if delta is None:
+            return []
+        if delta.finish:
+            del self._open[output.sequence]
+        return [delta]
+
+    def wants(self, sequence: int) -> bool:
+        return sequence in self._open
+
+    def expire(self) -> list[Delta]:
+        choices, self._open = self._open.values(), {}
+        return [choice.expire(self._timeout.name if self._timeout else None) for choice in choices]

@@ -1,0 +1,79 @@
+"""Turns a job into the objects that will find its answers' ends."""
+
+from collections.abc import Callable
+from functools import lru_cache, partial
+
+from deployments.config import StopConfig
+from deployments.messages import Job, Stops, ToolFormat
+from deployments.model.vocabulary import Vocabulary
+from deployments.postprocess.beams import BeamSearch
+from deployments.postprocess.chain import Cause, Chain, Watcher
+from deployments.postprocess.choice import Choice
+from deployments.postprocess.choices import Choices, Timeout
+from deployments.postprocess.detokenizer import PieceTable
+from deployments.postprocess.generation import Generation
+from deployments.postprocess.tools import make_tool_parser
+from deployments.stop import Criterion
+from deployments.stop.regex import PatternSet, StopPatterns
+from deployments.stop.registry import Registry
+from deployments.stop.strings import StopStrings, StringSet
+from deployments.stop.token_sequences import StopSequences, spell_sequences
+
+# Clients send the same stops again and again, and an automaton gets faster as it is used.
+_NUM_KEPT_AUTOMATA = 16
+
+
+class Planner:
+    """`plan` may run on any thread. All the generations that it returns must be fed on one."""
+
+    def __init__(self, vocabulary: Vocabulary, config: StopConfig) -> None:
+        self._vocabulary = vocabulary
+        self._registry = Registry(config)
+        self._piece_table = lru_cache(maxsize=None)(self._make_piece_table)
+        self._kept_strings = lru_cache(_NUM_KEPT_AUTOMATA)(StringSet)
+        self._kept_patterns = lru_cache(_NUM_KEPT_AUTOMATA)(PatternSet)
+
+    def plan(self, job: Job) -> Generation:
+        recipes = self._recipes(job.stops)
+        choices: list[Choice] = []
+        timeouts = []
+        for prompt in job.prompts:
+            table = self._piece_table(job.skip_special_tokens, prompt.tool_format)
+            for _ in range(job.n):
+                watchers = [Watcher(make(), cause, name) for make, cause, name in recipes]
+                timeouts += [
+                    Timeout(job.arrived_at + each.criterion.timeout_s, each.name)
+                    for each in watchers
+                    if each.criterion.timeout_s is not None
+                ]
+                chain = Chain(job, prompt, table, watchers)
+                choices.append(Choice(len(choices), job, prompt, chain, self._vocabulary))
+        timeout = min(timeouts, default=None)
+        if job.beams and job.beams.width > 1:
+            return BeamSearch(job, job.beams, choices, timeout)
+        return Choices(job, choices, timeout)
+
+    def _recipes(self, stops: Stops) -> list[tuple[Callable[[], Criterion], Cause, str]]:
+        recipes: list[tuple[Callable[[], Criterion], Cause, str]] = []
+        if any(stops.strings):
+            recipes.append((partial(StopStrings, self._string_set(stops.strings)), "string", "stop"))
+        if patterns := tuple(filter(None, stops.patterns)):
+            recipes.append((partial(StopPatterns, self._kept_patterns(patterns)), "pattern", "stop_regex"))
+        if any(stops.token_sequences):
+            spelled = self._string_set(spell_sequences(stops.token_sequences))
+            recipes.append((partial(StopSequences, spelled), "token_sequence", "stop_words_list"))
+        for choice in stops.criteria:
+            name, make = self._registry.resolve(choice)
+            recipes.append((make, "criterion", name))
+        return recipes
+
+    def _string_set(self, strings: tuple[str, ...]) -> StringSet:
+        if self._kept_strings(strings).is_large:
+            self._kept_strings.cache_clear()
+        return self._kept_strings(strings)
+
+    def _make_piece_table(self, skips_special: bool, tool_format: ToolFormat | None) -> PieceTable:
+        markers = [each.encode() for each in make_tool_parser(tool_format).markers] if tool_format else []
+        special_ids = self._vocabulary.special_ids if skips_special else ()
+        hidden_ids = frozenset(each for each in special_ids if self._vocabulary.piece(each) not in markers)
+        return PieceTable(self._vocabulary, hidden_ids)
