@@ -27,7 +27,7 @@ class Preprocessor(Protocol):
 
 
 class Postprocessor(Protocol):
-    async def answer(self, job: Job, route: Route | None) -> Done | Failure: ...
+    async def answer(self, job: Job, route: Route) -> Done | Failure: ...
 
 
 class Pipeline:
@@ -57,12 +57,12 @@ class Pipeline:
             else:
                 logger.info("request %s: accepted", request.id)
             job = await _ask(self._preprocessor.prepare, request)
+            backlog = _Backlog()
             if not request.stream:
-                for answer in (await _ask(self._postprocessor.answer, job, None)).answers:
+                for answer in (await _ask(self._answer, job, backlog)).answers:
                     yield answer
                 return
-            backlog = _Backlog()
-            streaming = asyncio.create_task(self._stream(job, backlog))
+            streaming = asyncio.create_task(_ask(self._answer, job, backlog))
             streaming.add_done_callback(lambda _: backlog.wake())
             try:
                 while backlog.deltas or not streaming.done():
@@ -99,17 +99,14 @@ class Pipeline:
         finally:
             self._num_open -= 1
 
-    async def _stream(self, job: Job, backlog: "_Backlog") -> None:
-        async def attempt() -> Done:
-            with self._inbox.subscribe(backlog.add) as subscription:
-                try:
-                    return await subscription.follow(self._postprocessor.answer(job, subscription.route))
-                except ReplicaLostError as error:
-                    if subscription.num_rows:  # the answer's state died with it, and text has gone out
-                        raise ServingError.from_failure(error.failure) from None
-                    raise
-
-        await _ask(attempt)
+    async def _answer(self, job: Job, backlog: "_Backlog") -> Done:
+        with self._inbox.subscribe(backlog.add) as subscription:
+            try:
+                return await subscription.follow(self._postprocessor.answer(job, subscription.route))
+            except ReplicaLostError as error:
+                if subscription.num_rows:  # text has gone out, and the answer's state is lost: no retry
+                    raise ServingError.from_failure(error.failure) from None
+                raise
 
 
 async def _ask(stage: Callable[..., Awaitable[Result | Failure]], *arguments: Any) -> Result:
@@ -133,8 +130,7 @@ class _Backlog:
         self._waiter: asyncio.Future[None] | None = None
 
     def add(self, delta: Delta) -> None:
-        if (waiting := self.deltas.setdefault(delta.index, delta)) is not delta:
-            waiting.extend(delta)
+        delta.merge_into(self.deltas)
         self.wake()
 
     def pop(self) -> Delta:

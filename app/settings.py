@@ -17,6 +17,8 @@ from deployments.config import (
 )
 from deployments.errors import StartupError
 
+API_KEY_VARIABLE = "STOPLINE_API_KEY"  # not a setting, because Serve logs its arguments
+
 Part = TypeVar("Part", bound=Config)
 
 
@@ -25,6 +27,8 @@ class ApiConfig(Config):
     """More names for the model, on every API. The first is the one that replies carry."""
     triton_defaults: bool = False
     """On the Triton routes, restore Triton's echo, kept stop word, `end_id` and greedy temperature."""
+    grpc_local_only: bool = False
+    """Refuse gRPC calls from other machines. Serve's gRPC port listens on every interface."""
     log_prompts: bool = False
     """Write each request's prompts to the log."""
 
@@ -42,6 +46,8 @@ class ScalingConfig(Config):
     """How long load must stay low before a stage shrinks."""
     drain_timeout_s: float = Field(600, ge=0)
     """How long a replica that is leaving may take to finish its requests."""
+    health_check_timeout_s: float = Field(15, gt=0)
+    """How long a replica may take over a health check. After three misses it is replaced."""
     min_stage_replicas: int = Field(1, ge=1)
     """Fewest replicas of the ingress, the preprocessor and the postprocessor, each."""
     max_stage_replicas: int = Field(4, ge=1)
@@ -50,6 +56,10 @@ class ScalingConfig(Config):
     """CPUs that each such replica reserves from Ray. On a cluster use 1, so that nodes are added for them."""
     cpus_per_rank: float = Field(0, ge=0)
     """CPUs that each rank reserves from Ray."""
+    wait_for_gpus: bool = False
+    """The cluster adds GPU nodes on demand: leave checking for GPUs and the backend to the engine's node."""
+    prefix_routing: bool = True
+    """Send a request to the group that has the start of its prompt cached, unless that one is overloaded."""
     max_open_requests: int = Field(2048, ge=1)
     """Requests that one ingress replica holds, running or waiting. Further ones get a 429."""
 
@@ -75,7 +85,9 @@ class Settings(Limits, RecoveryConfig, ScalingConfig, ApiConfig, StopConfig, Eng
                 raise StartupError(reason) from None
             key = str(problem["loc"][0])
             if key == "api_key":
-                raise StartupError("set the API key in STOPLINE_API_KEY: Serve logs its arguments") from None
+                raise StartupError(
+                    f"set the API key in {API_KEY_VARIABLE}: Serve logs its arguments"
+                ) from None
             if problem["type"] == "extra_forbidden":
                 guesses = difflib.get_close_matches(key, cls.model_fields, n=1)
                 hint = f"; did you mean {guesses[0]!r}?" if guesses else "; see docs/settings.md"

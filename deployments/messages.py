@@ -55,6 +55,7 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     bad_token_sequences: tuple[tuple[int, ...], ...] = ()
     logprobs: int | None = None  # how many alternatives come with each new token's logprob
     prompt_logprobs: int | None = None  # likewise for the prompt's tokens
+    logprobs_after_rules: bool = False  # for beams: penalties count, and masked tokens are left out
 
 
 class Stops(Struct, frozen=True, kw_only=True):
@@ -194,6 +195,7 @@ class SequenceRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     sampling: Sampling = field(default_factory=Sampling)
     grammar: str | None = None
     reasoning: Reasoning | None = None
+    skip_special_tokens: bool = True  # a bad word passes over hidden tokens
 
 
 class EngineCall(Struct, frozen=True, kw_only=True):
@@ -348,6 +350,11 @@ class Delta(Struct, omit_defaults=True):
             self.logprobs += later.logprobs
         self.prompt_logprobs = self.prompt_logprobs or later.prompt_logprobs
         self.finish = later.finish
+
+    def merge_into(self, by_index: dict[int, "Delta"]) -> None:
+        """Keeps one delta for each choice."""
+        if (earlier := by_index.setdefault(self.index, self)) is not self:
+            earlier.extend(self)
 
 
 class Done(Struct, frozen=True):

@@ -33,10 +33,10 @@ class PostprocessStage:
         self._inbox = Inbox(Output, host)
         self._outbox = Outbox()
 
-    async def answer(self, job: Job, route: Route | None) -> Done | Failure:
-        """Streams to `route`, or without one returns the whole answers."""
+    async def answer(self, job: Job, route: Route) -> Done | Failure:
+        """Streams to `route`, or returns the whole answers. Either way it ends if that inbox goes."""
         try:
-            return await (self._collect(job) if route is None else self._stream(job, route))
+            return await self._answer(job, route)
         except ServingError as error:
             logger.warning("request %s: failed (%s)", job.id, error.failure.kind)
             self._meter.record(metrics.FINISHES, reason="error")
@@ -50,17 +50,8 @@ class PostprocessStage:
         self._inbox.close()
         self._outbox.close()
 
-    async def _collect(self, job: Job) -> Done:
+    async def _answer(self, job: Job, route: Route) -> Done:
         answers: dict[int, Delta] = {}
-
-        def merge(delta: Delta) -> None:
-            if (answer := answers.setdefault(delta.index, delta)) is not delta:
-                answer.extend(delta)
-
-        await self._run(job, merge)
-        return Done(0, [answers[index] for index in sorted(answers)])
-
-    async def _stream(self, job: Job, route: Route) -> Done:
         is_abandoned = False
 
         def abandon() -> None:
@@ -70,14 +61,15 @@ class PostprocessStage:
                 running.cancel()
 
         with self._outbox.open(route, abandon) as sender:
-            running = asyncio.create_task(self._run(job, sender.send))
+            emit = sender.send if job.stream else lambda delta: delta.merge_into(answers)
+            running = asyncio.create_task(self._run(job, emit))
             try:
                 await running
             except asyncio.CancelledError:
                 if is_abandoned:
                     raise ServingError("unavailable", "the postprocessor lost its client") from None
                 raise
-            return Done(sender.num_rows)
+            return Done(sender.num_rows, [answers[index] for index in sorted(answers)])
 
     async def _run(self, job: Job, emit: Callable[[Delta], None]) -> None:
         if _is_quick_to_plan(job):

@@ -21,6 +21,7 @@ class Model(Protocol):
     """A model split over the ranks, as rank 0 sees it."""
 
     description: str
+    vocab_size: int
     block_size: int
     num_blocks: int
 

@@ -1,0 +1,94 @@
+"""The engine on Serve: one replica is one MPI group, on one node or several."""
+
+import asyncio
+import contextlib
+import logging
+import os
+
+import ray
+from ray import serve
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from deployments.config import EngineConfig, ModelConfig
+from deployments.engine.daemons import Daemon, DaemonRelay
+from deployments.engine.group import EngineGroup
+from deployments.engine.launchers import get_launcher
+from deployments.engine.mpirun import Hosts
+from deployments.engine.replica import Replica
+from deployments.messages import Done, EngineCall, Failure, ModelInfo, Route
+from deployments.model.files import fingerprint_weights, locate
+from deployments.serving.meter import ServeMeter
+
+logger = logging.getLogger("ray.serve")
+
+_FLUSH_RESULTS_S = 0.5
+
+
+@ray.remote
+class EngineNode(Daemon):
+    """Holds a further node's share of the group's GPUs. Ray ends it with the replica that made it."""
+
+    def prepare(self, model: ModelConfig) -> str:
+        locate(model, weights=True)
+        return str(ray.util.get_node_ip_address())
+
+
+@serve.deployment
+class Engine:
+    async def __init__(self, model: ModelConfig, engine: EngineConfig, info: ModelInfo) -> None:  # type: ignore[misc]
+        self._cleanup = contextlib.AsyncExitStack()
+        await asyncio.to_thread(get_launcher(engine.engine).check, model, engine, info)
+        hosts, folder = await asyncio.gather(
+            self._claim_nodes(model), asyncio.to_thread(locate, model, weights=True)
+        )
+        self._replica = replica = Replica(
+            info.identity, fingerprint_weights(folder), ServeMeter(), self._leave
+        )
+        replica.group = group = await EngineGroup.start(
+            model, engine, info.max_seq_len, replica.on_step, replica.on_broken, hosts
+        )
+        self._cleanup.push_async_callback(group.close)
+        logger.info("Engine ready: %s", group.description)
+
+    async def generate(self, request: EngineCall, route: Route) -> Done | Failure:
+        return await self._replica.generate(request, route)
+
+    async def check_health(self) -> None:
+        if self._replica.broken_by:
+            raise RuntimeError(self._replica.broken_by)
+
+    async def __del__(self) -> None:
+        await self._cleanup.aclose()
+
+    async def _claim_nodes(self, model: ModelConfig) -> Hosts | None:
+        """The replica sits in its placement group's first bundle; each further bundle is another node."""
+        placement = ray.util.get_current_placement_group()
+        if placement is None or placement.bundle_count == 1:
+            return None
+        nodes = [
+            EngineNode.options(  # type: ignore[attr-defined]
+                num_cpus=bundle.get("CPU", 0),
+                num_gpus=bundle.get("GPU", 0),
+                scheduling_strategy=PlacementGroupSchedulingStrategy(placement, index),
+            ).remote()
+            for index, bundle in enumerate(placement.bundle_specs)
+            if index > 0
+        ]
+        addresses = await asyncio.gather(*(node.prepare.remote(model) for node in nodes))
+        relay = DaemonRelay(
+            {address: node.run.remote for address, node in zip(addresses, nodes, strict=True)}
+        )
+        agent = await self._cleanup.enter_async_context(relay.listening())
+        self._nodes = nodes  # an actor lives as long as its handle
+        return Hosts([ray.util.get_node_ip_address(), *addresses], agent)
+
+    def _leave(self) -> None:
+        """Exits at once, so that routers drop this replica without waiting for health checks."""
+
+        async def leave() -> None:
+            try:
+                await asyncio.gather(self._cleanup.aclose(), asyncio.sleep(_FLUSH_RESULTS_S))
+            finally:
+                os._exit(1)
+
+        self._leaving = asyncio.create_task(leave())

@@ -1,0 +1,46 @@
+"""Settles the engine settings that were left on `auto`, and checks that the GPUs are there."""
+
+import os
+import shutil
+import subprocess
+
+from deployments.config import EngineConfig
+from deployments.engine.tensorrt import launch as tensorrt
+from deployments.errors import StartupError
+
+
+def count_local_gpus() -> int:
+    """Asks the driver's own tool, since importing torch would take seconds."""
+    if shutil.which("nvidia-smi") is None:
+        return 0
+    listing = subprocess.run(
+        ["nvidia-smi", "--list-gpus"], capture_output=True, text=True, check=False
+    ).stdout
+    present = sum(line.startswith("GPU ") for line in listing.splitlines())
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return present
+    return min(present, sum(name.strip() not in ("", "-1") for name in visible.split(",")))
+
+
+def select_engine(engine: EngineConfig, has_gpus: bool) -> EngineConfig:
+    if engine.ranks_per_node and engine.num_ranks % engine.ranks_per_node:
+        raise StartupError(
+            f"ranks_per_node={engine.ranks_per_node} must divide the {engine.num_ranks} rank(s)"
+        )
+    if engine.engine == "tensorrt" and engine.device == "cpu":
+        raise StartupError("engine=tensorrt cannot run with device=cpu; use engine=pytorch")
+    device, backend = engine.device, engine.engine
+    if device == "auto":
+        device = "cuda" if has_gpus or backend == "tensorrt" else "cpu"
+    if backend == "auto":
+        backend = "tensorrt" if device == "cuda" and tensorrt.is_available(engine) else "pytorch"
+    return engine.model_copy(update={"engine": backend, "device": device})
+
+
+def check_gpus(engine: EngineConfig, num_gpus: int) -> None:
+    if engine.device == "cuda" and num_gpus < engine.num_ranks:
+        remedy = "lower tensor_parallel_size" if num_gpus else "use engine=pytorch device=cpu"
+        raise StartupError(
+            f"engine={engine.engine} needs {engine.num_ranks} NVIDIA GPU(s) and found {num_gpus}: {remedy}, "
+            "or set wait_for_gpus=true if the cluster adds GPU nodes on demand"
+        )

@@ -1,0 +1,25 @@
+"""The postprocessor on Serve."""
+
+import asyncio
+
+import ray
+from ray import serve
+from ray.serve.handle import DeploymentHandle
+
+from deployments.config import ModelConfig, RecoveryConfig, StopConfig
+from deployments.model.vocabulary import load_vocabulary
+from deployments.postprocess.planner import Planner
+from deployments.postprocess.stage import PostprocessStage
+from deployments.serving.calls import Stub
+from deployments.serving.meter import ServeMeter
+
+
+@serve.deployment
+class Postprocessor(PostprocessStage):
+    # Serve runs an async constructor on the loop that will serve the calls, which the inbox needs.
+    async def __init__(  # type: ignore[misc]
+        self, engine: DeploymentHandle, model: ModelConfig, stops: StopConfig, recovery: RecoveryConfig
+    ) -> None:
+        planner = Planner(await asyncio.to_thread(load_vocabulary, model), stops)
+        host = ray.util.get_node_ip_address()
+        super().__init__(planner, Stub(engine, "engine").generate, recovery, ServeMeter(), host)

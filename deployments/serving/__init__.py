@@ -1,0 +1,1 @@
+"""What the stages' `deployment.py` files share of Ray Serve."""

@@ -1,0 +1,30 @@
+"""Records metrics through Serve, which labels them with their deployment and replica."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ray.serve import metrics as serve_metrics
+
+from deployments.metrics import Metric
+
+
+class ServeMeter:
+    def __init__(self) -> None:
+        self._recorders: dict[Metric, Callable[..., Any]] = {}
+
+    def record(self, metric: Metric, value: float = 1, **labels: str) -> None:
+        if value == 0 and metric.kind == "counter":  # Ray refuses it
+            return
+        if (recorder := self._recorders.get(metric)) is None:
+            recorder = self._recorders[metric] = _make_recorder(metric)
+        recorder(value, labels)
+
+
+def _make_recorder(metric: Metric) -> Callable[..., Any]:
+    if metric.kind == "counter":
+        return serve_metrics.Counter(metric.name, metric.description, metric.labels).inc
+    if metric.kind == "gauge":
+        return serve_metrics.Gauge(metric.name, metric.description, metric.labels).set
+    return serve_metrics.Histogram(
+        metric.name, metric.description, list(metric.buckets), metric.labels
+    ).observe

@@ -1,0 +1,29 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from app.local_ray import LOOPBACK_ENVIRONMENT
+from tests.support.reciter import write_reciter
+
+os.environ.update(LOOPBACK_ENVIRONMENT)
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def reciter(tmp_path_factory):
+    """The folder of a tiny model that recites the scripts in `tests.support.reciter`."""
+    return write_reciter(tmp_path_factory.mktemp("reciter"))
+
+
+@pytest.fixture
+async def service(reciter):
+    """The pipeline in this process, on the reciter."""
+    from tests.support.local import local_service
+
+    with local_service(reciter) as service:
+        yield service

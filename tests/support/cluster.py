@@ -1,0 +1,105 @@
+"""The real graph on a Ray cluster that this process starts. Nothing in it reaches beyond loopback."""
+
+import contextlib
+import os
+import socket
+import time
+from unittest import mock
+
+import httpx
+import psutil
+
+from app.local_ray import no_cloud_lookup
+
+# Small enough to start quickly, and quick to notice failures.
+DEFAULTS = {"engine": "pytorch", "device": "cpu", "kv_cache_memory": "64MiB", "max_stage_replicas": 1}
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_for(condition, timeout_s=90, what="the condition"):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"waited {timeout_s} s for {what}"
+        time.sleep(0.1)
+    return value
+
+
+class Cluster:
+    """`url` and `grpc_address` reach whatever was deployed last."""
+
+    def __init__(self):
+        self.http_port, self.grpc_port = free_port(), free_port()
+        self.url = f"http://127.0.0.1:{self.http_port}"
+        self.grpc_address = f"127.0.0.1:{self.grpc_port}"
+        self._deployed = None
+
+    def deploy(self, model, **settings):
+        """Does nothing if just this is deployed already, so that neighbouring tests share one start."""
+        from ray import serve
+
+        from app import build
+
+        args = {**DEFAULTS, "model": str(model), **settings}
+        if args != self._deployed:
+            self.clear()
+            serve.run(build(args))
+            self._deployed = args
+        wait_for(lambda: httpx.get(f"{self.url}/v2/health/ready").is_success, what="readiness")
+        return self
+
+    def clear(self):
+        """Call this before deploying anything by hand."""
+        from ray import serve
+
+        self._deployed = None
+        for name in serve.status().applications:
+            serve.delete(name)
+
+    @property
+    def handle(self):
+        from ray import serve
+
+        return serve.get_app_handle("default")
+
+    def replicas(self, stage):
+        """The processes of a stage's running replicas."""
+        from ray.serve.context import _get_global_client
+
+        details = _get_global_client().get_serve_details()["applications"]["default"]["deployments"][stage]
+        pids = [replica["pid"] for replica in details["replicas"] if replica["state"] == "RUNNING"]
+        return [psutil.Process(pid) for pid in pids if psutil.pid_exists(pid)]
+
+
+@contextlib.contextmanager
+def running_cluster():
+    import ray
+    from ray import serve
+
+    cluster = Cluster()
+    with no_cloud_lookup() as variables:
+        with mock.patch.dict(os.environ, variables):
+            ray.init(
+                address="local",
+                num_cpus=4,
+                include_dashboard=False,
+                object_store_memory=100 * 2**20,
+                _system_config={"metrics_report_interval_ms": 500, "prestart_worker_first_driver": False},
+            )
+        try:
+            serve.start(
+                http_options={"host": "127.0.0.1", "port": cluster.http_port},
+                grpc_options={
+                    "port": cluster.grpc_port,
+                    "grpc_servicer_functions": ["app.triton.grpc.add_servicer"],
+                },
+            )
+            yield cluster
+        finally:
+            serve.shutdown()
+            ray.shutdown()

@@ -1,0 +1,139 @@
+"""The whole pipeline in one process, with the real channel but neither Ray nor MPI."""
+
+import asyncio
+import collections
+import contextlib
+import functools
+
+import msgspec
+
+from app.pipeline import Pipeline
+from app.settings import Settings
+from deployments.config import EngineConfig, Limits, ModelConfig, RecoveryConfig, StopConfig
+from deployments.engine.backend import GroupSpec
+from deployments.engine.replica import Replica
+from deployments.errors import ServingError
+from deployments.messages import EngineStats, Output, Step
+from deployments.model.info import inspect_model
+from deployments.model.vocabulary import load_vocabulary
+from deployments.postprocess.planner import Planner
+from deployments.postprocess.stage import PostprocessStage
+from deployments.preprocess.preparer import Preparer
+from deployments.preprocess.stage import PreprocessStage
+
+HOST = "127.0.0.1"
+
+
+class RecordingMeter:
+    def __init__(self):
+        self.values = collections.defaultdict(list)
+
+    def record(self, metric, value=1, **labels):
+        self.values[(metric, *labels.values()) if labels else metric].append(value)
+
+
+class LocalGroup:
+    """Runs a backend on the test's own loop. `step_s` paces it; assert on `stats` and `submitted`."""
+
+    def __init__(self, backend, on_step):
+        self.step_s = 0.001
+        self.stats = EngineStats()
+        self.submitted = []
+        self._backend = backend
+        self._on_step = on_step
+        self._stepping = asyncio.create_task(self._step_forever())
+
+    def submit(self, sequences):
+        for sequence_id, request in sequences.items():
+            self.submitted.append(request)
+            try:
+                self._backend.submit(sequence_id, request)
+            except ServingError as error:
+                self._on_step(Step([Output(sequence_id, [], failure=error.failure)], self.stats))
+
+    def abort(self, sequence_ids):
+        for sequence_id in sequence_ids:
+            self._backend.abort(sequence_id)
+
+    async def wait_until_idle(self):
+        await eventually(lambda: not (self.stats.running or self.stats.waiting or self.stats.kv_blocks_used))
+
+    def close(self):
+        self._stepping.cancel()
+
+    async def _step_forever(self):
+        while True:
+            step = await self._backend.step()
+            self.stats = step.stats
+            self._on_step(msgspec.msgpack.decode(msgspec.msgpack.encode(step), type=Step))
+            await asyncio.sleep(self.step_s)
+
+
+async def eventually(condition, timeout_s=20):
+    for _ in range(int(timeout_s / 0.005)):
+        if condition():
+            return
+        await asyncio.sleep(0.005)
+    raise AssertionError("the condition never came true")
+
+
+class LocalService(Pipeline):
+    """A `Service` on the real PyTorch backend. `group` is its engine, and `meter` has its metrics."""
+
+    def __init__(self, settings):
+        self._model_config = model = settings.part(ModelConfig)
+        stops = settings.part(StopConfig)
+        info = inspect_model(model)
+        self.meter = RecordingMeter()
+        preprocessor = PreprocessStage(Preparer(model, info, stops, settings.part(Limits)))
+        planner = Planner(load_vocabulary(model), stops)
+        self.postprocessor = PostprocessStage(
+            planner,
+            lambda *call: self.replica.generate(*call),
+            settings.part(RecoveryConfig),
+            self.meter,
+            HOST,
+        )
+        super().__init__(
+            settings, info, preprocessor, self.postprocessor, functools.partial(asyncio.sleep, 0, True), HOST
+        )
+        self._start_engine("first weights")
+
+    def break_engine(self, next_weights="first weights"):
+        """Fails the group's open calls, and puts a fresh group in its place."""
+        broken = self.replica
+        self.group.close()
+        self._start_engine(next_weights)
+        broken.on_broken("a test broke it")
+        asyncio.get_running_loop().call_later(0.1, broken.close)
+
+    def close(self):
+        self.group.close()
+        self.replica.close()
+        self.postprocessor.close()
+        super().close()
+
+    def _start_engine(self, weights):
+        from deployments.engine.pytorch.backend import PyTorchBackend
+        from deployments.engine.pytorch.runner import load_model
+
+        engine = self.settings.part(EngineConfig)
+        spec = GroupSpec(
+            model=self._model_config, engine=engine, max_seq_len=self.model.max_seq_len, link_path=""
+        )
+        self.replica = Replica(self.model.identity, weights, self.meter, lambda: None)
+        self.replica.group = self.group = LocalGroup(
+            PyTorchBackend(load_model(spec), spec), self.replica.on_step
+        )
+
+
+def local_service(model, **settings):
+    """`with local_service(folder, max_n=2) as service:`, inside a running event loop."""
+    chosen = {
+        "model": str(model),
+        "engine": "pytorch",
+        "device": "cpu",
+        "kv_cache_memory": "64MiB",
+        **settings,
+    }
+    return contextlib.closing(LocalService(Settings.parse(chosen)))
