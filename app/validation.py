@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from itertools import islice
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from deployments.errors import RequestError
 
@@ -37,7 +37,7 @@ Count = Annotated[int, Field(ge=0, lt=2**63), Whole]
 PositiveCount = Annotated[int, Field(ge=1, lt=2**63), Whole]
 TokenId = Annotated[int, Field(ge=0, lt=2**31), Whole]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64), Whole]
-Items = Annotated[list[Item], FailFast()]  # a million wrong items make one error
+Items = Annotated[list[Item], Field(fail_fast=True)]  # a million wrong items make one error
 
 
 class Strict(BaseModel):
@@ -58,7 +58,7 @@ class Strict(BaseModel):
 
 
 class Body(Strict):
-    """A whole request, in which no field is dropped silently."""
+    """A request, or a group of its options, in which no field is dropped silently."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -79,7 +79,11 @@ class Body(Strict):
     @property
     def unknown_fields(self) -> list[str]:
         extra = self.model_extra or {}
-        return [name for name in extra if name not in self.bookkeeping and name not in self.unsupported]
+        names = [name for name in extra if name not in self.bookkeeping and name not in self.unsupported]
+        for outer, value in vars(self).items():
+            if isinstance(value, Body):
+                names += [f"{outer}.{name}" for name in value.unknown_fields]
+        return names
 
 
 def refuse_unless_neutral(name: str, value: Any, neutral: tuple[Any, ...]) -> None:
@@ -107,17 +111,20 @@ def parse(kind: type[ModelType], data: Mapping[str, Any]) -> ModelType:
     try:
         return kind.model_validate(data)
     except ValidationError as error:
-        problems = error.errors(include_url=False, include_input=False, include_context=False)
+        problems = error.errors(include_url=False, include_context=False)
     located = [
-        (_locate(data, problem["loc"], problem["type"] == "missing"), problem["msg"])
+        (_locate(data, problem["loc"], problem["type"] == "missing"), problem)
         for problem in islice(problems, 32)
         if problem["loc"][:1] == problems[0]["loc"][:1]
     ]
     # Each branch of a union reports. The one that got furthest is the one that was meant.
     path = max((path for path, _ in located), key=len)
-    reasons = dict.fromkeys(_reword(message) for other, message in located if other == path)
+    deepest = [problem for other, problem in located if other == path]
+    reasons = dict.fromkeys(_reword(problem["msg"]) for problem in deepest)
     field = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:64]}" for step in path).lstrip(".")
     reason = " or ".join(reasons).replace(" or must be ", " or ")
+    if deepest[0]["type"] == "literal_error" and isinstance(sent := deepest[0]["input"], str):
+        reason += f", not {sent[:40]!r}"
     raise RequestError(f"{field or 'the body'} {reason[:300]}", field or None)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import re
 import zlib
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -22,6 +23,7 @@ BodyType = TypeVar("BodyType", bound=Body)
 INLINE_BYTES = 32 * 2**10  # for less, the hop to a thread costs more than the work
 MAX_CONTAINERS = 250_000  # each costs the decoder 30 times its size, while it holds the interpreter
 
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _DEPTH_STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], dtype=np.int8)
 
@@ -39,13 +41,13 @@ async def read_body(request: Request, limits: Limits) -> bytes:
         raise HttpError(415, f"Content-Encoding {encoding[:40]!r} is not supported; use gzip or deflate")
     declared = request.headers.get("content-length", "")
     if declared.isdecimal() and float(declared) > limit:
-        raise _too_large(limit)
+        raise too_large(limit)
     chunks, size = [], 0
     async for chunk in request.stream():
         chunks.append(chunk)
         size += len(chunk)
         if size > limit:
-            raise _too_large(limit)
+            raise too_large(limit)
     data = b"".join(chunks)
     if encoding in ("gzip", "deflate"):
         return await asyncio.to_thread(_decompress, data, encoding, limit)
@@ -64,12 +66,21 @@ def parse_json(data: bytes, limits: Limits) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise RequestError("the body is not valid UTF-8") from None
     except msgspec.DecodeError as error:
-        raise RequestError(f"the body is not valid JSON: {error}") from None
+        hint = "; check it for a lone surrogate" if _SURROGATE.search(data) else ""
+        raise RequestError(f"the body is not valid JSON: {error}{hint}") from None
     except OverflowError:
         raise RequestError("the body holds an integer that does not fit 64 bits") from None
     if not isinstance(value, dict):
         raise RequestError("the body must be a JSON object")
     return value
+
+
+def parse_embedded(text: str, field: str, limits: Limits) -> dict[str, Any]:
+    """A JSON object that came as the string in `field`."""
+    try:
+        return parse_json(text.encode(), limits)
+    except RequestError as error:
+        raise RequestError(str(error).replace("the body", field, 1), field) from None
 
 
 async def read_json(request: Request, limits: Limits) -> dict[str, Any]:
@@ -85,7 +96,7 @@ async def read_request(request: Request, kind: type[BodyType], limits: Limits) -
     return body
 
 
-def _too_large(limit: int) -> HttpError:
+def too_large(limit: int) -> HttpError:
     return HttpError(413, f"the body is larger than the limit of {limit} bytes (max_body_size)")
 
 
@@ -96,7 +107,7 @@ def _decompress(data: bytes, encoding: str, limit: int) -> bytes:
     except zlib.error as error:
         raise RequestError(f"the body is not valid {encoding} data: {error}") from None
     if len(plain) > limit:
-        raise _too_large(limit)
+        raise too_large(limit)
     if not inflater.eof or inflater.unused_data:
         raise RequestError(f"the body is not one complete {encoding} stream")
     return plain

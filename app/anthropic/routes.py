@@ -1,0 +1,35 @@
+"""Anthropic's routes."""
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import BaseRoute, Route
+
+from app.anthropic.reply import MessagesReply
+from app.anthropic.request import MessagesRequest
+from app.http.answers import answer
+from app.http.openapi import takes
+from app.http.responses import JsonResponse
+from app.openai.options import read_generation
+from app.service import Service
+
+
+def routes(service: Service) -> list[BaseRoute]:
+    settings = service.settings
+
+    @takes(MessagesRequest)
+    async def create_message(http: Request) -> Response:
+        """Answers a conversation in Anthropic's form."""
+        _, request = await read_generation(http, MessagesRequest, settings)
+        input_tokens = len(await service.tokenize(request.prompts[0])) if request.stream else 0
+        return await answer(service, request, MessagesReply(request, settings.model_names[0], input_tokens))
+
+    @takes(MessagesRequest)
+    async def count_tokens(http: Request) -> Response:
+        """How many tokens the model would see."""
+        _, request = await read_generation(http, MessagesRequest, settings)
+        return JsonResponse({"input_tokens": len(await service.tokenize(request.prompts[0]))})
+
+    return [
+        Route("/v1/messages", create_message, methods=["POST"]),
+        Route("/v1/messages/count_tokens", count_tokens, methods=["POST"]),
+    ]

@@ -1,0 +1,126 @@
+"""The generation options of every API that descends from OpenAI's."""
+
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import BeforeValidator, Field
+from starlette.requests import Request as HttpRequest
+
+from app.fields import SharedFields
+from app.http.body import parse_json, read_body, run_sized
+from app.http.door import Arrival, arrival, warn_unknown
+from app.http.errors import check_model
+from app.openai.formats import Formats, StructuredOutputs, only_format
+from app.settings import Settings
+from app.validation import Items, Seed, Whole, parse
+from deployments.config import Limits
+from deployments.messages import Request, Sampling
+
+OptionsType = TypeVar("OptionsType", bound="Options")
+
+MAX_BIAS = 100
+
+
+def _check_biases(biases: Any) -> Any:
+    """Stops at the first wrong entry, where pydantic would report each of a million."""
+    for key, bias in biases.items() if isinstance(biases, dict) else ():
+        if not (key.isascii() and key.isdecimal() and len(key) <= 9):
+            raise ValueError(f"must have token ids as keys, not {key[:40]!r}")
+        if type(bias) not in (int, float) or abs(bias) > MAX_BIAS:
+            raise ValueError(f"must have numbers from -{MAX_BIAS} to {MAX_BIAS} as values")
+    return biases
+
+
+class Options(SharedFields):
+    model: str | None = None
+    """Any of the model's names."""
+    stream: bool = False
+    temperature: float = Field(1.0, ge=0, le=2)
+    """0 is greedy."""
+    top_p: float = Field(1.0, ge=0, le=1)
+    top_k: Annotated[int, Field(ge=-1, lt=2**31), Whole] = 0
+    """0 and -1 keep every token."""
+    seed: Seed | None = None
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    logit_bias: Annotated[dict[str, float], BeforeValidator(_check_biases)] = Field(default_factory=dict)
+    """From token ids to what is added to their logits, between -100 and 100."""
+    structured_outputs: StructuredOutputs | None = None
+    """One of `json`, `json_object`, `regex`, `choice` and `grammar`."""
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str = ""
+    guided_choice: Items[str] = Field(default_factory=list)
+    guided_grammar: str = ""
+
+    bookkeeping = SharedFields.bookkeeping | {
+        "store",
+        "service_tier",
+        "safety_identifier",
+        "prompt_cache_key",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+        "request_id",
+        "guided_decoding_backend",
+    }
+    unsupported: ClassVar = {
+        "moderation": (),
+        # vLLM's
+        "allowed_token_ids": (),
+        "cache_salt": (),
+        "guided_whitespace_pattern": (),
+        "length_penalty": (0, 1),
+        "logits_processors": (),
+        "priority": (0,),
+        "prompt_embeds": (),
+        "return_tokens_as_token_ids": (False,),
+        "truncate_prompt_tokens": (),
+        "use_beam_search": (False,),
+        # OpenRouter's
+        "models": (),
+    }
+
+    def to_request(self, arrived: Arrival, limits: Limits) -> Request:
+        raise NotImplementedError
+
+    def make_sampling(self, **more: Any) -> Sampling:
+        return super().make_sampling(
+            temperature=self.temperature if self.top_p else 0.0,  # a `top_p` of 0 keeps only the likeliest
+            top_p=self.top_p or 1.0,
+            top_k=max(self.top_k, 0),
+            seed=self.seed,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            logit_bias={int(token_id): bias for token_id, bias in self.logit_bias.items()},
+            **more,
+        )
+
+    def finish_request(self, arrived: Arrival, limits: Limits, formats: Formats, **more: Any) -> Request:
+        """`formats` are those that the API's own fields ask for."""
+        guided = StructuredOutputs.model_construct(
+            json_=self.guided_json,
+            regex=self.guided_regex,
+            choice=self.guided_choice,
+            grammar=self.guided_grammar,
+        )
+        formats = formats | guided.formats("guided_", limits)
+        if self.structured_outputs:
+            formats |= self.structured_outputs.formats("structured_outputs.", limits)
+        return self.make_request(arrived, stream=self.stream, output_format=only_format(formats), **more)
+
+
+def translate(
+    kind: type[OptionsType], fields: dict[str, Any], arrived: Arrival, settings: Settings
+) -> tuple[OptionsType, Request]:
+    body = parse(kind, fields)
+    check_model(body.model, settings)
+    return body, body.to_request(arrived, settings)
+
+
+async def read_generation(
+    http: HttpRequest, kind: type[OptionsType], settings: Settings
+) -> tuple[OptionsType, Request]:
+    data = await read_body(http, settings)
+    body, request = await run_sized(
+        len(data), lambda: translate(kind, parse_json(data, settings), arrival(http), settings)
+    )
+    warn_unknown(http, body.unknown_fields)
+    return body, request
