@@ -1,0 +1,87 @@
+"""Bans every token that would complete a bad word, however the word is split into tokens.
+
+Words are matched as UTF-8 bytes, which finds the same matches as text does and lets a token end in the
+middle of a character. A token completes a word if it contains it, which is known in advance, or if it
+starts with the rest of a word that the answer has begun.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+
+import numpy as np
+import torch
+
+from deployments.engine.logits.pieces import PieceIndex
+from deployments.engine.logits.rule import ban
+from deployments.model.vocabulary import Vocabulary
+
+
+class WordList:
+    """What a list of bad words means for one vocabulary. Sequences with the same list share it."""
+
+    def __init__(
+        self,
+        words: Iterable[str],
+        vocabulary: Vocabulary,
+        index: PieceIndex,
+        ending_ids: Sequence[int],
+        skip_special_tokens: bool,
+    ) -> None:
+        self._words = sorted({word.encode() for word in words if word})
+        self._vocabulary = vocabulary
+        self._index = index
+        self._hidden_ids = vocabulary.special_ids if skip_special_tokens else frozenset()
+        self._adds_text = np.ones(max(len(vocabulary.pieces), max(ending_ids, default=0) + 1), bool)
+        self._adds_text[[*self._hidden_ids, *ending_ids]] = False
+        self.completing_ids = lru_cache(maxsize=256)(self._find_completing_ids)
+
+        # Spelling a special token can only mean that token, even if it would be hidden or end the answer.
+        spellings = set(self._words)
+        spelled = [each for each in vocabulary.special_ids if vocabulary.piece(each) in spellings]
+        self.always_banned_ids = np.append(self._merge(map(index.containing, self._words)), spelled)
+
+    def visible_piece(self, token_id: int) -> bytes:
+        return b"" if token_id in self._hidden_ids else self._vocabulary.piece(token_id)
+
+    def begins_word(self, text: bytes) -> bool:
+        place = bisect_left(self._words, text)
+        return place < len(self._words) and self._words[place].startswith(text)
+
+    def _find_completing_ids(self, beginning: bytes) -> np.ndarray:
+        begun = self._words[
+            bisect_left(self._words, beginning) : bisect_left(self._words, beginning + b"\xff")
+        ]
+        return self._merge(
+            self._index.starting_with(word[len(beginning) :])
+            for word in begun
+            if 0 < len(word) - len(beginning) <= self._index.longest
+        )
+
+    def _merge(self, groups: Iterable[np.ndarray]) -> np.ndarray:
+        found = np.zeros_like(self._adds_text)
+        for token_ids in groups:
+            found[token_ids] = True
+        return np.flatnonzero(found & self._adds_text)
+
+
+class BadWords:
+    def __init__(self, words: WordList) -> None:
+        self._words = words
+        self._tail = b""  # the end of the answer; no word has begun before it
+
+    def apply(self, logits: torch.Tensor) -> None:
+        ban(logits, self._words.always_banned_ids)
+        tail = self._tail
+        beginnings = list(filter(self._words.begins_word, (tail[start:] for start in range(len(tail)))))
+        if beginnings:
+            ban(logits, np.concatenate([self._words.completing_ids(each) for each in beginnings]))
+
+    def advance(self, token_id: int) -> None:
+        tail = self._tail + self._words.visible_piece(token_id)
+        while tail and not self._words.begins_word(tail):
+            tail = tail[1:]
+        self._tail = tail
+
+    def restart(self) -> None:
+        self._tail = b""

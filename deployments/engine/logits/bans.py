@@ -1,0 +1,46 @@
+"""Rules that ban tokens by their ids."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from deployments.engine.logits.rule import ban
+
+
+class MinTokens:
+    def __init__(self, min_tokens: int, ending_ids: Sequence[int]) -> None:
+        self._num_left = min_tokens
+        self._ending_ids = ending_ids
+
+    def apply(self, logits: torch.Tensor) -> None:
+        if self._num_left > 0:
+            ban(logits, self._ending_ids)
+
+    def advance(self, token_id: int) -> None:
+        self._num_left -= 1
+
+
+class BadTokenSequences:
+    """Bans a sequence's last id whenever the answer ends with the rest of it."""
+
+    def __init__(self, sequences: Iterable[tuple[int, ...]]) -> None:
+        self._answer: list[int] = []
+        self._always: list[int] = []
+        self._by_last_but_one: dict[int, list[tuple[list[int], int]]] = defaultdict(list)
+        for *start, last in filter(None, sequences):
+            if start:
+                self._by_last_but_one[start[-1]].append((start, last))
+            else:
+                self._always.append(last)
+
+    def apply(self, logits: torch.Tensor) -> None:
+        answer = self._answer
+        begun = self._by_last_but_one.get(answer[-1], []) if answer else []
+        ban(logits, self._always + [last for start, last in begun if answer[-len(start) :] == start])
+
+    def advance(self, token_id: int) -> None:
+        self._answer.append(token_id)
+
+    def restart(self) -> None:
+        self._answer.clear()

@@ -1,0 +1,75 @@
+"""Chooses one token from each row of logits."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from deployments.engine.logits.truncation import truncate
+from deployments.messages import Sampling
+
+NO_TOKEN = -1
+
+_GROUP_SIZE = 256
+# Within these bounds scaling cannot make NaN (0 * inf), and beyond them nothing changes in float32.
+_MIN_TEMPERATURE, _MAX_TEMPERATURE = 1e-30, 1e30
+_unseeded = np.random.default_rng()
+
+
+def draw(logits: torch.Tensor, samplings: Sequence[Sampling], positions: Sequence[int]) -> torch.Tensor:
+    """A token id for each row, or `NO_TOKEN` where the row holds NaN or is all -inf.
+
+    `positions` are the tokens' places in their answers. A seeded row's noise depends on nothing but its
+    seed and position. The logits are left as they are.
+    """
+    logits = logits.float()
+    peaks, token_ids = _find_peaks(logits)
+    rows = [row for row, sampling in enumerate(samplings) if sampling.temperature > 0 and sampling.top_k != 1]
+    if rows:
+        chosen = slice(None) if len(rows) == len(samplings) else rows  # a slice copies nothing
+        samplings = [samplings[row] for row in rows]
+        weights = _weigh(logits[chosen], peaks[chosen], samplings)
+        token_ids[chosen] = _race(weights, samplings, [positions[row] for row in rows])
+    return token_ids.masked_fill_(~peaks.isfinite(), NO_TOKEN)
+
+
+def _find_peaks(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row's largest value and its first index. NaN counts as the largest."""
+    # torch's argmax is not vectorized on CPU; numpy's is many times faster.
+    token_ids = torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
+    return logits.gather(1, token_ids[:, None])[:, 0], token_ids
+
+
+def _weigh(logits: torch.Tensor, peaks: torch.Tensor, samplings: Sequence[Sampling]) -> torch.Tensor:
+    """Probabilities relative to the likeliest token's, as `[rows, groups, _GROUP_SIZE]` padded with zeros."""
+    num_rows, vocab_size = logits.shape
+    padded = logits.new_empty(num_rows, math.ceil(vocab_size / _GROUP_SIZE) * _GROUP_SIZE)
+    padded[:, vocab_size:] = 0
+    temperatures = [min(max(each.temperature, _MIN_TEMPERATURE), _MAX_TEMPERATURE) for each in samplings]
+    scales = logits.new_tensor([[math.log2(math.e) / temperature] for temperature in temperatures])
+    weights = torch.sub(logits, peaks[:, None], out=padded[:, :vocab_size]).mul_(scales).exp2_()
+    truncate(weights, logits, samplings)
+    return padded.view(num_rows, -1, _GROUP_SIZE)
+
+
+def _race(weights: torch.Tensor, samplings: Sequence[Sampling], positions: Sequence[int]) -> torch.Tensor:
+    """Picks a group, then a token in it, each by the largest `weight / Exp(1)`.
+
+    That is an exact draw for a few hundred random numbers rather than one per token. Unlike a search of
+    the cumulative sum, it is all but immune to the rounding by which logits differ between batches.
+    """
+    num_rows, num_groups, _ = weights.shape
+    times = np.empty((num_rows, num_groups + _GROUP_SIZE))
+    for row, sampling, position in zip(times, samplings, positions, strict=True):
+        _generator(sampling.seed, position).standard_exponential(out=row)
+    noise = torch.from_numpy(times).to(weights.device)
+    groups = (weights.sum(-1) / noise[:, :num_groups]).argmax(-1)
+    members = weights[torch.arange(num_rows, device=weights.device), groups]
+    return groups * _GROUP_SIZE + (members / noise[:, num_groups:]).argmax(-1)
+
+
+def _generator(seed: int | None, position: int) -> np.random.Generator:
+    if seed is None:
+        return _unseeded
+    return np.random.Generator(np.random.Philox(key=position << 64 | seed % 2**64))

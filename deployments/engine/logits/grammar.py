@@ -1,0 +1,92 @@
+"""Structured output: only the tokens that an llguidance grammar allows."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from deployments.errors import RequestError
+from deployments.model.vocabulary import Vocabulary
+
+
+class _TokenTable:
+    """A vocabulary in the shape that llguidance asks of a tokenizer.
+
+    Its end token is an extra one past the model's, because every request has its own ending ids.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, vocabulary: Vocabulary, vocab_size: int) -> None:
+        self.tokens = [*map(vocabulary.piece, range(vocab_size)), b"<end of grammar>"]
+        self.eos_token_id = vocab_size
+        self.special_token_ids = [*vocabulary.special_ids, vocab_size]
+        # Where two tokens spell the same, the later is the ordinary one and the earlier a byte fallback.
+        self._ids = {
+            piece: token_id
+            for token_id, piece in enumerate(self.tokens[:vocab_size])
+            if token_id not in vocabulary.special_ids
+        }
+        self._longest = max(map(len, self._ids))
+
+    def __call__(self, text: bytes) -> list[int]:
+        """Splits text that the grammar dictates, longest piece first."""
+        token_ids, start = [], 0
+        while start < len(text):
+            piece = text[start : start + self._longest]
+            while len(piece) > 1 and piece not in self._ids:
+                piece = piece[:-1]
+            if piece in self._ids:
+                token_ids.append(self._ids[piece])
+            start += len(piece)
+        return token_ids
+
+
+def make_tokenizer(vocabulary: Vocabulary, vocab_size: int) -> LLTokenizer:
+    return LLTokenizer(TokenizerWrapper(_TokenTable(vocabulary, vocab_size)))
+
+
+def compile_grammar(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
+    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    _check(matcher)
+    return matcher
+
+
+def _check(matcher: LLMatcher) -> None:
+    if matcher.is_error():
+        reason = matcher.get_error().partition("\n")[0]
+        raise RequestError(f"The output format cannot be followed: {reason}", "response_format")
+
+
+class Grammar:
+    """Any ending id may end the answer where the grammar could end."""
+
+    def __init__(self, compiled: LLMatcher, vocab_size: int, ending_ids: Sequence[int]) -> None:
+        self._compiled = compiled  # shared, so never advanced
+        self._vocab_size = vocab_size
+        self._ending_ids = list(ending_ids)
+        self.restart()
+
+    @property
+    def is_exhausted(self) -> bool:
+        """The text is valid, and nothing may follow it."""
+        return self._matcher.is_stopped() and self._matcher.is_accepting()
+
+    def apply(self, logits: torch.Tensor) -> None:
+        allowed = np.zeros(len(logits), np.uint8)
+        if not self._matcher.is_stopped():
+            bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+            allowed[: self._vocab_size] = np.unpackbits(bits, count=self._vocab_size, bitorder="little")
+        _check(self._matcher)
+        if self._matcher.is_accepting():
+            allowed[self._ending_ids] = 1
+        logits.masked_fill_(torch.from_numpy(allowed == 0).to(logits.device), -math.inf)
+
+    def advance(self, token_id: int) -> None:
+        # An error stays in the matcher for `apply` to raise. One caused by an ending id is never seen.
+        self._matcher.consume_token(token_id)
+
+    def restart(self) -> None:
+        self._matcher = self._compiled.deep_copy()

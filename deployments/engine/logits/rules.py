@@ -1,0 +1,177 @@
+"""Turns a request into the rules that edit its logits."""
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache
+
+import torch
+from llguidance import LLMatcher, LLTokenizer
+
+from deployments.config import ModelConfig
+from deployments.engine.logits.bad_words import BadWords, WordList
+from deployments.engine.logits.bans import BadTokenSequences, MinTokens
+from deployments.engine.logits.grammar import Grammar, compile_grammar, make_tokenizer
+from deployments.engine.logits.penalties import CountPenalty, LogitBias, RepetitionPenalty
+from deployments.engine.logits.pieces import PieceIndex
+from deployments.engine.logits.reasoning import ReasoningGate, ThinkTags
+from deployments.engine.logits.rule import Constraint, Rule
+from deployments.errors import RequestError
+from deployments.messages import Failure, SequenceRequest
+from deployments.model.vocabulary import Vocabulary, load_vocabulary
+
+_NUM_CACHED = 32  # compiled grammars, and word lists: choices, beams and repeated requests share them
+
+
+class Rules:
+    """All the rules of one sequence. A `RequestError` from one of them fails it alone."""
+
+    def __init__(self, rules: Sequence[Rule], is_complete: Callable[[], bool]) -> None:
+        self._rules = rules
+        self._is_complete = is_complete
+
+    @property
+    def is_complete(self) -> bool:
+        """The grammar is done and the request has no ending id to say so: the sequence must finish here."""
+        return self._is_complete()
+
+    def apply(self, logits: torch.Tensor) -> None:
+        """Edits the next token's logits, `[vocab_size]`, in place."""
+        for rule in self._rules:
+            rule.apply(logits)
+
+    def advance(self, token_id: int) -> None:
+        for rule in self._rules:
+            rule.advance(token_id)
+
+
+def no_token_failure(logits: torch.Tensor) -> Failure:
+    """Why `draw` found no token in this row."""
+    if logits.isneginf().all():
+        return Failure(
+            "invalid", "No token is left that bad_words, min_tokens and the output format all allow."
+        )
+    return Failure("internal", "The model's logits are not finite. Its dtype may be too narrow for it.")
+
+
+def is_slow_to_build(request: SequenceRequest) -> bool:
+    """Whether `RuleFactory.build` should be kept off the thread that steps the engine."""
+    return request.grammar is not None or bool(request.sampling.bad_words) or _needs_gate(request)
+
+
+def _needs_gate(request: SequenceRequest) -> bool:
+    reasoning, sampling = request.reasoning, request.sampling
+    return reasoning is not None and (
+        reasoning.max_tokens is not None
+        or request.grammar is not None
+        or bool(sampling.bad_words or sampling.bad_token_sequences)
+    )
+
+
+class _Tables:
+    """What rules need to know of the vocabulary, each part made when it is first needed."""
+
+    def __init__(self, model: ModelConfig, vocab_size: int) -> None:
+        self._model = model
+        self._vocab_size = vocab_size
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return load_vocabulary(self._model)
+
+    @cached_property
+    def index(self) -> PieceIndex:
+        return PieceIndex(self.vocabulary.pieces[: self._vocab_size])
+
+    @cached_property
+    def tags(self) -> ThinkTags:
+        return ThinkTags(self.vocabulary, self.index, self._vocab_size)
+
+    @cached_property
+    def tokenizer(self) -> LLTokenizer:
+        return make_tokenizer(self.vocabulary, self._vocab_size)
+
+
+class RuleFactory:
+    """Thread-safe."""
+
+    def __init__(self, model: ModelConfig, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
+        self._tables = _Tables(model, vocab_size)
+        self._tables_lock = threading.Lock()
+        self._compile = lru_cache(_NUM_CACHED)(self._compile_afresh)
+        self._list_words = lru_cache(_NUM_CACHED)(self._list_words_afresh)
+
+    def build(self, request: SequenceRequest) -> Rules | None:
+        """The request's rules, advanced over its `output_ids`, or None if it has none."""
+        self._check_ids(request)
+        sampling, ending_ids = request.sampling, request.ending_ids
+
+        # Shifts come before masks, which they would otherwise make finite again.
+        rules: list[Rule] = []
+        if sampling.logit_bias:
+            rules.append(LogitBias(sampling.logit_bias))
+        if sampling.repetition_penalty != 1:
+            rules.append(RepetitionPenalty(sampling.repetition_penalty, request.prompt_ids))
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            rules.append(CountPenalty(sampling.presence_penalty, sampling.frequency_penalty))
+
+        constraints: list[Constraint] = []
+        if sampling.bad_token_sequences:
+            constraints.append(BadTokenSequences(sampling.bad_token_sequences))
+        if sampling.bad_words:
+            words = self._list_words(sampling.bad_words, ending_ids, request.skip_special_tokens)
+            constraints.append(BadWords(words))
+        grammar = None
+        if request.grammar is not None:
+            grammar = Grammar(self._compile(request.grammar), self._vocab_size, ending_ids)
+            constraints.append(grammar)
+
+        gate = self._make_gate(request, constraints)
+        rules += [gate] if gate else constraints
+        if ending_ids and sampling.min_tokens > len(request.output_ids):
+            rules.append(MinTokens(sampling.min_tokens, ending_ids))
+        if not rules:
+            return None
+
+        def is_complete() -> bool:
+            if grammar is None or ending_ids:
+                return False
+            return grammar.is_exhausted and (gate is None or gate.is_answering)
+
+        built = Rules(rules, is_complete)
+        for token_id in request.output_ids:
+            built.advance(token_id)
+        return built
+
+    def _check_ids(self, request: SequenceRequest) -> None:
+        sampling = request.sampling
+        for field, token_ids in (
+            ("prompt", request.prompt_ids),
+            ("prompt", request.output_ids),
+            ("stop_token_ids", request.ending_ids),
+            ("logit_bias", sampling.logit_bias),
+            *(("bad_words", sequence) for sequence in sampling.bad_token_sequences),
+        ):
+            if token_ids and not 0 <= min(token_ids) <= max(token_ids) < self._vocab_size:
+                raise RequestError(f"Token ids in {field} must be from 0 to {self._vocab_size - 1}.", field)
+
+    def _make_gate(self, request: SequenceRequest, constraints: list[Constraint]) -> ReasoningGate | None:
+        if request.reasoning is None or not _needs_gate(request):
+            return None
+        with self._tables_lock:
+            tags = self._tables.tags
+        # An answer that has to fit a grammar may not end before it has begun.
+        premature_ids = () if request.grammar is None else request.ending_ids
+        return ReasoningGate(request.reasoning, tags, constraints, premature_ids, request.skip_special_tokens)
+
+    def _compile_afresh(self, grammar: str) -> LLMatcher:
+        with self._tables_lock:
+            tokenizer = self._tables.tokenizer
+        return compile_grammar(tokenizer, grammar)
+
+    def _list_words_afresh(
+        self, words: tuple[str, ...], ending_ids: tuple[int, ...], skip_special_tokens: bool
+    ) -> WordList:
+        with self._tables_lock:
+            vocabulary, index = self._tables.vocabulary, self._tables.index
+        return WordList(words, vocabulary, index, ending_ids, skip_special_tokens)

@@ -1,0 +1,118 @@
+"""The embedded engine as rank 0 runs it. A step is: schedule, run the model, sample, record."""
+
+import asyncio
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import msgspec
+import torch
+
+from deployments.engine.backend import GroupSpec
+from deployments.engine.logits.rules import RuleFactory, Rules, is_slow_to_build
+from deployments.engine.pytorch.batch import Model
+from deployments.engine.pytorch.sampler import sample
+from deployments.engine.pytorch.scheduler import Scheduler
+from deployments.engine.pytorch.sequence import Sequence
+from deployments.engine.pytorch.speculation import PromptLookup
+from deployments.errors import RequestError, ServingError
+from deployments.messages import Failure, Output, SequenceRequest, Step
+
+logger = logging.getLogger(__name__)
+
+_DEFAULT_BATCH_TOKENS = {"cpu": 256, "cuda": 8192}
+
+
+class PyTorchBackend:
+    def __init__(self, model: Model, spec: GroupSpec) -> None:
+        engine = spec.engine
+        self.description = model.description
+        self.scheduler = Scheduler(
+            num_blocks=model.num_blocks,
+            block_size=model.block_size,
+            max_batch_size=engine.max_batch_size,
+            max_batch_tokens=engine.max_batch_tokens or _DEFAULT_BATCH_TOKENS[engine.device],
+            prefix_caching=engine.prefix_caching,
+            propose=PromptLookup(engine.prompt_lookup_tokens) if engine.prompt_lookup_tokens else None,
+        )
+        self._model = model
+        self._max_length = min(spec.max_seq_len, model.num_blocks * model.block_size)
+        self._rule_factory = RuleFactory(spec.model, model.vocab_size)
+        # Two threads, so that one large schema does not hold up everyone else's.
+        self._builders = ThreadPoolExecutor(2, thread_name_prefix="rules")
+        self._building: dict[int, asyncio.Future[Rules | None]] = {}
+        self._refusals: dict[int, Output] = {}  # from builds, for the next step to report
+        self._has_news = asyncio.Event()
+
+    def submit(self, sequence_id: int, request: SequenceRequest) -> None:
+        sequence = Sequence(sequence_id, request)
+        self._fit(sequence)
+        if is_slow_to_build(request):
+            build = asyncio.wrap_future(self._builders.submit(self._rule_factory.build, request))
+            build.add_done_callback(partial(self._finish_build, sequence))
+            self._building[sequence_id] = build
+        else:
+            sequence.rules = self._rule_factory.build(request)
+            self.scheduler.add(sequence)
+        self._has_news.set()
+
+    def abort(self, sequence_id: int) -> None:
+        if build := self._building.pop(sequence_id, None):
+            build.cancel()
+        self._refusals.pop(sequence_id, None)
+        self.scheduler.remove(sequence_id)
+        self._has_news.set()
+
+    async def step(self) -> Step:
+        """Runs the model on the event loop's own thread, so nothing can change a batch once it is planned."""
+        if not self.scheduler.has_work:
+            await self._has_news.wait()
+        self._has_news.clear()
+        outputs = [*self._refusals.values(), *self._run_batch()]
+        self._refusals.clear()
+        stats = self.scheduler.stats()
+        return Step(outputs, msgspec.structs.replace(stats, waiting=stats.waiting + len(self._building)))
+
+    def close(self) -> None:
+        self._builders.shutdown(wait=False, cancel_futures=True)
+        self._model.close()
+
+    def _fit(self, sequence: Sequence) -> None:
+        """Keeps a sequence within a KV cache that may be smaller than the model's context."""
+        length = len(sequence.token_ids)
+        if length == 0:
+            raise RequestError("The prompt is empty.", "prompt")
+        if length + (sequence.max_length > length) > self._max_length:
+            raise RequestError(
+                f"The prompt has {length} tokens, but the engine has room for {self._max_length} with the "
+                "answer. The settings kv_cache_memory and max_seq_len limit that.",
+                "prompt",
+            )
+        sequence.max_length = min(sequence.max_length, self._max_length)
+
+    def _finish_build(self, sequence: Sequence, build: "asyncio.Future[Rules | None]") -> None:
+        error = None if build.cancelled() else build.exception()
+        if self._building.pop(sequence.id, None) is None or build.cancelled():
+            return
+        if error is None:
+            sequence.rules = build.result()
+            self.scheduler.add(sequence)
+        elif isinstance(error, ServingError):
+            self._refusals[sequence.id] = Output(sequence.id, [], failure=error.failure)
+        else:
+            logger.error("Could not build a request's sampling rules", exc_info=error)
+            failure = Failure("internal", "The engine could not prepare the request's sampling rules.")
+            self._refusals[sequence.id] = Output(sequence.id, [], failure=failure)
+        self._has_news.set()
+
+    @torch.inference_mode()
+    def _run_batch(self) -> list[Output]:
+        batch = self.scheduler.schedule()
+        if not batch:
+            return []
+        outputs = sample(batch, self._model.forward([work.as_chunk() for work in batch]))
+        self.scheduler.record(batch)
+        for output in outputs:
+            if output.finished or output.failure:
+                self.scheduler.remove(output.sequence)
+        return outputs

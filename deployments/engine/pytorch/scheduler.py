@@ -1,0 +1,194 @@
+"""Decides which tokens each step computes. It handles no tensors and knows nothing of sampling.
+
+There are no prefill and decode phases. A sequence has some tokens, fewer of which are computed, and each
+step lets sequences catch up, oldest first, until its budget is spent. A cached prefix counts as computed;
+a preempted sequence has nothing computed; a draft is a few more tokens that may not count.
+
+Nothing is admitted after a sequence that could not catch up. So only the youngest is ever far behind, and
+a long prompt gets just the budget that the running streams leave.
+"""
+
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from deployments.engine.pytorch.batch import Chunk
+from deployments.engine.pytorch.blocks import BlockPool, hash_block
+from deployments.engine.pytorch.sequence import Sequence
+from deployments.messages import EngineStats
+
+# Scoring a prompt takes a row of logits for each token; this bounds their memory.
+MAX_LOGITS_PER_CHUNK = 128
+
+
+@dataclass(slots=True)
+class Work:
+    """A sequence's share of a step: its tokens from `start` to `end`, then a guess at the next ones."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    logits_start: int  # at most `end`
+    draft: list[int] = field(default_factory=list)
+
+    @property
+    def num_logits(self) -> int:
+        return self.end - self.logits_start + len(self.draft)
+
+    @property
+    def catches_up(self) -> bool:
+        return self.end == len(self.sequence.token_ids)
+
+    def as_chunk(self) -> Chunk:
+        token_ids = self.sequence.token_ids[self.start : self.end] + self.draft
+        return Chunk(token_ids, self.start, self.sequence.blocks, self.num_logits)
+
+
+class Scheduler:
+    def __init__(
+        self,
+        *,
+        num_blocks: int,
+        block_size: int,
+        max_batch_size: int,
+        max_batch_tokens: int,
+        prefix_caching: bool = True,
+        propose: Callable[[Sequence], list[int]] | None = None,
+    ) -> None:
+        self._pool = BlockPool(num_blocks)
+        self._block_size = block_size
+        self._max_batch_size = max_batch_size
+        self._max_batch_tokens = max_batch_tokens
+        self._prefix_caching = prefix_caching
+        self._propose = propose
+        self._waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self._running: dict[int, Sequence] = {}  # oldest first
+        self._num_preemptions = 0
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._running or self._waiting)
+
+    def stats(self) -> EngineStats:
+        return EngineStats(
+            running=len(self._running),
+            waiting=len(self._waiting),
+            kv_blocks_used=self._pool.num_blocks - self._pool.num_available,
+            kv_blocks_total=self._pool.num_blocks,
+            preemptions=self._num_preemptions,
+        )
+
+    def add(self, sequence: Sequence) -> None:
+        """Queues a sequence. It must never need more than the whole cache."""
+        self._waiting[sequence.id] = sequence
+
+    def remove(self, sequence_id: int) -> None:
+        self._waiting.pop(sequence_id, None)
+        if sequence := self._running.pop(sequence_id, None):
+            self._pool.release(sequence.blocks)
+
+    def schedule(self) -> list[Work]:
+        """Plans a step, which must then be run: its blocks are already offered to other sequences."""
+        batch: list[Work] = []
+        budget = self._max_batch_tokens
+        running = iter(list(self._running.values()))
+        while budget and (sequence := next(running, None) or self._admit()):
+            if not self._make_room(sequence):
+                break
+            work = self._plan(sequence, budget)
+            batch.append(work)
+            budget -= work.end - work.start
+            if not work.catches_up:
+                return batch
+            if work.num_logits > 1 and sum(each.num_logits - 1 for each in batch) >= MAX_LOGITS_PER_CHUNK:
+                break
+        self._add_drafts(batch, budget)
+        return batch
+
+    def record(self, batch: list[Work]) -> None:
+        """Notes what a step computed, once its new tokens are in their sequences."""
+        for work in batch:
+            # A draft token that was accepted is computed already. The newest token never is.
+            work.sequence.num_computed = len(work.sequence.token_ids) - 1 if work.draft else work.end
+
+    def check_integrity(self) -> None:
+        self._pool.check_integrity(sequence.blocks for sequence in self._running.values())
+        assert not any(sequence.blocks for sequence in self._waiting.values())
+        assert len(self._running) <= self._max_batch_size
+
+    def _admit(self) -> Sequence | None:
+        """Starts the next in line if there is room for all the tokens that it has."""
+        if not self._waiting or len(self._running) == self._max_batch_size:
+            return None
+        sequence = next(iter(self._waiting.values()))
+        num_reusable = self._hash_blocks(sequence, sequence.first_logits_position)
+        shared = self._pool.find_prefix(sequence.block_hashes[:num_reusable])
+        if not self._pool.can_take(self._count_blocks(len(sequence.token_ids)) - len(shared), shared):
+            return None
+        self._pool.share(shared)
+        sequence.blocks = shared
+        sequence.num_published = len(shared)
+        sequence.num_computed = len(shared) * self._block_size
+        if sequence.queued_s is None:
+            sequence.queued_s = time.monotonic() - sequence.submitted_at
+            sequence.num_cached = min(sequence.num_computed, len(sequence.request.prompt_ids))
+        self._running[sequence.id] = self._waiting.pop(sequence.id)
+        return sequence
+
+    def _make_room(self, sequence: Sequence) -> bool:
+        """Finds blocks for all its tokens by preempting the youngest. False if that came to include it."""
+        while sequence.id in self._running:
+            if self._grow(sequence, len(sequence.token_ids)):
+                return True
+            self._preempt_youngest()
+        return False
+
+    def _grow(self, sequence: Sequence, num_tokens: int) -> bool:
+        num_missing = self._count_blocks(num_tokens) - len(sequence.blocks)
+        if num_missing > self._pool.num_available:
+            return False
+        for _ in range(num_missing):
+            sequence.blocks.append(self._pool.take())
+        return True
+
+    def _preempt_youngest(self) -> None:
+        _, sequence = self._running.popitem()
+        self._pool.release(sequence.blocks)
+        sequence.blocks = []
+        self._waiting[sequence.id] = sequence
+        self._waiting.move_to_end(sequence.id, last=False)
+        self._num_preemptions += 1
+
+    def _plan(self, sequence: Sequence, budget: int) -> Work:
+        start, logits_start = sequence.num_computed, sequence.first_logits_position
+        end = min(len(sequence.token_ids), start + budget, logits_start + MAX_LOGITS_PER_CHUNK)
+        # Publishing before the step runs lets choices and beams that arrive together share one prefill.
+        num_full = self._hash_blocks(sequence, end)
+        for place in range(sequence.num_published, num_full):
+            self._pool.publish(sequence.blocks[place], sequence.block_hashes[place])
+        sequence.num_published = num_full
+        return Work(sequence, start, end, min(logits_start, end))
+
+    def _add_drafts(self, batch: list[Work], budget: int) -> None:
+        """Drafts get only the budget and blocks that nothing else wants."""
+        if self._propose is None:
+            return
+        for work in batch:
+            room = min(budget, work.sequence.max_length - work.end - 1)
+            draft = self._propose(work.sequence)[:room] if room > 0 else []
+            if self._grow(work.sequence, work.end + len(draft)):
+                work.draft = draft
+                budget -= len(draft)
+
+    def _hash_blocks(self, sequence: Sequence, num_tokens: int) -> int:
+        """Hashes the blocks that the first `num_tokens` fill, and says how many can be shared."""
+        if not self._prefix_caching:
+            return 0
+        hashes, size = sequence.block_hashes, self._block_size
+        for start in range(len(hashes) * size, num_tokens - size + 1, size):
+            hashes.append(hash_block(hashes[-1] if hashes else b"", sequence.token_ids[start : start + size]))
+        return num_tokens // size
+
+    def _count_blocks(self, num_tokens: int) -> int:
+        return -(-num_tokens // self._block_size)

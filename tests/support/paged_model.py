@@ -1,0 +1,122 @@
+"""The PyTorch backend on a model with no weights, and a way to run any backend to its end."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from deployments.config import EngineConfig, ModelConfig
+from deployments.engine.backend import GroupSpec
+from deployments.engine.pytorch.backend import PyTorchBackend
+from deployments.messages import Admission, Failure, Sampling, SequenceRequest
+
+
+class PagedModel:
+    """Two "layers" over a paged cache. Logits hash all that a token reads, so one wrong slot changes them."""
+
+    description = "a hash of the context"
+
+    def __init__(self, num_blocks=64, block_size=4, vocab_size=6):
+        self.num_blocks, self.block_size, self.vocab_size = num_blocks, block_size, vocab_size
+        self.steps = []  # the chunks of each
+        self._layers = [[-1] * (num_blocks * block_size) for _ in range(2)]
+
+    def logits_after(self, token_ids):
+        """What `forward` gives for this context if the cache is right."""
+        return self._logits([hash(tuple(token_ids[: end + 1])) for end in range(len(token_ids))])
+
+    def forward(self, chunks):
+        self.steps.append(chunks)
+        tokens, hidden = self._layers
+        for chunk in chunks:
+            for position, token_id in enumerate(chunk.token_ids, chunk.start):
+                tokens[self._slot(chunk, position)] = token_id
+        for chunk in chunks:
+            for position in self._last_positions(chunk, len(chunk.token_ids)):
+                hidden[self._slot(chunk, position)] = hash(self._read(tokens, chunk, position))
+        rows = [
+            self._logits(self._read(hidden, chunk, position))
+            for chunk in chunks
+            for position in self._last_positions(chunk, chunk.num_logits)
+        ]
+        return torch.stack(rows) if rows else torch.empty(0, self.vocab_size)
+
+    def close(self):
+        pass
+
+    def _logits(self, context):
+        generator = np.random.default_rng(hash(tuple(context)) % 2**64)
+        return torch.from_numpy(generator.standard_normal(self.vocab_size, np.float32))
+
+    def _last_positions(self, chunk, count):
+        end = chunk.start + len(chunk.token_ids)
+        return range(end - count, end)
+
+    def _slot(self, chunk, position):
+        return chunk.blocks[position // self.block_size] * self.block_size + position % self.block_size
+
+    def _read(self, layer, chunk, position):
+        return tuple(layer[self._slot(chunk, earlier)] for earlier in range(position + 1))
+
+
+def make_spec(model="unused", max_seq_len=1024, **engine):
+    return GroupSpec(
+        model=ModelConfig(model=model),
+        engine=EngineConfig(engine="pytorch", device="cpu", **engine),
+        max_seq_len=max_seq_len,
+        link_path="",
+    )
+
+
+def make_backend(model=None, **engine):
+    return PyTorchBackend(model or PagedModel(), make_spec(**engine))
+
+
+def make_request(prompt_ids, max_tokens=8, **fields):
+    """Greedy unless told otherwise. Takes the fields of `Sampling` beside those of the request."""
+    sampling = {name: fields.pop(name) for name in list(fields) if name in Sampling.__struct_fields__}
+    return SequenceRequest(
+        prompt_ids=list(prompt_ids),
+        max_tokens=max_tokens,
+        sampling=Sampling(**{"temperature": 0, **sampling}),
+        **fields,
+    )
+
+
+@dataclass
+class Answer:
+    token_ids: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    admission: Admission | None = None
+    failure: Failure | None = None
+    has_ended: bool = False
+
+    def add(self, output):
+        assert not self.has_ended
+        assert output.failure or (output.admission is None) == (self.admission is not None)
+        self.token_ids += output.token_ids
+        self.logprobs += output.logprobs or []
+        self.admission = self.admission or output.admission
+        self.failure = output.failure
+        self.has_ended = output.finished or output.failure is not None
+
+
+async def advance(backend, answers):
+    """Runs one step and adds its outputs to `answers`, by sequence id."""
+    await asyncio.sleep(0)
+    step = await backend.step()
+    backend.scheduler.check_integrity()
+    for output in step.outputs:
+        answers[output.sequence].add(output)
+    return step
+
+
+async def generate(backend, *requests):
+    answers = [Answer() for _ in requests]
+    for sequence_id, request in enumerate(requests):
+        backend.submit(sequence_id, request)
+    while not all(answer.has_ended for answer in answers):
+        step = await advance(backend, answers)
+    assert step.stats.kv_blocks_used == 0
+    return answers
