@@ -1,0 +1,27 @@
+"""One rank of a group. Rank 0 serves the replica, and the others follow its steps."""
+
+from mpi4py import MPI
+
+from deployments.engine import worker
+from deployments.engine.pytorch.backend import PyTorchBackend
+from deployments.engine.pytorch.runner import load_model
+from deployments.errors import StartupError
+
+
+def main() -> None:
+    spec = worker.read_spec()
+    world = MPI.COMM_WORLD
+    if world.rank == 0:
+        worker.serve(spec, lambda: PyTorchBackend(load_model(spec, world), spec))
+        return
+    try:
+        load_model(spec, world).follow()
+    except StartupError:
+        return  # rank 0 has the same error, and reports it
+    except Exception as error:
+        worker.report_fatal(spec, f"rank {world.rank}: {type(error).__name__}: {error}")
+        raise
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,124 @@
+"""Loads the model on every rank, and runs each step on all of them."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+from torch import Tensor
+from transformers import AutoConfig
+
+from deployments.config import EngineConfig
+from deployments.engine.backend import GroupSpec
+from deployments.engine.pytorch import memory
+from deployments.engine.pytorch.architectures import find_architecture
+from deployments.engine.pytorch.attention import BLOCK_SIZE
+from deployments.engine.pytorch.batch import Chunk
+from deployments.engine.pytorch.checkpoint import Checkpoint, Weights
+from deployments.engine.pytorch.decoder import Decoder
+from deployments.engine.pytorch.kernels import Kernels
+from deployments.engine.pytorch.ranks import Ranks, join_ranks
+from deployments.errors import StartupError
+from deployments.model.files import locate, read_json
+
+_STEP = msgspec.msgpack.Decoder(list[Chunk] | None)  # None ends the group
+
+
+class Runner:
+    """One rank's part of the model. On rank 0 it is the scheduler's `Model`; the others `follow`."""
+
+    block_size = BLOCK_SIZE
+
+    def __init__(self, decoder: Decoder, kernels: Kernels, num_blocks: int) -> None:
+        self.num_blocks = num_blocks
+        self._ranks = decoder.ranks
+        self._vocabulary_sizes = decoder.shard.vocabulary_sizes
+        self._softcap = getattr(decoder.config, "final_logit_softcapping", None)
+        cache = kernels.cache(len(decoder.layers), decoder.shard, num_blocks)
+        self._compute: Callable[[list[Chunk]], Tensor]
+        self._compute = lambda chunks: decoder.forward(chunks, cache.begin_step(chunks))
+        precision = str(kernels.weight_dtype).removeprefix("torch.")
+        self.description = (
+            f"{decoder.config.model_type} in {precision} on {self._ranks.size} x {kernels.device.type}, "
+            f"{kernels.name} kernels, KV cache of {num_blocks * BLOCK_SIZE} tokens"
+        )
+
+    def forward(self, chunks: list[Chunk]) -> Tensor:
+        self._announce(chunks)
+        logits = self._run(chunks).float()
+        if self._softcap:
+            logits.div_(self._softcap).tanh_().mul_(self._softcap)
+        return logits
+
+    def close(self) -> None:
+        self._announce(None)
+
+    def follow(self) -> None:
+        """Runs rank 0's steps until it closes."""
+        while (chunks := _STEP.decode(self._ranks.listen())) is not None:
+            self._run(chunks)
+
+    def _announce(self, chunks: list[Chunk] | None) -> None:
+        if self._ranks.size > 1:
+            self._ranks.announce(msgspec.msgpack.encode(chunks))
+
+    # Not inference mode: the caller could not edit the logits outside it.
+    @torch.no_grad()
+    def _run(self, chunks: list[Chunk]) -> Tensor:
+        return self._ranks.join_columns(self._compute(chunks), self._vocabulary_sizes)
+
+
+def load_model(spec: GroupSpec, comm: Any = None, weights: Weights | None = None) -> Runner:
+    """Every rank of the MPI communicator calls this. A `StartupError` on one is raised on all.
+
+    `weights` stand in for the checkpoint's.
+    """
+    engine = spec.engine
+    if engine.device == "cuda" and not torch.cuda.is_available():
+        raise StartupError("device=cuda, but PyTorch finds no GPU on this node: set device=cpu.")
+    ranks = join_ranks(comm, engine.device)
+    with ranks.failing_together():
+        device = _claim_device(engine, ranks)
+        folder = locate(spec.model, weights=weights is None)
+        decoder = _make_decoder(folder, spec, ranks)
+        weights = weights or Checkpoint(folder)
+        kernels = Kernels(device, _choose_dtype(engine, decoder, weights))
+        free = memory.free_bytes(device, ranks.local_size)
+    # Every rank has now measured the free memory, and none has begun to fill it.
+    with ranks.failing_together():
+        weight_bytes = decoder.count_weights() * kernels.weight_dtype.itemsize
+        memory.check_weights_fit(weight_bytes, free)
+        block_bytes = kernels.block_bytes(len(decoder.layers), decoder.shard)
+        num_blocks = memory.count_blocks(engine, spec.max_seq_len, block_bytes, free - weight_bytes)
+        decoder.load(weights, kernels)
+    return Runner(decoder, kernels, min(ranks.exchange(num_blocks)))
+
+
+def _claim_device(engine: EngineConfig, ranks: Ranks) -> torch.device:
+    if engine.device != "cuda":
+        return torch.device("cpu")
+    if ranks.local_size > torch.cuda.device_count():
+        raise StartupError(
+            f"{ranks.local_size} ranks share a node with {torch.cuda.device_count()} GPUs: "
+            "lower tensor_parallel_size or ranks_per_node."
+        )
+    torch.cuda.set_device(ranks.local_rank)
+    return torch.device("cuda", ranks.local_rank)
+
+
+def _make_decoder(folder: Path, spec: GroupSpec, ranks: Ranks) -> Decoder:
+    # First as written, for what transformers would not parse; then with its defaults filled in.
+    find_architecture(read_json(folder / "config.json"), ranks.size, spec.max_seq_len)
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
+    return Decoder(config, find_architecture(config.to_dict(), ranks.size, spec.max_seq_len), ranks)
+
+
+def _choose_dtype(engine: EngineConfig, decoder: Decoder, weights: Weights) -> torch.dtype:
+    if engine.quantization == "int8":
+        return torch.int8
+    if engine.dtype != "auto":
+        return getattr(torch, engine.dtype)
+    architecture = decoder.architecture
+    stored = weights.dtype(f"{architecture.layers}.0.{next(iter(architecture.split_inputs))}.weight")
+    return stored if stored in (torch.float16, torch.bfloat16) else torch.float32

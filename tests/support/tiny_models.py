@@ -1,0 +1,108 @@
+"""Tiny random checkpoints of every architecture, and a fixed series of steps to run on them."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from deployments.config import EngineConfig, ModelConfig
+from deployments.engine.backend import GroupSpec
+from deployments.engine.pytorch.batch import Chunk
+
+VOCAB_SIZE = 131
+MAX_SEQ_LEN = 128
+
+# Nothing divides evenly, by two ranks or by a vector's width.
+_COMMON = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 72,
+    "intermediate_size": 101,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": MAX_SEQ_LEN,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_MIXED_WINDOWS = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
+_LLAMA3_ROTARY = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+CASES = {
+    "llama": ("llama", {"head_dim": 64, "tie_word_embeddings": True}),
+    "llama-biased": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama3": ("llama", {"rope_scaling": {**_LLAMA3_ROTARY, "original_max_position_embeddings": 32}}),
+    "llama-dynamic": ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}),
+    "llama-relu": ("llama", {"hidden_act": "relu"}),
+    "mistral": ("mistral", {"sliding_window": 21}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, **_MIXED_WINDOWS}),
+    "qwen3": ("qwen3", {"head_dim": 40, "rope_scaling": {"rope_type": "yarn", "factor": 4.0}}),
+    "gemma": ("gemma", {"head_dim": 16}),
+    "gemma2": (
+        "gemma2",
+        {"head_dim": 16, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0, **_MIXED_WINDOWS},
+    ),
+    "gemma3": ("gemma3_text", {"head_dim": 16, "query_pre_attn_scalar": 20, **_MIXED_WINDOWS}),
+    "phi3": ("phi3", {"sliding_window": 21}),
+    "phi3-longrope": (
+        "phi3",
+        {
+            "max_position_embeddings": 4 * MAX_SEQ_LEN,
+            "original_max_position_embeddings": MAX_SEQ_LEN,
+            "partial_rotary_factor": 0.5,
+            "rope_scaling": {"type": "longrope", "short_factor": [1.0, 1.5, 2.0], "long_factor": [4.0] * 3},
+        },
+    ),
+    "glm": ("glm", {"head_dim": 16}),
+    "glm4": ("glm4", {"head_dim": 16}),
+    "gpt2": ("gpt2", {"num_attention_heads": 3, "n_inner": 101, "scale_attn_by_inverse_layer_idx": True}),
+}
+
+
+def _random_ids(count, seed):
+    return torch.randint(VOCAB_SIZE, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+# The third begins with the first's first block.
+SEQUENCES = [_random_ids(75, 0), _random_ids(23, 1), _random_ids(75, 0)[:16] + _random_ids(25, 2)]
+_BLOCKS = [[5, 0, 9, 3, 7], [8, 1], [5, 6, 2]]
+# Each step's (sequence, start, end, number of logits).
+_STEPS = [
+    [(0, 0, 7, 0)],
+    [(2, 16, 37, 21), (0, 7, 40, 30), (1, 0, 1, 1)],
+    [(1, 1, 20, 1), (0, 40, 72, 32), (2, 37, 38, 1)],
+    *([(0, 72 + i, 73 + i, 1), (1, 20 + i, 21 + i, 1), (2, 38 + i, 39 + i, 1)] for i in range(3)),
+]
+
+
+def save_checkpoint(case, folder, dtype=torch.bfloat16, **overrides):
+    """Returns transformers' float32 logits for `run_steps`."""
+    model_type, options = CASES[case]
+    config = AutoConfig.for_model(model_type, **{**_COMMON, **options, **overrides})
+    return save_model(AutoModelForCausalLM.from_config(config, attn_implementation="eager"), folder, dtype)
+
+
+@torch.no_grad()
+def save_model(model, folder, dtype):
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.eval().parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        parameter.copy_((noise * 0.15 if parameter.ndim > 1 else parameter + noise * 0.2).to(dtype))
+    logits = [model(torch.tensor([ids]), use_cache=False).logits[0] for ids in SEQUENCES]
+    model.to(dtype).save_pretrained(folder)
+    return torch.cat([logits[i][end - count : end] for step in _STEPS for i, _, end, count in step])
+
+
+def run_steps(model):
+    """Chunked prompts, scattered blocks, a block shared within a step, and decoding."""
+    logits = []
+    for step in _STEPS:
+        chunks = [Chunk(SEQUENCES[i][start:end], start, _BLOCKS[i], count) for i, start, end, count in step]
+        logits.append(model.forward(chunks).clone())
+    return torch.cat(logits)
+
+
+def make_spec(model, max_seq_len=MAX_SEQ_LEN, **engine):
+    return GroupSpec(
+        model=ModelConfig(model=str(model)),
+        engine=EngineConfig(engine="pytorch", device="cpu", **engine),
+        max_seq_len=max_seq_len,
+        link_path="",
+    )
