@@ -2,8 +2,11 @@
 
 from typing import Any
 
+from ray.serve.config import RequestRouterConfig
+
 from app.settings import Settings
 from deployments.preprocess.stage import MAX_AT_ONCE
+from deployments.serving.router import PrefixRouter
 
 Options = dict[str, Any]
 
@@ -46,6 +49,12 @@ def engine_options(settings: Settings) -> Options:
         max_ongoing=settings.max_batch_size * 2,
         resources={"num_cpus": cpus, "num_gpus": gpus},
     )
+    if (
+        settings.prefix_routing
+        and settings.prefix_caching
+        and (settings.max_replicas or settings.min_replicas) > 1
+    ):
+        options["request_router_config"] = RequestRouterConfig(request_router_class=PrefixRouter)
     if num_nodes > 1:
         bundle = {"CPU": max(cpus, _TOKEN_CPUS), **({"GPU": gpus} if gpus else {})}
         options |= {

@@ -106,14 +106,14 @@ class Session:
         generation, sequence = self._generation, output.sequence
         if not generation.wants(sequence):
             return
-        if output.failure:
+        if output.failure and output.failure.kind != "invalid":  # a search can do without one of its beams
             raise ServingError.from_failure(output.failure)
         if output.admission and self._weights is None:
             self._weights = output.weights
             self._meter.record(metrics.QUEUE_TIME, output.admission.queued_s)
             self._meter.record(metrics.FIRST_TOKEN, time.time() - self._job.arrived_at)
         deltas = generation.feed(output)
-        if not output.finished and not generation.wants(sequence):
+        if not (output.finished or output.failure or generation.wants(sequence)):
             finish = deltas[-1].finish if deltas else None
             self._subscription.cancel(Cancel(sequence, finish.completion_tokens if finish else 0))
         self._pass_on(deltas)

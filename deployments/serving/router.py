@@ -1,0 +1,38 @@
+"""Serve's request router for the engine: by cached prefix, then by load."""
+
+import functools
+import random
+from typing import Any
+
+from ray.serve.request_router import FIFOMixin, PendingRequest, ReplicaID, RequestRouter, RunningReplica
+
+from deployments.messages import EngineCall
+from deployments.serving.affinity import Affinity
+
+
+class PrefixRouter(FIFOMixin, RequestRouter):
+    @functools.cached_property
+    def _affinity(self) -> Affinity:
+        return Affinity()
+
+    async def choose_replicas(
+        self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
+    ) -> list[list[RunningReplica]]:
+        """Serve takes the least loaded replica of the first list in which one has room."""
+        any_two = random.sample(candidate_replicas, min(2, len(candidate_replicas)))
+        if pending_request is None or not candidate_replicas:
+            return [any_two]
+        pending_request.routing_context.should_backoff = True  # or Serve would spin while all are full
+        replicas = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
+        loads = {name: self.replica_queue_len_cache.get(r.replica_id) or 0 for name, r in replicas.items()}
+        batch_size = candidate_replicas[0].max_ongoing_requests // 2  # the other half waits
+        preferred = self._affinity.choose(_prompt_of(pending_request), loads, batch_size)
+        return [any_two] if preferred is None else [[replicas[preferred]], any_two]
+
+    def on_request_routed(self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any) -> None:
+        self._affinity.remember(_prompt_of(pending_request), replica_id.unique_id)
+
+
+def _prompt_of(request: PendingRequest) -> list[int]:
+    call: EngineCall = request.args[0]
+    return next(iter(call.sequences.values())).prompt_ids
