@@ -1,0 +1,1 @@
+"""Triton's inference protocol, with the models of its TensorRT-LLM backend."""
