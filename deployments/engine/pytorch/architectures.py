@@ -1,4 +1,4 @@
-"""The architectures that we serve. transformers has their code; this table says how they are cut and fused."""
+"""The architectures we serve. transformers has their code; this table says how to cut and fuse it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace

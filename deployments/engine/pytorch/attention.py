@@ -4,7 +4,7 @@ import math
 import mmap
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -28,15 +28,10 @@ class Scoring(NamedTuple):
 Attend = Callable[[int, Tensor, Tensor, Tensor, Scoring], Tensor]
 
 
-class Cache(Protocol):
-    def begin_step(self, chunks: Sequence[Chunk]) -> Attend:
-        """A function that stores a layer's keys and values for these chunks, and attends."""
-
-
 def paged_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, attend: Attend, **options: Any
 ) -> tuple[Tensor, None]:
-    """Our side of transformers' attention interface. A step's tokens come as one sequence, in a batch of one."""
+    """Our side of transformers' attention interface. A step's tokens come as one long sequence."""
     scale = options.get("scaling")
     if scale is None:  # GPT-2 before transformers 5
         scale = query.shape[-1] ** -0.5 if module.scale_attn_weights else 1.0
@@ -85,6 +80,7 @@ class TorchCache:
         self._slots = reserve(shape, dtype) if on_cpu else torch.empty(shape, dtype=dtype, device=device)
 
     def begin_step(self, chunks: Sequence[Chunk]) -> Attend:
+        """A function that stores a layer's keys and values for these chunks, and attends."""
         device = self._slots.device
         new_slots = torch.tensor(
             [

@@ -32,7 +32,7 @@ class Weights(Protocol):
 
 
 class Checkpoint:
-    """The `Weights` in a folder. A file is mapped anew for each read, so that its pages leave with the view."""
+    """The `Weights` in a folder. Each read maps its file anew, so that the pages leave with the view."""
 
     def __init__(self, folder: Path) -> None:
         self._paths = {name: path for path in _find_files(folder) for name in _list_tensors(path)}
@@ -48,7 +48,7 @@ class Checkpoint:
         expected = [cut.full_size for cut in cuts]
         if list(tensor.shape) != expected:
             raise StartupError(
-                f"The checkpoint's {name} has the shape {list(tensor.shape)}, but config.json implies {expected}."
+                f"The tensor {name} has shape {list(tensor.shape)}, but config.json implies {expected}."
             )
         for dim, cut in enumerate(cuts):
             parts = [tensor.narrow(dim, part.start, len(part)) for part in cut.parts]

@@ -128,7 +128,7 @@ class Decoder:
         if tied and name not in weights and _HEAD in weights:
             name = _HEAD
         self.head = kernels.linear(weights.read(name if tied else _HEAD, cuts), None)
-        table = self.head if tied and kernels.gives_rows else kernels.table(weights.read(name, cuts))
+        table = kernels.table(weights.read(name, cuts), self.head if tied else None)
         # Gemma's scale is applied by the embedding in some versions of transformers, by the model in others.
         scales = hasattr(self.model.get_input_embeddings(), "embed_scale")
         scale = self.config.hidden_size**0.5 if scales else 1.0

@@ -19,7 +19,7 @@ class Linear(nn.Module):
 
 
 def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """int8 `[outputs, groups, INT8_GROUP_SIZE]`, padded with zeros, and float32 scales `[outputs, groups, 1]`."""
+    """Zero-padded int8 `[outputs, groups, INT8_GROUP_SIZE]`, and float32 scales `[outputs, groups, 1]`."""
     groups = F.pad(weight.float(), (0, -weight.shape[1] % INT8_GROUP_SIZE)).unflatten(
         1, (-1, INT8_GROUP_SIZE)
     )

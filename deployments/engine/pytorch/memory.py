@@ -31,7 +31,7 @@ def free_bytes(device: torch.device, num_local_ranks: int) -> int:
 def check_weights_fit(weight_bytes: int, free: int) -> None:
     if weight_bytes > free:
         raise StartupError(
-            f"A rank's weights take {_show(weight_bytes)}, but it has only {_show(max(free, 0))} of free memory: "
+            f"A rank's weights take {_show(weight_bytes)}, but only {_show(max(free, 0))} is free for it: "
             "use a smaller model or precision, or more ranks on more devices."
         )
 

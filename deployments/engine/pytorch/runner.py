@@ -1,6 +1,5 @@
 """Loads the model on every rank, and runs each step on all of them."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,10 @@ from deployments.engine.pytorch.attention import BLOCK_SIZE
 from deployments.engine.pytorch.batch import Chunk
 from deployments.engine.pytorch.checkpoint import Checkpoint, Weights
 from deployments.engine.pytorch.decoder import Decoder
-from deployments.engine.pytorch.kernels import Kernels
+from deployments.engine.pytorch.kernels import FbgemmKernels, Kernels
+from deployments.engine.pytorch.linear import FbgemmLinear
+from deployments.engine.pytorch.native.kernels import NativeKernels
+from deployments.engine.pytorch.native.library import load_library
 from deployments.engine.pytorch.ranks import Ranks, join_ranks
 from deployments.errors import StartupError
 from deployments.model.files import locate, read_json
@@ -32,12 +34,11 @@ class Runner:
 
     def __init__(self, decoder: Decoder, kernels: Kernels, num_blocks: int) -> None:
         self.num_blocks = num_blocks
+        self.vocab_size: int = decoder.config.vocab_size
         self._ranks = decoder.ranks
         self._vocabulary_sizes = decoder.shard.vocabulary_sizes
         self._softcap = getattr(decoder.config, "final_logit_softcapping", None)
-        cache = kernels.cache(len(decoder.layers), decoder.shard, num_blocks)
-        self._compute: Callable[[list[Chunk]], Tensor]
-        self._compute = lambda chunks: decoder.forward(chunks, cache.begin_step(chunks))
+        self._compute = kernels.prepare(decoder, num_blocks)
         precision = str(kernels.weight_dtype).removeprefix("torch.")
         self.description = (
             f"{decoder.config.model_type} in {precision} on {self._ranks.size} x {kernels.device.type}, "
@@ -83,13 +84,14 @@ def load_model(spec: GroupSpec, comm: Any = None, weights: Weights | None = None
         folder = locate(spec.model, weights=weights is None)
         decoder = _make_decoder(folder, spec, ranks)
         weights = weights or Checkpoint(folder)
-        kernels = Kernels(device, _choose_dtype(engine, decoder, weights))
+        kernels = _choose_kernels(device, _choose_dtype(engine, decoder, weights))
         free = memory.free_bytes(device, ranks.local_size)
     # Every rank has now measured the free memory, and none has begun to fill it.
     with ranks.failing_together():
         weight_bytes = decoder.count_weights() * kernels.weight_dtype.itemsize
         memory.check_weights_fit(weight_bytes, free)
-        block_bytes = kernels.block_bytes(len(decoder.layers), decoder.shard)
+        heads_per_token = 2 * len(decoder.layers) * decoder.shard.num_kv_heads
+        block_bytes = BLOCK_SIZE * heads_per_token * kernels.head_bytes(decoder.shard.head_size)
         num_blocks = memory.count_blocks(engine, spec.max_seq_len, block_bytes, free - weight_bytes)
         decoder.load(weights, kernels)
     return Runner(decoder, kernels, min(ranks.exchange(num_blocks)))
@@ -112,6 +114,15 @@ def _make_decoder(folder: Path, spec: GroupSpec, ranks: Ranks) -> Decoder:
     find_architecture(read_json(folder / "config.json"), ranks.size, spec.max_seq_len)
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
     return Decoder(config, find_architecture(config.to_dict(), ranks.size, spec.max_seq_len), ranks)
+
+
+def _choose_kernels(device: torch.device, weight_dtype: torch.dtype) -> Kernels:
+    if device.type == "cpu":
+        if library := load_library():
+            return NativeKernels(weight_dtype, library)
+        if weight_dtype.itemsize == 2 and FbgemmLinear.is_available():
+            return FbgemmKernels(device, weight_dtype)
+    return Kernels(device, weight_dtype)
 
 
 def _choose_dtype(engine: EngineConfig, decoder: Decoder, weights: Weights) -> torch.dtype:

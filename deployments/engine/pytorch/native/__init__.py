@@ -1,0 +1,1 @@
+"""CPU kernels in C, compiled for the machine on first use."""

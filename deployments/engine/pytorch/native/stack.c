@@ -1,0 +1,132 @@
+// A whole step of a Llama-shaped decoder, from token ids to logits, in one call and one team of threads.
+#include <math.h>
+
+#include "kernels.h"
+
+enum { SILU, GELU_TANH };
+
+// Norms are RMS norms' weights. Those that an architecture lacks are NULL.
+typedef struct {
+    Matrix qkv[3], gate_up[2], output, down;
+    int num_qkv, num_gate_up;  // 1 where the checkpoint has them fused
+    const float *before_attention, *after_attention, *before_mlp, *after_mlp, *query_norm, *key_norm;
+    Attention attention;
+    int rotary;  // which of the step's tables
+} Layer;
+
+typedef struct {
+    const Layer *layers;
+    const float *final_norm;
+    Matrix embedding, head;
+    int num_layers, first_token_id, activation, rotary_size, interleaves_rotary;
+    float embedding_scale, epsilon;
+    void (*sum_update)(int num_tokens);  // over the ranks; NULL for a lone rank
+} Stack;
+
+typedef struct {
+    Rows residual, normed, qkv, attended, gate_up, activated, update, logits;
+    const float *rotary;  // [table][token][cosines, sines][rotary_size / 2]
+} Activations;
+
+static void normalize(const float *x, const float *weight, int size, float epsilon, float *out) {
+    floats squares = {0};
+    int i = 0;
+    for (; i + LANES <= size; i += LANES) squares = multiply_add(load(x + i), load(x + i), squares);
+    float total = sum_lanes(squares);
+    for (; i < size; i++) total += x[i] * x[i];
+    float scale = 1 / sqrtf(total / size + epsilon);
+    for (i = 0; i < size; i++) out[i] = x[i] * scale * weight[i];
+}
+
+// Adds the last sublayer's update to a token's residual, and makes row `row` of the next one's input.
+static void advance(const Stack *s, const Activations *a, int token, const float *after, const float *before, int row) {
+    int size = s->head.num_inputs;
+    float *residual = row_of(&a->residual, token), *update = row_of(&a->update, token);
+    if (after) normalize(update, after, size, s->epsilon, update);
+    for (int i = 0; i < size; i++) residual[i] += update[i];
+    normalize(residual, before, size, s->epsilon, row_of(&a->normed, row));
+    quantize_row(&a->normed, row, size);
+}
+
+static void embed(const Stack *s, const Activations *a, int token, int token_id) {
+    int size = s->head.num_inputs, row = token_id - s->first_token_id;
+    float *update = row_of(&a->update, token);
+    memset(row_of(&a->residual, token), 0, size * sizeof(float));
+    memset(update, 0, size * sizeof(float));
+    if (row < 0 || row >= s->embedding.num_outputs) return;  // another rank has it
+    unpack_row(&s->embedding, row, update);
+    for (int i = 0; i < size; i++) update[i] *= s->embedding_scale;
+}
+
+INLINE void rotate(float *x, const float *cosines, int num_pairs, int pair_stride, int partner) {
+    const float *sines = cosines + num_pairs;
+    for (int i = 0; i < num_pairs; i++) {
+        float first = x[i * pair_stride], second = x[i * pair_stride + partner];
+        x[i * pair_stride] = first * cosines[i] - second * sines[i];
+        x[i * pair_stride + partner] = second * cosines[i] + first * sines[i];
+    }
+}
+
+static void place_token(const Stack *s, const Layer *layer, const Batch *batch, const Activations *a, int token) {
+    const Attention *attention = &layer->attention;
+    const float *angles = a->rotary + ((size_t)layer->rotary * batch->num_tokens + token) * s->rotary_size;
+    float *qkv = row_of(&a->qkv, token);
+    for (int head = 0; head < attention->num_heads + attention->num_kv_heads; head++) {
+        float *x = qkv + head * attention->head_size;
+        const float *norm = head < attention->num_heads ? layer->query_norm : layer->key_norm;
+        if (norm) normalize(x, norm, attention->head_size, s->epsilon, x);
+        if (s->interleaves_rotary) rotate(x, angles, s->rotary_size / 2, 2, 1);
+        else rotate(x, angles, s->rotary_size / 2, 1, s->rotary_size / 2);
+    }
+    store_token(attention, batch, token, qkv);
+}
+
+// The last vector may run into the rows' padding.
+static void activate(const Stack *s, const Activations *a, int token, int size) {
+    const float *gate = row_of(&a->gate_up, token), *up = gate + size;
+    for (int i = 0; i < size; i += LANES) {
+        floats x = load(gate + i);
+        floats opening = s->activation == SILU ? x : 1.5957691216f * (x + 0.044715f * x * x * x);
+        store(row_of(&a->activated, token) + i, x * sigmoid(opening) * load(up + i));
+    }
+    quantize_row(&a->activated, token, size);
+}
+
+static void team_sum_update(const Stack *s, int num_tokens) {
+    if (!s->sum_update) return;
+#pragma omp master
+    s->sum_update(num_tokens);
+#pragma omp barrier
+}
+
+#define TEAM_FOR(index, count) _Pragma("omp for") for (int index = 0; index < (count); index++)
+
+void forward(const Stack *s, const Batch *batch, const Activations *a) {
+    int n = batch->num_tokens;
+#pragma omp parallel
+    {
+        TEAM_FOR(token, n) embed(s, a, token, batch->token_ids[token]);
+        team_sum_update(s, n);
+        const float *after_mlp = NULL;
+        for (const Layer *layer = s->layers; layer < s->layers + s->num_layers; layer++) {
+            TEAM_FOR(token, n) advance(s, a, token, after_mlp, layer->before_attention, token);
+            team_multiply(layer->qkv, layer->num_qkv, &a->normed, n, &a->qkv);
+            TEAM_FOR(token, n) place_token(s, layer, batch, a, token);
+            team_attend(&layer->attention, batch, &a->qkv, &a->attended);
+            if (a->attended.groups) {
+                TEAM_FOR(token, n) quantize_row(&a->attended, token, layer->output.num_inputs);
+            }
+            team_multiply(&layer->output, 1, &a->attended, n, &a->update);
+            team_sum_update(s, n);
+
+            TEAM_FOR(token, n) advance(s, a, token, layer->after_attention, layer->before_mlp, token);
+            team_multiply(layer->gate_up, layer->num_gate_up, &a->normed, n, &a->gate_up);
+            TEAM_FOR(token, n) activate(s, a, token, layer->down.num_inputs);
+            team_multiply(&layer->down, 1, &a->activated, n, &a->update);
+            team_sum_update(s, n);
+            after_mlp = layer->after_mlp;
+        }
+        TEAM_FOR(row, batch->num_logits) advance(s, a, batch->logit_rows[row], after_mlp, s->final_norm, row);
+        team_multiply(&s->head, 1, &a->normed, batch->num_logits, &a->logits);
+    }
+}
