@@ -19,6 +19,7 @@ from deployments.errors import RequestError
 from deployments.messages import Failure, SequenceRequest
 from deployments.model.vocabulary import Vocabulary, load_vocabulary
 
+_VALID_UTF8 = LLMatcher.grammar_from_regex("(?s:.*)")
 _NUM_CACHED = 32  # compiled grammars, and word lists: choices, beams and repeated requests share them
 
 
@@ -121,6 +122,8 @@ class RuleFactory:
         if sampling.bad_words:
             words = self._list_words(sampling.bad_words, ending_ids, request.skip_special_tokens)
             constraints.append(BadWords(words))
+        if any("\ufffd" in word for word in sampling.bad_words):  # which is also what invalid bytes become
+            constraints.append(Grammar(self._compile(_VALID_UTF8), self._vocab_size, ending_ids))
         grammar = None
         if request.grammar is not None:
             grammar = Grammar(self._compile(request.grammar), self._vocab_size, ending_ids)

@@ -46,7 +46,7 @@ class PyTorchBackend:
 
     def submit(self, sequence_id: int, request: SequenceRequest) -> None:
         sequence = Sequence(sequence_id, request)
-        self._fit(sequence)
+        self._check_length(sequence)
         if is_slow_to_build(request):
             build = asyncio.wrap_future(self._builders.submit(self._rule_factory.build, request))
             build.add_done_callback(partial(self._finish_build, sequence))
@@ -77,18 +77,15 @@ class PyTorchBackend:
         self._builders.shutdown(wait=False, cancel_futures=True)
         self._model.close()
 
-    def _fit(self, sequence: Sequence) -> None:
-        """Keeps a sequence within a KV cache that may be smaller than the model's context."""
-        length = len(sequence.token_ids)
-        if length == 0:
+    def _check_length(self, sequence: Sequence) -> None:
+        """A sequence that the cache cannot hold would block the queue for ever."""
+        if not sequence.request.prompt_ids:
             raise RequestError("The prompt is empty.", "prompt")
-        if length + (sequence.max_length > length) > self._max_length:
+        if (length := max(len(sequence.token_ids), sequence.max_length)) > self._max_length:
             raise RequestError(
-                f"The prompt has {length} tokens, but the engine has room for {self._max_length} with the "
-                "answer. The settings kv_cache_memory and max_seq_len limit that.",
-                "prompt",
+                f"The prompt and max_tokens come to {length} tokens; the engine holds {self._max_length}.",
+                "max_tokens",
             )
-        sequence.max_length = min(sequence.max_length, self._max_length)
 
     def _finish_build(self, sequence: Sequence, build: "asyncio.Future[Rules | None]") -> None:
         error = None if build.cancelled() else build.exception()

@@ -149,14 +149,12 @@ async def test_a_full_cache_preempts_the_youngest_which_then_finishes():
     assert [chunks[0].start for chunks in model.steps[:20]] == [0, *range(6, 25)]
 
 
-async def test_a_sequence_ends_when_it_fills_the_whole_cache():
-    [answer] = await generate(make_backend(PagedModel(num_blocks=4)), make_request([1] * 10, max_tokens=99))
-    assert (len(answer.token_ids), answer.failure) == (6, None)
-
-
-def test_a_prompt_too_long_for_the_cache_is_refused():
-    with pytest.raises(RequestError, match=r"16 tokens.*room for 16.*kv_cache_memory"):
-        make_backend(PagedModel(num_blocks=4)).submit(0, make_request([1] * 16))
+async def test_a_sequence_may_fill_the_cache_but_not_exceed_it():
+    backend = make_backend(PagedModel(num_blocks=4), prompt_lookup_tokens=8)
+    [answer] = await generate(backend, make_request([1] * 10, max_tokens=6))
+    assert len(answer.token_ids) == 6
+    with pytest.raises(RequestError, match=r"17 tokens.*holds 16"):
+        backend.submit(0, make_request([1] * 10, max_tokens=7))
 
 
 async def test_scoring_bounds_the_logits_of_a_step_and_skips_the_prefix_cache():
