@@ -9,10 +9,11 @@ import torch
 
 from deployments.engine.logits.draw import NO_TOKEN, draw
 from deployments.engine.logits.rules import no_token_failure
+from deployments.engine.logits.scores import look_up
 from deployments.engine.pytorch.scheduler import Work
 from deployments.engine.pytorch.sequence import Sequence
 from deployments.errors import ServingError
-from deployments.messages import Admission, Logprob, Output
+from deployments.messages import Admission, Output
 
 
 @dataclass(slots=True)
@@ -104,7 +105,7 @@ def _extend(cursors: list[_Cursor], logits: torch.Tensor) -> None:
         sequence.token_ids.append(token_id)
         output.token_ids.append(token_id)
         if output.logprobs is not None:
-            output.logprobs += _look_up(logprobs[row][None], [token_id], samplings[row].logprobs or 0)
+            output.logprobs += look_up(logprobs[row][None], [token_id], samplings[row].logprobs or 0)
         if sequence.rules is not None:
             with _failing(output):
                 sequence.rules.advance(token_id)
@@ -123,17 +124,6 @@ def _score_prompt(sequence: Sequence, logits: torch.Tensor, first_position: int)
     """Scores the prompt tokens that these rows predict. False if the logits hold NaN."""
     assert sequence.prompt_logprobs is not None
     token_ids = sequence.token_ids[first_position + 1 : first_position + 1 + len(logits)]
-    scores = _look_up(logits.log_softmax(-1), token_ids, sequence.request.sampling.prompt_logprobs or 0)
+    scores = look_up(logits.log_softmax(-1), token_ids, sequence.request.sampling.prompt_logprobs or 0)
     sequence.prompt_logprobs += scores
     return not any(math.isnan(score.value) for score in scores)
-
-
-def _look_up(logprobs: torch.Tensor, token_ids: list[int], num_top: int) -> list[Logprob]:
-    values = logprobs.gather(1, torch.tensor(token_ids, device=logprobs.device)[:, None])[:, 0]
-    top = logprobs.topk(min(num_top, logprobs.shape[1]))
-    return [
-        Logprob(value, [pair for pair in zip(top_ids, top_values, strict=True) if pair[1] > -math.inf])
-        for value, top_ids, top_values in zip(
-            values.tolist(), top.indices.tolist(), top.values.tolist(), strict=True
-        )
-    ]
