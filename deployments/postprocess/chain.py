@@ -124,7 +124,7 @@ class Chain:
             try:
                 stop = watcher.criterion.feed(piece)
                 if stop is not None:
-                    rank = _rank(stop, piece)
+                    rank = self._rank(stop, piece)
                     if first is None or rank > first[0]:
                         first = rank, stop, watcher
                 if watcher.criterion.num_held > num_held:
@@ -135,6 +135,15 @@ class Chain:
             self._num_held = num_held
         if first and self.num_tokens > self._min_tokens:
             self._end_at(first[1], first[2], piece)
+
+    def _rank(self, stop: Stop, piece: Piece) -> tuple[int, int, bool]:
+        """Of several stops in one piece the earliest wins, then the longest, then a match over a cut."""
+        num_cut = stop.overshoot + (0 if self._includes_match else stop.match_length)
+        if not (0 <= stop.overshoot <= len(piece.text) and 0 <= num_cut <= self._num_held + len(piece.text)):
+            raise ValueError(
+                f"{stop} cuts text that is not in this piece and that num_held did not keep back"
+            )
+        return stop.overshoot, stop.match_length, stop.finish_reason == "stop"
 
     def _end_at(self, stop: Stop, watcher: Watcher, piece: Piece) -> None:
         text = "".join(self._text)
@@ -167,10 +176,3 @@ class Chain:
             self.ending = Ending("eos", "stop", cut_text=piece.hidden)
         else:
             self.ending = Ending("token_id", "stop", token_id, cut_text=piece.hidden)
-
-
-def _rank(stop: Stop, piece: Piece) -> tuple[int, int, bool]:
-    """Of several stops in one piece the earliest wins, then the longest, then a match over a cut."""
-    if not 0 <= stop.overshoot <= len(piece.text) or stop.match_length < 0:
-        raise ValueError(f"{stop} lies outside the text")
-    return stop.overshoot, stop.match_length, stop.finish_reason == "stop"

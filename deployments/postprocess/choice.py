@@ -16,9 +16,9 @@ from deployments.messages import (
     Token,
 )
 from deployments.model.vocabulary import Vocabulary
+from deployments.postprocess import tools
 from deployments.postprocess.chain import Chain, Ending
 from deployments.postprocess.explanation import summarize
-from deployments.postprocess.tools import make_tool_parser
 
 
 class Choice:
@@ -28,7 +28,7 @@ class Choice:
         self._index = index
         self._job = job
         self._vocabulary = vocabulary
-        self._tool_parser = make_tool_parser(prompt.tool_format) if prompt.tool_format else None
+        self._tool_parser = tools.make_tool_parser(prompt.tool_format) if prompt.tool_format else None
         self._logprobs: list[Logprob] | None = None if job.sampling.logprobs is None else []  # not yet sent
         self._num_sent = 0
         self._has_started = False
@@ -53,7 +53,7 @@ class Choice:
             if chain.ending:
                 break
         if output.finished:
-            # Before its limit and on no ending id, only a complete grammar or a full cache ends a sequence.
+            # Before its limit and on no ending id, only a complete grammar ends a sequence.
             has_room = len(self.token_ids) < self.prompt.max_tokens
             chain.close("format" if self.prompt.grammar and has_room else "max_tokens")
         if self._job.stream or chain.ending or not self._has_started:

@@ -35,10 +35,10 @@ class Detokenizer:
     def __init__(self, table: PieceTable, prompt_ids: Sequence[int]) -> None:
         self._table = table
         visible = (token_id for token_id in reversed(prompt_ids) if token_id not in table.hidden_ids)
-        last_ids = list(islice(visible, _MAX_UNFINISHED_BYTES))
-        tail = b"".join(map(table.vocabulary.piece, reversed(last_ids)))
+        last_pieces = list(islice(filter(None, map(table.vocabulary.piece, visible)), _MAX_UNFINISHED_BYTES))
+        tail = b"".join(reversed(last_pieces))
         self._unfinished = tail[utf_8_decode(tail, "replace", False)[1] :]
-        self._drops_space = table.vocabulary.strips_first_space and not last_ids
+        self._drops_space = table.vocabulary.strips_first_space and not tail
 
     def feed(self, token_id: int) -> Piece:
         table = self._table
@@ -48,7 +48,7 @@ class Detokenizer:
         if token_id in table.hidden_ids:
             return Piece(token_id, "", table.spell(token_id))
         data = self._unfinished + table.vocabulary.piece(token_id)
-        if self._drops_space:
+        if self._drops_space and data:
             data, self._drops_space = data.removeprefix(b" "), False
         text, num_used = utf_8_decode(data, "replace", False)
         self._unfinished = data[num_used:]

@@ -6,21 +6,24 @@ from functools import lru_cache, partial
 from deployments.config import StopConfig
 from deployments.messages import Job, Stops, ToolFormat
 from deployments.model.vocabulary import Vocabulary
+from deployments.postprocess import tools
 from deployments.postprocess.beams import BeamSearch
 from deployments.postprocess.chain import Cause, Chain, Watcher
 from deployments.postprocess.choice import Choice
 from deployments.postprocess.choices import Choices, Timeout
 from deployments.postprocess.detokenizer import PieceTable
 from deployments.postprocess.generation import Generation
-from deployments.postprocess.tools import make_tool_parser
 from deployments.stop import Criterion
 from deployments.stop.regex import PatternSet, StopPatterns
+from deployments.stop.regex_program import limit_nodes
 from deployments.stop.registry import Registry
 from deployments.stop.strings import StopStrings, StringSet
 from deployments.stop.token_sequences import StopSequences, spell_sequences
 
 # Clients send the same stops again and again, and an automaton gets faster as it is used.
 _NUM_KEPT_AUTOMATA = 16
+
+_Recipe = tuple[Callable[[], Criterion], Cause, str]  # for a watcher
 
 
 class Planner:
@@ -34,7 +37,7 @@ class Planner:
         self._kept_patterns = lru_cache(_NUM_KEPT_AUTOMATA)(PatternSet)
 
     def plan(self, job: Job) -> Generation:
-        recipes = self._recipes(job.stops)
+        recipes = self._recipes(job.stops, len(job.prompts) * (job.beams.width if job.beams else job.n))
         choices: list[Choice] = []
         timeouts = []
         for prompt in job.prompts:
@@ -53,12 +56,13 @@ class Planner:
             return BeamSearch(job, job.beams, choices, timeout)
         return Choices(job, choices, timeout)
 
-    def _recipes(self, stops: Stops) -> list[tuple[Callable[[], Criterion], Cause, str]]:
-        recipes: list[tuple[Callable[[], Criterion], Cause, str]] = []
+    def _recipes(self, stops: Stops, num_answers: int) -> list[_Recipe]:
+        recipes: list[_Recipe] = []
         if any(stops.strings):
             recipes.append((partial(StopStrings, self._string_set(stops.strings)), "string", "stop"))
         if patterns := tuple(filter(None, stops.patterns)):
-            recipes.append((partial(StopPatterns, self._kept_patterns(patterns)), "pattern", "stop_regex"))
+            automaton = self._kept_patterns(patterns, limit_nodes(num_answers))
+            recipes.append((partial(StopPatterns, automaton), "pattern", "stop_regex"))
         if any(stops.token_sequences):
             spelled = self._string_set(spell_sequences(stops.token_sequences))
             recipes.append((partial(StopSequences, spelled), "token_sequence", "stop_words_list"))
@@ -73,7 +77,7 @@ class Planner:
         return self._kept_strings(strings)
 
     def _make_piece_table(self, skips_special: bool, tool_format: ToolFormat | None) -> PieceTable:
-        markers = [each.encode() for each in make_tool_parser(tool_format).markers] if tool_format else []
+        markers = [each.encode() for each in tools.make_tool_parser(tool_format).markers] if tool_format else []
         special_ids = self._vocabulary.special_ids if skips_special else ()
         hidden_ids = frozenset(each for each in special_ids if self._vocabulary.piece(each) not in markers)
         return PieceTable(self._vocabulary, hidden_ids)

@@ -5,20 +5,20 @@ older is kept, which gives the leftmost start and bounds the work by the size of
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from typing import NamedTuple
 
 from deployments.stop.base import FlatCriterion, Piece, Stop
-from deployments.stop.regex_program import Accept, Behind, Boundary, Char, Program, Split
+from deployments.stop.regex_program import MAX_NODES, Behind, Boundary, Char, Program, Split
 
-_MAX_REMEMBERED = 50_000  # node numbers in remembered moves; a few megabytes
+_MAX_REMEMBERED = 100_000  # node numbers in remembered moves; a few megabytes
 
-Nodes = tuple[int, ...]
+Attempt = tuple[int, int]  # its number, and the node that it has reached
 
 
 class _Position(NamedTuple):
-    attempts: tuple[Nodes, ...]  # the nodes that each open attempt has reached, oldest first
-    behind: Nodes  # likewise for all the look-behinds, whose starts do not matter
+    nodes: tuple[int, ...]  # of the open attempts, oldest first
+    behind: tuple[int, ...]  # of the look-behinds' attempts, whose age does not matter; sorted
     holding: frozenset[int]  # the accepting nodes of the look-behinds that hold here
 
 
@@ -31,98 +31,92 @@ class _State:
 
 
 class _Move(NamedTuple):
-    """Attempts are numbered as before the move; the last number is the one that begins with it."""
+    """Attempts are numbered as before the move; the last number is for those that begin with it."""
 
     target: _State
-    survivors: Nodes
+    survivors: tuple[int, ...]
     match: tuple[int, str] | None  # the attempt, and its pattern
 
 
 class PatternSet:
     """The automaton, which any number of answers on one thread may share."""
 
-    def __init__(self, patterns: Sequence[str]) -> None:
-        self._program = Program(patterns)
+    def __init__(self, patterns: Sequence[str], max_nodes: int = MAX_NODES) -> None:
+        self._program = Program(patterns, max_nodes)
         self._states: dict[_Position, _State] = {}
         self._num_remembered = 0
         self.start = _State(_Position((), (), self._look_behind(())))
 
     def learn_move(self, state: _State, char: str) -> _Move:
         before, program = state.position, self._program
-        entries = [entry for entry, _ in program.look_behinds]
-        behind = self._step([*before.behind, *entries], before.holding, char, set())
+        looking = enumerate([*before.behind, *(entry for entry, _ in program.look_behinds)])
+        behind = tuple(sorted({index for _, index in self._take(char, looking, before.holding)}))
         holding = self._look_behind(behind)
 
-        attempts, survivors, match = [], [], None
-        left: set[int] = set()
-        reached: set[int] = set()
-        for number, nodes in enumerate([*before.attempts, program.entries]):
-            nodes = self._step(nodes, before.holding, char, left)
-            open_nodes, accepted = self._spread(nodes, holding, None, reached)
-            if accepted and not match:
-                match = number, self._pattern_of(min(accepted))
-            if open_nodes:
-                attempts.append(nodes)
-                survivors.append(number)
+        attempts = [*enumerate(before.nodes), *((len(before.nodes), entry) for entry in program.entries)]
+        attempts = self._spread(self._take(char, attempts, before.holding), holding, None, set())
+        patterns = program.patterns
+        match = next(((number, patterns[index]) for number, index in attempts if index in patterns), None)
+        attempts = [attempt for attempt in attempts if attempt[1] not in patterns]
 
-        self._make_room(10 + len(behind) + len(holding) + sum(len(nodes) + 2 for nodes in attempts))
-        position = _Position(tuple(attempts), behind, holding)
+        self._make_room(20 + 2 * len(attempts) + len(behind) + len(holding))
+        position = _Position(tuple(index for _, index in attempts), behind, holding)
         target = self._states.setdefault(position, _State(position))
-        self._states.setdefault(before, state)
-        state.moves[char] = move = _Move(target, tuple(survivors), match)
+        state.moves[char] = move = _Move(target, tuple(number for number, _ in attempts), match)
         return move
-
-    def _pattern_of(self, accept: int) -> str:
-        node = self._program.nodes[accept]
-        assert isinstance(node, Accept) and node.pattern is not None
-        return node.pattern
 
     def _make_room(self, size: int) -> None:
         self._num_remembered += size
         if self._num_remembered > _MAX_REMEMBERED:
-            for state in self._states.values():
+            for state in (self.start, *self._states.values()):
                 state.moves.clear()
             self._states.clear()
             self._num_remembered = size
 
-    def _look_behind(self, behind: Nodes) -> frozenset[int]:
+    def _look_behind(self, behind: tuple[int, ...]) -> frozenset[int]:
         holding: set[int] = set()
         seen: set[int] = set()
         for entry, accept in self._program.look_behinds:
             # Its nodes are numbered from `accept` to `entry`. So are those of inner ones, by now seen.
             own = behind[bisect_left(behind, accept) : bisect_right(behind, entry)]
-            holding.update(self._spread([*own, entry], holding, None, seen)[1])
+            self._spread(enumerate([*own, entry]), holding, None, seen)
+            if accept in seen:
+                holding.add(accept)
         return frozenset(holding)
 
-    def _step(self, nodes: Iterable[int], holding: frozenset[int], char: str, seen: set[int]) -> Nodes:
-        open_nodes, _ = self._spread(nodes, holding, char, seen)
-        return tuple(sorted({node.then for node in open_nodes if node.test(char)}))
+    def _take(self, char: str, attempts: Iterable[Attempt], holding: Set[int]) -> list[Attempt]:
+        nodes = self._program.nodes
+        return [
+            (number, node.then)
+            for number, index in self._spread(attempts, holding, char, set())
+            if type(node := nodes[index]) is Char and node.test(char)
+        ]
 
     def _spread(
-        self, nodes: Iterable[int], holding: set[int] | frozenset[int], next_char: str | None, seen: set[int]
-    ) -> tuple[list[Char], list[int]]:
-        """The character tests and accepting nodes that `nodes` lead to without taking a character."""
-        open_nodes, accepted = [], []
-        waiting = list(nodes)
+        self, attempts: Iterable[Attempt], holding: Set[int], next_char: str | None, seen: set[int]
+    ) -> list[Attempt]:
+        """Moves attempts on, in order, until each has matched or needs a character."""
+        nodes, settled = self._program.nodes, []
+        waiting = list(attempts)[::-1]
         while waiting:
-            if (index := waiting.pop()) in seen:
+            number, index = attempt = waiting.pop()
+            if index in seen:
                 continue
             seen.add(index)
-            node = self._program.nodes[index]
-            if isinstance(node, Char):
-                open_nodes.append(node)
-            elif isinstance(node, Split):
-                waiting += node.options
-            elif isinstance(node, Behind):
+            node = nodes[index]
+            if type(node) is Char:
+                settled.append(attempt)
+            elif type(node) is Split:
+                waiting += [(number, option) for option in node.options]
+            elif type(node) is Behind:
                 if (node.accept in holding) == node.wanted:
-                    waiting.append(node.then)
-            elif isinstance(node, Boundary):
-                after_word = node.after_word in holding
-                if next_char is None or (after_word != bool(node.is_word(next_char))) == node.wanted:
-                    waiting.append(node.then)
+                    waiting.append((number, node.then))
+            elif type(node) is Boundary and next_char is not None:
+                if ((node.after_word in holding) != bool(node.is_word(next_char))) == node.wanted:
+                    waiting.append((number, node.then))
             else:
-                accepted.append(index)
-        return open_nodes, accepted
+                settled.append(attempt)
+        return settled
 
 
 class StopPatterns(FlatCriterion):

@@ -19,7 +19,10 @@ else:
     import sre_compile
     import sre_parse
 
-MAX_NODES = 2500  # for all of a request's patterns; no character costs more than a few visits to each
+# For all of a request's patterns together. At worst, a character costs a few visits to each node.
+MAX_NODES = 2500
+_MAX_NODES_OF_ALL_ANSWERS = 20_000
+_ALWAYS_ALLOWED_NODES = 200
 _CODE_POINTS_PER_NODE = 1024  # a class takes time to compile in proportion to its ranges
 
 _LOOKS_AHEAD = "it looks ahead, but an answer must end without the text that follows"
@@ -61,10 +64,15 @@ class Boundary:
 
 @dataclass(frozen=True, slots=True)
 class Accept:
-    pattern: str | None  # None ends a look-behind
+    """Ends a pattern or a look-behind."""
 
 
 Node = Char | Split | Behind | Boundary | Accept
+
+
+def limit_nodes(num_answers: int) -> int:
+    """An engine step brings a token for every answer at once, so many answers get smaller programs."""
+    return max(_ALWAYS_ALLOWED_NODES, min(MAX_NODES, _MAX_NODES_OF_ALL_ANSWERS // num_answers))
 
 
 class _Unsupported(Exception):
@@ -72,11 +80,13 @@ class _Unsupported(Exception):
 
 
 class Program:
-    def __init__(self, patterns: Sequence[str]) -> None:
+    def __init__(self, patterns: Sequence[str], max_nodes: int) -> None:
         self.nodes: list[Node] = []
         self.entries: list[int] = []
+        self.patterns: dict[int, str] = {}  # by accepting node
         self.look_behinds: list[tuple[int, int]] = []  # entry and accepting node; inner ones come first
         self._size = 0
+        self._max_nodes = max_nodes
         self._tests: dict[tuple[str, int], CharTest] = {}
         self._look_behind_ends: dict[tuple[int, int], tuple[int, Any]] = {}
         for pattern in patterns:
@@ -88,7 +98,9 @@ class Program:
 
     def _add_pattern(self, pattern: str) -> int:
         tree = sre_parse.parse(pattern)
-        entry = self._sequence(tree, tree.state.flags, self._add(Accept(pattern)))
+        accept = self._add(Accept())
+        self.patterns[accept] = pattern
+        entry = self._sequence(tree, tree.state.flags, accept)
         if tree.getwidth()[0] == 0:
             raise _Unsupported("it matches the empty string")
         if self._ends_on_boundary():
@@ -113,8 +125,8 @@ class Program:
 
     def _spend(self, size: int) -> None:
         self._size += size
-        if self._size > MAX_NODES:
-            raise _Unsupported(f"written out in full, the request's patterns have over {MAX_NODES} parts")
+        if self._size > self._max_nodes:
+            raise _Unsupported(f"written out in full, this request's patterns exceed {self._max_nodes} parts")
 
     def _add(self, node: Node) -> int:
         self._spend(1)
@@ -181,7 +193,7 @@ class Program:
     def _look_behind(self, items: Any, flags: int) -> int:
         key = (id(items), flags)
         if key not in self._look_behind_ends:
-            accept = self._add(Accept(None))
+            accept = self._add(Accept())
             self.look_behinds.append((self._sequence(items, flags, accept), accept))
             self._look_behind_ends[key] = accept, items  # kept alive, so that its id is not reused
         return self._look_behind_ends[key][0]
