@@ -1,8 +1,6 @@
 """The ingress on Serve: the one deployment that HTTP, gRPC and handle callers reach."""
 
-import asyncio
 import os
-import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from typing import Any
@@ -19,31 +17,9 @@ from app.settings import API_KEY_VARIABLE, Settings
 from app.triton.grpc import TritonRpcs
 from deployments.messages import ModelInfo
 from deployments.serving.calls import Stub
+from deployments.serving.census import Census
 
-_STATUS_LIFETIME_S = 1.0
-
-
-class _Readiness:
-    """Asks Serve's controller rather than the stages, so that a probe never counts as load."""
-
-    def __init__(self, needed: list[DeploymentHandle]) -> None:
-        self._application = serve.get_replica_context().app_name
-        self._names = [stage.deployment_name for stage in needed]
-        self._lock = asyncio.Lock()
-        self._is_ready = False
-        self._checked_at = -_STATUS_LIFETIME_S
-
-    async def check(self) -> bool:
-        async with self._lock:
-            if not self._is_ready or time.monotonic() - self._checked_at >= _STATUS_LIFETIME_S:
-                self._is_ready = await asyncio.to_thread(self._ask_controller)
-                self._checked_at = time.monotonic()
-            return self._is_ready
-
-    def _ask_controller(self) -> bool:
-        application = serve.status().applications.get(self._application)
-        stages = application.deployments if application else {}
-        return all(name in stages and stages[name].replica_states.get("RUNNING") for name in self._names)
+_STAGE_WAIT_S = 60.0  # for a preprocessor or postprocessor, when the last one has died
 
 
 def _http_app() -> ASGIApp:
@@ -67,14 +43,19 @@ class Ingress(TritonRpcs):
         postprocessor: DeploymentHandle,
         engine: DeploymentHandle,
     ) -> None:
-        readiness = _Readiness([preprocessor, postprocessor, *([engine] if settings.min_replicas else [])])
+        census = Census()
+        needed = [preprocessor, postprocessor, *([engine] if settings.min_replicas else [])]
+
+        async def is_ready() -> bool:
+            return all([await census.is_running(stage.deployment_name) for stage in needed])
+
         self.api_key = os.environ.get(API_KEY_VARIABLE, "").strip() or None
         self.service = Pipeline(
             settings,
             model,
-            Stub(preprocessor, "preprocessor"),
-            Stub(postprocessor, "postprocessor"),
-            readiness.check,
+            Stub(preprocessor, census, _STAGE_WAIT_S),
+            Stub(postprocessor, census, _STAGE_WAIT_S),
+            is_ready,
             ray.util.get_node_ip_address(),
         )
         self.http = make_http_app(self.service, self.api_key, proxy_echoes_id=True)

@@ -156,4 +156,4 @@ class RecoveryConfig(Config):
     max_resumes: int = Field(2, ge=0)
     """How often a request may move to another engine group after its own has failed."""
     engine_wait_s: float = Field(1800, gt=0)
-    """How long a request may wait for an engine group to start."""
+    """How long a request may wait while no engine group is running."""

@@ -4,6 +4,7 @@ StartupError         the server cannot start; one line that says what to do
 ServingError         one request failed; crosses processes as a `Failure` value
   RequestError       ... and the request is at fault
   ReplicaLostError   ... because the replica that it called died
+  NoReplicaError     ... because a stage has no replica, and waiting has not helped
 """
 
 from deployments.messages import Failure, FailureKind
@@ -33,3 +34,8 @@ class RequestError(ServingError):
 class ReplicaLostError(ServingError):
     def __init__(self, stage: str) -> None:
         super().__init__("unavailable", f"the {stage} replica died")
+
+
+class NoReplicaError(ServingError):
+    def __init__(self, message: str) -> None:
+        super().__init__("unavailable", message)

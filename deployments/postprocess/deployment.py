@@ -11,6 +11,7 @@ from deployments.model.vocabulary import load_vocabulary
 from deployments.postprocess.planner import Planner
 from deployments.postprocess.stage import PostprocessStage
 from deployments.serving.calls import Stub
+from deployments.serving.census import Census
 from deployments.serving.meter import ServeMeter
 
 
@@ -22,4 +23,5 @@ class Postprocessor(PostprocessStage):
     ) -> None:
         planner = Planner(await asyncio.to_thread(load_vocabulary, model), stops)
         host = ray.util.get_node_ip_address()
-        super().__init__(planner, Stub(engine, "engine").generate, recovery, ServeMeter(), host)
+        stub = Stub(engine, Census(), recovery.engine_wait_s)
+        super().__init__(planner, stub.generate, recovery, ServeMeter(), host)

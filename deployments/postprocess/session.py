@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from deployments import metrics
 from deployments.channel import Inbox, Subscription
 from deployments.config import RecoveryConfig
-from deployments.errors import ServingError
+from deployments.errors import NoReplicaError, ServingError
 from deployments.messages import Cancel, Delta, Done, EngineCall, Failure, Finish, Job, Output, Route
 from deployments.postprocess.generation import Generation
 
@@ -80,27 +80,15 @@ class Session:
     async def _attempt(self, call: EngineCall) -> ServingError | None:
         """Returns a failure that another engine might not have, and raises any other."""
         with self._inbox.subscribe(self._on_output) as self._subscription:
-            patience = asyncio.get_running_loop().call_later(
-                self._recovery.engine_wait_s, self._give_up_waiting
-            )
             try:
                 await self._subscription.follow(self._call_engine(call, self._subscription.route))
-            except _NoEngineError:
+            except NoReplicaError:
                 raise
             except ServingError as error:
                 if error.failure.kind in ("unavailable", "overloaded"):
                     return error
                 raise
-            finally:
-                patience.cancel()
         return None
-
-    def _give_up_waiting(self) -> None:
-        if not self._subscription.num_rows:
-            wait_s = self._recovery.engine_wait_s
-            self._subscription.fail(
-                _NoEngineError("unavailable", f"no engine took the request in {wait_s:g} s")
-            )
 
     def _on_output(self, output: Output) -> None:
         generation, sequence = self._generation, output.sequence
@@ -133,7 +121,3 @@ class Session:
         self._meter.record(metrics.PROMPT_TOKENS, finish.prompt_tokens)
         self._meter.record(metrics.CACHED_TOKENS, finish.cached_tokens)
         self._meter.record(metrics.COMPLETION_TOKENS, finish.completion_tokens)
-
-
-class _NoEngineError(ServingError):
-    """Waiting again would only double the wait."""

@@ -1,6 +1,6 @@
 """Guesses which engine group has the start of a prompt cached, from where earlier prompts were sent."""
 
-import zlib
+import hashlib
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -27,9 +27,7 @@ class Affinity:
             if (group := self._groups.get(prefix)) in open_groups:
                 return group
         # Rendezvous hashing, so that routers in different processes send a new prefix to the same group.
-        return max(
-            open_groups, key=lambda group: hash((prefixes[0], zlib.crc32(group.encode()))), default=None
-        )
+        return max(open_groups, key=lambda group: _weigh(prefixes[0], group), default=None)
 
     def remember(self, prompt_ids: Sequence[int], group: str) -> None:
         for prefix in _hash_prefixes(prompt_ids):
@@ -45,3 +43,7 @@ def _hash_prefixes(token_ids: Sequence[int]) -> Iterator[int]:
     for end in range(SPAN_TOKENS, len(token_ids) + 1, SPAN_TOKENS):
         prefix = hash((prefix, *token_ids[end - SPAN_TOKENS : end]))
         yield prefix
+
+
+def _weigh(prefix: int, group: str) -> bytes:
+    return hashlib.blake2s(f"{prefix} {group}".encode(), digest_size=8).digest()

@@ -5,19 +5,27 @@ import contextvars
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from ray.exceptions import RayActorError, RayError, RayTaskError
+from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
-from deployments.errors import ReplicaLostError, ServingError
+from deployments.errors import NoReplicaError, ReplicaLostError, ServingError
+from deployments.serving.census import Census
+
+_CHECK_EVERY_S = 5.0
 
 
 class Stub:
-    """Stands for another stage: `await stub.method(*arguments)`."""
+    """Stands for another stage: `await stub.method(*arguments)`.
 
-    def __init__(self, handle: DeploymentHandle, stage: str) -> None:
+    Serve would hold a call for ever while the stage has no replica. This gives up after `patience_s`.
+    """
+
+    def __init__(self, handle: DeploymentHandle, census: Census, patience_s: float) -> None:
         self._handle = handle
-        self._stage = stage
+        self._stage = handle.deployment_name
+        self._census = census
+        self._patience_s = patience_s
 
     def __getattr__(self, name: str) -> Callable[..., Awaitable[Any]]:
         method = self._handle.options(method_name=name)
@@ -32,23 +40,33 @@ class Stub:
         # In the caller's context Serve ties all calls for one outer request together, and in its
         # throughput mode cancels them together.
         response = contextvars.Context().run(method.remote, *arguments)
+        result = asyncio.ensure_future(self._translate(response))
         try:
-            # Serve replaces a cancellation that reaches its response with an error of its own.
-            return await asyncio.shield(_result(response))
-        except asyncio.CancelledError:
+            await self._wait(result)
+        except BaseException:
             response.cancel()  # or the call would run on without us
+            result.cancel()
+            result.add_done_callback(lambda _: result.cancelled() or result.exception())
             raise
-        except RayActorError as error:
-            raise ReplicaLostError(self._stage) from error
+        return result.result()
+
+    async def _wait(self, result: asyncio.Future[Any]) -> None:
+        period_s = min(_CHECK_EVERY_S, self._patience_s)
+        unstaffed_s = 0.0
+        while not (await asyncio.wait([result], timeout=period_s))[0]:
+            is_staffed = await self._census.is_running_or_draining(self._stage)
+            unstaffed_s = 0.0 if is_staffed else unstaffed_s + period_s
+            if unstaffed_s >= self._patience_s:
+                raise NoReplicaError(f"no {self._stage} replica came up in {self._patience_s:g} s")
+
+    async def _translate(self, response: Any) -> Any:
+        try:
+            return await response
         except BackPressureError as error:
             raise ServingError("overloaded", f"the {self._stage}'s queue is full") from error
         except DeploymentUnavailableError as error:
-            raise ServingError("overloaded", f"the {self._stage} has failed to start") from error
-        except RayError as error:
-            if isinstance(error, RayTaskError):
-                raise
+            raise NoReplicaError(f"the {self._stage} failed to start; the server's log says why") from error
+        except RayTaskError:
+            raise  # a fault of ours: refusals come as values
+        except RayError as error:  # which one depends on Serve's mode, and on how the replica died
             raise ReplicaLostError(self._stage) from error
-
-
-async def _result(response: Any) -> Any:
-    return await response

@@ -10,7 +10,8 @@ from deployments import metrics
 from deployments.errors import ReplicaLostError, ServingError
 from deployments.messages import Beams, OutputFormat, Request, Sampling, Stops, TextPrompt
 from deployments.postprocess import session
-from tests.support.local import eventually, local_service
+from tests.support.local import local_service
+from tests.support.waiting import eventually
 
 ENDLESS = "6"
 both_ways = pytest.mark.parametrize("stream", [False, True])
@@ -143,13 +144,6 @@ async def test_a_deadline_fires_while_no_engine_is_there(service):
     stops = Stops(criteria=({"type": "deadline", "seconds": 0.05},))
     [choice] = await answer(service, make_request(ENDLESS, stops=stops))
     assert (choice.text, choice.finish.stop_reason, choice.finish.completion_tokens) == ("", "deadline", 0)
-
-
-async def test_the_wait_for_an_engine_is_bounded(reciter):
-    with local_service(reciter, engine_wait_s=0.05) as service:
-        service.replica.generate = lambda *_: asyncio.Event().wait()
-        with pytest.raises(ServingError, match="no engine took the request"):
-            await answer(service, make_request(ENDLESS))
 
 
 async def test_a_full_server_turns_requests_away_until_there_is_room(reciter):

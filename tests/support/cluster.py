@@ -3,13 +3,13 @@
 import contextlib
 import os
 import socket
-import time
 from unittest import mock
 
 import httpx
 import psutil
 
 from app.local_ray import no_cloud_lookup
+from tests.support.waiting import wait_for
 
 # Small enough to start quickly, and quick to notice failures.
 DEFAULTS = {"engine": "pytorch", "device": "cpu", "kv_cache_memory": "64MiB", "max_stage_replicas": 1}
@@ -19,15 +19,6 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
-
-
-def wait_for(condition, timeout_s=90, what="the condition"):
-    """Returns the condition's first true value."""
-    deadline = time.monotonic() + timeout_s
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"waited {timeout_s} s for {what}"
-        time.sleep(0.1)
-    return value
 
 
 class Cluster:

@@ -20,6 +20,7 @@ from deployments.postprocess.planner import Planner
 from deployments.postprocess.stage import PostprocessStage
 from deployments.preprocess.preparer import Preparer
 from deployments.preprocess.stage import PreprocessStage
+from tests.support.waiting import eventually
 
 HOST = "127.0.0.1"
 
@@ -67,14 +68,6 @@ class LocalGroup:
             self.stats = step.stats
             self._on_step(msgspec.msgpack.decode(msgspec.msgpack.encode(step), type=Step))
             await asyncio.sleep(self.step_s)
-
-
-async def eventually(condition, timeout_s=20):
-    for _ in range(int(timeout_s / 0.005)):
-        if condition():
-            return
-        await asyncio.sleep(0.005)
-    raise AssertionError("the condition never came true")
 
 
 class LocalService(Pipeline):

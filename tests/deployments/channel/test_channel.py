@@ -10,7 +10,7 @@ from deployments.channel import Inbox, Outbox
 from deployments.channel import inbox as inbox_module
 from deployments.errors import RequestError, ServingError
 from deployments.messages import Cancel, Done, Failure
-from tests.support.local import eventually
+from tests.support.waiting import eventually
 
 
 @pytest.fixture
