@@ -118,7 +118,7 @@ def parse(kind: type[ModelType], data: Mapping[str, Any]) -> ModelType:
         if problem["loc"][:1] == problems[0]["loc"][:1]
     ]
     # Each branch of a union reports. The one that got furthest is the one that was meant.
-    path = max((path for path, _ in located), key=len)
+    path = max((path for path, _ in located), key=_progress)
     deepest = [problem for other, problem in located if other == path]
     reasons = dict.fromkeys(_reword(problem["msg"]) for problem in deepest)
     field = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:64]}" for step in path).lstrip(".")
@@ -138,6 +138,10 @@ def _locate(data: Any, steps: tuple[int | str, ...], is_missing: bool) -> list[i
             data = data[step]
             path.append(step)
     return [*path, steps[-1]] if is_missing else path
+
+
+def _progress(path: list[int | str]) -> tuple[int, list[int]]:
+    return len(path), [step for step in path if isinstance(step, int)]
 
 
 def _reword(message: str) -> str:

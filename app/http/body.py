@@ -21,7 +21,8 @@ Result = TypeVar("Result")
 BodyType = TypeVar("BodyType", bound=Body)
 
 INLINE_BYTES = 32 * 2**10  # for less, the hop to a thread costs more than the work
-MAX_CONTAINERS = 250_000  # each costs the decoder 30 times its size, while it holds the interpreter
+# Strings, arrays and objects. Each takes many times its size, and the decoder holds the interpreter's lock.
+MAX_PARTS = 250_000
 
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
@@ -114,14 +115,14 @@ def _decompress(data: bytes, encoding: str, limit: int) -> bytes:
 
 
 def _check_structure(data: bytes, max_nesting: int) -> None:
-    """Measures the brackets outside strings, before the decoder builds anything for them."""
-    if data.count(b"[") + data.count(b"{") <= max_nesting:
+    """Measures the quotes and the brackets outside them, before the decoder builds anything."""
+    if len(data) <= MAX_PARTS and data.count(b"[") + data.count(b"{") <= max_nesting:
         return
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), dtype=np.uint8)
-    in_string = np.logical_xor.accumulate(marks == ord('"'))
-    steps = _DEPTH_STEPS[marks[~in_string]]
-    if np.count_nonzero(steps > 0) > MAX_CONTAINERS:
-        raise RequestError(f"the body holds more than {MAX_CONTAINERS} arrays and objects")
+    is_quote = marks == ord('"')
+    steps = _DEPTH_STEPS[marks[~np.logical_xor.accumulate(is_quote)]]
+    if np.count_nonzero(is_quote) // 2 + np.count_nonzero(steps > 0) > MAX_PARTS:
+        raise RequestError(f"the body holds more than {MAX_PARTS} strings, arrays and objects")
     if steps.cumsum(dtype=np.int32).max(initial=0) > max_nesting:
         raise RequestError(f"the body is nested deeper than the limit of {max_nesting} (max_nesting)")

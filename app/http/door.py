@@ -105,6 +105,7 @@ class Door:
             if has_started:
                 raise
             failure = to_http_error(error, request_id)
+            error.__traceback__ = None  # its frames hold the body in a cycle, until a full collection
             reply = JsonResponse(self._error_shape(path, headers)(failure), failure.status, failure.headers)
             await reply(scope, receive, send_with_headers)
 

@@ -1,0 +1,94 @@
+"""The HTTP app on a real loopback socket in the test's own loop, with real clients."""
+
+import asyncio
+import contextlib
+import json
+import socket
+from types import SimpleNamespace
+
+import anthropic
+import httpx
+import openai
+import uvicorn
+
+from app.routes import make_http_app
+from app.settings import Settings
+from deployments.messages import Delta, Finish, ModelInfo, Token
+
+WEATHER = {
+    "name": "weather",
+    "description": "The weather in a city.",
+    "parameters": {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]},
+}
+END = Delta(0, finish=Finish(reason="stop", prompt_tokens=1, completion_tokens=1))
+HANG = object()
+
+
+class ScriptedService:
+    """Plays `script`: yields each delta, raises each exception, and waits for ever at `HANG`."""
+
+    def __init__(self, *script, **settings):
+        self.settings = Settings.parse({"model": "scripted", **settings})
+        self.model = ModelInfo(identity="", revision=None, max_seq_len=64, vocab_size=64, eos_token_ids=())
+        self.script = script or [END]
+        self.requests = []
+        self.num_open = 0
+        self.ready = True
+
+    async def generate(self, request):
+        self.requests.append(request)
+        self.num_open += 1
+        try:
+            for step in self.script:
+                if step is HANG:
+                    await asyncio.Event().wait()
+                if isinstance(step, Exception):
+                    raise step
+                yield step
+        finally:
+            await asyncio.sleep(0)
+            self.num_open -= 1
+
+    async def tokenize(self, prompt):
+        return [Token(1, b"a")]
+
+    async def is_ready(self):
+        return self.ready
+
+
+@contextlib.asynccontextmanager
+async def serving(service, api_key=None, **options):
+    app = make_http_app(service, api_key, **options)
+    config = uvicorn.Config(app, lifespan="off", log_config=None, interface="asgi3", ws="none")
+    config.load()
+    server = uvicorn.Server(config)
+    server.lifespan = config.lifespan_class(config)
+    listener = socket.create_server(("127.0.0.1", 0))
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    await server.startup([listener])
+    port = listener.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
+    try:
+        async with httpx.AsyncClient(base_url=url, timeout=30, verify=False, trust_env=False) as http:
+            yield SimpleNamespace(service=service, url=url, port=port, http=http)
+    finally:
+        server.servers[0].close()
+
+
+@contextlib.asynccontextmanager
+async def with_clients(api):
+    """Both clients check each reply against their own types."""
+    options = {"api_key": "unused", "max_retries": 0, "_strict_response_validation": True}
+    async with (
+        openai.AsyncOpenAI(base_url=f"{api.url}/v1", **options) as api.openai,
+        anthropic.AsyncAnthropic(base_url=api.url, **options) as api.anthropic,
+    ):
+        yield api
+
+
+def said(text):
+    return [{"role": "user", "content": text}]
+
+
+def events(text):
+    return [json.loads(line[6:]) for line in text.split("\n") if line.startswith("data: {")]
