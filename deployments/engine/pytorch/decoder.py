@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AutoModel
 
 from deployments.engine.pytorch.architectures import Architecture
-from deployments.engine.pytorch.attention import Attend, paged_attention
+from deployments.engine.pytorch.attention import BLOCK_SIZE, Attend, paged_attention
 from deployments.engine.pytorch.batch import Chunk
 from deployments.engine.pytorch.checkpoint import Weights
 from deployments.engine.pytorch.kernels import Kernels
-from deployments.engine.pytorch.linear import Linear
+from deployments.engine.pytorch.linear import INT8_GROUP_SIZE, Linear
 from deployments.engine.pytorch.ranks import Ranks
 from deployments.engine.pytorch.sharding import Cut, Shard
 
@@ -80,11 +80,18 @@ class Decoder:
             name: (hidden, self.shard.cut([axis])) for name, axis in architecture.split_inputs.items()
         }
 
-    def count_weights(self) -> int:
-        """In this rank's matrices."""
+    def weight_bytes(self, kernels: Kernels) -> int:
+        """Of this rank's matrices."""
         per_layer = sum(outputs.size * inputs.size for outputs, inputs in self._cuts.values())
         per_table = self.shard.vocabulary.size * self.config.hidden_size
-        return len(self.layers) * per_layer + per_table * (1 if self.config.tie_word_embeddings else 2)
+        count = len(self.layers) * per_layer + per_table * (1 if self.config.tie_word_embeddings else 2)
+        scale_bytes = 2 * count // INT8_GROUP_SIZE if kernels.weight_dtype == torch.int8 else 0
+        return count * kernels.weight_dtype.itemsize + scale_bytes
+
+    def block_bytes(self, kernels: Kernels) -> int:
+        """Of this rank's keys and values in one block of the cache."""
+        num_heads = 2 * len(self.layers) * self.shard.num_kv_heads
+        return BLOCK_SIZE * num_heads * kernels.head_bytes(self.shard.head_size)
 
     def load(self, weights: Weights, kernels: Kernels) -> None:
         self._device = kernels.device

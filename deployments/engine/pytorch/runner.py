@@ -35,6 +35,8 @@ class Runner:
     def __init__(self, decoder: Decoder, kernels: Kernels, num_blocks: int) -> None:
         self.num_blocks = num_blocks
         self.vocab_size: int = decoder.config.vocab_size
+        self.weight_bytes = decoder.weight_bytes(kernels)
+        self.block_bytes = decoder.block_bytes(kernels)
         self._ranks = decoder.ranks
         self._vocabulary_sizes = decoder.shard.vocabulary_sizes
         self._softcap = getattr(decoder.config, "final_logit_softcapping", None)
@@ -88,10 +90,9 @@ def load_model(spec: GroupSpec, comm: Any = None, weights: Weights | None = None
         free = memory.free_bytes(device, ranks.local_size)
     # Every rank has now measured the free memory, and none has begun to fill it.
     with ranks.failing_together():
-        weight_bytes = decoder.count_weights() * kernels.weight_dtype.itemsize
+        weight_bytes = decoder.weight_bytes(kernels)
         memory.check_weights_fit(weight_bytes, free)
-        heads_per_token = 2 * len(decoder.layers) * decoder.shard.num_kv_heads
-        block_bytes = BLOCK_SIZE * heads_per_token * kernels.head_bytes(decoder.shard.head_size)
+        block_bytes = decoder.block_bytes(kernels)
         num_blocks = memory.count_blocks(engine, spec.max_seq_len, block_bytes, free - weight_bytes)
         decoder.load(weights, kernels)
     return Runner(decoder, kernels, min(ranks.exchange(num_blocks)))

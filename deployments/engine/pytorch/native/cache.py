@@ -41,7 +41,6 @@ class FlatBatch:
                 tiles.extend((query, min(tile_rows, end_query - query)))
         if max(blocks) >= num_blocks:
             raise ValueError(f"Block {max(blocks)} is beyond the cache.")
-        self.positions = positions
         addresses = (values.buffer_info()[0] for values in self._arrays)
         self.struct = Batch(*addresses, len(token_ids), len(logit_rows), len(tiles) // 2)
 

@@ -68,18 +68,16 @@ SumUpdate = ctypes.CFUNCTYPE(None, c_int)
 class Stack(Structure):
     _fields_ = _fields(
         (ctypes.POINTER(Layer), "layers"),
-        (c_void_p, "final_norm"),
+        (c_void_p, "final_norm rotaries"),
         (Matrix, "embedding head"),
-        (c_int, "num_layers first_token_id activation rotary_size interleaves_rotary"),
+        (c_int, "num_layers first_token_id activation num_rotaries rotary_size interleaves_rotary"),
         (c_float, "embedding_scale epsilon"),
         (SumUpdate, "sum_update"),
     )
 
 
 class Activations(Structure):
-    _fields_ = _fields(
-        (Rows, "residual normed qkv attended gate_up activated update logits"), (c_void_p, "rotary")
-    )
+    _fields_ = _fields((Rows, "residual normed qkv attended gate_up activated update logits turns"))
 
 
 class Library:

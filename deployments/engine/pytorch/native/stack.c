@@ -11,21 +11,22 @@ typedef struct {
     int num_qkv, num_gate_up;  // 1 where the checkpoint has them fused
     const float *before_attention, *after_attention, *before_mlp, *after_mlp, *query_norm, *key_norm;
     Attention attention;
-    int rotary;  // which of the step's tables
+    int rotary;  // which of the stack's
 } Layer;
 
 typedef struct {
     const Layer *layers;
     const float *final_norm;
+    const float *rotaries;  // for each kind of layer, a scale and then rotary_size / 2 frequencies
     Matrix embedding, head;
-    int num_layers, first_token_id, activation, rotary_size, interleaves_rotary;
+    int num_layers, first_token_id, activation, num_rotaries, rotary_size, interleaves_rotary;
     float embedding_scale, epsilon;
     void (*sum_update)(int num_tokens);  // over the ranks; NULL for a lone rank
 } Stack;
 
 typedef struct {
     Rows residual, normed, qkv, attended, gate_up, activated, update, logits;
-    const float *rotary;  // [table][token][cosines, sines][rotary_size / 2]
+    Rows turns;  // for each rotary, the cosines and then the sines
 } Activations;
 
 static void normalize(const float *x, const float *weight, int size, float epsilon, float *out) {
@@ -58,6 +59,17 @@ static void embed(const Stack *s, const Activations *a, int token, int token_id)
     for (int i = 0; i < size; i++) update[i] *= s->embedding_scale;
 }
 
+static void find_turns(const Stack *s, int position, float *turns) {
+    int num_pairs = s->rotary_size / 2;
+    for (int i = 0; i < s->num_rotaries; i++, turns += s->rotary_size) {
+        const float *scale = s->rotaries + i * (1 + num_pairs), *frequencies = scale + 1;
+        for (int pair = 0; pair < num_pairs; pair++) {
+            turns[pair] = *scale * cosf(position * frequencies[pair]);
+            turns[num_pairs + pair] = *scale * sinf(position * frequencies[pair]);
+        }
+    }
+}
+
 INLINE void rotate(float *x, const float *cosines, int num_pairs, int pair_stride, int partner) {
     const float *sines = cosines + num_pairs;
     for (int i = 0; i < num_pairs; i++) {
@@ -69,14 +81,14 @@ INLINE void rotate(float *x, const float *cosines, int num_pairs, int pair_strid
 
 static void place_token(const Stack *s, const Layer *layer, const Batch *batch, const Activations *a, int token) {
     const Attention *attention = &layer->attention;
-    const float *angles = a->rotary + ((size_t)layer->rotary * batch->num_tokens + token) * s->rotary_size;
+    const float *turns = row_of(&a->turns, token) + layer->rotary * s->rotary_size;
     float *qkv = row_of(&a->qkv, token);
     for (int head = 0; head < attention->num_heads + attention->num_kv_heads; head++) {
         float *x = qkv + head * attention->head_size;
         const float *norm = head < attention->num_heads ? layer->query_norm : layer->key_norm;
         if (norm) normalize(x, norm, attention->head_size, s->epsilon, x);
-        if (s->interleaves_rotary) rotate(x, angles, s->rotary_size / 2, 2, 1);
-        else rotate(x, angles, s->rotary_size / 2, 1, s->rotary_size / 2);
+        if (s->interleaves_rotary) rotate(x, turns, s->rotary_size / 2, 2, 1);
+        else rotate(x, turns, s->rotary_size / 2, 1, s->rotary_size / 2);
     }
     store_token(attention, batch, token, qkv);
 }
@@ -105,7 +117,10 @@ void forward(const Stack *s, const Batch *batch, const Activations *a) {
     int n = batch->num_tokens;
 #pragma omp parallel
     {
-        TEAM_FOR(token, n) embed(s, a, token, batch->token_ids[token]);
+        TEAM_FOR(token, n) {
+            embed(s, a, token, batch->token_ids[token]);
+            find_turns(s, batch->positions[token], row_of(&a->turns, token));
+        }
         team_sum_update(s, n);
         const float *after_mlp = NULL;
         for (const Layer *layer = s->layers; layer < s->layers + s->num_layers; layer++) {

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -34,24 +33,23 @@ class FusedStack:
         self._cache = cache
         self._quantized = quantized
         self._norms: list[Tensor] = []
-        self._rotaries: list[
-            tuple[list[float], float]
-        ] = []  # each distinct set of frequencies, with its scale
+        self._rotaries: list[list[float]] = []
         self._buffers: dict[str, Buffer] = {}
         self._failure: Exception | None = None
         scorings = _observe_scorings(decoder)
         layers = [self._describe_layer(index, scoring) for index, scoring in enumerate(scorings)]
-        self._frequencies = torch.tensor([frequencies for frequencies, _ in self._rotaries])[:, None]
-        self._rotary_scales = torch.tensor([scale for _, scale in self._rotaries])[:, None, None]
+        self._rotary_table = torch.tensor(self._rotaries)
         self._stack = Stack(
             layers=(Layer * len(layers))(*layers),
             final_norm=self._keep_norm(decoder.model, "norm"),
+            rotaries=self._rotary_table.data_ptr(),
             embedding=_matrix(decoder.embedding.table),
             head=_matrix(decoder.head),
             num_layers=len(layers),
             first_token_id=decoder.embedding.share.start,
             activation=_ACTIVATIONS[_name_activation(decoder)],
-            rotary_size=2 * self._frequencies.shape[-1],
+            num_rotaries=len(self._rotaries),
+            rotary_size=2 * (len(self._rotaries[0]) - 1),
             interleaves_rotary=self._fusion.interleaves_rotary,
             embedding_scale=decoder.config.hidden_size**0.5 if self._fusion.scales_embedding else 1.0,
             epsilon=decoder.config.rms_norm_eps,
@@ -63,10 +61,7 @@ class FusedStack:
         batch = self._cache.flatten(chunks)
         if batch.struct.num_tokens > len(self._buffers["update"].tensor):
             self._grow(batch.struct.num_tokens)
-        angles = torch.from_numpy(np.array(batch.positions, np.float32))[:, None] * self._frequencies
-        rotary = torch.cat((angles.cos(), angles.sin()), dim=-1).mul_(self._rotary_scales)
         logits = Buffer(torch.empty(batch.struct.num_logits, self._stack.head.num_outputs))
-        self._activations.rotary = rotary.data_ptr()
         self._activations.logits = logits.rows
         self._cache.library.forward(self._stack, batch.struct, self._activations)
         if self._failure:
@@ -84,15 +79,11 @@ class FusedStack:
         mlp = shard.cut(["mlp"]).size
         qkv = shard.cut(["query", "key_value", "key_value"]).size
         inputs = {"normed": hidden, "attended": shard.cut(["query"]).size, "activated": mlp}
-        for name, width in {
-            **inputs,
-            "residual": hidden,
-            "update": hidden,
-            "qkv": qkv,
-            "gate_up": 2 * mlp,
-        }.items():
-            # At least a vector of padding, and an odd number of lines so that rows fall in different cache sets.
-            stride = (math.ceil(width / _LINE) + 1 | 1) * _LINE
+        others = {"residual": hidden, "update": hidden, "qkv": qkv, "gate_up": 2 * mlp}
+        others["turns"] = self._stack.num_rotaries * self._stack.rotary_size
+        for name, width in (inputs | others).items():
+            # A vector of padding, and an odd number of lines so that rows fall in different cache sets.
+            stride = ((math.ceil(width / _LINE) + 1) | 1) * _LINE
             self._buffers[name] = Buffer(torch.zeros(num_tokens, stride), self._quantized and name in inputs)
         self._activations = Activations(**{name: buffer.rows for name, buffer in self._buffers.items()})
 
@@ -154,11 +145,12 @@ def _observe_scorings(decoder: Decoder) -> list[Scoring]:
     return scorings
 
 
-def _find_rotary(decoder: Decoder, layer: int) -> tuple[list[float], float]:
-    """Gemma 3 has one for each kind of layer: in one module since transformers 5, in two before."""
+def _find_rotary(decoder: Decoder, layer: int) -> list[float]:
+    """The scale, and then the frequencies."""
+    # Gemma 3 has a set for each kind of layer: in one module since transformers 5, in two before.
     rotary, prefix = decoder.model.rotary_emb, ""
     if not hasattr(rotary, "inv_freq"):
         prefix = f"{decoder.config.layer_types[layer]}_"
     elif hasattr(decoder.model, "rotary_emb_local") and decoder.layers[layer].self_attn.is_sliding:
         rotary = decoder.model.rotary_emb_local
-    return getattr(rotary, f"{prefix}inv_freq").tolist(), getattr(rotary, f"{prefix}attention_scaling")
+    return [getattr(rotary, f"{prefix}attention_scaling"), *getattr(rotary, f"{prefix}inv_freq").tolist()]
