@@ -20,7 +20,10 @@ from deployments.messages import Delta, Request
 def _respond(batch: Batch[GenerationInputs], context: Context, *, answers_ids: bool) -> Responses:
     service, options = context.service, batch.rows[0]
     requests = make_requests(batch, context.arrival, service.settings, can_stream=context.can_stream)
-    writer = OutputWriter(options, requests, as_ids=answers_ids and options.input_ids is not None)
+    # With Triton's defaults `end_id` replaces the model's ends, so the stop stage takes it for a request's.
+    eos_ids = service.model.eos_token_ids if service.settings.triton_defaults else ()
+    as_ids = answers_ids and options.input_ids is not None
+    writer = OutputWriter(options, requests, as_ids=as_ids, eos_ids=eos_ids)
     deltas = service.generate(requests[0]) if len(requests) == 1 else _interleave(service, requests)
     if not context.can_stream:
         return _write(deltas, writer, group_size=writer.num_choices)

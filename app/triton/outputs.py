@@ -31,8 +31,12 @@ PADDING = -1
 class OutputWriter:
     """Writes the responses to one batch. A delta's `index` counts through the whole batch's choices."""
 
-    def __init__(self, options: GenerationInputs, requests: Sequence[Request], *, as_ids: bool) -> None:
+    def __init__(
+        self, options: GenerationInputs, requests: Sequence[Request], *, as_ids: bool, eos_ids: Sequence[int]
+    ) -> None:
+        """`eos_ids` are never given as a stop reason."""
         self._options = options
+        self._eos_ids = eos_ids
         self._as_ids = as_ids
         self._n = requests[0].n
         self._has_beams = requests[0].beams is not None
@@ -70,7 +74,8 @@ class OutputWriter:
         else:
             put("text_output", flat, [delta.text for delta in deltas])
         put("finish_reason", flat, [delta.finish and delta.finish.reason for delta in deltas])
-        put("stop_reason", flat, [delta.finish and delta.finish.stop_reason for delta in deltas])
+        reasons = [delta.finish and delta.finish.stop_reason for delta in deltas]
+        put("stop_reason", flat, [None if reason in self._eos_ids else reason for reason in reasons])
 
         finishes = [delta.finish for delta in deltas if delta.finish]
         if finishes and options.explain:

@@ -1,0 +1,23 @@
+# HTTP on port 8000 and Triton's gRPC on 8001, for this machine only:
+#
+#     serve run docs/examples/serve.yaml
+#
+# To serve other machines, set STOPLINE_API_KEY, change `host` to 0.0.0.0 and drop `grpc_local_only`.
+
+http_options:
+  host: 127.0.0.1
+  port: 8000
+
+grpc_options:
+  port: 8001
+  grpc_servicer_functions:
+    - app.triton.grpc.add_servicer
+
+# Triton's clients do not name an application, so there must be exactly one.
+applications:
+  - name: default
+    import_path: app:build
+    args:
+      model: HuggingFaceTB/SmolLM2-360M-Instruct
+      # Serve's gRPC port listens on every interface, whatever the HTTP host is.
+      grpc_local_only: true
