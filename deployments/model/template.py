@@ -10,6 +10,9 @@ from deployments.model.files import one_line
 from deployments.model.tokenizer import AnyTokenizer
 from deployments.model.vocabulary import Vocabulary
 
+CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"  # Hermes
+PYTHON_TAG = "<|python_tag|>"  # Llama 3
+
 _REPLY, _FOLLOW_UP, _TOOL_NAME = "ProbeReply", "ProbeFollowUp", "probe_tool"
 _QUESTION = {"role": "user", "content": "Hello"}
 _EXCHANGE = [_QUESTION, {"role": "assistant", "content": _REPLY}]
@@ -60,7 +63,7 @@ def find_tool_format(tokenizer: AnyTokenizer) -> ToolFormat | None:
         tokenizer, [_QUESTION], tools=[_TOOL]
     )
     # Other families put XML inside the same tags.
-    if any(rest.lstrip().startswith("{") for rest in text.split("<tool_call>")[1:]):
+    if any(rest.lstrip().startswith("{") for rest in text.split(CALL_OPEN)[1:]):
         return "hermes"
     return "llama3" if f'{{"name": "{_TOOL_NAME}", "parameters":' in text else None
 

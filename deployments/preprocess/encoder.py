@@ -1,0 +1,76 @@
+"""Text to token ids, with exactly one BOS and at a cost that the context length bounds."""
+
+from deployments.errors import RequestError
+from deployments.model.tokenizer import AnyTokenizer
+from deployments.model.vocabulary import Vocabulary
+
+_CHUNK_CHARS = 2**16
+_MAX_TOKENS_ADDED_BY_A_CUT = 64
+
+
+class TooManyTokens(Exception):
+    """`size` says how many in words, since a huge text is not counted to its end."""
+
+    def __init__(self, size: str) -> None:
+        self.size = size
+
+
+class Encoder:
+    """Thread-safe: it never changes the tokenizer."""
+
+    def __init__(self, tokenizer: AnyTokenizer, vocabulary: Vocabulary) -> None:
+        self._tokenizer = tokenizer
+        self._backend = getattr(tokenizer, "backend_tokenizer", None)
+        self._start_ids = self._find_start_ids()
+        self._start_text = b"".join(map(vocabulary.piece, self._start_ids)).decode()
+
+    def encode(self, text: str) -> list[int]:
+        """The text's own tokens, with nothing added."""
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise RequestError("the text has a lone surrogate, which is not a character") from None
+        if self._backend is None:
+            return self._tokenizer.convert_tokens_to_ids(self._tokenizer.tokenize(text))
+        # Unlike `encode`, this releases the GIL and computes no offsets.
+        return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+    def encode_prompt(self, text: str, *, add_start: bool, limit: int) -> list[int]:
+        """Raises `TooManyTokens` above `limit`. Never appends an EOS, which would end the text unasked."""
+        self._refuse_if_huge(text, limit)
+        ids = self._encode_with_start(text) if add_start and self._start_ids else self.encode(text)
+        if len(ids) > limit:
+            raise TooManyTokens(f"{len(ids)} tokens")
+        return ids
+
+    def _encode_with_start(self, text: str) -> list[int]:
+        start, size = self._start_ids, len(self._start_ids)
+        is_spelled = bool(self._start_text) and text.lstrip().startswith(self._start_text)
+        if is_spelled:
+            text = text.lstrip()
+        # Repeats are dropped as ids: cutting the text would make SentencePiece add a space to what follows.
+        ids, skipped = self.encode(text), 0
+        while ids[skipped : skipped + size] == start:
+            skipped += size
+        if is_spelled and not skipped:  # a Python tokenizer may read its own `<s>` or `[gMASK]sop` as text
+            return start + self.encode(text.removeprefix(self._start_text))
+        return start + ids[skipped:]
+
+    def _refuse_if_huge(self, text: str, limit: int) -> None:
+        """Counts a chunk at a time, since tokenizing takes about a hundred bytes a character."""
+        if len(text) <= max(_CHUNK_CHARS, 4 * limit):
+            return
+        count = 0
+        for offset in range(0, len(text), _CHUNK_CHARS):
+            count += len(self.encode(text[offset : offset + _CHUNK_CHARS])) - _MAX_TOKENS_ADDED_BY_A_CUT
+            if count > limit:
+                raise TooManyTokens(f"more than {count} tokens ({len(text)} characters)")
+
+    def _find_start_ids(self) -> list[int]:
+        """What the tokenizer puts before every text: usually BOS or nothing."""
+        bare = self.encode("a")
+        if self._backend is None:
+            wrapped = self._tokenizer.build_inputs_with_special_tokens(list(bare))
+        else:
+            wrapped = self._backend.encode("a").ids
+        return wrapped[: wrapped.index(bare[0])]

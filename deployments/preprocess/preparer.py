@@ -1,0 +1,185 @@
+"""Makes a request ready for an engine."""
+
+from msgspec.structs import replace
+
+from deployments.config import Limits, ModelConfig, StopConfig
+from deployments.errors import RequestError
+from deployments.messages import (
+    THINK_CLOSE,
+    ChatPrompt,
+    Job,
+    ModelInfo,
+    PreparedPrompt,
+    Prompt,
+    Reasoning,
+    Request,
+    Sampling,
+    Stops,
+    TextPrompt,
+    Token,
+    TokenPrompt,
+)
+from deployments.model.tokenizer import load_tokenizer
+from deployments.model.vocabulary import Vocabulary
+from deployments.preprocess.chat import ChatTemplate, find_thinking
+from deployments.preprocess.encoder import Encoder, TooManyTokens
+from deployments.preprocess.grammar import GrammarWriter
+from deployments.preprocess.limits import check_ids, check_request, check_tools
+
+# Clients tokenize a text to learn by how much it is too long, so that goes well beyond the context.
+_MIN_TOKENIZE_LIMIT = 2**17
+
+
+class Preparer:
+    """Every method is thread-safe and raises `RequestError`."""
+
+    def __init__(self, model: ModelConfig, info: ModelInfo, stops: StopConfig, limits: Limits) -> None:
+        tokenizer = load_tokenizer(model)
+        self._info = info
+        self._default_stops = stops
+        self._limits = limits
+        self._vocabulary = Vocabulary.from_tokenizer(tokenizer)
+        self._encoder = Encoder(tokenizer, self._vocabulary)
+        self._template = ChatTemplate(tokenizer, model.tool_call_format)
+        self._grammars = GrammarWriter(self._vocabulary)
+        self._think_closing_ids = tuple(self._encoder.encode(THINK_CLOSE))
+        self._tokenize_limit = max(_MIN_TOKENIZE_LIMIT, 2 * info.max_seq_len)
+
+    def prepare(self, request: Request) -> Job:
+        check_request(request, self._limits, self._info.vocab_size)
+        output_format = request.output_format
+        grammar = None if output_format is None else self._grammars.for_format(output_format)
+        prompts = [
+            self._prepare_chat(request, prompt, grammar)
+            if isinstance(prompt, ChatPrompt)
+            else self._prepare_plain(request, prompt, grammar)
+            for prompt in request.prompts
+        ]
+        if request.stops.ignore_eos and any(prompt.grammar for prompt in prompts):
+            raise RequestError(
+                "ignore_eos cannot be combined with response_format or a required tool call, which end with EOS",
+                "ignore_eos",
+            )
+        return Job(
+            id=request.id,
+            arrived_at=request.arrived_at,
+            model_identity=self._info.identity,
+            prompts=prompts,
+            n=request.n,
+            beams=request.beams,
+            sampling=self._add_word_bias(request.sampling, request.word_bias),
+            stops=self._add_default_stops(request.stops),
+            eos_token_ids=() if request.stops.ignore_eos else self._info.eos_token_ids,
+            skip_special_tokens=request.skip_special_tokens,
+            stream=request.stream,
+            explain=request.explain,
+        )
+
+    def tokenize(self, prompt: Prompt) -> list[Token]:
+        try:
+            ids = self._encode(
+                self._render(prompt) if isinstance(prompt, ChatPrompt) else prompt, self._tokenize_limit
+            )
+        except TooManyTokens as error:
+            raise self._too_long_to_convert(error.size, "prompt") from None
+        return [Token(i, self._vocabulary.piece(i)) for i in ids]
+
+    def detokenize(self, ids: list[int], skip_special_tokens: bool = True) -> str:
+        if len(ids) > self._tokenize_limit:
+            raise self._too_long_to_convert(f"{len(ids)} tokens", "tokens")
+        check_ids("tokens", ids, self._info.vocab_size)
+        return self._vocabulary.decode(ids, skip_special_tokens)
+
+    def _prepare_plain(
+        self, request: Request, prompt: TextPrompt | TokenPrompt, grammar: str | None
+    ) -> PreparedPrompt:
+        ids, max_tokens = self._fit(prompt, request.max_tokens, "prompt")
+        echo = ""
+        if request.echo and isinstance(prompt, TextPrompt):
+            echo = prompt.text
+        elif request.echo:
+            echo = self._vocabulary.decode(ids, request.skip_special_tokens)
+        return PreparedPrompt(token_ids=ids, max_tokens=max_tokens, echo=echo, grammar=grammar)
+
+    def _prepare_chat(self, request: Request, prompt: ChatPrompt, grammar: str | None) -> PreparedPrompt:
+        rendered = self._render(prompt)
+        ids, max_tokens = self._fit(rendered, request.max_tokens, "messages")
+        if tool_format := self._template.tool_format(prompt):
+            grammar = self._grammars.for_tools(prompt, tool_format, request.output_format)
+        reasoning = None
+        if (thinking := find_thinking(prompt, rendered.text)) != "past":
+            reasoning = Reasoning(
+                is_open=thinking == "open",
+                max_tokens=request.max_reasoning_tokens,
+                closing_ids=self._think_closing_ids,
+            )
+        return PreparedPrompt(
+            token_ids=ids,
+            max_tokens=max_tokens,
+            strip_leading_space=not prompt.continue_final_message,
+            reasoning=reasoning,
+            tool_format=tool_format,
+            grammar=grammar,
+        )
+
+    def _render(self, prompt: ChatPrompt) -> TextPrompt:
+        check_tools(prompt, self._limits)
+        return TextPrompt(self._template.render(prompt))
+
+    def _fit(
+        self, prompt: TextPrompt | TokenPrompt, max_tokens: int | None, field: str
+    ) -> tuple[list[int], int]:
+        """The prompt's ids, and how many tokens may follow them."""
+        context = self._info.max_seq_len
+        try:
+            ids = self._encode(prompt, limit=context - 1)
+        except TooManyTokens as error:
+            raise RequestError(
+                f"the prompt has {error.size}, which leaves no room for an answer: "
+                f"the model's maximum context length is {context} tokens",
+                field,
+            ) from None
+        if not ids:
+            raise RequestError(
+                "the prompt is empty, and this model needs at least one token to start from", field
+            )
+        room = context - len(ids)
+        return ids, room if max_tokens is None else min(max_tokens, room)
+
+    def _encode(self, prompt: TextPrompt | TokenPrompt, limit: int) -> list[int]:
+        if isinstance(prompt, TextPrompt):
+            ids = self._encoder.encode_prompt(prompt.text, add_start=prompt.add_special_tokens, limit=limit)
+        elif len(ids := prompt.token_ids) > limit:
+            raise TooManyTokens(f"{len(ids)} tokens")
+        # Text too: a tokenizer may have added tokens that the model has no embedding for.
+        check_ids("prompt", ids, self._info.vocab_size)
+        return ids
+
+    def _too_long_to_convert(self, size: str, field: str) -> RequestError:
+        return RequestError(
+            f"the text has {size}; at most {self._tokenize_limit} are converted at once", field
+        )
+
+    def _add_word_bias(self, sampling: Sampling, word_bias: dict[str, float]) -> Sampling:
+        if not word_bias:
+            return sampling
+        bias = dict(sampling.logit_bias)
+        for word, weight in word_bias.items():
+            for token_id in set(self._encoder.encode(word)):
+                bias[token_id] = bias.get(token_id, 0.0) + weight
+        check_ids("embedding_bias_words", bias, self._info.vocab_size)
+        return replace(sampling, logit_bias=bias)
+
+    def _add_default_stops(self, stops: Stops) -> Stops:
+        defaults = self._default_stops
+        return replace(
+            stops,
+            strings=_join(stops.strings, defaults.default_stop),
+            patterns=_join(stops.patterns, defaults.default_stop_regex),
+            criteria=(*stops.criteria, *defaults.default_stop_criteria),
+        )
+
+
+def _join(own: tuple[str, ...], defaults: tuple[str, ...]) -> tuple[str, ...]:
+    """Without repeats, and without empty strings, which mean no stop."""
+    return tuple(dict.fromkeys(filter(None, (*own, *defaults))))
