@@ -7,7 +7,7 @@ starts with the rest of a word that the answer has begun.
 
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
@@ -30,16 +30,19 @@ class WordList:
     ) -> None:
         self._words = sorted({word.encode() for word in words if word})
         self._vocabulary = vocabulary
-        self._index = index
         self._hidden_ids = vocabulary.special_ids if skip_special_tokens else frozenset()
         self._adds_text = np.ones(max(len(vocabulary.pieces), max(ending_ids, default=0) + 1), bool)
         self._adds_text[[*self._hidden_ids, *ending_ids]] = False
-        self.completing_ids = lru_cache(maxsize=256)(self._find_completing_ids)
+        self._find_completing = lru_cache(maxsize=4096)(partial(index.completing, words=self._words))
 
+        is_banned = np.zeros_like(self._adds_text)
+        for word in self._words:
+            is_banned[index.containing(word)] = True
+        is_banned &= self._adds_text
         # Spelling a special token can only mean that token, even if it would be hidden or end the answer.
         spellings = set(self._words)
-        spelled = [each for each in vocabulary.special_ids if vocabulary.piece(each) in spellings]
-        self.always_banned_ids = np.append(self._merge(map(index.containing, self._words)), spelled)
+        is_banned[[each for each in vocabulary.special_ids if vocabulary.piece(each) in spellings]] = True
+        self.always_banned_ids = np.flatnonzero(is_banned)
 
     def visible_piece(self, token_id: int) -> bytes:
         return b"" if token_id in self._hidden_ids else self._vocabulary.piece(token_id)
@@ -48,21 +51,10 @@ class WordList:
         place = bisect_left(self._words, text)
         return place < len(self._words) and self._words[place].startswith(text)
 
-    def _find_completing_ids(self, beginning: bytes) -> np.ndarray:
-        begun = self._words[
-            bisect_left(self._words, beginning) : bisect_left(self._words, beginning + b"\xff")
-        ]
-        return self._merge(
-            self._index.starting_with(word[len(beginning) :])
-            for word in begun
-            if 0 < len(word) - len(beginning) <= self._index.longest
-        )
-
-    def _merge(self, groups: Iterable[np.ndarray]) -> np.ndarray:
-        found = np.zeros_like(self._adds_text)
-        for token_ids in groups:
-            found[token_ids] = True
-        return np.flatnonzero(found & self._adds_text)
+    def completing_ids(self, beginnings: Iterable[bytes]) -> np.ndarray:
+        groups = [group for beginning in beginnings for group in self._find_completing(beginning)]
+        token_ids = np.concatenate(groups) if groups else np.empty(0, np.int64)
+        return token_ids[self._adds_text[token_ids]]
 
 
 class BadWords:
@@ -72,10 +64,8 @@ class BadWords:
 
     def apply(self, logits: torch.Tensor) -> None:
         ban(logits, self._words.always_banned_ids)
-        tail = self._tail
-        beginnings = list(filter(self._words.begins_word, (tail[start:] for start in range(len(tail)))))
-        if beginnings:
-            ban(logits, np.concatenate([self._words.completing_ids(each) for each in beginnings]))
+        suffixes = (self._tail[start:] for start in range(len(self._tail)))
+        ban(logits, self._words.completing_ids(filter(self._words.begins_word, suffixes)))
 
     def advance(self, token_id: int) -> None:
         tail = self._tail + self._words.visible_piece(token_id)

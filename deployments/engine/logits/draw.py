@@ -30,15 +30,22 @@ def draw(logits: torch.Tensor, samplings: Sequence[Sampling], positions: Sequenc
         chosen = slice(None) if len(rows) == len(samplings) else rows  # a slice copies nothing
         samplings = [samplings[row] for row in rows]
         weights = _weigh(logits[chosen], peaks[chosen], samplings)
-        token_ids[chosen] = _race(weights, samplings, [positions[row] for row in rows])
-    return token_ids.masked_fill_(~peaks.isfinite(), NO_TOKEN)
+        drawn = _race(weights, samplings, [positions[row] for row in rows])
+        token_ids[chosen] = drawn.masked_fill_(token_ids[chosen] == NO_TOKEN, NO_TOKEN)
+    return token_ids
 
 
 def _find_peaks(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each row's largest value and its first index. NaN counts as the largest."""
+    """Each row's largest value, counting NaN, and its first index or, if it is not finite, `NO_TOKEN`."""
+    if not logits.is_cpu:
+        peaks, token_ids = logits.max(-1)
+        return peaks, token_ids.masked_fill_(~peaks.isfinite(), NO_TOKEN)
     # torch's argmax is not vectorized on CPU; numpy's is many times faster.
-    token_ids = torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
-    return logits.gather(1, token_ids[:, None])[:, 0], token_ids
+    values = logits.numpy()
+    best = values.argmax(-1)
+    highest = values[np.arange(len(best)), best]
+    best[~np.isfinite(highest)] = NO_TOKEN
+    return torch.from_numpy(highest), torch.from_numpy(best)
 
 
 def _weigh(logits: torch.Tensor, peaks: torch.Tensor, samplings: Sequence[Sampling]) -> torch.Tensor:

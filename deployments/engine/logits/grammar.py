@@ -10,6 +10,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from deployments.errors import RequestError
 from deployments.model.vocabulary import Vocabulary
 
+_MAX_DICTATED_TOKENS = 16
+
 
 class _TokenTable:
     """A vocabulary in the shape that llguidance asks of a tokenizer.
@@ -32,9 +34,12 @@ class _TokenTable:
         self._longest = max(map(len, self._ids))
 
     def __call__(self, text: bytes) -> list[int]:
-        """Splits text that the grammar dictates, longest piece first."""
+        """Splits text that the grammar dictates, longest piece first.
+
+        llguidance asks again at every step and allows only the first token, so a long text's end is left off.
+        """
         token_ids, start = [], 0
-        while start < len(text):
+        while start < len(text) and len(token_ids) < _MAX_DICTATED_TOKENS:
             piece = text[start : start + self._longest]
             while len(piece) > 1 and piece not in self._ids:
                 piece = piece[:-1]
@@ -49,14 +54,17 @@ def make_tokenizer(vocabulary: Vocabulary, vocab_size: int) -> LLTokenizer:
 
 
 def compile_grammar(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
-    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    # The default row size refuses a few hundred optional properties. Other limits still bound a step's time.
+    limits = LLParserLimits(max_items_in_row=20_000)
+    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
+    matcher.compute_bitmask()  # the first mask is the slowest, and copies keep what it learns
     _check(matcher)
     return matcher
 
 
 def _check(matcher: LLMatcher) -> None:
     if matcher.is_error():
-        reason = matcher.get_error().partition("\n")[0]
+        reason = matcher.get_error().partition("\n")[0][:300]  # the rest is the parser's state
         raise RequestError(f"The output format cannot be followed: {reason}", "response_format")
 
 

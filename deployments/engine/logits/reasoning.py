@@ -28,7 +28,7 @@ class ThinkTags:
         self.opening_ids = [
             [
                 each
-                for each in {*index.containing(_OPEN[size : size + 1]).tolist()}
+                for each in index.containing(_OPEN[size : size + 1])
                 if _may_open(_OPEN[:size] + pieces[each])
             ]
             for size in range(len(_OPEN))
@@ -36,7 +36,7 @@ class ThinkTags:
         self.overshooting_ids = [
             [
                 each
-                for each in {*index.containing(_CLOSE[size:]).tolist()}
+                for each in index.containing(_CLOSE[size:])
                 if (_CLOSE[:size] + pieces[each]).partition(_CLOSE)[2].strip()
             ]
             for size in range(len(_CLOSE))

@@ -131,13 +131,16 @@ def test_a_bad_token_sequence_bans_its_last_id_after_the_rest(build):
 
 
 BYTES = st.lists(st.sampled_from([b"a", b"aaaa", b"b", b"\x00", b"\xff"]), max_size=6).map(b"".join)
+TEXTS = BYTES.map(lambda text: text.replace(b"\xff", b""))
 
 
-@given(st.lists(BYTES, min_size=1), BYTES.filter(lambda text: text and b"\xff" not in text))
-def test_the_index_agrees_with_a_scan(pieces, text):
+@given(st.lists(BYTES, min_size=1, max_size=30), TEXTS, st.lists(TEXTS.filter(bool), min_size=1))
+def test_the_index_agrees_with_a_scan(pieces, beginning, rests):
     index = PieceIndex(pieces)
-    assert set(index.containing(text)) == {i for i, piece in enumerate(pieces) if text in piece}
-    assert set(index.starting_with(text)) == {i for i, piece in enumerate(pieces) if piece.startswith(text)}
+    assert index.containing(rests[0]) == [i for i, piece in enumerate(pieces) if rests[0] in piece]
+    groups = index.completing(beginning, sorted({beginning, *(beginning + rest for rest in rests)}))
+    found = sorted(token_id for group in groups for token_id in group)
+    assert found == [i for i, piece in enumerate(pieces) if piece.startswith(tuple(rests))]
 
 
 @given(
@@ -187,6 +190,15 @@ def test_without_ending_ids_a_grammar_is_complete_once_nothing_may_follow(build)
     assert not rules.is_complete
     rules.advance(*ids("x"))
     assert rules.is_complete
+
+
+def test_a_long_literal_is_written_whole_in_its_longest_pieces(build):
+    pieces = ["category", "猫a", "x", " cat"] * 40
+    rules = build(grammar=regex("".join(pieces) + "[xy]"))
+    for token_id in ids(*pieces):
+        assert token_id in allowed(rules)
+        rules.advance(token_id)
+    assert allowed(rules) == set(ids(*"xy"))
 
 
 @pytest.mark.parametrize("reference", ["<tool_call>", f"<[{TOOL_CALL}]>"])

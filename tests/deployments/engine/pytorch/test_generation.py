@@ -22,7 +22,7 @@ PROMPTS = [
     "Copy this: red fox, blue owl, green frog, grey wolf.\nCopy: red fox, blue",
 ]
 NUM_TOKENS = 16
-# Room for six blocks of float32: enough to start the four prompts together, but not to finish them.
+# Eight blocks are enough to start the four prompts together, but not to finish them.
 SETTINGS = {"max_seq_len": 96, "max_batch_size": 4, "max_batch_tokens": 24}
 BLOCK_BYTES_PER_KV_HEAD = 30 * 2 * 16 * 64 * 4
 
@@ -58,7 +58,7 @@ async def test_greedy_output_is_that_of_transformers(references, num_ranks):
     spec = make_spec(
         MODEL,
         tensor_parallel_size=num_ranks,
-        kv_cache_memory=6 * most_kv_heads * BLOCK_BYTES_PER_KV_HEAD,
+        kv_cache_memory=8 * most_kv_heads * BLOCK_BYTES_PER_KV_HEAD,
         **SETTINGS,
     )
     steps = asyncio.Queue()
