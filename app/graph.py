@@ -14,6 +14,7 @@ from deployments.config import EngineConfig, Limits, ModelConfig, RecoveryConfig
 from deployments.engine.deployment import Engine
 from deployments.errors import StartupError
 from deployments.messages import ModelInfo
+from deployments.model.vocabulary import load_vocabulary
 from deployments.postprocess.deployment import Postprocessor
 from deployments.preprocess.deployment import Preprocessor
 
@@ -39,8 +40,9 @@ def bind(settings: Settings, info: ModelInfo) -> Application:
     preprocessor = Preprocessor.options(**scaling.preprocessor_options(settings)).bind(
         model, info, stops, settings.part(Limits)
     )
+    # Handed the byte table, a postprocessor starts without importing transformers.
     postprocessor = Postprocessor.options(**scaling.postprocessor_options(settings)).bind(
-        engine, model, stops, settings.part(RecoveryConfig)
+        engine, load_vocabulary(model), stops, settings.part(RecoveryConfig)
     )
     return Ingress.options(**scaling.ingress_options(settings)).bind(
         settings, info, preprocessor, postprocessor, engine

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+from pathlib import Path
 
 import ray
 from ray import serve
@@ -24,12 +25,17 @@ logger = logging.getLogger("ray.serve")
 _FLUSH_RESULTS_S = 0.5
 
 
+def _fetch_model(model: ModelConfig, engine: EngineConfig) -> Path:
+    """Once for each node, before the ranks race to do it. Prebuilt engines hold their own weights."""
+    return locate(model, weights=engine.tensorrt_engine_dir is None)
+
+
 @ray.remote
 class EngineNode(Daemon):
     """Holds a further node's share of the group's GPUs. Ray ends it with the replica that made it."""
 
-    def prepare(self, model: ModelConfig) -> str:
-        locate(model, weights=True)
+    def prepare(self, model: ModelConfig, engine: EngineConfig) -> str:
+        _fetch_model(model, engine)
         return str(ray.util.get_node_ip_address())
 
 
@@ -39,7 +45,7 @@ class Engine:
         self._cleanup = contextlib.AsyncExitStack()
         await asyncio.to_thread(get_launcher(engine.engine).check, model, engine, info)
         hosts, folder = await asyncio.gather(
-            self._claim_nodes(model), asyncio.to_thread(locate, model, weights=True)
+            self._claim_nodes(model, engine), asyncio.to_thread(_fetch_model, model, engine)
         )
         self._replica = replica = Replica(
             info.identity, fingerprint_weights(folder), ServeMeter(), self._leave
@@ -60,7 +66,7 @@ class Engine:
     async def __del__(self) -> None:
         await self._cleanup.aclose()
 
-    async def _claim_nodes(self, model: ModelConfig) -> Hosts | None:
+    async def _claim_nodes(self, model: ModelConfig, engine: EngineConfig) -> Hosts | None:
         """The replica sits in its placement group's first bundle; each further bundle is another node."""
         placement = ray.util.get_current_placement_group()
         if placement is None or placement.bundle_count == 1:
@@ -74,7 +80,7 @@ class Engine:
             for index, bundle in enumerate(placement.bundle_specs)
             if index > 0
         ]
-        addresses = await asyncio.gather(*(node.prepare.remote(model) for node in nodes))
+        addresses = await asyncio.gather(*(node.prepare.remote(model, engine) for node in nodes))
         relay = DaemonRelay(
             {address: node.run.remote for address, node in zip(addresses, nodes, strict=True)}
         )

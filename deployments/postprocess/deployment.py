@@ -1,13 +1,11 @@
 """The postprocessor on Serve."""
 
-import asyncio
-
 import ray
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from deployments.config import ModelConfig, RecoveryConfig, StopConfig
-from deployments.model.vocabulary import load_vocabulary
+from deployments.config import RecoveryConfig, StopConfig
+from deployments.model.vocabulary import Vocabulary
 from deployments.postprocess.planner import Planner
 from deployments.postprocess.stage import PostprocessStage
 from deployments.serving.calls import Stub
@@ -19,9 +17,9 @@ from deployments.serving.meter import ServeMeter
 class Postprocessor(PostprocessStage):
     # Serve runs an async constructor on the loop that will serve the calls, which the inbox needs.
     async def __init__(  # type: ignore[misc]
-        self, engine: DeploymentHandle, model: ModelConfig, stops: StopConfig, recovery: RecoveryConfig
+        self, engine: DeploymentHandle, vocabulary: Vocabulary, stops: StopConfig, recovery: RecoveryConfig
     ) -> None:
-        planner = Planner(await asyncio.to_thread(load_vocabulary, model), stops)
+        planner = Planner(vocabulary, stops)
         host = ray.util.get_node_ip_address()
         stub = Stub(engine, Census(), recovery.engine_wait_s)
         super().__init__(planner, stub.generate, recovery, ServeMeter(), host)

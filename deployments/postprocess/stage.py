@@ -35,22 +35,6 @@ class PostprocessStage:
 
     async def answer(self, job: Job, route: Route) -> Done | Failure:
         """Streams to `route`, or returns the whole answers. Either way it ends if that inbox goes."""
-        try:
-            return await self._answer(job, route)
-        except ServingError as error:
-            logger.warning("request %s: failed (%s)", job.id, error.failure.kind)
-            self._meter.record(metrics.FINISHES, reason="error")
-            return error.failure
-        except asyncio.CancelledError:
-            logger.info("request %s: cancelled", job.id)
-            self._meter.record(metrics.FINISHES, reason="cancelled")
-            raise
-
-    def close(self) -> None:
-        self._inbox.close()
-        self._outbox.close()
-
-    async def _answer(self, job: Job, route: Route) -> Done:
         answers: dict[int, Delta] = {}
         is_abandoned = False
 
@@ -65,11 +49,21 @@ class PostprocessStage:
             running = asyncio.create_task(self._run(job, emit))
             try:
                 await running
+            except ServingError as error:
+                logger.warning("request %s: failed (%s)", job.id, error.failure.kind)
+                self._meter.record(metrics.FINISHES, reason="error")
+                return error.failure
             except asyncio.CancelledError:
+                logger.info("request %s: cancelled", job.id)
+                self._meter.record(metrics.FINISHES, reason="cancelled")
                 if is_abandoned:
-                    raise ServingError("unavailable", "the postprocessor lost its client") from None
+                    return Failure("unavailable", "the postprocessor lost its client")
                 raise
             return Done(sender.num_rows, [answers[index] for index in sorted(answers)])
+
+    def close(self) -> None:
+        self._inbox.close()
+        self._outbox.close()
 
     async def _run(self, job: Job, emit: Callable[[Delta], None]) -> None:
         if _is_quick_to_plan(job):

@@ -32,17 +32,22 @@ class Cluster:
 
     def deploy(self, model, **settings):
         """Does nothing if just this is deployed already, so that neighbouring tests share one start."""
+        args = {**DEFAULTS, "model": str(model), **settings}
+        if args != self._deployed:
+            self.clear()
+            self.redeploy(args)
+        wait_for(lambda: httpx.get(f"{self.url}/v2/health/ready").is_success, what="readiness")
+        return self
+
+    def redeploy(self, args=None):
+        """Rolls new replicas in over the running ones."""
         from ray import serve
 
         from app import build
 
-        args = {**DEFAULTS, "model": str(model), **settings}
-        if args != self._deployed:
-            self.clear()
-            serve.run(build(args))
-            self._deployed = args
-        wait_for(lambda: httpx.get(f"{self.url}/v2/health/ready").is_success, what="readiness")
-        return self
+        args = args or self._deployed
+        serve.run(build(args))
+        self._deployed = args
 
     def clear(self):
         """Call this before deploying anything by hand."""
@@ -60,11 +65,20 @@ class Cluster:
 
     def replicas(self, stage):
         """The processes of a stage's running replicas."""
-        from ray.serve.context import _get_global_client
-
-        details = _get_global_client().get_serve_details()["applications"]["default"]["deployments"][stage]
-        pids = [replica["pid"] for replica in details["replicas"] if replica["state"] == "RUNNING"]
+        pids = [replica["pid"] for replica in _list_replicas(stage) if replica["state"] == "RUNNING"]
         return [psutil.Process(pid) for pid in pids if psutil.pid_exists(pid)]
+
+    def count_replicas(self, stage):
+        """In any state."""
+        return len(_list_replicas(stage))
+
+
+def _list_replicas(stage):
+    from ray.serve.context import _get_global_client
+
+    return _get_global_client().get_serve_details()["applications"]["default"]["deployments"][stage][
+        "replicas"
+    ]
 
 
 @contextlib.contextmanager

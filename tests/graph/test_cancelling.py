@@ -1,0 +1,47 @@
+"""However a caller leaves, its place in the engine is freed."""
+
+import contextlib
+import json
+import socket
+
+import httpx
+import pytest
+
+from tests.support.waiting import wait_for
+
+# Millions of tokens: far more than a test lasts, and every later request queues behind them.
+HOG = {"prompt": ["6"] * 8, "n": 128, "temperature": 0}
+
+
+def engine_is_free(server):
+    probe = {"prompt": "3", "temperature": 0, "stop_criteria": [{"type": "deadline", "seconds": 1}]}
+    choice = httpx.post(f"{server.url}/v1/completions", json=probe, timeout=60).json()["choices"][0]
+    return choice["finish_reason"] == "stop"
+
+
+@contextlib.contextmanager
+def over_http(server, stream):
+    body = json.dumps({**HOG, "stream": stream}).encode()
+    with socket.create_connection(("127.0.0.1", server.http_port)) as connection:
+        head = b"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: %d\r\n\r\n" % len(body)
+        connection.sendall(head + body)
+        yield
+
+
+@contextlib.contextmanager
+def by_handle(server, stream):
+    response = server.handle.options(stream=stream, method_name="stream" if stream else "generate").remote(
+        HOG
+    )
+    try:
+        yield
+    finally:
+        response.cancel()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("calling", [over_http, by_handle])
+def test_a_caller_that_leaves_frees_the_engine(server, calling, stream):
+    with calling(server, stream):
+        wait_for(lambda: not engine_is_free(server), 30, "the engine to fill")
+    wait_for(lambda: engine_is_free(server), 30, "the engine to be freed")
