@@ -1,0 +1,32 @@
+"""The launcher's task. It runs once, beside rank 0 but outside MPI, and serves the replica."""
+
+import os
+import traceback
+
+from deployments.engine import worker
+from deployments.engine.backend import Backend, GroupSpec
+from deployments.engine.tensorrt.rank import release_port_lock
+
+
+def _load(spec: GroupSpec) -> Backend:
+    # Imported here so that a broken installation is reported like any other failure to start.
+    from deployments.engine.tensorrt.backend import TensorRtBackend
+
+    release_port_lock()
+    return TensorRtBackend(spec)
+
+
+def main() -> None:
+    spec = worker.read_spec()
+    status = 1
+    try:
+        worker.serve(spec, lambda: _load(spec))
+        status = 0
+    except Exception:
+        traceback.print_exc()
+    finally:
+        os._exit(status)  # the library's exit handlers wait for ever on a dead engine
+
+
+if __name__ == "__main__":
+    main()

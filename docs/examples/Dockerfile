@@ -1,0 +1,27 @@
+# Stopline on NVIDIA's TensorRT-LLM image. It has never been built: see docs/tensorrt.md.
+#
+#   docker build -f docs/examples/Dockerfile -t stopline .
+#   docker run --gpus all --ipc host --ulimit memlock=-1 --ulimit stack=67108864 \
+#       -p 127.0.0.1:8000:8000 -v ~/.cache/huggingface:/root/.cache/huggingface \
+#       stopline model=Qwen/Qwen3-32B tensor_parallel_size=4
+#
+# To serve other machines, add `-e STOPLINE_API_KEY` and publish the port with `-p 8000:8000`.
+
+ARG TENSORRT_LLM_VERSION=1.2.1
+FROM nvcr.io/nvidia/tensorrt-llm/release:${TENSORRT_LLM_VERSION}
+ARG TENSORRT_LLM_VERSION
+
+WORKDIR /opt/stopline
+COPY pyproject.toml README.md ./
+COPY app app
+COPY deployments deployments
+
+# Naming the installed version makes pip respect its pins, and keep the image's torch and Open MPI.
+RUN pip install --no-cache-dir . "tensorrt-llm==${TENSORRT_LLM_VERSION}"
+
+# Docker can only publish a port that listens on the container's own address.
+ENV RAY_SERVE_DEFAULT_HTTP_HOST=0.0.0.0
+EXPOSE 8000
+
+# NVIDIA's script sets up the driver's libraries, then runs the rest.
+ENTRYPOINT ["/opt/nvidia/nvidia_entrypoint.sh", "serve", "run", "app:build", "engine=tensorrt"]

@@ -1,0 +1,196 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from deployments.config import EngineConfig, ModelConfig
+from deployments.engine.backend import GroupSpec
+from deployments.engine.tensorrt import launch
+from deployments.engine.tensorrt.arguments import build_arguments, check_settings
+from deployments.engine.tensorrt.releases import V1_2, V1_3, find_release, speculative_argument
+from deployments.errors import StartupError
+from deployments.messages import ModelInfo
+from tests.support import tensorrt_double
+
+INFO = ModelInfo(identity="", revision=None, max_seq_len=512, vocab_size=10, eos_token_ids=())
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    def install(version):
+        for name, value in tensorrt_double.install(tmp_path / "site", version).items():
+            monkeypatch.setenv(name, value)
+
+    return install
+
+
+@pytest.fixture
+def bare_python(tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
+    return str(tmp_path / "bare" / "bin" / "python")
+
+
+def complaint(call, *arguments):
+    with pytest.raises(StartupError) as caught:
+        call(*arguments)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+def check(**settings):
+    launch.check(ModelConfig(), EngineConfig(**{"device": "cuda", **settings}), INFO)
+
+
+def arguments_for(model, max_seq_len=512, **settings):
+    model, engine = ModelConfig(model=str(model)), EngineConfig(**settings)
+    return build_arguments(GroupSpec(model=model, engine=engine, max_seq_len=max_seq_len, link_path=""))
+
+
+def test_a_missing_package_names_the_extra(bare_python):
+    assert "[tensorrt]" in complaint(lambda: check(rank_python=bare_python))
+    assert not launch.is_available(EngineConfig(rank_python=bare_python))
+
+
+def test_the_package_is_found_without_being_imported(install, tmp_path):
+    install("1.3.0rc29")
+    (tmp_path / "site" / "tensorrt_llm" / "__init__.py").write_text("raise SystemExit(1)")
+    check()
+    assert launch.is_available(EngineConfig())
+
+
+def test_an_unsupported_version_is_named(install):
+    install("1.1.0")
+    assert "1.1.0 is not supported" in complaint(check)
+    assert not launch.is_available(EngineConfig())
+
+
+def test_another_python_is_told_what_it_lacks(install, bare_python):
+    install("1.2.1")
+    assert "pip install huggingface_hub llguidance msgspec" in complaint(
+        lambda: check(rank_python=bare_python)
+    )
+
+
+def test_a_program_that_is_no_python_is_refused():
+    assert "rank_python" in complaint(lambda: check(rank_python="false"))
+
+
+def test_a_missing_launcher_is_named(install, monkeypatch):
+    if launch.is_available(EngineConfig()):
+        pytest.skip("the real launcher is installed")
+    path = os.environ["PATH"]
+    install("1.2.1")
+    monkeypatch.setenv("PATH", path)
+    assert "trtllm-llmapi-launch" in complaint(check)
+
+
+def test_no_gpu_is_an_error(install):
+    install("1.2.1")
+    assert "needs an NVIDIA GPU" in complaint(lambda: check(device="cpu"))
+
+
+@pytest.mark.parametrize(
+    ("version", "release"),
+    [("1.2.1", V1_2), ("1.2.2.post1", V1_2), ("1.3.0rc15", V1_3), ("1.3.1+local", V1_3)],
+)
+def test_versions_belong_to_a_release(version, release):
+    assert find_release(version) is release
+
+
+@pytest.mark.parametrize("version", ["0.21.0", "1.2.0", "1.4.0rc1", "1.30.0", "2.3.0"])
+def test_other_versions_are_refused(version):
+    assert version in complaint(find_release, version)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"quantization": "int8"}, "quantized checkpoint"),
+        ({"max_batch_tokens": 16}, "at least 32"),
+        ({"prompt_lookup_tokens": 2, "speculative_config": {"decoding_type": "MTP"}}, "not both"),
+        ({"prompt_lookup_tokens": 2, "pipeline_parallel_size": 2}, "cannot combine"),
+        ({"speculative_config": {}}, "decoding_type"),
+        ({"tensorrt_args": {"max_num_tokens": 5}}, "use the setting max_batch_tokens"),
+        ({"tensorrt_args": {"orchestrator_type": "ray"}}, "Stopline depends on it"),
+        ({"tensorrt_args": {"kv_cache_config": {"enable_block_reuse": False}}}, "prefix_caching"),
+        ({"tensorrt_args": {"kv_cache_config": 3}}, "JSON object"),
+        ({"tensorrt_engine_dir": "/no/such/folder"}, "trtllm-build"),
+        ({"tensorrt_engine_dir": "/no/such/folder", "dtype": "float16"}, "dtype does not apply"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(settings, expected):
+    assert expected in complaint(check_settings, EngineConfig(**settings), V1_2, 512)
+
+
+def test_a_prebuilt_engine_must_fit_the_settings(tmp_path):
+    built = {"max_seq_len": 256, "max_batch_size": 8}
+    config = {"pretrained_config": {"mapping": {"tp_size": 2}}, "build_config": built}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    single = EngineConfig(tensorrt_engine_dir=str(tmp_path))
+    double = single.model_copy(update={"tensor_parallel_size": 2})
+
+    assert "tensor_parallel_size=2" in complaint(check_settings, single, V1_2, 256)
+    assert "max_seq_len=256" in complaint(check_settings, double, V1_2, 512)
+    assert "runs no prebuilt engines" in complaint(check_settings, double, V1_3, 256)
+    check_settings(double, V1_2, 256)
+    arguments = arguments_for("a/model-that-is-never-fetched", tensorrt_engine_dir=str(tmp_path))
+    assert (arguments["model"], arguments["max_batch_size"]) == (str(tmp_path), 8)
+
+
+def test_settings_become_arguments(reciter):
+    arguments = arguments_for(
+        reciter,
+        max_seq_len=10_000,
+        tensor_parallel_size=4,
+        pipeline_parallel_size=2,
+        ranks_per_node=4,
+        dtype="bfloat16",
+        max_batch_size=7,
+        chunked_prefill=False,
+        prefix_caching=False,
+        kv_cache_fraction=0.5,
+        kv_cache_memory="1GiB",
+        tensorrt_args={"stream_interval": 4, "kv_cache_config": {"dtype": "fp8"}},
+    )
+    assert arguments == {
+        "model": str(reciter),
+        "skip_tokenizer_init": True,
+        "trust_remote_code": False,
+        "dtype": "bfloat16",
+        "tensor_parallel_size": 4,
+        "pipeline_parallel_size": 2,
+        "gpus_per_node": 4,
+        "max_batch_size": 7,
+        "max_num_tokens": 10_000,  # a whole prompt
+        "max_seq_len": 10_000,
+        "max_input_len": 10_000,
+        "enable_chunked_prefill": False,
+        "enable_iter_perf_stats": True,
+        "disable_overlap_scheduler": True,
+        "speculative_config": None,
+        "stream_interval": 4,
+        "kv_cache_config": {
+            "enable_block_reuse": False,
+            "free_gpu_memory_fraction": 0.5,
+            "max_gpu_total_bytes": 2**30,
+            "dtype": "fp8",
+        },
+    }
+
+
+def test_the_pass_through_can_undo_nothing_that_we_send(reciter):
+    arguments = arguments_for(reciter, kv_cache_memory="1GiB")
+    cache = arguments.pop("kv_cache_config")
+    del arguments["disable_overlap_scheduler"]  # allowed, and what it rules out is refused by name
+    for extra in [{name: 1} for name in arguments] + [{"kv_cache_config": {name: 1}} for name in cache]:
+        assert "cannot set" in complaint(check_settings, EngineConfig(tensorrt_args=extra), V1_2, 512)
+
+
+def test_a_library_that_takes_plain_speculative_settings_gets_them():
+    class DecodingBaseConfig:
+        model_fields = ("max_draft_len",)
+
+    settings = {"decoding_type": "MTP", "max_draft_len": 2}
+    assert speculative_argument(settings, DecodingBaseConfig) == settings

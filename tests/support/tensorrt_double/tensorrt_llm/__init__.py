@@ -1,0 +1,12 @@
+import os
+
+from .llmapi.llm import LLM
+from .sampling_params import SamplingParams
+from .version import __version__
+
+__all__ = ["LLM", "SamplingParams", "__version__"]
+
+if "OMPI_COMM_WORLD_SIZE" in os.environ:
+    from mpi4py import MPI
+
+    MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED)  # so importing on only some ranks blocks

@@ -1,0 +1,3 @@
+from .result import RequestError
+
+__all__ = ["RequestError"]

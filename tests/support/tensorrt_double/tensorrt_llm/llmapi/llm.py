@@ -1,0 +1,100 @@
+"""The caller's side. Everything that it sends the engine is pickled, even when that is a thread."""
+
+import itertools
+import multiprocessing
+import os
+import threading
+import time
+from multiprocessing.connection import Client
+
+import tensorrt_llm
+
+from .llm_args import TorchLlmArgs
+from .result import RequestError, RequestOutput
+
+
+def launcher_address():
+    scheme, place = os.environ["TLLM_SPAWN_PROXY_PROCESS_IPC_ADDR"].split("://")
+    return place if scheme == "ipc" else ("127.0.0.1", int(place.split(":")[1]))
+
+
+def _connect():
+    if os.environ.get("TLLM_SPAWN_PROXY_PROCESS") != "1":
+        from .executor import serve
+
+        ours, theirs = multiprocessing.Pipe()
+        threading.Thread(target=lambda: serve(theirs, theirs.recv()), daemon=True).start()
+        return ours
+    while True:
+        try:
+            return Client(launcher_address())
+        except OSError:
+            time.sleep(0.05)
+
+
+class LLM:
+    args_class = TorchLlmArgs
+
+    def __init__(self, **arguments):
+        if unknown := arguments.keys() - self.args_class.model_fields.keys():
+            raise ValueError(f"LLM got invalid argument: {min(unknown)}")
+        self.args = self.args_class(**arguments)
+        self.calls = []  # for tests: the ids and parameters of every request
+        self.num_aborts = 0  # likewise
+        self._results = {}
+        self._ids = itertools.count()
+        self._stats = []
+        self._is_shut_down = False
+        self._connection = _connect()
+        self._connection.send((tensorrt_llm.__version__, self.args))
+        if error := self._connection.recv():
+            raise RuntimeError("Executor worker returned error") from error
+        self._dispatcher = threading.Thread(target=self._dispatch, daemon=True)
+        self._dispatcher.start()
+
+    def generate_async(self, inputs, sampling_params, *, streaming=False, cache_salt=None):
+        if self._is_shut_down:
+            raise RuntimeError("LLM is shutting down")
+        if sampling_params.end_id is None:
+            raise ValueError("tokenizer is required to reset end_id if it is None")
+        if not self.args.enable_chunked_prefill and len(inputs) > self.args.max_num_tokens:
+            raise RequestError("The prompt length should not exceed max_num_tokens")
+        request_id = next(self._ids)
+        result = self._results[request_id] = RequestOutput(lambda: self._abort(request_id))
+        self.calls.append((inputs, sampling_params))
+        self._connection.send(("submit", request_id, inputs, sampling_params, streaming, cache_salt))
+        return result
+
+    def _abort(self, request_id):
+        self.num_aborts += 1
+        self._connection.send(("abort", request_id))
+
+    def _dispatch(self):
+        while message := self._connection.recv():
+            responses, stats = message
+            self._stats += stats
+            by_loop = {}
+            for response in responses:
+                result = self._results[response.id]
+                by_loop.setdefault(result.loop, []).append((result.queue, response))
+            for loop, deliveries in by_loop.items():
+                if loop is None:
+                    self._deliver(deliveries)
+                elif not loop.is_closed():
+                    loop.call_soon_threadsafe(self._deliver, deliveries)
+
+    @staticmethod
+    def _deliver(deliveries):
+        for queue, response in deliveries:
+            queue.put_nowait(response)
+
+    def get_stats(self, timeout=2):
+        if not self._stats:
+            time.sleep(min(timeout, 0.05))
+        return [self._stats.pop(0) for _ in range(len(self._stats))]
+
+    def shutdown(self):
+        """Waits for ever on a hung engine."""
+        self._is_shut_down = True
+        self._connection.send(None)
+        self._dispatcher.join()
