@@ -9,6 +9,8 @@ from app.http.door import Arrival
 from app.validation import Body, Count, Items, TokenId
 from deployments.messages import Explanation, Finish, Request, Sampling, Stops, Token
 
+MAX_BIAS = 100
+
 
 def flatten_words(value: Any) -> list[str]:
     """A string, a list or a nested list as distinct words. Empty strings and nulls are none."""
@@ -29,6 +31,17 @@ def _as_list(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
+def _check_biases(biases: Any) -> Any:
+    """Stops at the first wrong entry, where pydantic would report each of a million."""
+    for key, bias in biases.items() if isinstance(biases, dict) else ():
+        if not (key.isascii() and key.isdecimal() and len(key) <= 9):
+            raise ValueError(f"must have token ids as keys, not {key[:40]!r}")
+        if type(bias) not in (int, float) or abs(bias) > MAX_BIAS:
+            raise ValueError(f"must have numbers from -{MAX_BIAS} to {MAX_BIAS} as values")
+    return biases
+
+
+LogitBias = Annotated[dict[str, float], BeforeValidator(_check_biases)]
 Words = Annotated[
     list[str], BeforeValidator(flatten_words, json_schema_input_type=str | list[str] | list[list[str]])
 ]

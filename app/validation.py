@@ -11,6 +11,7 @@ from deployments.errors import RequestError
 
 Item = TypeVar("Item")
 ModelType = TypeVar("ModelType", bound=BaseModel)
+NeutralValues = Mapping[str, tuple[Any, ...]]
 
 MAX_FIELDS = 256  # in one object, which bounds the search for near misses
 NEAR_MISS_RATIO = 0.85  # `stop_word` is near `stop_words`; `top_a` is not near `top_p`
@@ -64,7 +65,7 @@ class Body(Strict):
 
     bookkeeping: ClassVar[frozenset[str]] = frozenset({"user", "metadata", "pad_id"})
     """Fields that cannot change the answer. They pass with any value."""
-    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+    unsupported: ClassVar[NeutralValues] = {}
     """Fields that we cannot honour, each with its neutral values. Empty values are neutral too."""
 
     @model_validator(mode="after")
@@ -132,9 +133,8 @@ def _locate(data: Any, steps: tuple[int | str, ...], is_missing: bool) -> list[i
     """The steps that lead through the user's data, without pydantic's names for a union's branches."""
     path = []
     for step in steps[:-1] if is_missing else steps:
-        if (isinstance(data, dict) and step in data) or (isinstance(data, list) and isinstance(step, int)):
-            if isinstance(data, list) and int(step) >= len(data):
-                break
+        is_index = isinstance(data, list) and isinstance(step, int) and step < len(data)
+        if is_index or (isinstance(data, dict) and step in data):
             data = data[step]
             path.append(step)
     return [*path, steps[-1]] if is_missing else path

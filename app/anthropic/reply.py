@@ -48,8 +48,8 @@ class MessagesReply(BlockReply):
 
     def started(self, first: Delta) -> Iterator[Json]:
         usage = {"input_tokens": self._input_tokens, "output_tokens": 0}
-        message = {**self._head, "content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
-        yield {"type": "message_start", "message": message}
+        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
+        yield {"type": "message_start", "message": {**self._head, **empty, "usage": usage}}
 
     def opened(self, block: Block) -> Iterator[Json]:
         yield {"type": "content_block_start", "index": block.index, "content_block": _content(block)}

@@ -19,7 +19,7 @@ from app.openai.conversation import (
 )
 from app.openai.formats import ResponseFormat
 from app.openai.options import Options
-from app.validation import Body, Count, Items, PositiveCount, Strict
+from app.validation import Body, Count, Items, NeutralValues, PositiveCount, Strict
 from deployments.config import Limits
 from deployments.messages import ChatPrompt, Request
 
@@ -97,7 +97,7 @@ class Thinking(Body):
     type: Literal["enabled", "disabled", "adaptive"]
     budget_tokens: Count | None = None
 
-    unsupported: ClassVar = {"display": ("summarized",)}
+    unsupported: ClassVar[NeutralValues] = {"display": ("summarized",)}
 
 
 class OutputConfig(Body):
@@ -126,7 +126,7 @@ class MessagesRequest(Options):
         "user_profile_id",
         "workspace_id",
     }
-    unsupported: ClassVar = {
+    unsupported: ClassVar[NeutralValues] = {
         **Options.unsupported,
         "container": (),
         "mcp_servers": (),

@@ -56,13 +56,13 @@ def describe(routes: Sequence[BaseRoute], needs_key: Callable[[str], bool]) -> d
             paths.setdefault(route.path_format, {})[method.lower()] = operation
     return {
         "openapi": "3.1.0",
-        "info": {"title": "Stopline", "version": _version()},
+        "info": {"title": "Stopline", "version": server_version()},
         "paths": paths,
         "components": {"schemas": definitions.get("$defs", {}), "securitySchemes": _KEY_SCHEMES},
     }
 
 
-def _version() -> str:
+def server_version() -> str:
     try:
         return version("stopline")
     except PackageNotFoundError:  # run from a checkout

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from app.http.body import parse_embedded
-from app.validation import Body, Items, Strict
+from app.validation import Body, Items, NeutralValues, Strict
 from deployments.config import Limits
 from deployments.errors import RequestError
 from deployments.messages import OutputFormat
@@ -43,7 +43,7 @@ class StructuredOutputs(Body):
     grammar: str = ""
 
     bookkeeping = frozenset({"disable_fallback"})
-    unsupported: ClassVar = {
+    unsupported: ClassVar[NeutralValues] = {
         "structural_tag": (),
         "whitespace_pattern": (),
         "disable_any_whitespace": (False,),

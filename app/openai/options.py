@@ -2,32 +2,20 @@
 
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 from starlette.requests import Request as HttpRequest
 
-from app.fields import SharedFields
+from app.fields import LogitBias, SharedFields
 from app.http.body import parse_json, read_body, run_sized
 from app.http.door import Arrival, arrival, warn_unknown
 from app.http.errors import check_model
 from app.openai.formats import Formats, StructuredOutputs, only_format
 from app.settings import Settings
-from app.validation import Items, Seed, Whole, parse
+from app.validation import Items, NeutralValues, Seed, Whole, parse
 from deployments.config import Limits
 from deployments.messages import Request, Sampling
 
 OptionsType = TypeVar("OptionsType", bound="Options")
-
-MAX_BIAS = 100
-
-
-def _check_biases(biases: Any) -> Any:
-    """Stops at the first wrong entry, where pydantic would report each of a million."""
-    for key, bias in biases.items() if isinstance(biases, dict) else ():
-        if not (key.isascii() and key.isdecimal() and len(key) <= 9):
-            raise ValueError(f"must have token ids as keys, not {key[:40]!r}")
-        if type(bias) not in (int, float) or abs(bias) > MAX_BIAS:
-            raise ValueError(f"must have numbers from -{MAX_BIAS} to {MAX_BIAS} as values")
-    return biases
 
 
 class Options(SharedFields):
@@ -42,7 +30,7 @@ class Options(SharedFields):
     seed: Seed | None = None
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
-    logit_bias: Annotated[dict[str, float], BeforeValidator(_check_biases)] = Field(default_factory=dict)
+    logit_bias: LogitBias = Field(default_factory=dict)
     """From token ids to what is added to their logits, between -100 and 100."""
     structured_outputs: StructuredOutputs | None = None
     """One of `json`, `json_object`, `regex`, `choice` and `grammar`."""
@@ -61,7 +49,7 @@ class Options(SharedFields):
         "request_id",
         "guided_decoding_backend",
     }
-    unsupported: ClassVar = {
+    unsupported: ClassVar[NeutralValues] = {
         "moderation": (),
         # vLLM's
         "allowed_token_ids": (),

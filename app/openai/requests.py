@@ -9,7 +9,7 @@ from app.http.door import Arrival
 from app.openai.conversation import Conversation
 from app.openai.formats import ResponseFormat
 from app.openai.options import Options
-from app.validation import Body, Count, Items, PositiveCount, TokenId
+from app.validation import Body, Count, Items, NeutralValues, PositiveCount, TokenId
 from deployments.config import Limits
 from deployments.errors import RequestError
 from deployments.messages import Prompt, Request, TextPrompt, TokenPrompt
@@ -37,7 +37,7 @@ class ChoicesRequest(Options):
     return_token_ids: bool = False
     """Add the counted tokens' ids to each choice, as `token_ids`."""
 
-    unsupported: ClassVar = {**Options.unsupported, "prompt_logprobs": ()}
+    unsupported: ClassVar[NeutralValues] = {**Options.unsupported, "prompt_logprobs": ()}
 
     def choices_request(self, arrived: Arrival, limits: Limits, **more: Any) -> Request:
         if self.best_of not in (None, 1, self.n):
@@ -63,7 +63,7 @@ class CompletionRequest(ChoicesRequest):
     add_special_tokens: bool = True
     """Let the tokenizer add its BOS to a text prompt."""
 
-    unsupported: ClassVar = {**ChoicesRequest.unsupported, "suffix": (), "top_logprobs": (0,)}
+    unsupported: ClassVar[NeutralValues] = {**ChoicesRequest.unsupported, "suffix": (), "top_logprobs": (0,)}
 
     def to_request(self, arrived: Arrival, limits: Limits) -> Request:
         sampling = self.make_sampling(
@@ -93,7 +93,7 @@ class ChatRequest(ChoicesRequest, Conversation):
     top_logprobs: Count = 0
     """With `logprobs`, how many alternatives come with each token."""
 
-    unsupported: ClassVar = {
+    unsupported: ClassVar[NeutralValues] = {
         **ChoicesRequest.unsupported,
         "add_special_tokens": (False,),
         "audio": (),

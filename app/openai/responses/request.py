@@ -20,7 +20,7 @@ from app.openai.conversation import (
 )
 from app.openai.formats import ResponseFormat
 from app.openai.options import Options
-from app.validation import Body, Count, Items, PositiveCount, Strict
+from app.validation import Body, Count, Items, NeutralValues, PositiveCount, Strict
 from deployments.config import Limits
 from deployments.messages import ChatPrompt, Request
 
@@ -78,13 +78,13 @@ class AllowedFunctions(Strict):
 class TextOptions(Body):
     format: ResponseFormat | None = None
 
-    unsupported: ClassVar = {"verbosity": ("medium",)}
+    unsupported: ClassVar[NeutralValues] = {"verbosity": ("medium",)}
 
 
 class ReasoningOptions(Body):
     effort: Effort | None = None
 
-    unsupported: ClassVar = {"summary": ("auto",), "generate_summary": ("auto",)}
+    unsupported: ClassVar[NeutralValues] = {"summary": ("auto",), "generate_summary": ("auto",)}
 
 
 class ResponsesRequest(Options):
@@ -105,7 +105,7 @@ class ResponsesRequest(Options):
     metadata: Any = None
 
     bookkeeping = Options.bookkeeping | {"stream_options", "storage_routing"}
-    unsupported: ClassVar = {
+    unsupported: ClassVar[NeutralValues] = {
         **Options.unsupported,
         "background": (False,),
         "background_options": (),
