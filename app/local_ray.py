@@ -1,16 +1,21 @@
 """Starts a Ray cluster that keeps to this machine."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 # Ray reads these when it is imported.
 LOOPBACK_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite the name, on any system: the node is 127.0.0.1
     "RAY_USAGE_STATS_ENABLED": "0",
 }
+
+_WORKER_VARIABLE = "STOPLINE_WORKER"
+_EVERY_INTERFACE = "[::]:"
 
 
 @contextmanager
@@ -27,3 +32,38 @@ def no_cloud_lookup() -> Iterator[dict[str, str]]:
             if not os.path.lexists(home / entry.name):
                 (home / entry.name).symlink_to(entry)
         yield {"HOME": folder}
+
+
+def worker_runtime_env(grpc_address: str, directory: str) -> dict[str, Any]:
+    """For `ray.init`: workers run in `directory` with the present home, and bind gRPC as `_bind_narrowly` says."""
+    setup = {"grpc_address": grpc_address, "directory": directory, "home": str(Path.home())}
+    return {
+        "worker_process_setup_hook": f"{__name__}.{set_up_worker.__name__}",
+        "env_vars": {_WORKER_VARIABLE: json.dumps(setup)},
+    }
+
+
+def set_up_worker() -> None:
+    setup = json.loads(os.environ[_WORKER_VARIABLE])
+    os.environ["HOME"] = setup["home"]
+    os.chdir(setup["directory"])
+    _bind_narrowly(setup["grpc_address"])
+
+
+def _bind_narrowly(grpc_address: str) -> None:
+    """Moves Serve's public gRPC port to `grpc_address`, and the port that each replica opens to loopback.
+
+    Serve binds both to every interface and has no option for it. A replica's port takes pickled calls, which
+    Ray 2.55 does not authenticate.
+    """
+    from grpc.aio._server import Server
+
+    add_port = Server.add_insecure_port
+
+    def add_narrow_port(server: Server, address: str) -> int:
+        if address.startswith(_EVERY_INTERFACE):
+            port = address.removeprefix(_EVERY_INTERFACE)
+            address = grpc_address if grpc_address.endswith(f":{port}") else f"127.0.0.1:{port}"
+        return int(add_port(server, address))
+
+    Server.add_insecure_port = add_narrow_port

@@ -1,0 +1,73 @@
+"""What `stopline serve` prints."""
+
+import json
+import re
+import shlex
+import sys
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+from app.cli.addresses import Addresses
+from app.settings import API_KEY_VARIABLE, Settings
+
+# Ray puts a worker's name before each line that it relays; Serve's format ends its own prefix with " -- ".
+_STAGE_LINE = re.compile(r"\(ServeReplica:[^:]+:(?P<stage>\w+) pid=\d+\)\S* (?P<text>.*)")
+_PROBLEM = re.compile(r"(?:WARNING|ERROR|CRITICAL) .*? -- (?P<message>.*)")
+
+
+class Console:
+    def __init__(self, verbose: bool) -> None:
+        self.is_serving = False
+        self._verbose = verbose
+        self._started_at = time.monotonic()
+        self._redraws = sys.stderr.isatty() and not verbose
+
+    def say(self, text: str) -> None:
+        """Progress and problems go to standard error, so that standard output has only the banner."""
+        print(f"{self._erase}{text}", file=sys.stderr, flush=True)
+
+    def step(self, text: str) -> None:
+        self.say(f"{self._clock} {text}")
+
+    def tick(self) -> None:
+        """Shows on a terminal that the present step is still running."""
+        if self._redraws:
+            print(f"{self._erase}{self._clock} ", end="", file=sys.stderr, flush=True)
+
+    def relay(self, log: Iterable[str]) -> None:
+        """Shows the stages' warnings and errors. Those of a failed start are left to its one line."""
+        for line in log:
+            if self._verbose:
+                self.say(line.rstrip("\n"))
+            elif (
+                self.is_serving
+                and (found := _STAGE_LINE.search(line))
+                and (problem := _PROBLEM.match(found["text"]))
+            ):
+                self.say(f"{time.strftime('%H:%M:%S')} {found['stage']}: {problem['message']}")
+
+    @property
+    def _clock(self) -> str:
+        return f"[{time.monotonic() - self._started_at:3.0f} s]"
+
+    @property
+    def _erase(self) -> str:
+        return "\r\x1b[K" if self._redraws else ""
+
+
+def make_banner(settings: Settings, addresses: Addresses, logs: Path, has_key: bool) -> str:
+    ranks = f"{settings.num_ranks} rank{'s' if settings.num_ranks > 1 else ''}"
+    rows = {
+        "Model": settings.model_names[0],
+        "Engine": f"{settings.engine} on {settings.device}, {ranks}",
+        "Playground": f"{addresses.url}/",
+        "HTTP": f"{addresses.http} (OpenAI and Anthropic at /v1, Triton at /v2, /metrics)",
+        "gRPC": f"{addresses.grpc} (Triton)",
+        "Logs": str(logs),
+    }
+    body = json.dumps({"prompt": "Machine learning is", "max_tokens": 64, "stop": "."})
+    key = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if has_key else ""
+    curl = f"curl {shlex.quote(f'{addresses.url}/v1/completions')}{key} -d {shlex.quote(body)}"
+    table = "\n".join(f"  {name:<12}{value}" for name, value in rows.items())
+    return f"\n{table}\n\n  {curl}\n\nCtrl-C lets open requests finish, then stops."

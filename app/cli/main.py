@@ -1,0 +1,140 @@
+"""Reads the command line. It imports neither Ray nor torch, so that help and refusals come at once."""
+
+import argparse
+import difflib
+import sys
+import typing
+from collections.abc import Sequence
+from typing import Any, Literal, NoReturn
+
+from pydantic import ByteSize
+from pydantic.fields import FieldInfo
+
+from app.settings import API_KEY_VARIABLE, ApiConfig, ScalingConfig, Settings
+from deployments.config import Config, EngineConfig, Limits, ModelConfig, RecoveryConfig, StopConfig
+from deployments.errors import StartupError
+
+_GROUPS: dict[str, type[Config]] = {
+    "model": ModelConfig,
+    "engine": EngineConfig,
+    "stops": StopConfig,
+    "APIs": ApiConfig,
+    "scaling": ScalingConfig,
+    "recovery": RecoveryConfig,
+    "limits": Limits,
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"stopline: {message}; see `{self.prog} --help`\n")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = parse(arguments)
+    try:
+        if options.command == "doctor":
+            from app.cli.doctor import doctor
+
+            return doctor(EngineConfig(rank_python=options.rank_python))
+        from app.cli.addresses import Addresses
+        from app.cli.serve import serve
+
+        return serve(
+            given_settings(options), Addresses(options.host, options.port, options.grpc_port), options.verbose
+        )
+    except StartupError as error:
+        print(f"stopline: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = _Parser(
+        prog="stopline", description="An LLM server whose answers start and end where you asked."
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="{serve,doctor}")
+    _add_serve_flags(
+        commands.add_parser(
+            "serve",
+            help="serve a model on this machine",
+            usage="stopline serve [--model MODEL] [options]",
+            description=f"Serves a model over HTTP and gRPC. Set {API_KEY_VARIABLE} to require an API key.",
+            allow_abbrev=False,
+        )
+    )
+    doctor = commands.add_parser("doctor", help="check that this machine can serve, and say what to fix")
+    doctor.add_argument("--rank-python", help=Settings.model_fields["rank_python"].description)
+    options, unknown = parser.parse_known_args(arguments)
+    if unknown:
+        hint = _suggest(unknown[0]) if options.command == "serve" else ""
+        commands.choices[options.command].error(f"unknown argument {unknown[0].partition('=')[0]!r}{hint}")
+    return options
+
+
+def given_settings(options: argparse.Namespace) -> dict[str, Any]:
+    """As strings, like those of `serve run`: `Settings` alone judges them."""
+    return {name: value for name, value in vars(options).items() if name in Settings.model_fields}
+
+
+def _add_serve_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--host", default="127.0.0.1", help="The address to listen on. Default: %(default)s.")
+    parser.add_argument("--port", type=_port, default=8000, help="The HTTP port. Default: %(default)s.")
+    parser.add_argument(
+        "--grpc-port",
+        type=_port,
+        default=8001,
+        metavar="PORT",
+        help="Triton's gRPC port. Default: %(default)s.",
+    )
+    parser.add_argument(
+        "--verbose", action="store_true", help="Show every request's log lines, and Ray's own."
+    )
+    for title, kind in _GROUPS.items():
+        group = parser.add_argument_group(title)
+        for name, field in kind.model_fields.items():
+            shape: dict[str, Any] = {"metavar": _describe_value(field)}
+            if field.annotation is bool:
+                shape = {"action": argparse.BooleanOptionalAction}
+            group.add_argument(_flag(name), default=argparse.SUPPRESS, help=_describe(field), **shape)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _describe_value(field: FieldInfo) -> str:
+    kinds = {field.annotation, *typing.get_args(field.annotation)}
+    if typing.get_origin(field.annotation) is Literal:
+        return "{" + ",".join(typing.get_args(field.annotation)) + "}"
+    if typing.get_origin(field.annotation) in (tuple, dict):
+        return "VALUE"
+    return "SIZE" if ByteSize in kinds else "N" if kinds & {int, float} else "VALUE"
+
+
+def _describe(field: FieldInfo) -> str:
+    default = field.default
+    if isinstance(default, bool):
+        default = "on" if default else "off"
+    elif isinstance(default, ByteSize):
+        default = default.human_readable()
+    text = field.description if default in (None, (), {}) else f"{field.description} Default: {default}."
+    return str(text).replace("%", "%%")
+
+
+def _port(text: str) -> int:
+    if not (text.isdecimal() and 0 < int(text) < 2**16):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 1 to 65535")
+    return int(text)
+
+
+def _suggest(argument: str) -> str:
+    name, equals, _ = argument.lstrip("-").partition("=")
+    if name.replace("_", "-") == "api-key":
+        return f" (set the key in {API_KEY_VARIABLE}: other users can read a command line)"
+    if not (equals or argument.startswith("-")):
+        return f" (did you mean --model {argument}?)"
+    names = [*Settings.model_fields, "host", "port", "grpc_port", "verbose"]
+    guesses = difflib.get_close_matches(name.replace("-", "_"), names, n=1)
+    return f" (did you mean {_flag(guesses[0])}?)" if guesses else ""

@@ -1,0 +1,102 @@
+"""`stopline serve`: starts the server in child processes, and sees that nothing outlives it."""
+
+import contextlib
+import os
+import secrets
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from app.cli.addresses import Addresses
+from app.cli.child import Child
+from app.cli.console import Console, make_banner
+from app.local_ray import LOOPBACK_ENVIRONMENT
+from app.settings import API_KEY_VARIABLE, Settings
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_MAX_TEMP_LENGTH = 12  # Ray's sockets lie 90 characters below it, and a socket's path ends at 103
+
+
+def serve(args: Mapping[str, Any], addresses: Addresses, verbose: bool) -> int:
+    """Raises `StartupError`, or `KeyboardInterrupt` if stopped without draining."""
+    addresses = addresses.claim()
+    settings = Settings.parse({"grpc_local_only": addresses.is_loopback, **args})
+    console = Console(verbose)
+    has_key = bool(os.environ.get(API_KEY_VARIABLE, "").strip())
+    if not (addresses.is_loopback or has_key):
+        console.say(
+            f"Warning: anyone who can reach {addresses.http} can use this server. Set {API_KEY_VARIABLE}."
+        )
+
+    with _owned_resources() as resources:
+        folder = _make_folder(resources)
+        driver = Child("app.cli.driver", folder, _ray_environment(settings), subprocess.PIPE)
+        resources.callback(driver.kill)
+        threading.Thread(target=console.relay, args=[driver.process.stdout], daemon=True).start()
+        driver.pipe.send((addresses, str(Path.cwd())))
+
+        console.step(f"Reading {settings.model} and starting Ray")
+        preparer = Child("app.cli.prepare", _make_folder(resources), _quiet_environment(verbose), sys.stderr)
+        resources.callback(preparer.kill)
+        preparer.pipe.send((settings, str(Path.cwd())))
+        settings, info = preparer.receive(console.tick)
+        if not preparer.pipe.poll(1):
+            console.step("Downloading the weights")
+        preparer.receive()
+        driver.receive(console.tick)
+
+        console.step(f"Loading the model into the {settings.engine} engine")
+        driver.pipe.send((settings, info))
+        driver.receive(console.tick)
+        console.is_serving = True
+        console.step("Ready")
+        try:
+            print(make_banner(settings, addresses, folder / "session_latest/logs/serve", has_key), flush=True)
+            driver.receive()  # it says nothing more unless asked, so this ends only by an exception
+        except KeyboardInterrupt:
+            driver.pipe.send("drain")
+            console.say("Letting open requests finish. Ctrl-C again stops at once.")
+            driver.receive()
+    return 0
+
+
+@contextlib.contextmanager
+def _owned_resources() -> Iterator[contextlib.ExitStack]:
+    """Within it, every signal to stop acts like Ctrl-C. None interrupts the clean-up."""
+    handlers = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
+    with contextlib.ExitStack() as resources:
+        for number, handler in handlers.items():
+            resources.callback(signal.signal, number, handler)
+            if (number, handler) != (signal.SIGHUP, signal.SIG_IGN):  # as under nohup
+                signal.signal(number, signal.default_int_handler)
+        try:
+            yield resources
+        finally:
+            for number in handlers:
+                signal.signal(number, signal.SIG_IGN)
+
+
+def _make_folder(resources: contextlib.ExitStack) -> Path:
+    parent = None if len(tempfile.gettempdir()) <= _MAX_TEMP_LENGTH else "/tmp"
+    folder = tempfile.TemporaryDirectory(prefix="stopline-", dir=parent, ignore_cleanup_errors=True)
+    return Path(resources.enter_context(folder))
+
+
+def _ray_environment(settings: Settings) -> dict[str, str]:
+    defaults = {
+        "RAY_DEDUP_LOGS": "0",  # or Ray would fold different requests' lines into one
+        "RAY_SERVE_GRPC_MAX_MESSAGE_SIZE": str(min(settings.max_body_size, 2**31 - 1)),
+    }
+    # Other users of this machine can reach loopback too, and whoever reaches Ray can run code.
+    token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    return {**defaults, **os.environ, **LOOPBACK_ENVIRONMENT, **token}
+
+
+def _quiet_environment(verbose: bool) -> dict[str, str]:
+    quiet = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_VERBOSITY": "error", "PYTHONWARNINGS": "ignore"}
+    return {} if verbose else quiet
