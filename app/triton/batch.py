@@ -42,6 +42,7 @@ class Batch(Generic[Row]):
 
         varying = {name: column for name, column in columns.items() if len(column) > 1}
         self.varying_fields = {ports[name].field for name in varying}
+        self.sent_names = {ports[name].field: name for name in columns}
         self.unknown_fields = first.unknown_fields
         self.rows = [first]
         for index in range(1, size):
