@@ -10,16 +10,15 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from app import handle
+from app import handle, metrics
 from app.pipeline import Pipeline
 from app.routes import make_http_app
 from app.settings import API_KEY_VARIABLE, Settings
 from app.triton.grpc import TritonRpcs
+from app.web import routes as web
 from deployments.messages import ModelInfo
 from deployments.serving.calls import Stub
 from deployments.serving.census import Census
-
-_STAGE_WAIT_S = 60.0  # for a preprocessor or postprocessor, when the last one has died
 
 
 def _http_app() -> ASGIApp:
@@ -53,12 +52,14 @@ class Ingress(TritonRpcs):
         self.service = Pipeline(
             settings,
             model,
-            Stub(preprocessor, census, _STAGE_WAIT_S),
-            Stub(postprocessor, census, _STAGE_WAIT_S),
+            Stub(preprocessor, census, settings.stage_wait_s),
+            Stub(postprocessor, census, settings.stage_wait_s),
             is_ready,
             ray.util.get_node_ip_address(),
         )
-        self.http = make_http_app(self.service, self.api_key, proxy_echoes_id=True)
+        self.http = make_http_app(
+            self.service, self.api_key, [*metrics.routes(), *web.routes()], proxy_echoes_id=True
+        )
 
     async def generate(self, request: dict[str, Any]) -> dict[str, Any]:
         """The whole answer, for `handle.generate.remote(request)`."""

@@ -157,3 +157,5 @@ class RecoveryConfig(Config):
     """How often a request may move to another engine group after its own has failed."""
     engine_wait_s: float = Field(1800, gt=0)
     """How long a request may wait while no engine group is running."""
+    stage_wait_s: float = Field(60, gt=0)
+    """How long a request may wait while no preprocessor, or no postprocessor, is running."""

@@ -149,6 +149,7 @@ class PreparedPrompt(Struct, frozen=True, kw_only=True):
     strip_leading_space: bool = False
     reasoning: Reasoning | None = None
     tool_format: ToolFormat | None = None
+    parallel_tool_calls: bool = True  # if not, calls after the first are dropped
     grammar: str | None = None  # in llguidance's form, already validated
 
 

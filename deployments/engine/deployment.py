@@ -10,6 +10,7 @@ import ray
 from ray import serve
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from deployments import metrics
 from deployments.config import EngineConfig, ModelConfig
 from deployments.engine.daemons import Daemon, DaemonRelay
 from deployments.engine.group import EngineGroup
@@ -18,6 +19,7 @@ from deployments.engine.mpirun import Hosts
 from deployments.engine.replica import Replica
 from deployments.messages import Done, EngineCall, Failure, ModelInfo, Route
 from deployments.model.files import fingerprint_weights, locate
+from deployments.serving import restarts
 from deployments.serving.meter import ServeMeter
 
 logger = logging.getLogger("ray.serve")
@@ -47,13 +49,15 @@ class Engine:
         hosts, folder = await asyncio.gather(
             self._claim_nodes(model, engine), asyncio.to_thread(_fetch_model, model, engine)
         )
-        self._replica = replica = Replica(
-            info.identity, fingerprint_weights(folder), ServeMeter(), self._leave
-        )
+        meter = ServeMeter()
+        self._replica = replica = Replica(info.identity, fingerprint_weights(folder), meter, self._leave)
         replica.group = group = await EngineGroup.start(
             model, engine, info.max_seq_len, replica.on_step, replica.on_broken, hosts
         )
         self._cleanup.push_async_callback(group.close)
+        if restarts.mark_running():
+            meter.record(metrics.GROUP_RESTARTS)
+        self._cleanup.callback(lambda: replica.broken_by or restarts.mark_stopped())
         logger.info("Engine ready: %s", group.description)
 
     async def generate(self, request: EngineCall, route: Route) -> Done | Failure:

@@ -6,6 +6,7 @@ import openai
 import pytest
 
 from tests.support.processes import GroupProcesses, is_alive
+from tests.support.reciter import EOS
 from tests.support.waiting import wait_for
 
 # Seeded draws, penalties, several choices and held-back text: all must carry over.
@@ -14,7 +15,8 @@ ASKED = {
     "prompt": "6",
     "max_tokens": 1500,
     "n": 2,
-    "temperature": 5,
+    "temperature": 2,
+    "logit_bias": {str(EOS): -100},
     "seed": 11,
     "frequency_penalty": 0.01,
     "stop": " tick tock never",
