@@ -38,7 +38,8 @@ class _TokenTable:
 
         llguidance asks again at every step and allows only the first token, so a long text's end is left off.
         """
-        token_ids, start = [], 0
+        token_ids: list[int] = []
+        start = 0
         while start < len(text) and len(token_ids) < _MAX_DICTATED_TOKENS:
             piece = text[start : start + self._longest]
             while len(piece) > 1 and piece not in self._ids:

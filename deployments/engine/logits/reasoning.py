@@ -22,14 +22,13 @@ class ThinkTags:
 
     def __init__(self, vocabulary: Vocabulary, index: PieceIndex, vocab_size: int) -> None:
         self.vocabulary = vocabulary
-        self.vocab_size = vocab_size
         pieces = vocabulary.pieces
         # Both tables are indexed by how many bytes of the tag have been written.
         self.opening_ids = [
             [
                 each
-                for each in index.containing(_OPEN[size : size + 1])
-                if _may_open(_OPEN[:size] + pieces[each])
+                for each in index.containing(_OPEN[size:])
+                if (_OPEN[:size] + pieces[each]).lstrip().startswith(_OPEN)
             ]
             for size in range(len(_OPEN))
         ]
@@ -48,19 +47,8 @@ class ThinkTags:
         ]
 
 
-def _may_open(text: bytes) -> bool:
-    return _OPEN.startswith(text.lstrip()[: len(_OPEN)])
-
-
-def _allow_only(logits: torch.Tensor, token_ids: Sequence[int]) -> None:
-    index = as_index(token_ids, logits)
-    allowed = logits[index]
-    logits.fill_(-math.inf)[index] = allowed
-
-
 class _Stage(Enum):
     START = auto()  # nothing yet but white space and part of `<think>`
-    OPENING = auto()  # the same, but the constraints forbid it as an answer, so the tag must be completed
     REASONING = auto()
     GAP = auto()  # nothing but white space since `</think>`
     ANSWER = auto()
@@ -91,14 +79,14 @@ class ReasoningGate:
 
     @property
     def is_answering(self) -> bool:
-        return self._stage not in (_Stage.OPENING, _Stage.REASONING) and not self._forced_ids
+        return self._stage is not _Stage.REASONING and not self._forced_ids
 
     def apply(self, logits: torch.Tensor) -> None:
         if self._forced_ids:
-            _allow_only(logits, [self._forced_ids[0]])
-        elif self._stage is _Stage.OPENING:
-            _allow_only(logits, self._tags.opening_ids[len(self._pending)])
+            forced = logits[self._forced_ids[0]].clone()
+            logits.fill_(-math.inf)[self._forced_ids[0]] = forced
         elif self._stage is _Stage.START:
+            # Only a token that completes the tag is exempt: a mere "<" may be the start of an answer.
             self._constrain(logits, self._tags.opening_ids[len(self._pending)])
         elif self._stage is _Stage.REASONING:
             ban(logits, self._premature_ids)
@@ -117,7 +105,7 @@ class ReasoningGate:
         if self._forced_ids:
             self._forced_ids.popleft()
             self._stage, self._pending = _Stage.GAP, b""
-        elif self._stage in (_Stage.START, _Stage.OPENING):
+        elif self._stage is _Stage.START:
             self._advance_start(token_id, (self._pending + piece).lstrip())
         elif self._stage is _Stage.REASONING:
             self._num_tokens_left -= 1
@@ -140,9 +128,6 @@ class ReasoningGate:
         self._pending = text
         if not _OPEN.startswith(text):
             self._stage = _Stage.ANSWER
-        elif self._stage is _Stage.OPENING or (text and not self._constraints_allow(token_id)):
-            self._stage = _Stage.OPENING
-            return
         self._advance_constraints(token_id)
 
     def _advance_reasoning(self, text: bytes) -> None:
@@ -160,11 +145,6 @@ class ReasoningGate:
     def _advance_constraints(self, token_id: int) -> None:
         for constraint in self._constraints:
             constraint.advance(token_id)
-
-    def _constraints_allow(self, token_id: int) -> bool:
-        logits = torch.zeros(self._tags.vocab_size)
-        self._constrain(logits, [])
-        return bool(logits[token_id] == 0)
 
     def _constrain(self, logits: torch.Tensor, exempt_ids: Sequence[int]) -> None:
         index = as_index(exempt_ids, logits)

@@ -194,8 +194,9 @@ def test_without_ending_ids_a_grammar_is_complete_once_nothing_may_follow(build)
 
 def test_a_long_literal_is_written_whole_in_its_longest_pieces(build):
     pieces = ["category", "猫a", "x", " cat"] * 40
-    rules = build(grammar=regex("".join(pieces) + "[xy]"))
-    for token_id in ids(*pieces):
+    literal = f'"{"".join(pieces)}"'
+    rules = build(grammar=f"start: {literal} <[{TOOL_CALL}]> {literal} /[xy]/")
+    for token_id in ids(*pieces, "<tool_call>", *pieces):
         assert token_id in allowed(rules)
         rules.advance(token_id)
     assert allowed(rules) == set(ids(*"xy"))
@@ -227,9 +228,15 @@ OPENINGS = [["<think>"], [" <", "think", ">\n"], [*"<think>"]]
 CLOSINGS = [["</think>"], ["<", "</", "think", ">\n"], [*"</th", "<aside>", *"ink>"]]
 
 
-@pytest.mark.parametrize("opening", OPENINGS)
 @pytest.mark.parametrize("closing", CLOSINGS)
-@pytest.mark.parametrize("fields", [{"grammar": regex("[xy]")}, {"bad_words": ("cat", "think", "<")}])
+@pytest.mark.parametrize(
+    ("opening", "fields"),
+    [
+        (["<think>"], {"grammar": regex("[xy]")}),
+        (["<think>"], {"bad_words": ("cat", "think", "<")}),
+        *((opening, {"bad_words": ("cat", ">")}) for opening in OPENINGS),
+    ],
+)
 def test_constraints_wait_for_the_end_of_the_reasoning(build, opening, closing, fields):
     rules = build(reasoning=MAY_THINK, **fields)
     for token_id in ids(*opening, "cat", *closing, "\n\n"):
@@ -239,14 +246,12 @@ def test_constraints_wait_for_the_end_of_the_reasoning(build, opening, closing, 
 
 
 @pytest.mark.parametrize("fields", [{"grammar": regex("[xy]")}, {"bad_words": ("<",)}])
-def test_a_tag_begun_against_the_constraints_must_be_completed(build, fields):
-    assert allowed(build("<", reasoning=MAY_THINK, **fields)) == set(ids("t", "think"))
+def test_a_model_is_never_led_into_reasoning_by_part_of_the_tag(build, fields):
+    assert allowed(build(reasoning=MAY_THINK, **fields)) == allowed(build(**fields)) | set(ids("<think>"))
 
 
 def test_an_answer_may_begin_like_the_tag(build):
-    grammar = regex("<t[dr]")
-    assert allowed(build(*"<t", reasoning=MAY_THINK, grammar=grammar)) == set(ids(*"drh"))
-    assert allowed(build(*"<td", reasoning=MAY_THINK, grammar=grammar)) == {EOS, END}
+    assert allowed(build(*"<td", reasoning=MAY_THINK, grammar=regex("<t[dr]"))) == {EOS, END}
 
 
 def test_a_tag_later_in_the_answer_opens_nothing(build):
