@@ -1,7 +1,6 @@
 """Tiny random checkpoints of every architecture, and a fixed series of steps to run on them."""
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from deployments.config import EngineConfig, ModelConfig
 from deployments.engine.backend import GroupSpec
@@ -74,19 +73,21 @@ _STEPS = [
 
 def save_checkpoint(case, folder, dtype=torch.bfloat16, **overrides):
     """Returns transformers' float32 logits for `run_steps`."""
+    from transformers import AutoConfig, AutoModelForCausalLM  # a rank must be able to do without
+
     model_type, options = CASES[case]
     config = AutoConfig.for_model(model_type, **{**_COMMON, **options, **overrides})
     return save_model(AutoModelForCausalLM.from_config(config, attn_implementation="eager"), folder, dtype)
 
 
 @torch.no_grad()
-def save_model(model, folder, dtype):
+def save_model(model, folder, dtype, **options):
     generator = torch.Generator().manual_seed(0)
     for parameter in model.eval().parameters():
         noise = torch.randn(parameter.shape, generator=generator)
         parameter.copy_((noise * 0.15 if parameter.ndim > 1 else parameter + noise * 0.2).to(dtype))
     logits = [model(torch.tensor([ids]), use_cache=False).logits[0] for ids in SEQUENCES]
-    model.to(dtype).save_pretrained(folder)
+    model.to(dtype).save_pretrained(folder, **options)
     return torch.cat([logits[i][end - count : end] for step in _STEPS for i, _, end, count in step])
 
 
@@ -102,7 +103,7 @@ def run_steps(model):
 def make_spec(model, max_seq_len=MAX_SEQ_LEN, **engine):
     return GroupSpec(
         model=ModelConfig(model=str(model)),
-        engine=EngineConfig(engine="pytorch", device="cpu", **engine),
+        engine=EngineConfig(**{"engine": "pytorch", "device": "cpu", **engine}),
         max_seq_len=max_seq_len,
         link_path="",
     )

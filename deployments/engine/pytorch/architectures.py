@@ -30,6 +30,8 @@ class Architecture:
     fusion: Fusion | None = None  # without one, transformers' layers run also where the native ones could
     layers: str = "layers"
     attention: str = "self_attn"
+    activation_field: str = "hidden_act"  # of the config
+    transposes_weights: bool = False  # stores them `[inputs, outputs]`
 
 
 _ATTENTION: dict[str, tuple[Axis, ...]] = {
@@ -60,8 +62,8 @@ ARCHITECTURES = {
     "qwen2": _LLAMA,
     "qwen3": _LLAMA,
     "gemma": replace(_LLAMA, fusion=_GEMMA),
-    "gemma2": replace(_LLAMA, fusion=_GEMMA2),
-    "gemma3_text": replace(_LLAMA, fusion=_GEMMA2),
+    "gemma2": replace(_LLAMA, fusion=_GEMMA2, activation_field="hidden_activation"),
+    "gemma3_text": replace(_LLAMA, fusion=_GEMMA2, activation_field="hidden_activation"),
     "phi3": replace(
         _LLAMA, split_outputs={"self_attn.qkv_proj": ("query", "key_value", "key_value"), **_GATE_UP}
     ),
@@ -72,6 +74,8 @@ ARCHITECTURES = {
         split_inputs={"attn.c_proj": "query", "mlp.c_proj": "mlp"},
         layers="h",
         attention="attn",
+        activation_field="activation_function",
+        transposes_weights=True,
     ),
 }
 

@@ -4,7 +4,7 @@ import math
 import mmap
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -26,6 +26,11 @@ class Scoring(NamedTuple):
 
 # (layer, queries, keys, values, scoring) -> outputs. Tensors are `[tokens, heads, head_size]`.
 Attend = Callable[[int, Tensor, Tensor, Tensor, Scoring], Tensor]
+
+
+class Cache(Protocol):
+    def begin_step(self, chunks: Sequence[Chunk]) -> Attend:
+        """A function that stores a layer's keys and values for these chunks, and attends."""
 
 
 def paged_attention(
@@ -70,17 +75,15 @@ class TorchCache:
         self,
         num_layers: int,
         num_blocks: int,
-        num_kv_heads: int,
-        head_size: int,
+        heads: tuple[int, int],
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        shape = (num_layers, 2, num_blocks * BLOCK_SIZE, num_kv_heads, head_size)
+        shape = (num_layers, 2, num_blocks * BLOCK_SIZE, *heads)
         on_cpu = device.type == "cpu"
         self._slots = reserve(shape, dtype) if on_cpu else torch.empty(shape, dtype=dtype, device=device)
 
     def begin_step(self, chunks: Sequence[Chunk]) -> Attend:
-        """A function that stores a layer's keys and values for these chunks, and attends."""
         device = self._slots.device
         new_slots = torch.tensor(
             [

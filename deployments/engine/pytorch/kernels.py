@@ -1,19 +1,11 @@
 """The choice of linear layer and KV cache for a device and a precision."""
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 
-from deployments.engine.pytorch.attention import TorchCache
-from deployments.engine.pytorch.batch import Chunk
+from deployments.engine.pytorch.attention import BLOCK_SIZE, Cache, TorchCache
 from deployments.engine.pytorch.linear import DenseLinear, FbgemmLinear, Int8Linear, Linear
-
-if TYPE_CHECKING:
-    from deployments.engine.pytorch.decoder import Decoder
-
-Forward = Callable[[Sequence[Chunk]], Tensor]  # gives the logits for a rank's share of the vocabulary
+from deployments.engine.pytorch.sharding import Shard
 
 
 class Kernels:
@@ -36,16 +28,17 @@ class Kernels:
         """A layer that can give the weight's rows. `tied` already holds the same weight."""
         return tied or self.linear(weight, None)
 
-    def head_bytes(self, head_size: int) -> int:
-        """Of one key or value in the cache."""
-        return head_size * self.dtype.itemsize
+    def block_bytes(self, shard: Shard) -> int:
+        """Of a rank's keys and values in one block of the cache."""
+        head_bytes = self._pad_head(shard.head_size) * self.dtype.itemsize
+        return 2 * BLOCK_SIZE * shard.num_layers * shard.num_kv_heads * head_bytes
 
-    def prepare(self, decoder: "Decoder", num_blocks: int) -> Forward:
-        """Gives a loaded decoder its cache."""
-        shard = decoder.shard
-        sizes = (len(decoder.layers), num_blocks, shard.num_kv_heads, shard.head_size)
-        cache = TorchCache(*sizes, self.dtype, self.device)
-        return lambda chunks: decoder.forward(chunks, cache.begin_step(chunks))
+    def cache(self, shard: Shard, num_blocks: int) -> Cache:
+        heads = (shard.num_kv_heads, shard.head_size)
+        return TorchCache(shard.num_layers, num_blocks, heads, self.dtype, self.device)
+
+    def _pad_head(self, head_size: int) -> int:
+        return head_size
 
 
 class FbgemmKernels(Kernels):

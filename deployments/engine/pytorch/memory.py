@@ -48,9 +48,11 @@ def count_blocks(engine: EngineConfig, max_seq_len: int, block_bytes: int, free:
         budget = min(max(_DEFAULT_CPU_CACHE_BYTES, sequence_bytes), int(free * _CPU_CACHE_SHARE))
         remedy = "free some memory"
     if budget < sequence_bytes:
+        if budget >= block_bytes:
+            remedy += f", or set max_seq_len={budget // block_bytes * BLOCK_SIZE} or less"
         raise StartupError(
-            f"One sequence of {max_seq_len} tokens needs {_show(sequence_bytes)} of KV cache, but a rank has "
-            f"{_show(budget)}: {remedy}, or set max_seq_len={budget // block_bytes * BLOCK_SIZE} or less."
+            f"One sequence of {max_seq_len} tokens needs {_show(sequence_bytes)} of KV cache, "
+            f"but a rank has {_show(budget)}: {remedy}."
         )
     # A full batch, and as much again for the prefixes that earlier requests left.
     useful = engine.max_batch_size * per_sequence * (2 if engine.prefix_caching else 1)
@@ -63,4 +65,4 @@ def count_blocks(engine: EngineConfig, max_seq_len: int, block_bytes: int, free:
 
 
 def _show(num_bytes: int) -> str:
-    return f"{num_bytes / 2**30:.1f} GiB" if num_bytes >= 2**30 else f"{num_bytes / 2**20:.3g} MiB"
+    return f"{num_bytes / 2**30:.1f} GiB" if num_bytes >= 2**30 else f"{num_bytes / 2**20:.1f} MiB"

@@ -2,7 +2,7 @@
 
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -13,7 +13,7 @@ from deployments.errors import StartupError
 
 T = TypeVar("T")
 
-# MPI spins while it waits. A follower does so only for about the gap between two steps, and then naps.
+# MPI spins while it waits. A rank does so only for about the gap between two steps, and then naps.
 _SPIN_S = 0.003
 _SHORTEST_NAP_S = 0.0001
 _LONGEST_NAP_S = 0.003
@@ -78,6 +78,7 @@ class MpiRanks(Ranks):
         node.Free()
 
     def exchange(self, value: T) -> list[T]:
+        _wait_until(self._comm.Ibarrier().Test)
         return self._comm.allgather(value)
 
     def announce(self, message: bytes) -> None:
@@ -85,12 +86,8 @@ class MpiRanks(Ranks):
 
     def listen(self) -> bytes:
         status = self._mpi.Status()
-        since = time.monotonic()
         # A probe looks for the message first and makes progress second, so it takes two to see a new one.
-        while not (self._comm.Iprobe(0, status=status) or self._comm.Iprobe(0, status=status)):
-            waited_s = time.monotonic() - since
-            if waited_s > _SPIN_S:
-                time.sleep(min(_SHORTEST_NAP_S + waited_s / 50, _LONGEST_NAP_S))
+        _wait_until(lambda: self._comm.Iprobe(0, status=status) or self._comm.Iprobe(0, status=status))
         message = bytearray(status.Get_count())
         self._comm.Recv(message, 0)
         return bytes(message)
@@ -123,6 +120,14 @@ class TorchRanks(MpiRanks):
 
     def _gather(self, tensor: torch.Tensor, parts: torch.Tensor) -> None:
         dist.gather(tensor, list(parts) if self.rank == 0 else None, dst=0)
+
+
+def _wait_until(is_ready: Callable[[], bool]) -> None:
+    since = time.monotonic()
+    while not is_ready():
+        waited_s = time.monotonic() - since
+        if waited_s > _SPIN_S:
+            time.sleep(min(_SHORTEST_NAP_S + waited_s / 50, _LONGEST_NAP_S))
 
 
 def join_ranks(comm: Any, device: str) -> Ranks:

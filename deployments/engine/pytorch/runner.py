@@ -1,26 +1,30 @@
 """Loads the model on every rank, and runs each step on all of them."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import torch
 from torch import Tensor
-from transformers import AutoConfig
 
 from deployments.config import EngineConfig
 from deployments.engine.backend import GroupSpec
 from deployments.engine.pytorch import memory
-from deployments.engine.pytorch.architectures import find_architecture
+from deployments.engine.pytorch.architectures import Architecture, find_architecture
 from deployments.engine.pytorch.attention import BLOCK_SIZE
 from deployments.engine.pytorch.batch import Chunk
+from deployments.engine.pytorch.blueprint import read_blueprint
 from deployments.engine.pytorch.checkpoint import Checkpoint, Weights
-from deployments.engine.pytorch.decoder import Decoder
 from deployments.engine.pytorch.kernels import FbgemmKernels, Kernels
 from deployments.engine.pytorch.linear import FbgemmLinear
+from deployments.engine.pytorch.native.cache import NativeCache
 from deployments.engine.pytorch.native.kernels import NativeKernels
 from deployments.engine.pytorch.native.library import load_library
+from deployments.engine.pytorch.native.stack import FusedStack, can_fuse
+from deployments.engine.pytorch.parameters import Parameters
 from deployments.engine.pytorch.ranks import Ranks, join_ranks
+from deployments.engine.pytorch.sharding import Shard
 from deployments.errors import StartupError
 from deployments.model.files import locate, read_json
 
@@ -32,19 +36,26 @@ class Runner:
 
     block_size = BLOCK_SIZE
 
-    def __init__(self, decoder: Decoder, kernels: Kernels, num_blocks: int) -> None:
+    def __init__(self, folder: Path, parameters: Parameters, num_blocks: int, ranks: Ranks) -> None:
+        blueprint, kernels, shard = parameters.blueprint, parameters.kernels, parameters.shard
         self.num_blocks = num_blocks
-        self.vocab_size: int = decoder.config.vocab_size
-        self.weight_bytes = decoder.weight_bytes(kernels)
-        self.block_bytes = decoder.block_bytes(kernels)
-        self._ranks = decoder.ranks
-        self._vocabulary_sizes = decoder.shard.vocabulary_sizes
-        self._softcap = getattr(decoder.config, "final_logit_softcapping", None)
-        self._compute = kernels.prepare(decoder, num_blocks)
+        self.vocab_size = blueprint.vocab_size
+        self.weight_bytes = parameters.num_bytes
+        self.block_bytes = kernels.block_bytes(shard)
+        self._ranks = ranks
+        self._vocabulary_sizes = shard.vocabulary_sizes
+        self._softcap = blueprint.config.get("final_logit_softcapping")
+        cache = kernels.cache(shard, num_blocks)
+        if isinstance(cache, NativeCache) and can_fuse(blueprint):
+            self._compute, route = FusedStack(parameters, cache, ranks).forward, "fused"
+        else:
+            from deployments.engine.pytorch.decoder import Decoder  # brings in transformers
+
+            self._compute, route = Decoder(folder, parameters, cache, ranks).forward, "transformers'"
         precision = str(kernels.weight_dtype).removeprefix("torch.")
         self.description = (
-            f"{decoder.config.model_type} in {precision} on {self._ranks.size} x {kernels.device.type}, "
-            f"{kernels.name} kernels, KV cache of {num_blocks * BLOCK_SIZE} tokens"
+            f"{blueprint.config['model_type']} in {precision} on {ranks.size} x {kernels.device.type}, "
+            f"{route} layers on {kernels.name} kernels, KV cache of {num_blocks * BLOCK_SIZE} tokens"
         )
 
     def forward(self, chunks: list[Chunk]) -> Tensor:
@@ -84,18 +95,25 @@ def load_model(spec: GroupSpec, comm: Any = None, weights: Weights | None = None
     with ranks.failing_together():
         device = _claim_device(engine, ranks)
         folder = locate(spec.model, weights=weights is None)
-        decoder = _make_decoder(folder, spec, ranks)
+        architecture = find_architecture(read_json(folder / "config.json"), ranks.size, spec.max_seq_len)
         weights = weights or Checkpoint(folder)
-        kernels = _choose_kernels(device, _choose_dtype(engine, decoder, weights))
+        kernels = _choose_kernels(device, _choose_dtype(engine, architecture, weights))
         free = memory.free_bytes(device, ranks.local_size)
     # Every rank has now measured the free memory, and none has begun to fill it.
     with ranks.failing_together():
-        weight_bytes = decoder.weight_bytes(kernels)
-        memory.check_weights_fit(weight_bytes, free)
-        block_bytes = decoder.block_bytes(kernels)
-        num_blocks = memory.count_blocks(engine, spec.max_seq_len, block_bytes, free - weight_bytes)
-        decoder.load(weights, kernels)
-    return Runner(decoder, kernels, min(ranks.exchange(num_blocks)))
+        may_fuse = isinstance(kernels, NativeKernels) and architecture.fusion is not None
+        apart = may_fuse and "transformers.modeling_utils" not in sys.modules
+        blueprint = read_blueprint(folder, apart) if ranks.rank == 0 else None
+    blueprint = ranks.exchange(blueprint)[0]
+    assert blueprint is not None
+    with ranks.failing_together():
+        find_architecture(blueprint.config, ranks.size, spec.max_seq_len)  # again, with the defaults
+        parameters = Parameters(blueprint, architecture, Shard(blueprint, ranks.rank, ranks.size), kernels)
+        memory.check_weights_fit(parameters.num_bytes, free)
+        block_bytes = kernels.block_bytes(parameters.shard)
+        num_blocks = memory.count_blocks(engine, spec.max_seq_len, block_bytes, free - parameters.num_bytes)
+        parameters.load(weights)
+    return Runner(folder, parameters, min(ranks.exchange(num_blocks)), ranks)
 
 
 def _claim_device(engine: EngineConfig, ranks: Ranks) -> torch.device:
@@ -110,13 +128,6 @@ def _claim_device(engine: EngineConfig, ranks: Ranks) -> torch.device:
     return torch.device("cuda", ranks.local_rank)
 
 
-def _make_decoder(folder: Path, spec: GroupSpec, ranks: Ranks) -> Decoder:
-    # First as written, for what transformers would not parse; then with its defaults filled in.
-    find_architecture(read_json(folder / "config.json"), ranks.size, spec.max_seq_len)
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
-    return Decoder(config, find_architecture(config.to_dict(), ranks.size, spec.max_seq_len), ranks)
-
-
 def _choose_kernels(device: torch.device, weight_dtype: torch.dtype) -> Kernels:
     if device.type == "cpu":
         if library := load_library():
@@ -126,11 +137,10 @@ def _choose_kernels(device: torch.device, weight_dtype: torch.dtype) -> Kernels:
     return Kernels(device, weight_dtype)
 
 
-def _choose_dtype(engine: EngineConfig, decoder: Decoder, weights: Weights) -> torch.dtype:
+def _choose_dtype(engine: EngineConfig, architecture: Architecture, weights: Weights) -> torch.dtype:
     if engine.quantization == "int8":
         return torch.int8
     if engine.dtype != "auto":
         return getattr(torch, engine.dtype)
-    architecture = decoder.architecture
     stored = weights.dtype(f"{architecture.layers}.0.{next(iter(architecture.split_inputs))}.weight")
     return stored if stored in (torch.float16, torch.bfloat16) else torch.float32

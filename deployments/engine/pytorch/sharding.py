@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from deployments.engine.pytorch.architectures import Axis
+from deployments.engine.pytorch.blueprint import Blueprint
 
 
 @dataclass(frozen=True)
@@ -29,26 +29,23 @@ class Shard:
     Shares may be uneven. The spare ones go to the last ranks, since rank 0 also schedules and samples.
     """
 
-    def __init__(self, config: Any, rank: int, num_ranks: int) -> None:
-        def share(count: int, width: int = 1) -> Cut:
+    def __init__(self, blueprint: Blueprint, rank: int, num_ranks: int) -> None:
+        def share(count: int, width: int = 1, rank: int = rank) -> Cut:
             first, last = (count * index // num_ranks for index in (rank, rank + 1))
             return Cut((range(first * width, last * width),), count * width)
 
-        all_heads = config.num_attention_heads
-        all_kv_heads = getattr(config, "num_key_value_heads", None) or all_heads
-        mlp_size = getattr(config, "intermediate_size", None) or config.n_inner or 4 * config.hidden_size
-        self.head_size: int = getattr(config, "head_dim", None) or config.hidden_size // all_heads
-        self.num_kv_heads = share(all_kv_heads).size
-        self.num_heads: int = self.num_kv_heads * all_heads // all_kv_heads
-        self.vocabulary = share(config.vocab_size)
-        self.vocabulary_sizes = [
-            config.vocab_size * (index + 1) // num_ranks - config.vocab_size * index // num_ranks
-            for index in range(num_ranks)
-        ]
+        group_size = blueprint.num_heads // blueprint.num_kv_heads
+        self.rank = rank
+        self.num_layers = blueprint.num_layers
+        self.head_size = blueprint.head_size
+        self.num_kv_heads = share(blueprint.num_kv_heads).size
+        self.num_heads = self.num_kv_heads * group_size
+        self.vocabulary = share(blueprint.vocab_size)
+        self.vocabulary_sizes = [share(blueprint.vocab_size, rank=other).size for other in range(num_ranks)]
         self._axes: dict[Axis, Cut] = {
-            "query": share(all_kv_heads, all_heads // all_kv_heads * self.head_size),
-            "key_value": share(all_kv_heads, self.head_size),
-            "mlp": share(mlp_size),
+            "query": share(blueprint.num_kv_heads, group_size * self.head_size),
+            "key_value": share(blueprint.num_kv_heads, self.head_size),
+            "mlp": share(blueprint.mlp_size),
         }
 
     def cut(self, segments: Sequence[Axis]) -> Cut:

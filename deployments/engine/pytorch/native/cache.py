@@ -46,12 +46,12 @@ class FlatBatch:
 
 
 class NativeCache:
-    def __init__(self, num_layers: int, shard: Shard, num_blocks: int, library: Library) -> None:
+    def __init__(self, shard: Shard, num_blocks: int, library: Library) -> None:
         self.library = library
         self._shard = shard
         self._num_blocks = num_blocks
         block = BLOCK_SIZE * pad_head(shard.head_size, library)
-        self._blocks = reserve((num_layers, 2, shard.num_kv_heads, num_blocks, block), torch.float32)
+        self._blocks = reserve((shard.num_layers, 2, shard.num_kv_heads, num_blocks, block), torch.float32)
 
     def describe(self, layer: int, scoring: Scoring) -> Attention:
         shard = self._shard

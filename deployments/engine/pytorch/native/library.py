@@ -2,18 +2,18 @@
 
 import contextlib
 import ctypes
-import hashlib
 import logging
 import os
 import platform
 import shlex
-import shutil
 import subprocess
 import tempfile
 from ctypes import Structure, c_float, c_int, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+from deployments.engine.pytorch import stash
 
 logger = logging.getLogger(__name__)
 
@@ -119,19 +119,12 @@ def _build(command: list[str]) -> Library:
         [*command, "-dM", "-E", "-xc", os.devnull], capture_output=True, check=True
     ).stdout
     sources = (path.read_bytes() for path in sorted(_SOURCES.glob("*.[ch]")))
-    digest = hashlib.sha256(b"\0".join([shlex.join(command).encode(), macros, *sources])).hexdigest()
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    kept = home / "stopline" / f"kernels-{digest[:16]}.so"
+    place = stash.find_place(".so", shlex.join(command).encode(), macros, *sources)
     with contextlib.suppress(OSError):
-        return Library(kept)
+        return Library(place)
     with tempfile.TemporaryDirectory() as folder:
-        built = Path(folder) / kept.name
-        files = map(str, _SOURCES.glob("*.c"))
-        subprocess.run(
-            [*command, "-shared", *files, "-lm", "-o", str(built)], capture_output=True, check=True
-        )
-        with contextlib.suppress(OSError):  # a read-only home costs a build at every start
-            kept.parent.mkdir(parents=True, exist_ok=True)
-            # Ranks build at the same time, so each moves a whole file into place.
-            Path(shutil.copy(built, kept.with_suffix(f".{Path(folder).name}"))).replace(kept)
+        built = Path(folder, place.name)
+        files = _SOURCES.glob("*.c")
+        subprocess.run([*command, "-shared", *files, "-lm", "-o", built], capture_output=True, check=True)
+        stash.keep(place, built.read_bytes())
         return Library(built)

@@ -1,0 +1,50 @@
+import pytest
+import torch
+
+from deployments.config import EngineConfig
+from deployments.engine.pytorch import memory
+from deployments.errors import StartupError
+
+MIB, GIB = 2**20, 2**30
+
+
+def count_blocks(max_seq_len, free=64 * GIB, device="cpu", **settings):
+    return memory.count_blocks(EngineConfig(device=device, **settings), max_seq_len, MIB, free)
+
+
+@pytest.mark.parametrize(
+    ("settings", "num_blocks"),
+    [
+        ({"max_seq_len": 8192}, 2048),
+        ({"max_seq_len": 8192, "kv_cache_memory": "600MiB"}, 600),
+        ({"max_seq_len": 8192, "free": 1000 * MIB}, 800),
+        ({"max_seq_len": 8192, "free": 1000 * MIB, "device": "cuda"}, 900),
+        ({"max_seq_len": 131072}, 8192),
+        ({"max_seq_len": 17, "max_batch_size": 3}, 12),
+        ({"max_seq_len": 17, "max_batch_size": 3, "prefix_caching": False, "kv_cache_memory": "1TiB"}, 6),
+    ],
+)
+def test_size_of_the_cache(settings, num_blocks):
+    assert count_blocks(**settings) == num_blocks
+
+
+@pytest.mark.parametrize(
+    ("settings", "advice"),
+    [
+        ({"kv_cache_memory": "100MiB"}, "raise kv_cache_memory, or set max_seq_len=1600 or less"),
+        ({"kv_cache_memory": 1000}, r"raise kv_cache_memory\.$"),
+        ({"free": 500 * MIB}, "free some memory, or set max_seq_len=6400 or less"),
+        ({"free": 500 * MIB, "device": "cuda"}, "raise kv_cache_fraction"),
+        ({"free": GIB, "kv_cache_memory": "2GiB"}, "the weights leave a rank only 1.0 GiB"),
+    ],
+)
+def test_a_cache_that_cannot_be(settings, advice):
+    with pytest.raises(StartupError, match=advice):
+        count_blocks(8192, **settings)
+
+
+def test_a_containers_limit_is_shared_by_its_ranks(tmp_path, monkeypatch):
+    (tmp_path / "memory.max").write_text("1000\n")
+    (tmp_path / "memory.stat").write_text("anon 300\nfile 600\nshmem 100\n")
+    monkeypatch.setattr(memory, "_CGROUP", tmp_path)
+    assert memory.free_bytes(torch.device("cpu"), 2) == 300

@@ -1,0 +1,102 @@
+"""The C kernels, built for this machine and for lesser ones."""
+
+import platform
+from itertools import pairwise
+
+import pytest
+import torch
+
+from deployments.engine.pytorch import runner
+from deployments.engine.pytorch.batch import Chunk
+from deployments.engine.pytorch.linear import Int8Linear, quantize
+from deployments.engine.pytorch.native.library import load_library
+from deployments.engine.pytorch.native.linear import Arena, PackedLinear
+from tests.support.tiny_models import SEQUENCES, make_spec, run_steps, save_checkpoint
+
+TARGETS = {"this machine": ()}
+if platform.machine() == "x86_64":
+    TARGETS["portable"] = ("-march=x86-64",)
+if torch.backends.cpu.get_cpu_capability() == "AVX512":
+    TARGETS["AVX2"] = ("-march=haswell",)
+
+
+@pytest.fixture(params=TARGETS)
+def library(request, monkeypatch):
+    library = load_library(*TARGETS[request.param])
+    assert library is not None, "these tests need a C compiler with OpenMP"
+    monkeypatch.setattr(runner, "load_library", lambda: library)
+    return library
+
+
+def randn(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (33, 70), (2100, 300)])
+def test_products_and_rows(library, dtype, outputs, inputs):
+    # The scales reach float16's subnormals.
+    weight = (randn(outputs, inputs) * torch.logspace(0, -7, inputs)).to(dtype)
+    bias = randn(outputs)
+    linear = PackedLinear(weight, bias, dtype, library, Arena())
+    assert torch.equal(linear.rows(torch.arange(outputs)), weight.float())
+    for rows in range(1, 19):
+        x = randn(rows, inputs)
+        torch.testing.assert_close(linear(x), x @ weight.float().T + bias, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (33, 70), (2100, 300)])
+def test_int8_products_are_exact_where_the_input_is(library, outputs, inputs):
+    weight = randn(outputs, inputs)
+    weight[0] = -1  # the largest products, which would overflow a careless 16-bit sum
+    linear, plain = PackedLinear(weight, None, torch.int8, library, Arena()), Int8Linear(weight, None)
+    assert torch.equal(linear.rows(torch.arange(outputs)), plain.rows(torch.arange(outputs)))
+    for rows in range(1, 11):
+        x = quantize(randn(rows, inputs))[0].flatten(1)[:, :inputs].float()
+        x[:, ::32] = 127
+        x[0] = -127
+        torch.testing.assert_close(linear(x), plain(x), atol=0.01, rtol=1e-5)
+    assert not linear(torch.zeros(1, inputs)).any()
+
+
+@pytest.mark.parametrize("case", ["qwen3", "gemma2", "glm4", "gpt2"])
+def test_whole_models(library, tmp_path, case):
+    reference = save_checkpoint(case, tmp_path)
+    torch.testing.assert_close(
+        run_steps(runner.load_model(make_spec(tmp_path))), reference, atol=5e-5, rtol=0
+    )
+
+
+@pytest.mark.parametrize("quantization", ["none", "int8"])
+def test_neither_chunks_nor_neighbours_nor_threads_change_a_bit(library, tmp_path, quantization):
+    save_checkpoint("qwen2", tmp_path, sliding_window=140, max_position_embeddings=512)
+    model = runner.load_model(make_spec(tmp_path, 512, quantization=quantization))
+    ids, blocks = SEQUENCES[0] * 4, list(range(10, 30))
+    alone = model.forward([Chunk(ids, 0, blocks, len(ids))]).clone()
+    pieces = []
+    threads = torch.get_num_threads()
+    torch.set_num_threads(threads + 1)
+    try:
+        for start, end in pairwise([0, 1, 2, 50, 127, 130, 131, 266, 267, 268, 299, 300]):
+            neighbour = Chunk(SEQUENCES[1][: 1 + start % 7], 0, [0], 0)
+            pieces.append(
+                model.forward([neighbour, Chunk(ids[start:end], start, blocks, end - start)]).clone()
+            )
+    finally:
+        torch.set_num_threads(threads)
+    assert torch.equal(torch.cat(pieces), alone)
+
+
+@pytest.mark.parametrize(
+    "chunk", [Chunk([1] * 17, 0, [0], 1), Chunk([1], 0, [10**6], 1), Chunk([1], 0, [0], 2)]
+)
+def test_a_chunk_that_points_outside_is_refused(tmp_path, chunk):
+    save_checkpoint("llama", tmp_path)
+    with pytest.raises(ValueError):
+        runner.load_model(make_spec(tmp_path)).forward([chunk])
+
+
+def test_a_missing_compiler_is_a_warning(monkeypatch, caplog):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert load_library() is None
+    assert "no-such-compiler" in caplog.text

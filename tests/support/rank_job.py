@@ -1,0 +1,50 @@
+"""Runs under mpirun. Rank 0 saves what each job in a folder's jobs.json gave, as results.pt."""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from unittest import mock
+
+import torch
+from mpi4py import MPI
+
+from deployments.engine.pytorch import runner
+from deployments.engine.pytorch.ranks import TorchRanks
+from deployments.errors import StartupError
+from tests.support.tiny_models import make_spec, run_steps
+
+WORLD = MPI.COMM_WORLD
+
+
+def run(model, compiler, idle_s=0, collectives=None, **engine):
+    join = (lambda comm, device: TorchRanks(comm, collectives)) if collectives else runner.join_ranks
+    try:
+        with mock.patch.dict(os.environ, CC=compiler), mock.patch.object(runner, "join_ranks", join):
+            model = runner.load_model(make_spec(model, **engine), WORLD)
+    except StartupError as error:
+        return {"errors": WORLD.gather(str(error))}
+    logits = None
+    started_s = time.process_time()
+    if WORLD.rank == 0:
+        time.sleep(idle_s)
+        logits = None if idle_s else run_steps(model)
+        model.close()
+    else:
+        model.follow()
+    return {
+        "cpu_s": WORLD.gather(time.process_time() - started_s),
+        "logits": logits,
+        "description": model.description,
+        "weight_bytes": WORLD.gather(model.weight_bytes),
+        "block_bytes": WORLD.gather(model.block_bytes),
+        "has_transformers": WORLD.gather("transformers" in sys.modules),
+    }
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    results = {name: run(**job) for name, job in json.loads((folder / "jobs.json").read_text()).items()}
+    if WORLD.rank == 0:
+        torch.save(results, folder / "results.pt")
