@@ -107,13 +107,16 @@ class Chain:
         return twin
 
     def _settle(self, reasoning: str, pieces: list[tuple[Piece, bool]]) -> None:
-        if reasoning:
-            self._reasoning.append(reasoning)
+        """`reasoning` comes from the last of the pieces."""
         for piece, is_reasoning in pieces:
-            self.num_reasoning_tokens += is_reasoning
-            self._check(piece)
             if self.ending:
                 return
+            self.num_reasoning_tokens += is_reasoning
+            self._check(piece)
+        if self.ending and self._opening and self._opening.is_reasoning:
+            reasoning += self._opening.finish()[0]
+        if reasoning:
+            self._reasoning.append(reasoning)
 
     def _check(self, piece: Piece) -> None:
         self.num_tokens += 1

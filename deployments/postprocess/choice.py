@@ -16,9 +16,9 @@ from deployments.messages import (
     Token,
 )
 from deployments.model.vocabulary import Vocabulary
-from deployments.postprocess import tools
 from deployments.postprocess.chain import Chain, Ending
 from deployments.postprocess.explanation import summarize
+from deployments.postprocess.tools import make_tool_parser
 
 
 class Choice:
@@ -28,7 +28,7 @@ class Choice:
         self._index = index
         self._job = job
         self._vocabulary = vocabulary
-        self._tool_parser = tools.make_tool_parser(prompt.tool_format) if prompt.tool_format else None
+        self._tool_parser = make_tool_parser(prompt.tool_format) if prompt.tool_format else None
         self._logprobs: list[Logprob] | None = None if job.sampling.logprobs is None else []  # not yet sent
         self._num_sent = 0
         self._has_started = False

@@ -6,13 +6,13 @@ from functools import lru_cache, partial
 from deployments.config import StopConfig
 from deployments.messages import Job, Stops, ToolFormat
 from deployments.model.vocabulary import Vocabulary
-from deployments.postprocess import tools
 from deployments.postprocess.beams import BeamSearch
 from deployments.postprocess.chain import Cause, Chain, Watcher
 from deployments.postprocess.choice import Choice
 from deployments.postprocess.choices import Choices, Timeout
 from deployments.postprocess.detokenizer import PieceTable
 from deployments.postprocess.generation import Generation
+from deployments.postprocess.tools import make_tool_parser
 from deployments.stop import Criterion
 from deployments.stop.regex import PatternSet, StopPatterns
 from deployments.stop.regex_program import limit_nodes
@@ -77,7 +77,7 @@ class Planner:
         return self._kept_strings(strings)
 
     def _make_piece_table(self, skips_special: bool, tool_format: ToolFormat | None) -> PieceTable:
-        markers = [each.encode() for each in tools.make_tool_parser(tool_format).markers] if tool_format else []
+        markers = [each.encode() for each in make_tool_parser(tool_format).markers] if tool_format else []
         special_ids = self._vocabulary.special_ids if skips_special else ()
         hidden_ids = frozenset(each for each in special_ids if self._vocabulary.piece(each) not in markers)
         return PieceTable(self._vocabulary, hidden_ids)

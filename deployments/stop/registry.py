@@ -5,6 +5,7 @@ import json
 import logging
 import pkgutil
 from collections.abc import Callable, Mapping
+from functools import cache
 from importlib.metadata import entry_points
 from typing import Any, get_type_hints
 
@@ -34,6 +35,7 @@ def _refuse(reason: str) -> RequestError:
     return RequestError(f"stop_criteria: {reason}", "stop_criteria")
 
 
+@cache
 def _model_arguments(criterion: type[Criterion]) -> type[BaseModel]:
     hints = get_type_hints(criterion.__init__, include_extras=True)
     parameters = inspect.signature(criterion).parameters.values()

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 from deployments.stop.base import FlatCriterion, Piece, Stop
 
-_MAX_SHORTCUTS = 20_000
+_MAX_MOVES = 20_000
 
 
 class _State:
@@ -35,32 +35,28 @@ class StringSet:
 
     def __init__(self, strings: Iterable[str]) -> None:
         self.strings = frozenset(filter(None, strings))
-        self._sorted = sorted(self.strings)
+        self._sorted = [*sorted(self.strings), ""]  # the last is for a prefix that sorts after them all
         self.start = _State("", None, None, 0)
         self._num_moves = 0
 
     @property
     def is_large(self) -> bool:
         """Whether it has learnt so much that new answers should start a fresh one."""
-        return self._num_moves > _MAX_SHORTCUTS
+        return self._num_moves > _MAX_MOVES
 
     def begins_with(self, prefix: str) -> bool:
-        return self._starts_at(bisect_left(self._sorted, prefix), prefix)
+        return self._sorted[bisect_left(self._sorted, prefix, 0, len(self.strings))].startswith(prefix)
 
     def goes_on_from(self, prefix: str) -> bool:
-        return self._starts_at(bisect_right(self._sorted, prefix), prefix)
-
-    def _starts_at(self, index: int, prefix: str) -> bool:
-        return index < len(self._sorted) and self._sorted[index].startswith(prefix)
+        return self._sorted[bisect_right(self._sorted, prefix, 0, len(self.strings))].startswith(prefix)
 
     def learn_move(self, origin: _State, char: str) -> _State:
         """Works out where `char` leads from `origin`, and from its fallbacks, on which that depends."""
-        unknown, target = [], self.start
-        for state in origin.with_fallbacks():
-            if char in state.moves:
-                target = state.moves[char]
-                break
-            unknown.append(state)
+        unknown, known = [origin], origin.fallback
+        while known and char not in known.moves:
+            unknown.append(known)
+            known = known.fallback
+        target = known.moves[char] if known else self.start
         for state in reversed(unknown):
             if self.begins_with(prefix := state.prefix + char):
                 match = prefix if prefix in self.strings else target.match
