@@ -64,8 +64,13 @@ Item = Annotated[
 ]
 
 
-class FunctionTool(Function):
+class _Typed(Strict):
+    """The last base is checked first, so a hosted tool is refused for its type, not for having no name."""
+
     type: Literal["function"]
+
+
+class FunctionTool(Function, _Typed):
     strict: bool | None = None
 
 
