@@ -115,7 +115,7 @@ def build_arguments(spec: GroupSpec) -> dict[str, Any]:
     if engine.kv_cache_memory is not None:
         cache["max_gpu_total_bytes"] = int(engine.kv_cache_memory)
     whole_prompt = 0 if engine.chunked_prefill else spec.max_seq_len
-    arguments = {
+    arguments: dict[str, Any] = {
         "skip_tokenizer_init": True,
         "trust_remote_code": spec.model.trust_remote_code,
         "tensor_parallel_size": engine.tensor_parallel_size,

@@ -36,7 +36,7 @@ class TensorRtBackend:
         first_of_last_stage = config.num_ranks - config.tensor_parallel_size
         reporting_rank = None if config.tensorrt_args.get("enable_attention_dp") else first_of_last_stage
         site = Site(spec.model, engine.vocab_size, self._mailbox.path, reporting_rank)
-        self._shared = Shared(engine, site, self._mailbox, Gate(), self._emit)
+        self._shared = Shared(engine, site, self._mailbox, Gate(), asyncio.Lock(), self._emit)
         if engine.setup.obstacle is None:
             with self._mailbox.open_run() as run:
                 engine.warm_up(logits_processor=Processor(site, run, _WARM_UP, draws=True))

@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -31,6 +32,7 @@ class Shared:
     # The library finds a processor's logits by its request's place in the batch. That is the wrong row
     # whenever a neighbour asks for a row per prompt token, so the two take turns.
     gate: Gate
+    scoring_lock: asyncio.Lock  # the library reserves no memory for a prompt's logits, so one at a time
     emit: Callable[[Output], None]
 
 
@@ -108,18 +110,18 @@ class Generation:
         self._cache_salt = secrets.token_hex(16)
         engine, prompt_ids = self._engine, self._request.prompt_ids
         asked = scores.prompt_parameters(engine, num_top)
-        async with self._call(
-            "scoring", lambda: engine.generate(prompt_ids, 1, cache_salt=self._cache_salt, **asked)
-        ) as result:
-            await result.aresult()
-        logprobs = await asyncio.to_thread(scores.read_prompt, engine, result, prompt_ids, num_top)
+        start = partial(engine.generate, prompt_ids, 1, cache_salt=self._cache_salt, **asked)
+        async with self._shared.scoring_lock:
+            async with self._call("scoring", start) as result:
+                await result.aresult()
+            logprobs = await asyncio.to_thread(scores.read_prompt, engine, result, prompt_ids, num_top)
         self._admission = Admission(queued_s=time.monotonic() - self._submitted_at, prompt_logprobs=logprobs)
 
     async def _extend(self) -> None:
         """Goes on from the tokens so far, until the end or a token that has to be made again."""
         with self._shared.mailbox.open_run() as run:
             async with self._call(
-                "steered" if self._is_steered else None, lambda: self._start(run)
+                "steered" if self._is_steered else None, partial(self._start, run)
             ) as result:
                 cursor = 0
                 async for _ in result:  # always the same object, with everything so far

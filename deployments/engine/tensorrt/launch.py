@@ -28,19 +28,15 @@ print(json.dumps([versions, find_spec("deployments") is not None]))
 def is_available(engine: EngineConfig) -> bool:
     """Whether the ranks' Python has a supported TensorRT-LLM. It says nothing of GPUs."""
     try:
-        _find_installed_release(engine)
+        find_installed_release(engine)
     except StartupError:
         return False
     return True
 
 
 def check(model: ModelConfig, engine: EngineConfig, info: ModelInfo) -> None:
-    release = _find_installed_release(engine)
+    release = find_installed_release(engine)
     find_launcher(rank_python(engine))
-    if engine.device == "cpu":
-        raise StartupError(
-            "TensorRT-LLM needs an NVIDIA GPU: set device=cuda if other nodes have one, or engine=pytorch"
-        )
     check_settings(engine, release, info.max_seq_len)
 
 
@@ -52,7 +48,7 @@ def environment(engine: EngineConfig) -> dict[str, str]:
     return {}
 
 
-def _find_installed_release(engine: EngineConfig) -> Release:
+def find_installed_release(engine: EngineConfig) -> Release:
     python = rank_python(engine)
     try:
         probe = subprocess.run(
@@ -76,3 +72,6 @@ def _find_installed_release(engine: EngineConfig) -> Release:
     if not has_stopline:
         raise StartupError(f"the ranks need Stopline too: {python} -m pip install --no-deps .")
     return find_release(versions["tensorrt_llm"])
+
+
+_find_installed_release = find_installed_release

@@ -7,7 +7,7 @@ from deployments.engine.tensorrt.engine import Engine
 from deployments.errors import RequestError, ServingError
 from deployments.messages import Logprob
 
-_MAX_PROMPT_LOGITS = 2**28  # 1 GiB, which crosses a socket ahead of every other request's tokens
+_MAX_PROMPT_LOGITS = 2**29  # 2 GiB on a GPU, where running out of memory fails every request
 _ROWS_AT_ONCE = 64
 
 
@@ -21,10 +21,9 @@ def read_entry(entry: dict[int, Any], token_id: int, num_top: int) -> Logprob:
 
 def check_prompt(engine: Engine, prompt_ids: list[int]) -> None:
     most = _MAX_PROMPT_LOGITS // engine.vocab_size
-    if not engine.setup.release.scores_unlikely_tokens and len(prompt_ids) > most:
+    if len(prompt_ids) > most:
         raise RequestError(
-            f"The prompt has {len(prompt_ids)} tokens, but TensorRT-LLM {engine.version} "
-            f"gives prompt_logprobs for at most {most}.",
+            f"The prompt has {len(prompt_ids)} tokens, but this server gives prompt_logprobs for {most}.",
             "prompt_logprobs",
         )
 

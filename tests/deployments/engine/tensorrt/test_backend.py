@@ -149,10 +149,18 @@ async def test_1_3_ends_at_every_ending_id(start):
     assert answer.token_ids == OAKS[:3]
 
 
-async def test_1_2_refuses_to_ship_a_huge_prompts_logits(start, monkeypatch):
+async def test_a_prompt_with_too_many_logits_is_not_scored(start, monkeypatch):
     monkeypatch.setattr(scores, "_MAX_PROMPT_LOGITS", 10_000)
     answer = await start().run(recite("1", padding=80, sampling={"prompt_logprobs": 0}))
     assert (answer.failure.kind, answer.failure.field) == ("invalid", "prompt_logprobs")
+
+
+async def test_prompts_are_scored_one_at_a_time(start, fault):
+    driver = start()
+    fault("slow")
+    answers = await driver.run_all(*[recite("1", 0, sampling={"prompt_logprobs": 0})] * 3)
+    assert [len(answer.admission.prompt_logprobs) for answer in answers] == [1] * 3
+    assert max(len(step.outputs) for step in driver.steps) == 1
 
 
 @pytest.mark.parametrize(

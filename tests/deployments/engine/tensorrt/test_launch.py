@@ -40,7 +40,7 @@ def complaint(call, *arguments):
 
 
 def check(**settings):
-    launch.check(ModelConfig(), EngineConfig(**{"device": "cuda", **settings}), INFO)
+    launch.check(ModelConfig(), EngineConfig(**settings), INFO)
 
 
 def arguments_for(model, max_seq_len=512, **settings):
@@ -68,9 +68,9 @@ def test_an_unsupported_version_is_named(install):
 
 def test_another_python_is_told_what_it_lacks(install, bare_python):
     install("1.2.1")
-    assert "pip install huggingface_hub llguidance msgspec" in complaint(
-        lambda: check(rank_python=bare_python)
-    )
+    message = complaint(lambda: check(rank_python=bare_python))
+    assert f"{bare_python} -m pip install" in message
+    assert "msgspec" in message
 
 
 def test_a_program_that_is_no_python_is_refused():
@@ -84,11 +84,6 @@ def test_a_missing_launcher_is_named(install, monkeypatch):
     install("1.2.1")
     monkeypatch.setenv("PATH", path)
     assert "trtllm-llmapi-launch" in complaint(check)
-
-
-def test_no_gpu_is_an_error(install):
-    install("1.2.1")
-    assert "needs an NVIDIA GPU" in complaint(lambda: check(device="cpu"))
 
 
 @pytest.mark.parametrize(
