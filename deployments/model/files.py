@@ -13,6 +13,7 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
+from huggingface_hub.utils import tqdm
 
 from deployments.config import ModelConfig
 from deployments.errors import StartupError
@@ -20,6 +21,13 @@ from deployments.errors import StartupError
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.model.v*", "*.tiktoken"]
 _WEIGHTS, _WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"
 _NUM_SAMPLES, _SAMPLE_BYTES = 256, 4096
+
+
+class _HiddenBar(tqdm):
+    """Every process looks for the small files, and each look would print a bar."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
 
 
 def locate(config: ModelConfig, *, weights: bool) -> Path:
@@ -30,7 +38,7 @@ def locate(config: ModelConfig, *, weights: bool) -> Path:
     if weights:
         names = _weight_names(folder)
         if not all((folder / name).is_file() for name in names):
-            _fetch("model", config.model, resolved_revision(config, folder), names)
+            _fetch("model", config.model, resolved_revision(config, folder), names, bar=None)
         for name in names:
             if not (folder / name).is_file():
                 raise StartupError(
@@ -94,7 +102,7 @@ def _weight_names(folder: Path) -> list[str]:
     return sorted(set(shards.values())) if shards and not (folder / _WEIGHTS).is_file() else [_WEIGHTS]
 
 
-def _fetch(setting: str, name: str, revision: str | None, patterns: list[str]) -> Path:
+def _fetch(setting: str, name: str, revision: str | None, patterns: list[str], bar: Any = _HiddenBar) -> Path:
     path = Path(name).expanduser()
     if path.is_dir():
         return path.absolute()
@@ -102,7 +110,9 @@ def _fetch(setting: str, name: str, revision: str | None, patterns: list[str]) -
         raise StartupError(f"{setting} {name!r} is not a folder")
     try:
         return Path(
-            snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
+            snapshot_download(
+                name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*", tqdm_class=bar
+            )
         )
     except HFValidationError:
         problem = "is neither a folder nor a hub id"
@@ -113,7 +123,7 @@ def _fetch(setting: str, name: str, revision: str | None, patterns: list[str]) -
     except RevisionNotFoundError:
         problem = f"has no revision {revision!r}"
     except LocalEntryNotFoundError:
-        problem = "is neither a folder nor in the cache, and the hub did not supply it: check the spelling and the network"
+        problem = "is not a folder, not cached and not to be had from the hub: check the name and the network"
     except Exception as error:  # the hub's HTTP library, and so its errors, vary by version
         problem = f"could not be downloaded: {one_line(error)}"
     raise StartupError(f"{setting} {name!r} {problem}")

@@ -13,7 +13,7 @@ from deployments.model.vocabulary import Vocabulary
 CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"  # Hermes
 PYTHON_TAG = "<|python_tag|>"  # Llama 3
 
-_REPLY, _FOLLOW_UP, _TOOL_NAME = "ProbeReply", "ProbeFollowUp", "probe_tool"
+_REPLY, _TOOL_NAME = "ProbeReply", "probe_tool"
 _QUESTION = {"role": "user", "content": "Hello"}
 _EXCHANGE = [_QUESTION, {"role": "assistant", "content": _REPLY}]
 _TOOL = {
@@ -40,14 +40,13 @@ def check_template(tokenizer: AnyTokenizer) -> None:
 
 def find_turn_closers(tokenizer: AnyTokenizer, vocabulary: Vocabulary) -> set[int]:
     """The special token that follows an assistant's words: it closes the turn, or else opens the next."""
-    for messages in (_EXCHANGE, [*_EXCHANGE, {"role": "user", "content": _FOLLOW_UP}]):
-        after = _render(tokenizer, messages).partition(_REPLY)[2].strip().encode()
-        closers = [
-            i for i in vocabulary.special_ids if vocabulary.piece(i) and after.startswith(vocabulary.piece(i))
-        ]
-        if closers:
-            return {max(closers, key=lambda i: len(vocabulary.piece(i)))}
-    return set()
+    specials = {vocabulary.piece(i): i for i in vocabulary.special_ids}
+    closers = set()
+    for messages in (_EXCHANGE, [*_EXCHANGE, _QUESTION]):
+        after = _render(tokenizer, messages).partition(_REPLY)[2].lstrip().encode()
+        if closer := max(filter(after.startswith, specials), key=len, default=b""):
+            closers.add(specials[closer])
+    return closers
 
 
 def shows_tools(tokenizer: AnyTokenizer) -> bool:

@@ -46,7 +46,7 @@ class ChatTemplate:
             return None
         if not self._shows_tools:
             raise RequestError(
-                "this model's chat template ignores tools: serve a model that calls tools, or set chat_template",
+                "this model's chat template ignores tools: serve another model, or set chat_template",
                 "tools",
             )
         if self._tool_format is None:
@@ -60,7 +60,7 @@ class ChatTemplate:
     def _check(self, prompt: ChatPrompt) -> None:
         if not self._tokenizer.chat_template:
             raise RequestError(
-                "this model has no chat template: send a plain prompt, or start the server with chat_template",
+                "this model has no chat template: send a plain prompt, or set chat_template on the server",
                 "messages",
             )
         if not prompt.messages:

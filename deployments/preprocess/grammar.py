@@ -1,6 +1,7 @@
 """Writes output formats and tool calls in llguidance's Lark, and refuses what it cannot compile."""
 
 import json
+import re
 from typing import Any
 
 from llguidance import LLMatcher, regex_to_lark
@@ -15,13 +16,14 @@ from deployments.model.vocabulary import Vocabulary
 _JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,24}", "coerce_one_of": True}
 # SentencePiece models begin with a space, and reasoning models leave a blank line after thinking.
 _LEAD = r"/[ \n]{1,2}/?"
+# An error's position and excerpt refer to our Lark, which the user has not seen.
+_SOURCE_EXCERPT = re.compile(r"^at \d+\(\d+\): |^ .*$", re.MULTILINE)
 
 
 class GrammarWriter:
     def __init__(self, vocabulary: Vocabulary) -> None:
-        markers = {marker.encode() for marker in (CALL_OPEN, CALL_CLOSE, PYTHON_TAG)}
-        # Text in a grammar never matches a special token, so a marker that is a token goes by its id.
-        self._tokens = {p.decode(): f"<[{i}]>" for i, p in enumerate(vocabulary.pieces) if p in markers}
+        # Text in a grammar never matches a special token, which goes by its id.
+        self._tokens = {vocabulary.piece(i).decode(): f"<[{i}]>" for i in vocabulary.special_ids}
 
     def for_format(self, output_format: OutputFormat) -> str:
         if output_format.kind == "grammar":
@@ -76,7 +78,7 @@ class GrammarWriter:
 def _answer_rules(output_format: OutputFormat) -> str:
     kind, value = output_format.kind, output_format.value
     if kind == "regex":
-        return f"answer: /{regex_to_lark(value)}/" if value else 'answer: ""'
+        return f"answer: /{regex_to_lark(value, 'd')}/" if value else 'answer: ""'
     if kind == "choice":
         if not value:
             raise RequestError("response_format needs at least one choice", "response_format")
@@ -105,7 +107,7 @@ def _to_lark(text: str) -> str:
         return any_to_lark(text.removeprefix("\ufeff").replace("\r\n", "\n"))
     except Exception as error:  # the converter raises plain `Exception`
         raise RequestError(
-            f"the grammar in response_format is neither Lark with a `start` rule nor GBNF: {str(error)[:300]}",
+            f"response_format is neither Lark with a `start` rule nor GBNF: {str(error)[:300]}",
             "response_format",
         ) from None
 
@@ -114,5 +116,6 @@ def _validated(grammar: str, field: str) -> str:
     """llguidance compiles on a fixed budget of work, and without the GIL."""
     is_error, messages = LLMatcher.validate_grammar_with_warnings(grammar)
     if is_error:
-        raise RequestError(f"{field} cannot be enforced: {messages[0].splitlines()[0][:300]}", field)
+        reason = " ".join(_SOURCE_EXCERPT.sub("", messages[0]).split())
+        raise RequestError(f"{field} cannot be enforced: {reason[:300]}", field)
     return grammar

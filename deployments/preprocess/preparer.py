@@ -55,11 +55,6 @@ class Preparer:
             else self._prepare_plain(request, prompt, grammar)
             for prompt in request.prompts
         ]
-        if request.stops.ignore_eos and any(prompt.grammar for prompt in prompts):
-            raise RequestError(
-                "ignore_eos cannot be combined with response_format or a required tool call, which end with EOS",
-                "ignore_eos",
-            )
         return Job(
             id=request.id,
             arrived_at=request.arrived_at,
@@ -119,6 +114,7 @@ class Preparer:
             strip_leading_space=not prompt.continue_final_message,
             reasoning=reasoning,
             tool_format=tool_format,
+            parallel_tool_calls=prompt.parallel_tool_calls,
             grammar=grammar,
         )
 

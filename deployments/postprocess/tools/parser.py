@@ -27,10 +27,11 @@ _SYNTAXES = {
 class ToolParser:
     """Holds back only what may still become a call, and gives it up as content when it cannot."""
 
-    def __init__(self, syntax: _Syntax) -> None:
+    def __init__(self, syntax: _Syntax, parallel: bool) -> None:
         self.markers = tuple(marker for marker in (syntax.opener, syntax.closer) if marker)
         self.num_complete_calls = 0
         self._syntax = syntax
+        self._parallel = parallel
         self._num_calls = 0
         self._unread = ""  # the start of a marker, perhaps
         self._held: list[str] = []  # the text of what may be a call
@@ -64,7 +65,7 @@ class ToolParser:
         return self._take()
 
     def _take(self) -> tuple[str, list[ToolCallDelta]]:
-        result = "".join(self._content), self._calls
+        result = "".join(self._content), [call for call in self._calls if self._parallel or call.index == 0]
         self._content, self._calls = [], []
         return result
 
@@ -122,5 +123,6 @@ class ToolParser:
         return end
 
 
-def make_tool_parser(format: ToolFormat) -> ToolParser:
-    return ToolParser(_SYNTAXES[format])
+def make_tool_parser(format: ToolFormat, parallel: bool = True) -> ToolParser:
+    """Unless `parallel`, calls after the first are dropped."""
+    return ToolParser(_SYNTAXES[format], parallel)

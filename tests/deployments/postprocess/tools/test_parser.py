@@ -1,0 +1,132 @@
+import copy
+import itertools
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from deployments.messages import Delta
+from deployments.postprocess.tools import make_tool_parser
+
+CALL = '{"name": "f", "arguments": {"a": 1}}'
+LLAMA_CALL = CALL.replace("arguments", "parameters")
+F = ("f", '{"a": 1}')
+
+
+def tagged(body):
+    return f"<tool_call>\n{body}\n</tool_call>"
+
+
+def parse(tool_format, chunks, **options):
+    parser, whole = make_tool_parser(tool_format, **options), Delta(0)
+    for chunk in [*chunks, None]:
+        text, calls = parser.finish() if chunk is None else parser.feed(chunk)
+        whole.extend(Delta(0, text, tool_calls=calls))
+    assert [call.index for call in whole.tool_calls] == list(range(len({c.id for c in whole.tool_calls})))
+    calls = [(call.name, call.arguments) for call in whole.tool_calls]
+    return whole.text, calls, parser.num_complete_calls, parser.in_call
+
+
+@pytest.mark.parametrize(
+    ("tool_format", "text", "content", "calls"),
+    [
+        ("hermes", f"One moment. {tagged(CALL)}\n{tagged(CALL)}\nDone", "One moment. Done", [F, F]),
+        ("hermes", tagged('{"arguments": {"a": 1}, "name": "f"}'), "", [F]),
+        ("hermes", tagged('{"name": "f"}'), "", [("f", "{}")]),
+        ("hermes", tagged(r'{"name": "f", "arguments": "{\"a\": 1}"}'), "", [F]),
+        ("hermes", tagged('{"name": "f", "arguments": {"a": 1}, "id": "x"}'), "", [F]),
+        ("hermes", tagged(CALL + "}"), "", [F]),
+        ("hermes", tagged(CALL[:-1]), "", [F]),
+        ("hermes", f"<tool_call>{CALL}</tool_", "", [F]),
+        ("hermes", f"<tool_call><tool_call>{CALL}", "<tool_call>", [F]),
+        ("llama3", LLAMA_CALL, "", [F]),
+        ("llama3", f"Sure.<|python_tag|>{LLAMA_CALL}; {LLAMA_CALL}\n{CALL} Done", "Sure.Done", [F, F, F]),
+        ("llama3", '{"type": "function", "parameters": {"a": 1}, "name": "f"}', "", [F]),
+        ("llama3", "<|python_tag|>print(1)", "print(1)", []),
+    ],
+)
+def test_calls(tool_format, text, content, calls):
+    assert parse(tool_format, [text]) == parse(tool_format, text) == (content, calls, len(calls), False)
+
+
+@pytest.mark.parametrize(
+    ("tool_format", "text"),
+    [
+        ("hermes", "a < b, <tool_cal"),
+        ("hermes", CALL),
+        ("hermes", tagged("not json")),
+        ("hermes", tagged('{"arguments": {"a": 1}}')),
+        ("hermes", tagged('{"arguments": {a}, "name": "f"}')),
+        ("hermes", tagged('{"name": 3, "arguments": {}}')),
+        ("hermes", tagged('{"name": "", "arguments": {}}')),
+        ("hermes", tagged(r'{"name": "\ud800", "arguments": {}}')),
+        ("hermes", '<tool_call>{"name": "f'),
+        ("llama3", '{"name": "Ada", "age": 36}'),
+        ("llama3", ' {"name": "Ada"} '),
+        ("llama3", f"For example {LLAMA_CALL}"),
+        ("llama3", "{}"),
+    ],
+)
+def test_anything_else_is_content(tool_format, text):
+    assert parse(tool_format, [text]) == parse(tool_format, text) == (text, [], 0, False)
+
+
+def test_arguments_stream_and_content_is_not_held():
+    parser = make_tool_parser("hermes")
+    assert parser.feed("a <") == ("a ", [])
+    assert parser.feed("b") == ("<b", [])
+    _, [first] = parser.feed('<tool_call>{"name": "f", "arguments": {"a')
+    assert (first.name, first.arguments, parser.in_call) == ("f", '{"a', True)
+    for each in (copy.deepcopy(parser), parser):
+        _, [rest] = each.feed('": 1}}')
+        assert (rest.id, rest.arguments, each.in_call, each.num_complete_calls) == (None, '": 1}', False, 1)
+
+
+def test_a_call_cut_short_or_left_unclosed_is_not_complete():
+    assert parse("hermes", f"<tool_call>{CALL[:-3]}") == ("", [("f", '{"a": ')], 0, True)
+    assert parse("hermes", f"<tool_call>{CALL[:-2]}</tool_call>") == ("", [("f", '{"a": 1')], 0, False)
+
+
+def test_without_parallel_calls_only_the_first_is_kept():
+    assert parse("hermes", tagged(CALL) * 2, parallel=False)[:2] == ("", [F])
+
+
+AWKWARD = st.sampled_from(["</tool_call>", "<tool_call>", "<|python_tag|>", '"', "\\", "}", "{", "你", "\n"])
+VALUES = st.recursive(
+    AWKWARD | st.integers(), lambda v: st.lists(v) | st.dictionaries(AWKWARD, v), max_leaves=4
+)
+
+
+@settings(max_examples=50)
+@given(st.lists(st.dictionaries(AWKWARD, VALUES, max_size=3), min_size=1, max_size=3), st.booleans())
+def test_any_arguments_come_back_unchanged(all_arguments, name_first):
+    members = [[("name", "f"), ("arguments", arguments)] for arguments in all_arguments]
+    bodies = [json.dumps(dict(each if name_first else reversed(each))) for each in members]
+    expected = ("", [("f", json.dumps(arguments)) for arguments in all_arguments], len(bodies), False)
+    assert parse("hermes", "\n".join(map(tagged, bodies))) == parse("llama3", "; ".join(bodies)) == expected
+
+
+FRAGMENTS = AWKWARD | st.sampled_from(
+    [
+        CALL,
+        tagged(CALL),
+        CALL[:-3],
+        '{"name": "f"',
+        '{"arguments": {}',
+        ', "name": "g"',
+        "<tool",
+        "</",
+        " ",
+        ";",
+        "x",
+    ]
+)
+
+
+@pytest.mark.parametrize("tool_format", ["hermes", "llama3"])
+@settings(max_examples=150)
+@given(text=st.lists(FRAGMENTS, max_size=10).map("".join), cuts=st.lists(st.integers(0, 150)))
+def test_the_split_does_not_matter(tool_format, text, cuts):
+    chunks = [text[a:b] for a, b in itertools.pairwise([0, *sorted(cuts), None])]
+    assert parse(tool_format, chunks) == parse(tool_format, text) == parse(tool_format, [text])
