@@ -28,7 +28,9 @@ class Choice:
         self._index = index
         self._job = job
         self._vocabulary = vocabulary
-        self._tool_parser = make_tool_parser(prompt.tool_format) if prompt.tool_format else None
+        self._tool_parser = (
+            make_tool_parser(prompt.tool_format, prompt.parallel_tool_calls) if prompt.tool_format else None
+        )
         self._logprobs: list[Logprob] | None = None if job.sampling.logprobs is None else []  # not yet sent
         self._num_sent = 0
         self._has_started = False

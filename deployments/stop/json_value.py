@@ -27,6 +27,9 @@ class _Expect(Enum):
 class _Candidate:
     """Text from an opening bracket on that is well-formed so far."""
 
+    _expect: _Expect
+    _is_empty: bool  # nothing has come since the innermost bracket opened
+
     def __init__(self, opener: str) -> None:
         self.closers: list[str] = []  # empty once the value is complete
         self.in_string = False

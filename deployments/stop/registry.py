@@ -5,7 +5,6 @@ import json
 import logging
 import pkgutil
 from collections.abc import Callable, Mapping
-from functools import cache
 from importlib.metadata import entry_points
 from typing import Any, get_type_hints
 
@@ -20,7 +19,6 @@ from deployments.stop.regex import PatternSet
 from deployments.stop.repetition import Repetition
 
 ENTRY_POINT_GROUP = "stopline.criteria"
-_BUILT_IN: dict[str, type[Criterion]] = {"json": JsonValue, "repetition": Repetition, "deadline": Deadline}
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +33,6 @@ def _refuse(reason: str) -> RequestError:
     return RequestError(f"stop_criteria: {reason}", "stop_criteria")
 
 
-@cache
 def _model_arguments(criterion: type[Criterion]) -> type[BaseModel]:
     hints = get_type_hints(criterion.__init__, include_extras=True)
     parameters = inspect.signature(criterion).parameters.values()
@@ -49,9 +46,15 @@ def _model_arguments(criterion: type[Criterion]) -> type[BaseModel]:
     return create_model(criterion.__name__, __config__=config, **fields)
 
 
+_BUILT_IN: dict[str, tuple[type[Criterion], type[BaseModel]]] = {
+    name: (kind, _model_arguments(kind))
+    for name, kind in (("json", JsonValue), ("repetition", Repetition), ("deadline", Deadline))
+}
+
+
 class Registry:
     def __init__(self, config: StopConfig) -> None:
-        self._kinds = {name: (kind, _model_arguments(kind)) for name, kind in _BUILT_IN.items()}
+        self._kinds = _BUILT_IN.copy()
         installed = {point.name: point.value for point in entry_points(group=ENTRY_POINT_GROUP)}
         for name, path in (installed | config.criteria).items():
             self._register(name, path)

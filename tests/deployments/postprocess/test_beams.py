@@ -6,7 +6,17 @@ from msgspec.structs import replace
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from deployments.errors import RequestError
-from deployments.messages import Admission, Beams, Failure, Logprob, Output
+from deployments.messages import (
+    Admission,
+    Beams,
+    Failure,
+    Logprob,
+    Output,
+    Request,
+    Sampling,
+    Stops,
+    TextPrompt,
+)
 from tests.support.answers import BOS, EOS, PROMPT, Script
 
 LETTERS = list("abcdefgh")
@@ -154,3 +164,12 @@ def test_masks_and_penalties_reach_the_candidates_and_random_draws_are_refused()
     assert not sent(min_tokens=3).logprobs_after_rules
     with pytest.raises(RequestError, match="top_p"):
         sent(top_p=0.5)
+
+
+async def test_beams_on_the_real_engine_obey_stops_and_bad_words(service):
+    async def best(**fields):
+        request = Request(id="beams", arrived_at=0, prompts=[TextPrompt("1")], beams=Beams(2), **fields)
+        return [delta.text async for delta in service.generate(request)]
+
+    assert await best(stops=Stops(strings=("anch",))) == [" Oaks have a br"]
+    assert await best(sampling=Sampling(bad_words=("Oaks",))) == [" else"]

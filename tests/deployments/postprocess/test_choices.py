@@ -82,6 +82,12 @@ def test_tool_calls(special):
     assert [(call.name, call.arguments) for call in whole.tool_calls] == [("f", '{"a": 1}')]
 
 
+@pytest.mark.parametrize(("parallel", "num_calls"), [(True, 2), (False, 1)])
+def test_further_calls_may_be_ruled_out(parallel, num_calls):
+    whole = answer(CALL[:-1] + CALL, prompt={"tool_format": "hermes", "parallel_tool_calls": parallel})
+    assert len(whole.tool_calls) == num_calls
+
+
 def test_a_call_cut_short_is_length():
     assert outcome(CALL[:3], prompt={"tool_format": "hermes"})[1] == "length"
     assert outcome(CALL, prompt={"tool_format": "hermes"}, stops={"strings": ("1",)})[1] == "length"
