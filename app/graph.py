@@ -24,6 +24,10 @@ logger = logging.getLogger("ray.serve")
 class BuildError(StartupError, SystemExit):
     """An ordinary exception to those who catch it. Uncaught, it prints its one line and exits with 1."""
 
+    def __init__(self, line: str) -> None:
+        super().__init__(line)
+        self.code = line
+
 
 def build(args: Mapping[str, Any]) -> Application:
     try:

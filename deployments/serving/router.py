@@ -1,6 +1,5 @@
 """Serve's request router for the engine: by cached prefix, then by load."""
 
-import functools
 import random
 from typing import Any
 
@@ -11,9 +10,9 @@ from deployments.serving.affinity import Affinity
 
 
 class PrefixRouter(FIFOMixin, RequestRouter):
-    @functools.cached_property
-    def _affinity(self) -> Affinity:
-        return Affinity()
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._affinity = Affinity()
 
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None

@@ -1,0 +1,40 @@
+# The Serve config that cluster.yaml deploys. To change a running fleet: serve deploy production.yaml
+#
+# It is meant for Serve's high-throughput mode, which is set on the cluster and not here. Start every node with
+#   RAY_SERVE_THROUGHPUT_OPTIMIZED=1 RAY_SERVE_ENABLE_HA_PROXY=1 RAY_AUTH_MODE=token STOPLINE_API_KEY=...
+
+proxy_location: EveryNode
+
+http_options:
+  host: 0.0.0.0
+  port: 8000
+
+grpc_options:
+  port: 8001
+  grpc_servicer_functions:
+    - app.triton.grpc.add_servicer
+
+applications:
+  - name: default
+    import_path: app:build
+    args:
+      model: Qwen/Qwen3-32B
+      engine: tensorrt
+      rank_python: /usr/bin/python3
+      tensor_parallel_size: 4
+      max_seq_len: 32768
+      max_batch_size: 128
+      wait_for_gpus: true
+      cpus_per_rank: 4
+      min_replicas: 1
+      max_replicas: 16
+      min_stage_replicas: 1
+      max_stage_replicas: 20
+    # Each of these replicas is one event loop, and so can use one core.
+    deployments:
+      - name: Ingress
+        ray_actor_options: &stage { num_cpus: 1, resources: { stages: 1 } }
+      - name: Preprocessor
+        ray_actor_options: *stage
+      - name: Postprocessor
+        ray_actor_options: *stage

@@ -1,0 +1,133 @@
+"""One engine group across two Ray nodes, with token frames crossing between them too."""
+
+import json
+import secrets
+import subprocess
+import tempfile
+from pathlib import Path
+
+import httpx
+import pytest
+import yaml
+
+from app.local_ray import no_cloud_lookup
+from app.routes import make_http_app
+from tests.support.local import local_service
+from tests.support.namespaces import two_hosts, why_unavailable
+from tests.support.waiting import wait_for
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ASKED = {"prompt": "Machine learning is", "max_tokens": 24, "temperature": 0}
+ENDLESS = {"prompt": "Count: 1, 2,", "ignore_eos": True, "temperature": 0}
+SETTINGS = {"model": MODEL, "max_seq_len": 4096, "kv_cache_memory": "256MiB"}
+
+pytestmark = [
+    pytest.mark.skipif(bool(why_unavailable()), reason=why_unavailable() or ""),
+    pytest.mark.timeout(600),
+]
+
+
+def serve_config(head, worker):
+    def on(host):
+        return {"ray_actor_options": {"num_cpus": 0, "resources": {f"node:{host.address}": 0.01}}}
+
+    args = {
+        **SETTINGS,
+        "tensor_parallel_size": 2,
+        "ranks_per_node": 1,
+        "threads_per_rank": 1,
+        "device": "cpu",
+    }
+    stages = [
+        {"name": "Ingress", **on(head)},
+        {"name": "Preprocessor", **on(head)},
+        {"name": "Postprocessor", **on(worker)},
+    ]
+    return {
+        "proxy_location": "HeadOnly",
+        "http_options": {"host": "127.0.0.1", "port": 8000},
+        "applications": [
+            {"import_path": "app:build", "args": {**args, "stage_wait_s": 5}, "deployments": stages}
+        ],
+    }
+
+
+@pytest.fixture(scope="module")
+def nodes(pytestconfig):
+    with no_cloud_lookup() as variables, tempfile.TemporaryDirectory() as folder:
+        environment = {
+            **variables,
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(),
+            "RAY_TMPDIR": folder,
+            "RAY_health_check_period_ms": "1000",  # a lost node is noticed in seconds, not a minute
+            "RAY_health_check_timeout_ms": "4000",
+            "RAY_health_check_failure_threshold": "3",
+            "PYTHONPATH": str(pytestconfig.rootpath),
+            "HF_HUB_OFFLINE": "1",
+        }
+        with two_hosts(environment) as (head, worker):
+            small = ["--num-cpus=2", f"--object-store-memory={100 * 2**20}", "--disable-usage-stats"]
+            head.run(
+                "ray",
+                "start",
+                "--head",
+                f"--node-ip-address={head.address}",
+                "--include-dashboard=false",
+                *small,
+            )
+            worker.run(
+                "ray",
+                "start",
+                f"--address={head.address}:6379",
+                f"--node-ip-address={worker.address}",
+                *small,
+            )
+            config = Path(folder, "serve.yaml")
+            config.write_text(yaml.safe_dump(serve_config(head, worker)))
+            head.start("serve", "run", f"--address={head.address}:6379", str(config))
+            ready = ["curl", "--silent", "--fail", "--max-time", "5", "127.0.0.1:8000/v2/health/ready"]
+            wait_for(lambda: head.start(*ready, stdout=subprocess.DEVNULL).wait() == 0, 400, "readiness")
+            yield head, worker
+
+
+def ask(host, body):
+    url = "127.0.0.1:8000/v1/completions"
+    return host.start("curl", "-sN", "--max-time", "200", url, "-d", json.dumps(body), stdout=subprocess.PIPE)
+
+
+def events(lines):
+    return [json.loads(line[5:]) for line in lines if line.startswith("data: {")]
+
+
+def ranks_on(host):
+    return [p for p in host.processes() if p.cmdline()[-2:] == ["-m", "deployments.engine.pytorch"]]
+
+
+async def test_the_output_equals_one_nodes(nodes):
+    head, worker = nodes
+    with local_service(**SETTINGS) as service:
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(make_http_app(service, None))) as client:
+            expected = (await client.post("http://local/v1/completions", json=ASKED)).json()["choices"][0][
+                "text"
+            ]
+
+    streamed = events(ask(head, {**ASKED, "stream": True}).stdout)
+    assert "".join(event["choices"][0]["text"] for event in streamed) == expected
+    assert json.load(ask(head, ASKED).stdout)["choices"][0]["text"] == expected
+    assert ranks_on(head)
+    assert ranks_on(worker)
+
+
+def test_cutting_the_link_leaves_no_request_hanging(nodes):
+    head, worker = nodes
+    whole, stream = ask(head, ENDLESS), ask(head, {**ENDLESS, "stream": True})
+    assert all(stream.stdout.readline() for _ in range(10))
+
+    worker.run("ip", "link", "set", "wire", "down")
+
+    assert "error" in events(stream.stdout)[-1]
+    assert stream.wait() == 18, "curl's word for a broken reply"
+    assert "error" in json.load(whole.stdout)
+    wait_for(lambda: not ranks_on(head), 120, "the group to be torn down")
