@@ -35,7 +35,7 @@ def no_cloud_lookup() -> Iterator[dict[str, str]]:
 
 
 def worker_runtime_env(grpc_address: str, directory: str) -> dict[str, Any]:
-    """For `ray.init`: workers run in `directory` with the present home, and bind gRPC as `_bind_narrowly` says."""
+    """For `ray.init`: workers run in `directory` with the present home, and serve gRPC at one address."""
     setup = {"grpc_address": grpc_address, "directory": directory, "home": str(Path.home())}
     return {
         "worker_process_setup_hook": f"{__name__}.{set_up_worker.__name__}",

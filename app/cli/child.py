@@ -11,6 +11,7 @@ import os
 import subprocess
 import sys
 import time
+import traceback
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -25,7 +26,7 @@ _DEATH_TIMEOUT_S = 10
 
 
 class Child:
-    """Runs a module that calls `run_as_child`. If the command is killed, it dies too and `folder` is removed."""
+    """Runs a module that calls `run_as_child`. Even if the command is killed, it and `folder` go."""
 
     def __init__(
         self, module: str, folder: Path, environment: Mapping[str, str], output: IO[str] | int | None
@@ -79,7 +80,7 @@ class Child:
         self.pipe.close()
 
     def _find_family(self) -> set[psutil.Process]:
-        """The child's session, which keeps its orphans, and descendants that have left it, such as `mpirun`."""
+        """The child's session, which keeps its orphans, and descendants that left it, like `mpirun`."""
         session: set[psutil.Process] = set()
         descendants: set[psutil.Process] = set()
         for process in psutil.process_iter():
@@ -104,3 +105,7 @@ def run_as_child(work: Callable[[Connection], None]) -> None:
         work(pipe)
     except StartupError as error:
         pipe.send(error)
+    except Exception as error:
+        traceback.print_exc()
+        reason = f"{type(error).__name__}: {error}".splitlines()[0]
+        pipe.send(StartupError(f"{reason} (--verbose shows the log)"))

@@ -129,7 +129,7 @@ def check_gpus(engine: EngineConfig) -> Finding:
 
 def check_tensorrt(engine: EngineConfig) -> Finding:
     try:
-        tensorrt._find_installed_release(engine)
+        tensorrt.find_installed_release(engine)
     except StartupError as error:
         problem, _, fix = str(error).partition(": ")
         if not count_local_gpus():

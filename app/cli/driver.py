@@ -24,7 +24,7 @@ _RAY_CONFIG = {
 
 
 def drive(pipe: Connection) -> None:
-    """Answers three messages in turn: the addresses, then the settings and the model's facts, then "drain"."""
+    """Answers three messages in turn: the addresses, the settings with the model's facts, and "drain"."""
     addresses, directory = pipe.recv()
     runtime_env = worker_runtime_env(addresses.grpc, directory)
     with no_cloud_lookup() as variables:

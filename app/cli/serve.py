@@ -34,16 +34,18 @@ def serve(args: Mapping[str, Any], addresses: Addresses, verbose: bool) -> int:
         )
 
     with _owned_resources() as resources:
+        console.step(f"Finding {settings.model}")
+        preparer = Child("app.cli.prepare", _make_folder(resources), _quiet_environment(verbose), sys.stderr)
+        resources.callback(preparer.kill)
+        preparer.pipe.send((settings, str(Path.cwd())))
+        preparer.receive(console.tick)
+
+        console.step("Starting Ray")
         folder = _make_folder(resources)
         driver = Child("app.cli.driver", folder, _ray_environment(settings), subprocess.PIPE)
         resources.callback(driver.kill)
         threading.Thread(target=console.relay, args=[driver.process.stdout], daemon=True).start()
         driver.pipe.send((addresses, str(Path.cwd())))
-
-        console.step(f"Reading {settings.model} and starting Ray")
-        preparer = Child("app.cli.prepare", _make_folder(resources), _quiet_environment(verbose), sys.stderr)
-        resources.callback(preparer.kill)
-        preparer.pipe.send((settings, str(Path.cwd())))
         settings, info = preparer.receive(console.tick)
         if not preparer.pipe.poll(1):
             console.step("Downloading the weights")
