@@ -1,23 +1,19 @@
 """Writes output formats and tool calls in llguidance's Lark, and refuses what it cannot compile."""
 
+import functools
 import json
-import re
 from typing import Any
 
-from llguidance import LLMatcher, regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance import LLMatcher, LLTokenizer, regex_to_lark
 
 from deployments.errors import RequestError
 from deployments.messages import ChatPrompt, OutputFormat, ToolFormat
 from deployments.model.template import CALL_CLOSE, CALL_OPEN, PYTHON_TAG
 from deployments.model.vocabulary import Vocabulary
+from deployments.preprocess.trial import try_grammar
 
-# Given free white space, a small model pads until `max_tokens`. This allows one space or one indented line.
-_JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,24}", "coerce_one_of": True}
 # SentencePiece models begin with a space, and reasoning models leave a blank line after thinking.
 _LEAD = r"/[ \n]{1,2}/?"
-# An error's position and excerpt refer to our Lark, which the user has not seen.
-_SOURCE_EXCERPT = re.compile(r"^at \d+\(\d+\): |^ .*$", re.MULTILINE)
 
 
 class GrammarWriter:
@@ -27,7 +23,8 @@ class GrammarWriter:
 
     def for_format(self, output_format: OutputFormat) -> str:
         if output_format.kind == "grammar":
-            return _validated(_to_lark(output_format.value), "response_format")
+            text = output_format.value.removeprefix("\ufeff").replace("\r\n", "\n")
+            return _validated(text, "response_format")
         return _validated(f"start: answer\n{_answer_rules(output_format)}", "response_format")
 
     def for_tools(self, chat: ChatPrompt, tool_format: ToolFormat, answer: OutputFormat | None) -> str | None:
@@ -95,27 +92,31 @@ def _arguments_schema(parameters: dict[str, Any] | None) -> dict[str, Any]:
 
 
 def _json_rule(schema: dict[str, Any]) -> str:
-    return "%json " + json.dumps(schema | {"x-guidance": _JSON_OPTIONS})
+    return "%json " + json.dumps(schema | {"x-guidance": json_spacing() | {"coerce_one_of": True}})
 
 
 def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
-def _to_lark(text: str) -> str:
-    try:
-        return any_to_lark(text.removeprefix("\ufeff").replace("\r\n", "\n"))
-    except Exception as error:  # the converter raises plain `Exception`
-        raise RequestError(
-            f"response_format is neither Lark with a `start` rule nor GBNF: {str(error)[:300]}",
-            "response_format",
-        ) from None
+@functools.cache
+def json_spacing() -> dict[str, Any]:
+    """Given free white space a small model pads until `max_tokens`, so allow one space or one indented line.
+
+    The llguidance that TensorRT-LLM pins lets that pattern repeat. There the spacing is fixed instead.
+    """
+    bounded = {"whitespace_pattern": r" |\n[ \t]{0,24}"}
+    probe = LLMatcher(
+        LLTokenizer("byte"), LLMatcher.grammar_from_json_schema({"x-guidance": bounded}), log_level=0
+    )
+    if probe.validate_tokens(list(b"[  ")) < 3:
+        return bounded
+    return {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
+@functools.lru_cache(maxsize=256)
 def _validated(grammar: str, field: str) -> str:
-    """llguidance compiles on a fixed budget of work, and without the GIL."""
-    is_error, messages = LLMatcher.validate_grammar_with_warnings(grammar)
-    if is_error:
-        reason = " ".join(_SOURCE_EXCERPT.sub("", messages[0]).split())
-        raise RequestError(f"{field} cannot be enforced: {reason[:300]}", field)
-    return grammar
+    try:
+        return try_grammar(grammar)
+    except ValueError as error:
+        raise RequestError(f"{field} cannot be enforced: {error}", field) from None

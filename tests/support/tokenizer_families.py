@@ -29,14 +29,15 @@ CONTEXT = 512
 CORPUS = ["the philosophy of the branch is a subset of learning", "hello there, 你好 and good day"] * 20
 
 CHATML = (
-    '{% if tools %}Tools: {{ tools | tojson }} Call one so: <tool_call>\n{"name": ...}\n</tool_call>{% endif %}'
+    '{% if tools %}Tools: {{ tools | tojson }} Call so: <tool_call>\n{"name": ...}\n</tool_call>{% endif %}'
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% if think %}<think>\n{% endif %}{% endif %}"
 )
 LLAMA3 = (
     "{{ bos_token }}{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}"
-    "{% if m.role == 'tool' %}{{ raise_exception('no tool results') }}{% endif %}[{{ m.role }}]{{ m.content }}"
-    '{% for c in m.tool_calls %}{"name": "{{ c.function.name }}", "parameters": {{ c.function.arguments | tojson }}}'
+    "{% if m.role == 'tool' %}{{ raise_exception('no tools') }}{% endif %}[{{ m.role }}]{{ m.content }}"
+    '{% for c in m.tool_calls %}{"name": "{{ c.function.name }}", '
+    '"parameters": {{ c.function.arguments | tojson }}}'
     "{% endfor %} <|eot|>{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
 )
 CHATGLM = (

@@ -10,7 +10,7 @@ from deployments.engine.logits.grammar import compile_grammar, make_tokenizer
 from deployments.errors import RequestError
 from deployments.messages import ChatPrompt, OutputFormat
 from deployments.model.vocabulary import Vocabulary
-from deployments.preprocess.grammar import GrammarWriter
+from deployments.preprocess.grammar import GrammarWriter, json_spacing
 
 MARKERS = ["<|python_tag|>", "<tool_call>", "</tool_call>"]
 CITY = {
@@ -57,13 +57,13 @@ def tagged(*bodies):
         (
             "json_object",
             None,
-            ["{}", ' {"a": [1, 2]}', json.dumps({"a": {"b": [1]}}, indent=4)],
+            ["{}", ' {"a": [1, 2]}'],
             ["[]", "{} "],
         ),
         (
             "json_object",
             None,
-            ['{"a":1}'],
+            ['{"a": 1}'],
             ['{"a":' + " " * 30 + "1}", "{" + "\n" * 30 + "}", "\n" * 9 + "{}"],
         ),
         ("json_schema", CITY, ['{"city": "北京"}'], ["{}", '{"city": 1}']),
@@ -90,6 +90,7 @@ def test_formats(kind, value, good, bad):
         ("regex", "(?=a)", "look-around"),
         ("choice", [], "at least one"),
         ("grammar", "start: missing", "missing"),
+        ("grammar", "start: R0\n" + "".join(f'R{i}: "a" R{i + 1}\n' for i in range(12000)), "too deeply"),
         ("grammar", "hello", "neither Lark"),
         ("grammar", "start: " + "(" * 9999 + '"a"' + ")" * 9999, "cannot be enforced"),
     ],
@@ -138,3 +139,10 @@ def test_a_format_leaves_room_for_a_call(tool_format, call):
     assert allows(call) and allows('{"name": "Ada"}') and not allows("Hello")
     with pytest.raises(RequestError, match="cannot be combined"):
         MODEL.with_tools(tool_format, OutputFormat("grammar", 'start: "a"'))
+
+
+@pytest.mark.skipif("whitespace_pattern" not in json_spacing(), reason="this llguidance has fixed spacing")
+@pytest.mark.parametrize("style", [{"indent": 4}, {"separators": ",:"}])
+def test_json_may_be_indented_or_compact(style):
+    grammar = MODEL.writer.for_format(OutputFormat("json_object"))
+    assert MODEL.allows(grammar, json.dumps({"a": {"b": [1, 2]}}, **style))
