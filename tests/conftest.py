@@ -7,6 +7,9 @@ from app.local_ray import LOOPBACK_ENVIRONMENT
 from tests.support.reciter import write_reciter
 
 os.environ.update(LOOPBACK_ENVIRONMENT)
+os.environ.setdefault(
+    "GOMP_SPINCOUNT", "3000"
+)  # torch in this process shares the cores with Ray and the ranks
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

@@ -82,7 +82,7 @@ def _list_replicas(stage):
 
 
 @contextlib.contextmanager
-def running_cluster():
+def running_cluster(metrics_interval_ms=500, **ray_options):
     import ray
     from ray import serve
 
@@ -94,7 +94,11 @@ def running_cluster():
                 num_cpus=4,
                 include_dashboard=False,
                 object_store_memory=100 * 2**20,
-                _system_config={"metrics_report_interval_ms": 500, "prestart_worker_first_driver": False},
+                _system_config={
+                    "metrics_report_interval_ms": metrics_interval_ms,
+                    "prestart_worker_first_driver": False,
+                },
+                **ray_options,
             )
         try:
             serve.start(

@@ -1,0 +1,144 @@
+"""What the graph itself costs, with an engine that costs nothing, beside the textbook graph."""
+
+import argparse
+import asyncio
+import collections
+import contextlib
+import multiprocessing
+import os
+import re
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+from unittest import mock
+
+import psutil
+
+from app.local_ray import LOOPBACK_ENVIRONMENT
+from benchmarks import free_engine
+from benchmarks.load import fresh_words, ratios, run_clients, spread
+from tests.support.cluster import running_cluster
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NUM_TOKENS = 100
+MODES = {
+    "Serve's defaults": {},
+    "high throughput": {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1", "RAY_SERVE_ENABLE_HA_PROXY": "1"},
+}
+
+
+def build_ours() -> Any:
+    """Stopline's own graph, MPI group included, with another program as the rank."""
+    from ray import serve
+
+    from app import graph
+    from deployments.engine import deployment, group
+
+    @serve.deployment(name="Engine")
+    class FreeEngine(deployment.Engine.func_or_class):
+        async def __init__(self, *arguments: Any) -> None:
+            deployment.get_launcher = group.get_launcher = lambda _: free_engine
+            await super().__init__(*arguments)
+
+    with mock.patch.object(graph, "Engine", FreeEngine):
+        return graph.build({"model": MODEL, "device": "cpu", "max_batch_size": 640, "max_stage_replicas": 1})
+
+
+def build_textbook() -> Any:
+    from benchmarks import textbook
+    from deployments.config import ModelConfig
+    from deployments.model.tokenizer import load_tokenizer
+
+    return textbook.build(load_tokenizer(ModelConfig(model=MODEL)).backend_tokenizer)
+
+
+def cpu_seconds() -> collections.Counter[str]:
+    """Of every process of the cluster but the rank. The client is this process, and is left out too."""
+    totals: collections.Counter[str] = collections.Counter()
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            command = " ".join(process.cmdline())
+            if free_engine.__name__ not in command:
+                role = re.search("Ingress|Preprocessor|Postprocessor|Engine|ProxyActor|haproxy", command[:80])
+                totals[role[0] if role else "rest of Ray"] += sum(process.cpu_times()[:2])
+    return totals
+
+
+def measure_graph(url: str, stream_counts: list[int], repeats: int) -> dict[str, list[float]]:
+    def ask(num_requests: int, num_clients: int, max_tokens: int) -> tuple[Any, float]:
+        body = {"max_tokens": max_tokens, "stop": "\nUser:"}
+        bodies = [{**body, "prompt": fresh_words(70)} for _ in range(num_requests)]
+        return asyncio.run(run_clients(url, bodies, num_clients))
+
+    def spend(*load: int) -> tuple[dict[str, float], Any]:
+        """CPU seconds by process, beyond what an idle cluster uses in that time."""
+        before = cpu_seconds()
+        replies, seconds = ask(*load)
+        return {role: s - idle[role] / 3 * seconds for role, s in (cpu_seconds() - before).items()}, replies
+
+    ask(64, 16, 5)
+    time.sleep(2)
+    before = cpu_seconds()
+    time.sleep(3)
+    idle = cpu_seconds() - before
+
+    figures = collections.defaultdict(list)
+    for _ in range(repeats):
+        by_role, replies = spend(40, 1, 1)
+        figures["first token, ms"].append(statistics.median(reply.first_token_s for reply in replies) * 1e3)
+        figures["CPU a request, ms"].append(sum(by_role.values()) / 40 * 1e3)
+        for count in stream_counts:
+            by_role, replies = spend(count, count, NUM_TOKENS)
+            assert all(reply.text == " the" * NUM_TOKENS for reply in replies)
+            total = count * NUM_TOKENS
+            figures[f"CPU a token at {count} streams, µs"].append(sum(by_role.values()) / total * 1e6)
+            figures[f"tokens a chunk at {count} streams"].append(
+                total / sum(len(r.chunk_times) for r in replies)
+            )
+            if count == stream_counts[0]:
+                for role, seconds in by_role.items():
+                    figures[f"  {role}, µs"].append(seconds / total * 1e6)
+    return dict(figures)
+
+
+def measure_mode(variables: dict[str, str], repeats: int) -> dict[str, dict[str, list[float]]]:
+    """Runs in a fresh process, since Serve reads its mode when it is imported."""
+    os.environ.update(LOOPBACK_ENVIRONMENT | variables)
+    from ray import serve
+
+    figures = {}
+    with running_cluster(metrics_interval_ms=10_000, log_to_driver=False) as cluster:
+        for name, build, stream_counts in (
+            ("Stopline", build_ours, [64, 640]),
+            ("textbook", build_textbook, [64]),
+        ):
+            serve.run(build())
+            figures[name] = measure_graph(f"{cluster.url}/v1/completions", stream_counts, repeats)
+            cluster.clear()
+    return figures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=3)
+    repeats = parser.parse_args().repeats
+    few, many = "CPU a token at 64 streams, µs", "CPU a token at 640 streams, µs"
+    baseline = None
+    for mode, variables in MODES.items():
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            graphs = process.submit(measure_mode, variables, repeats).result()
+        baseline = baseline or graphs["textbook"][few]
+        for name, figures in graphs.items():
+            print(f"\n{name}, {mode}")
+            for label, values in figures.items():
+                print(f"  {label:<36}{spread(values, 1)}")
+            print(f"  {'over the textbook on defaults':<36}{spread(ratios(figures[few], baseline), 3)}")
+            if many in figures:
+                print(
+                    f"  {'640 streams over 64':<36}{spread(ratios(figures[many], figures[few]))}", flush=True
+                )
+
+
+if __name__ == "__main__":
+    main()
