@@ -34,9 +34,8 @@ def main() -> None:
             cluster.deploy(model, prefix_routing=is_ours, **SETTINGS)
             replies, _ = asyncio.run(run_clients(f"{cluster.url}/v1/completions", make_bodies(), NUM_CLIENTS))
             cached = sum(reply.usage["prompt_tokens_details"]["cached_tokens"] for reply in replies)
-            print(
-                f"{name}: {cached / sum(r.usage['prompt_tokens'] for r in replies):.0%} of prompt tokens cached"
-            )
+            total = sum(reply.usage["prompt_tokens"] for reply in replies)
+            print(f"{name}: {cached / total:.0%} of prompt tokens were cached")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Mixed requests with hang-ups, while an engine process is killed at intervals. Exits 1 if anything is off."""
+"""Mixed requests with hang-ups, while engine processes are killed. Exits 1 if anything is off."""
 
 import argparse
 import asyncio

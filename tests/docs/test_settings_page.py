@@ -1,0 +1,48 @@
+"""The tables of docs/settings.md come from the code: python -m tests.docs.test_settings_page rewrites them."""
+
+import json
+from pathlib import Path
+
+from pydantic import ByteSize
+
+from app.settings import ApiConfig, ScalingConfig, Settings
+from deployments.config import EngineConfig, Limits, ModelConfig, RecoveryConfig, StopConfig
+
+PAGE = Path(__file__).parents[2] / "docs" / "settings.md"
+SECTIONS = {
+    "Model": ModelConfig,
+    "Engine": EngineConfig,
+    "Stops": StopConfig,
+    "APIs": ApiConfig,
+    "Scaling": ScalingConfig,
+    "Recovery": RecoveryConfig,
+    "Limits": Limits,
+}
+
+
+def show(default):
+    if default in (None, (), {}):
+        return ""
+    if isinstance(default, ByteSize):
+        return f"`{default.human_readable().replace('.0', '')}`"
+    return f"`{default if isinstance(default, str) else json.dumps(default)}`"
+
+
+def render():
+    lines = [PAGE.read_text().partition("\n## ")[0]]
+    for title, section in SECTIONS.items():
+        lines += [f"## {title}", "", "| Setting | Default | Meaning |", "|---|---|---|"]
+        lines += [f"| `{n}` | {show(f.default)} | {f.description} |" for n, f in section.model_fields.items()]
+        lines.append("")
+    return "\n".join(lines)
+
+
+def test_the_page_lists_every_setting_as_it_is():
+    assert {name for section in SECTIONS.values() for name in section.model_fields} == set(
+        Settings.model_fields
+    )
+    assert PAGE.read_text() == render()
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render())

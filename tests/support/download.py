@@ -1,0 +1,13 @@
+"""Fetches the hub models that the tests use, unless they are cached: python -m tests.support.download"""
+
+from huggingface_hub import try_to_load_from_cache
+
+from deployments.config import ModelConfig
+from deployments.model.files import locate
+
+MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
+
+if __name__ == "__main__":
+    for model in MODELS:
+        if not isinstance(try_to_load_from_cache(model, "model.safetensors"), str):
+            locate(ModelConfig(model=model), weights=True)
