@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from app.fields import SharedFields, Words
+from app.fields import LogitBias, SharedFields, Words
 from app.openai.formats import ResponseFormat
 from app.triton.ports import Inputs, Wire, named
 from app.validation import Count, Int, Items, PositiveCount, Seed, Whole
@@ -95,7 +95,7 @@ class GenerationInputs(Inputs, SharedFields):
     """Each is added to the logit of every token of its word."""
     embedding_bias: Items[float] = Field(default_factory=list)
     """Added to the logits, by token id."""
-    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], float] | None = None
+    logit_bias: LogitBias = Field(default_factory=dict)
     """Added to the logits of the token ids that are its keys."""
     guided_decoding_guide_type: Literal["", "json", "json_schema", "regex", "ebnf_grammar"] = ""
     guided_decoding_guide: str | dict[str, Any] = ""

@@ -8,12 +8,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
-from importlib import metadata
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from app.http.door import Arrival
 from app.http.errors import HttpError
+from app.http.openapi import server_version
 from app.service import Service
 from app.triton.batch import Batch, NamedValues
 from app.triton.components import POSTPROCESSING, PREPROCESSING
@@ -182,11 +182,7 @@ def check_tensor_parameters(names: Iterable[str]) -> None:
 
 
 def server_metadata() -> Json:
-    try:
-        version = metadata.version("stopline")
-    except metadata.PackageNotFoundError:  # run from a source tree, as a cluster's working_dir is
-        version = "unknown"
-    return {"name": PLATFORM, "version": version, "extensions": list(EXTENSIONS)}
+    return {"name": PLATFORM, "version": server_version(), "extensions": list(EXTENSIONS)}
 
 
 def _check_outputs(model: Model, names: Sequence[str]) -> list[str]:

@@ -115,7 +115,7 @@ def _sampling(row: GenerationInputs, triton_defaults: bool) -> Sampling:
     else:
         temperature = 0.0 if triton_defaults else row.temperature or 0.0
     logit_bias = {token_id: bias for token_id, bias in enumerate(row.embedding_bias) if bias}
-    for key, bias in (row.logit_bias or {}).items():
+    for key, bias in row.logit_bias.items():
         logit_bias[int(key)] = logit_bias.get(int(key), 0.0) + bias
     bad_words, bad_sequences = _read_word_list("bad_words_list", row.bad_words_list)
     return row.make_sampling(
