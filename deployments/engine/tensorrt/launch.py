@@ -72,6 +72,3 @@ def find_installed_release(engine: EngineConfig) -> Release:
     if not has_stopline:
         raise StartupError(f"the ranks need Stopline too: {python} -m pip install --no-deps .")
     return find_release(versions["tensorrt_llm"])
-
-
-_find_installed_release = find_installed_release
