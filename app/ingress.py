@@ -8,7 +8,7 @@ from typing import Any
 import ray
 from ray import serve
 from ray.serve.handle import DeploymentHandle
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from app import handle, metrics
 from app.pipeline import Pipeline
@@ -21,18 +21,20 @@ from deployments.serving.calls import Stub
 from deployments.serving.census import Census
 
 
-def _http_app() -> ASGIApp:
-    """Serve builds its ASGI app apart from the deployment's instance, which holds the real one."""
+class _Forwarder:
+    """Serve takes its ASGI app before there is an instance of the deployment, which holds the real one."""
 
-    async def forward(scope: Scope, receive: Receive, send: Send) -> None:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "lifespan":
-            await serve.get_replica_context().servable_object.http(scope, receive, send)  # type: ignore[attr-defined]
+            ingress: Any = serve.get_replica_context().servable_object
+            await ingress.http(scope, receive, send)
 
-    return forward
+    def add_exception_handler(self, *_: Any) -> None:
+        """Ray 2.55 calls this on any app. Ours turns exceptions into each API's own errors."""
 
 
 @serve.deployment
-@serve.ingress(_http_app)
+@serve.ingress(_Forwarder())
 class Ingress(TritonRpcs):
     async def __init__(  # type: ignore[misc]
         self,

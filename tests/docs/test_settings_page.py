@@ -1,4 +1,4 @@
-"""The tables of docs/settings.md come from the code: python -m tests.docs.test_settings_page rewrites them."""
+"""The tables in docs/settings.md are generated: `python -m tests.docs.test_settings_page` writes them."""
 
 import json
 from pathlib import Path
