@@ -176,7 +176,8 @@ class _Api:
 async def _events(head: dict[str, Any], responses: Responses) -> AsyncGenerator[bytes, None]:
     async with aclosing(responses):
         async for response in responses:
-            yield event(generate.write_reply(head, response.outputs))
+            # Without `is_finished`, LiteLLM passes `stop_reason` on as the finish reason.
+            yield event(generate.write_reply(head, response.outputs) | {"is_finished": response.is_final})
 
 
 def _readiness(is_ready: bool) -> Response:

@@ -47,6 +47,7 @@ async def test_the_answer_is_the_same_whole_and_streamed(http, fields, text, fin
     for last in (whole, chunks[-1]):
         assert (last["finish_reason"], last["stop_reason"]) == (finish_reason, stop_reason)
     assert all(chunk["text_output"] and chunk["finish_reason"] is None for chunk in chunks[:-1])
+    assert [chunk["is_finished"] for chunk in chunks] == [False] * (len(chunks) - 1) + [True]
 
 
 async def test_the_reply_has_tritons_form(http):
