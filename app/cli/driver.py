@@ -7,7 +7,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 import ray
-from ray import serve
+from ray import cloudpickle, serve
 
 from app.cli.child import run_as_child
 from app.local_ray import no_cloud_lookup, worker_runtime_env
@@ -24,7 +24,7 @@ _RAY_CONFIG = {
 
 
 def drive(pipe: Connection) -> None:
-    """Answers three messages in turn: the addresses, the settings with the model's facts, and "drain"."""
+    """Answers three messages in turn: the addresses, the graph, and "drain"."""
     addresses, directory = pipe.recv()
     runtime_env = worker_runtime_env(addresses.grpc, directory)
     with no_cloud_lookup() as variables:
@@ -55,10 +55,9 @@ def drive(pipe: Connection) -> None:
 
 
 def _deploy(pipe: Connection) -> None:
-    from app.graph import bind
-
+    graph = cloudpickle.loads(pipe.recv())
     try:
-        serve.run(bind(*pipe.recv()), name=_APPLICATION)
+        serve.run(graph, name=_APPLICATION)
     except RuntimeError as error:
         raise StartupError(find_cause(str(error))) from None
     pipe.send(None)

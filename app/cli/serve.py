@@ -46,14 +46,14 @@ def serve(args: Mapping[str, Any], addresses: Addresses, verbose: bool) -> int:
         resources.callback(driver.kill)
         threading.Thread(target=console.relay, args=[driver.process.stdout], daemon=True).start()
         driver.pipe.send((addresses, str(Path.cwd())))
-        settings, info = preparer.receive(console.tick)
+        settings, graph = preparer.receive(console.tick)
         if not preparer.pipe.poll(1):
             console.step("Downloading the weights")
         preparer.receive()
         driver.receive(console.tick)
 
         console.step(f"Loading the model into the {settings.engine} engine")
-        driver.pipe.send((settings, info))
+        driver.pipe.send(graph)
         driver.receive(console.tick)
         console.is_serving = True
         console.step("Ready")

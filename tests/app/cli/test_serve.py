@@ -1,0 +1,157 @@
+"""One real `stopline serve`, from its first line to Ctrl-C. The tests share it, and the last one ends it."""
+
+import contextlib
+import ipaddress
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import httpx
+import pytest
+import tritonclient.grpc
+from prometheus_client.parser import text_string_to_metric_families
+
+from app.metrics import DECLARED
+from tests.support.api import events
+from tests.support.command import ROOT, Command
+from tests.support.processes import is_alive
+from tests.support.waiting import wait_for
+
+KEY = "open-sesame"
+TRACER = ["strace", "-DDD", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect,sendto,sendmsg,sendmmsg", "-o"]
+
+
+def can_trace():
+    return shutil.which("strace") and subprocess.run([*TRACER, os.devnull, "true"]).returncode == 0
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, reciter):
+    """It runs in a project that has an `app` of its own, and names the model by a relative path."""
+    folder = tmp_path_factory.mktemp("project")
+    (folder / "app.py").write_text("raise SystemExit('the wrong app')")
+    (folder / "model").symlink_to(reciter)
+    flags = "--model ./model --device cpu --tensor-parallel-size 2 --kv-cache-memory 64MiB"
+    tracer = [*TRACER, folder / "trace"] if can_trace() else []
+    with contextlib.closing(Command(folder, flags.split(), tracer=tracer, STOPLINE_API_KEY=KEY)) as command:
+        command.wait_to_print("Ctrl-C lets")
+        command.trace = folder / "trace"
+        command.logs = Path(re.search(r"Logs +(.+)", command.output)[1])
+        headers = {"Authorization": f"Bearer {KEY}"}
+        with httpx.Client(
+            base_url=command.url, headers=headers, timeout=120, trust_env=False
+        ) as command.http:
+            yield command
+
+
+def complete(server, prompt, **fields):
+    body = {"prompt": prompt, "temperature": 0, **fields}
+    return server.http.post("/v1/completions", json=body).raise_for_status()
+
+
+def scrape(server):
+    text = server.http.get("/metrics").raise_for_status().text
+    return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+
+
+def total(server, name, **labels):
+    return sum(s.value for s in scrape(server) if s.name == name and labels.items() <= s.labels.items())
+
+
+def test_it_prints_progress_and_a_curl_line_that_works_and_nothing_else(server):
+    progress, table, curl, _ = server.output.split("\n\n")
+    steps = [re.fullmatch(r"\[ *\d+ s\] (\w+).*", line)[1] for line in progress.splitlines()]
+    assert [step for step in steps if step != "Downloading"] == ["Finding", "Starting", "Loading", "Ready"]
+    assert "pytorch on cpu, 2 ranks" in table
+    assert KEY not in server.output
+    environment = {"PATH": os.environ["PATH"], "STOPLINE_API_KEY": KEY}
+    reply = subprocess.run(curl, shell=True, env=environment, capture_output=True, check=True)
+    assert json.loads(reply.stdout)["choices"][0]["finish_reason"] in ("stop", "length")
+
+
+def test_grpc_and_the_playground_answer_and_metrics_need_the_key(server):
+    with tritonclient.grpc.InferenceServerClient(f"127.0.0.1:{server.grpc_port}") as client:
+        assert client.is_server_ready()
+    assert "<title>Stopline" in httpx.get(server.url, trust_env=False).text
+    assert httpx.get(f"{server.url}/metrics", trust_env=False).status_code == 401
+
+
+def test_one_request_id_runs_through_every_log_and_no_prompt_does(server):
+    request_id = complete(server, "my diagnosis is 1", stop="branch").headers["x-request-id"]
+
+    def stages_that_logged():
+        logs = server.logs.glob("replica_default_*.log")
+        return {log.name.split("_")[2] for log in logs if f"request {request_id}:" in log.read_text()}
+
+    wait_for(lambda: stages_that_logged() == {"Ingress", "Preprocessor", "Postprocessor", "Engine"}, 20)
+    for log in filter(Path.is_file, server.logs.parent.rglob("*")):
+        assert not re.search(b"diagnosis|Oaks|" + KEY.encode(), log.read_bytes()), log
+
+
+def test_metrics_count_what_was_served_and_the_dashboard_asks_for_those(server):
+    for _ in range(2):
+        complete(server, "a private prompt that is long enough to fill a block of the cache 6", stop="tock")
+    dashboard = json.loads((ROOT / "docs/examples/grafana.json").read_text())
+    queries = " ".join(target["expr"] for panel in dashboard["panels"] for target in panel["targets"])
+    asked = set(re.findall(r"stopline_\w+", queries))
+    wait_for(lambda: asked <= {sample.name for sample in scrape(server)}, 30, "the dashboard's metrics")
+    wait_for(lambda: total(server, "stopline_prefix_hit_tokens_total") >= 64, 30, "a prefix hit")
+
+    samples = scrape(server)
+    assert all(any(name.startswith(metric.name) for name in asked) for metric in DECLARED)
+    assert all(sample.name.startswith("stopline_") for sample in samples)
+    labels = {label for sample in samples for label in sample.labels}
+    assert labels == {"replica", "le", "reason"}
+    assert set(re.findall(r"by \((\w+)\)", queries)) <= labels
+    assert "private" not in str(samples)
+    assert total(server, "stopline_finishes_total", reason="stop") >= 2
+    assert total(server, "stopline_group_restarts_total") == 0
+
+
+def is_loopback(host):
+    address = ipaddress.ip_address(host)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def test_only_open_mpis_launcher_listens_beyond_loopback(server):
+    listeners = [
+        (process.name(), connection.laddr)
+        for process in filter(is_alive, server.family())
+        for connection in process.net_connections("inet")
+        if not connection.raddr
+    ]
+    assert {server.port, server.grpc_port} < {address.port for _, address in listeners}
+    assert {name for name, address in listeners if not is_loopback(address.ip)} <= {"mpirun", "prterun"}
+
+
+def test_a_killed_engine_counts_as_one_restart(server):
+    [engine] = [p for p in filter(is_alive, server.family()) if "default:Engine" in " ".join(p.cmdline()[:1])]
+    engine.kill()
+    wait_for(lambda: total(server, "stopline_group_restarts_total") == 1, 180, "the restart's count")
+    assert complete(server, "1").json()["choices"][0]["text"] == " Oaks have a branch or two here."
+
+
+def test_nothing_reached_beyond_loopback(server):
+    if not server.trace.exists():
+        pytest.skip("needs strace, and permission to trace")
+    pattern = r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"'
+    hosts = set(re.findall(pattern, server.trace.read_text(errors="replace")))
+    assert hosts
+    assert [host for host in hosts if not is_loopback(host)] == []
+
+
+def test_ctrl_c_lets_a_stream_finish_and_leaves_nothing(server):
+    family, folders = server.family(), server.folders()
+    body = {"prompt": "6", "temperature": 0, "max_tokens": 1500, "stream": True}
+    with server.http.stream("POST", "/v1/completions", json=body) as response:
+        server.signal_group(signal.SIGINT)
+        choices = [event["choices"][0] for event in events(response.read().decode())]
+    assert "".join(choice["text"] for choice in choices) == " tick tock" * 750
+    assert server.process.wait(60) == 0
+    assert [process for process in family if is_alive(process)] == []
+    assert folders
+    assert not any(folder.exists() for folder in folders)

@@ -1,0 +1,32 @@
+"""Stands in for both children of `stopline serve`. As the driver it never finishes draining."""
+
+import subprocess
+import sys
+import time
+
+from app.cli.child import run_as_child
+
+
+def prepare(pipe, settings):
+    for message in (None, (settings, None), None):
+        pipe.send(message)
+
+
+def drive(pipe):
+    subprocess.Popen([sys.executable, "-c", "import time; time.sleep(60)"])
+    pipe.send(None)
+    pipe.recv()
+    pipe.send(None)
+    time.sleep(60)
+
+
+def work(pipe):
+    first, _ = pipe.recv()
+    if hasattr(first, "model"):
+        prepare(pipe, first)
+    else:
+        drive(pipe)
+
+
+if __name__ == "__main__":
+    run_as_child(work)
