@@ -18,10 +18,13 @@ from tests.support.tiny_models import make_spec, run_steps
 WORLD = MPI.COMM_WORLD
 
 
-def run(model, compiler, idle_s=0, collectives=None, **engine):
-    join = (lambda comm, device: TorchRanks(comm, collectives)) if collectives else runner.join_ranks
+def run(model, compilers, idle_s=0, collectives=None, **engine):
+    join = (lambda comm: TorchRanks(comm, collectives)) if collectives else runner.join_ranks
     try:
-        with mock.patch.dict(os.environ, CC=compiler), mock.patch.object(runner, "join_ranks", join):
+        with (
+            mock.patch.dict(os.environ, CC=compilers[WORLD.rank]),
+            mock.patch.object(runner, "join_ranks", join),
+        ):
             model = runner.load_model(make_spec(model, **engine), WORLD)
     except StartupError as error:
         return {"errors": WORLD.gather(str(error))}

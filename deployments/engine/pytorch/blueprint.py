@@ -1,6 +1,7 @@
 """What transformers' code makes of a config.json, as plain data."""
 
 import contextlib
+import os
 import subprocess
 import sys
 from importlib.metadata import version
@@ -53,7 +54,9 @@ def read_blueprint(folder: Path, apart: bool) -> Blueprint:
     place = stash.find_place(".json", config, version("transformers").encode(), *sources)
     with contextlib.suppress(OSError, msgspec.DecodeError):
         return msgspec.json.decode(place.read_bytes(), type=Blueprint)
-    child = subprocess.run([sys.executable, "-m", f"{__package__}.survey", folder], capture_output=True)
+    command = [sys.executable, "-m", f"{__package__}.survey", str(folder)]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    child = subprocess.run(command, env=environment, capture_output=True)
     if child.returncode != 0:
         lines = child.stderr.decode(errors="replace").strip().splitlines()
         raise StartupError(lines[-1] if lines else f"transformers was killed while it read {folder}.")

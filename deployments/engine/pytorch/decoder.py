@@ -57,7 +57,7 @@ class Decoder:
         self._head = parameters.head
         self._device = kernels.device
         self._no_logits = torch.empty(0, shard.vocabulary.size, device=kernels.device)
-        self._model = model = build_empty_model(folder)
+        self._model = model = build_empty_model(folder, kernels.device)
         # Gemma's scale is applied by the embedding in some versions of transformers, by the model in others.
         scale = model.config.hidden_size**0.5 if hasattr(model.get_input_embeddings(), "embed_scale") else 1.0
         share = shard.vocabulary.parts[0]
@@ -72,7 +72,6 @@ class Decoder:
                 )
             _narrow(layer.get_submodule(architecture.attention), shard)
         model.load_state_dict(parameters.whole, assign=True)
-        model.to(kernels.device)
 
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
         """The logits for this rank's share of the vocabulary."""

@@ -42,14 +42,7 @@ class Ranks:
 
     def join_columns(self, tensor: torch.Tensor, widths: Sequence[int]) -> torch.Tensor:
         """On rank 0, the ranks' matrices side by side."""
-        if self.size == 1:
-            return tensor
-        padded = torch.nn.functional.pad(tensor, (0, max(widths) - tensor.shape[1])).contiguous()
-        parts = padded.new_empty(self.size if self.rank == 0 else 0, *padded.shape)
-        self._gather(padded, parts)
-        if self.rank > 0:
-            return tensor
-        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
+        return tensor
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
@@ -61,9 +54,6 @@ class Ranks:
             reason = str(error)
         if first_reason := next(filter(None, self.exchange(reason)), None):
             raise StartupError(first_reason)
-
-    def _gather(self, tensor: torch.Tensor, parts: torch.Tensor) -> None:
-        parts[0] = tensor
 
 
 class MpiRanks(Ranks):
@@ -94,6 +84,14 @@ class MpiRanks(Ranks):
 
     def sum(self, tensor: torch.Tensor) -> None:
         self._comm.Allreduce(self._mpi.IN_PLACE, tensor.numpy())
+
+    def join_columns(self, tensor: torch.Tensor, widths: Sequence[int]) -> torch.Tensor:
+        padded = torch.nn.functional.pad(tensor, (0, max(widths) - tensor.shape[1])).contiguous()
+        parts = padded.new_empty(self.size if self.rank == 0 else 0, *padded.shape)
+        self._gather(padded, parts)
+        if self.rank > 0:
+            return tensor
+        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
 
     def _gather(self, tensor: torch.Tensor, parts: torch.Tensor) -> None:
         self._comm.Gather(tensor.numpy(), parts.numpy() if self.rank == 0 else None)
@@ -130,7 +128,5 @@ def _wait_until(is_ready: Callable[[], bool]) -> None:
             time.sleep(min(_SHORTEST_NAP_S + waited_s / 50, _LONGEST_NAP_S))
 
 
-def join_ranks(comm: Any, device: str) -> Ranks:
-    if comm is None or comm.size == 1:
-        return Ranks()
-    return TorchRanks(comm, "nccl") if device == "cuda" else MpiRanks(comm)
+def join_ranks(comm: Any) -> Ranks:
+    return Ranks() if comm is None or comm.size == 1 else MpiRanks(comm)

@@ -23,7 +23,7 @@ from deployments.engine.pytorch.native.kernels import NativeKernels
 from deployments.engine.pytorch.native.library import load_library
 from deployments.engine.pytorch.native.stack import FusedStack, can_fuse
 from deployments.engine.pytorch.parameters import Parameters
-from deployments.engine.pytorch.ranks import Ranks, join_ranks
+from deployments.engine.pytorch.ranks import Ranks, TorchRanks, join_ranks
 from deployments.engine.pytorch.sharding import Shard
 from deployments.errors import StartupError
 from deployments.model.files import locate, read_json
@@ -89,17 +89,18 @@ def load_model(spec: GroupSpec, comm: Any = None, weights: Weights | None = None
     `weights` stand in for the checkpoint's.
     """
     engine = spec.engine
-    if engine.device == "cuda" and not torch.cuda.is_available():
-        raise StartupError("device=cuda, but PyTorch finds no GPU on this node: set device=cpu.")
-    ranks = join_ranks(comm, engine.device)
+    ranks = join_ranks(comm)
     with ranks.failing_together():
         device = _claim_device(engine, ranks)
         folder = locate(spec.model, weights=weights is None)
         architecture = find_architecture(read_json(folder / "config.json"), ranks.size, spec.max_seq_len)
         weights = weights or Checkpoint(folder)
-        kernels = _choose_kernels(device, _choose_dtype(engine, architecture, weights))
+        weight_dtype = _choose_dtype(engine, architecture, weights)
         free = memory.free_bytes(device, ranks.local_size)
     # Every rank has now measured the free memory, and none has begun to fill it.
+    if device.type == "cuda" and ranks.size > 1:
+        ranks = TorchRanks(comm, "nccl")
+    kernels = _choose_kernels(device, weight_dtype, ranks)
     with ranks.failing_together():
         may_fuse = isinstance(kernels, NativeKernels) and architecture.fusion is not None
         apart = may_fuse and "transformers.modeling_utils" not in sys.modules
@@ -119,6 +120,8 @@ def load_model(spec: GroupSpec, comm: Any = None, weights: Weights | None = None
 def _claim_device(engine: EngineConfig, ranks: Ranks) -> torch.device:
     if engine.device != "cuda":
         return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise StartupError("device=cuda, but PyTorch finds no GPU on this node: set device=cpu.")
     if ranks.local_size > torch.cuda.device_count():
         raise StartupError(
             f"{ranks.local_size} ranks share a node with {torch.cuda.device_count()} GPUs: "
@@ -128,9 +131,11 @@ def _claim_device(engine: EngineConfig, ranks: Ranks) -> torch.device:
     return torch.device("cuda", ranks.local_rank)
 
 
-def _choose_kernels(device: torch.device, weight_dtype: torch.dtype) -> Kernels:
+def _choose_kernels(device: torch.device, weight_dtype: torch.dtype, ranks: Ranks) -> Kernels:
     if device.type == "cpu":
-        if library := load_library():
+        library = load_library()
+        # On every node or on none, since the fused stack sums padded rows.
+        if all(ranks.exchange(library is not None)) and library:
             return NativeKernels(weight_dtype, library)
         if weight_dtype.itemsize == 2 and FbgemmLinear.is_available():
             return FbgemmKernels(device, weight_dtype)

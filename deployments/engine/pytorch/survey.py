@@ -17,7 +17,7 @@ from deployments.errors import StartupError
 from deployments.model.files import one_line
 
 
-def build_empty_model(folder: Path) -> Any:
+def build_empty_model(folder: Path, device: torch.device) -> Any:
     """The bare decoder, which attends through `paged_attention`."""
     AttentionInterface.register("stopline", paged_attention)
     try:
@@ -28,12 +28,12 @@ def build_empty_model(folder: Path) -> Any:
         raise StartupError(f"transformers cannot build the model in {folder}: {one_line(error)}") from error
     for name, child in list(model.named_children()):
         if name.startswith("rotary_emb"):  # its frequencies are computed, not loaded
-            model.set_submodule(name, type(child)(child.config))
+            model.set_submodule(name, type(child)(child.config).to(device))
     return model.eval()
 
 
 def survey(folder: Path) -> Blueprint:
-    model = build_empty_model(folder)
+    model = build_empty_model(folder, torch.device("cpu"))
     config = model.config
     embedding = model.get_input_embeddings().weight
     return Blueprint(

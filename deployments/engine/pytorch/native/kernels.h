@@ -56,7 +56,8 @@ typedef struct {
     float *keys, *values;
     int num_blocks, num_heads, num_kv_heads, head_size;
     int window;  // or 0
-    float scale, softcap;  // likewise
+    float scale;
+    float softcap;  // or 0
 } Attention;
 
 INLINE float *row_of(const Rows *rows, int row) { return rows->data + row * rows->stride; }

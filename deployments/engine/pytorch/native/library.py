@@ -127,4 +127,4 @@ def _build(command: list[str]) -> Library:
         files = _SOURCES.glob("*.c")
         subprocess.run([*command, "-shared", *files, "-lm", "-o", built], capture_output=True, check=True)
         stash.keep(place, built.read_bytes())
-        return Library(built)
+        return Library(place if place.exists() else built)

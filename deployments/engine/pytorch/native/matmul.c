@@ -1,6 +1,4 @@
 // Packed weights times float32 rows. One row is bound by memory, and many by arithmetic.
-#include <math.h>
-
 #include "kernels.h"
 
 #define VECTOR_BYTES (4 * LANES)
@@ -17,9 +15,13 @@ typedef struct {
     size_t stride;
 } Prefetch;
 
-INLINE size_t step_bytes(int format) { return format == INT8 ? GROUP_BYTES : PANEL * (format == FLOAT32 ? 4 : 2); }
+INLINE size_t step_bytes(int format) {
+    return format == INT8 ? GROUP_BYTES : PANEL * (format == FLOAT32 ? 4 : 2);
+}
 
-INLINE int count_steps(const Matrix *m) { return m->format == INT8 ? CEIL_DIV(m->num_inputs, GROUP_SIZE) : m->num_inputs; }
+INLINE int count_steps(const Matrix *m) {
+    return m->format == INT8 ? CEIL_DIV(m->num_inputs, GROUP_SIZE) : m->num_inputs;
+}
 
 INLINE void widen(int format, const char *from, floats to[2]) {
     if (format == BFLOAT16) widen_bfloat16(from, to);
@@ -29,58 +31,67 @@ INLINE void widen(int format, const char *from, floats to[2]) {
 
 INLINE void float_tile(int rows, int format, const char *w, int num_inputs, const float *x, size_t stride,
                        Prefetch ahead, floats out[][2]) {
-    floats sums[8][2] = {0};
+    floats sums[MAX_ROWS][2] = {0};
     for (int k = 0; k < num_inputs; k++, w += step_bytes(format), ahead.next += ahead.stride) {
-        UNROLL for (size_t at = 0; at < step_bytes(format); at += LINE_BYTES) __builtin_prefetch(ahead.next + at, 0, 2);
+        for (size_t at = 0; at < step_bytes(format); at += LINE_BYTES)
+            __builtin_prefetch(ahead.next + at, 0, 2);
         floats weights[2];
         widen(format, w, weights);
-        UNROLL for (int r = 0; r < rows; r++) {
+        UNROLLED_FOR(r, rows) {
             floats input = splat(x[r * stride + k]);
-            UNROLL for (int h = 0; h < 2; h++) sums[r][h] = multiply_add(weights[h], input, sums[r][h]);
+            UNROLLED_FOR(h, 2) sums[r][h] = multiply_add(weights[h], input, sums[r][h]);
         }
     }
-    UNROLL for (int r = 0; r < rows; r++) out[r][0] = sums[r][0], out[r][1] = sums[r][1];
+    UNROLLED_FOR(r, rows) out[r][0] = sums[r][0], out[r][1] = sums[r][1];
 }
 
-INLINE void int8_tile(int rows, const char *w, int num_groups, const Group *x, Prefetch ahead, floats out[][2]) {
-    floats sums[8][2] = {0};
+INLINE void int8_tile(int rows, const char *w, int num_groups, const Group *x, Prefetch ahead,
+                      floats out[][2]) {
+    floats sums[MAX_ROWS][2] = {0};
     for (int g = 0; g < num_groups; g++, x++, w += GROUP_BYTES, ahead.next += ahead.stride) {
         for (size_t at = 0; at < ahead.stride; at += LINE_BYTES) __builtin_prefetch(ahead.next + at, 0, 2);
-        ints dots[8][2];
-        UNROLL for (int r = 0; r < rows; r++) dots[r][0] = dots[r][1] = x[r * num_groups].correction + (ints){0};
-        UNROLL for (int k = 0; k < GROUP_SIZE; k += 4) {
+        ints dots[MAX_ROWS][2];
+        UNROLLED_FOR(r, rows) dots[r][0] = dots[r][1] = x[r * num_groups].correction + (ints){0};
+        UNROLLED_FOR(quad, GROUP_SIZE / 4) {
+            int k = 4 * quad;
             words weights[2] = {(words)load(w + k * PANEL), (words)load(w + k * PANEL + VECTOR_BYTES)};
-            UNROLL for (int r = 0; r < rows; r++) {
+            UNROLLED_FOR(r, rows) {
                 uint32_t four;
                 memcpy(&four, x[r * num_groups].values + k, 4);
-                UNROLL for (int h = 0; h < 2; h++) dots[r][h] = dot_bytes(weights[h], four + (words){0}, dots[r][h]);
+                UNROLLED_FOR(h, 2) dots[r][h] = dot_bytes(weights[h], four + (words){0}, dots[r][h]);
             }
         }
         floats scales[2];
         widen_bfloat16(w + GROUP_SIZE * PANEL, scales);
-        UNROLL for (int r = 0; r < rows; r++) UNROLL for (int h = 0; h < 2; h++) {
-            floats dot = __builtin_convertvector(dots[r][h], floats);
-            sums[r][h] = multiply_add(dot, scales[h] * x[r * num_groups].scale, sums[r][h]);
-        }
+        UNROLLED_FOR(r, rows)
+            UNROLLED_FOR(h, 2) {
+                floats dot = __builtin_convertvector(dots[r][h], floats);
+                sums[r][h] = multiply_add(dot, scales[h] * x[r * num_groups].scale, sums[r][h]);
+            }
     }
-    UNROLL for (int r = 0; r < rows; r++) out[r][0] = sums[r][0], out[r][1] = sums[r][1];
+    UNROLLED_FOR(r, rows) out[r][0] = sums[r][0], out[r][1] = sums[r][1];
 }
 
 static void multiply_tile(const Matrix *m, const char *w, const Rows *in, int row, int rows, Prefetch ahead,
                           floats out[][2]) {
     int steps = count_steps(m);
-#define FLOAT_CASE(format)                                                                                   \
-    case format:                                                                                             \
-        WITH_CONSTANT_ROWS(rows, TILE_ROWS, float_tile(ROWS, format, w, steps, row_of(in, row), in->stride, ahead, out)) \
+    const float *x = row_of(in, row);
+#define FLOAT_CASE(format)                                                                                 \
+    case format:                                                                                           \
+        WITH_CONSTANT_ROWS(rows, TILE_ROWS, float_tile(ROWS, format, w, steps, x, in->stride, ahead, out)) \
         break;
     switch (m->format) {
-        FLOAT_CASE(FLOAT32) FLOAT_CASE(BFLOAT16) FLOAT_CASE(FLOAT16)
+        FLOAT_CASE(FLOAT32)
+        FLOAT_CASE(BFLOAT16)
+        FLOAT_CASE(FLOAT16)
     case INT8:
-        WITH_CONSTANT_ROWS(rows, INT8_TILE_ROWS, int8_tile(ROWS, w, steps, in->groups + (size_t)row * steps, ahead, out))
+        WITH_CONSTANT_ROWS(rows, INT8_TILE_ROWS,
+                           int8_tile(ROWS, w, steps, in->groups + (size_t)row * steps, ahead, out))
     }
 }
 
-static void multiply_panel(const Matrix *m, int panel, const Rows *in, int num_rows, const Rows *out, int column) {
+static void multiply_panel(const Matrix *m, int panel, const Rows *in, int num_rows, const Rows *out,
+                           int column) {
     size_t panel_bytes = count_steps(m) * step_bytes(m->format);
     const char *w = m->panels + panel * panel_bytes;
     int width = MIN(PANEL, m->num_outputs - panel * PANEL);
@@ -89,14 +100,17 @@ static void multiply_panel(const Matrix *m, int panel, const Rows *in, int num_r
         // Several tiles share the fetching of the next panel, so that memory and arithmetic overlap.
         size_t distance = num_tiles == 1 ? LOOKAHEAD_BYTES : panel_bytes + panel_bytes * tile / num_tiles;
         Prefetch ahead = {w + distance, CEIL_DIV(step_bytes(m->format), num_tiles)};
-        int row = (int64_t)num_rows * tile / num_tiles, rows = (int64_t)num_rows * (tile + 1) / num_tiles - row;
+        int row = (int64_t)num_rows * tile / num_tiles,
+            rows = (int64_t)num_rows * (tile + 1) / num_tiles - row;
         floats sums[TILE_ROWS][2];
         multiply_tile(m, w, in, row, rows, ahead, sums);
         for (int r = 0; r < rows; r++) {
             float *y = row_of(out, row + r) + column + panel * PANEL;
+            // A constant size makes the copy two vector stores.
             if (width == PANEL) memcpy(y, sums[r], sizeof sums[r]);
             else memcpy(y, sums[r], width * sizeof(float));
-            if (m->bias) for (int i = 0; i < width; i++) y[i] += m->bias[panel * PANEL + i];
+            if (m->bias)
+                for (int i = 0; i < width; i++) y[i] += m->bias[panel * PANEL + i];
         }
     }
 }
@@ -124,9 +138,9 @@ void quantize_row(const Rows *rows, int row, int size) {
         floats x[GROUP_SIZE / LANES] = {0}, peaks = splat(0x1p-100f), sums = {0};
         if (first + GROUP_SIZE <= size) memcpy(x, row_of(rows, row) + first, sizeof x);
         else memcpy(x, row_of(rows, row) + first, (size - first) * sizeof(float));
-        UNROLL for (int i = 0; i < GROUP_SIZE / LANES; i++) peaks = larger(peaks, larger(x[i], -x[i]));
+        UNROLLED_FOR(i, GROUP_SIZE / LANES) peaks = larger(peaks, larger(x[i], -x[i]));
         float peak = max_lanes(peaks);
-        UNROLL for (int i = 0; i < GROUP_SIZE / LANES; i++) {
+        UNROLLED_FOR(i, GROUP_SIZE / LANES) {
             typedef int8_t bytes __attribute__((vector_size(LANES)));
             floats rounded = round_even(x[i] * (127 / peak));
             bytes narrow = __builtin_convertvector(__builtin_convertvector(rounded, ints), bytes);

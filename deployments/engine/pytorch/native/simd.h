@@ -28,12 +28,15 @@ typedef __m256i x86_ints;
 
 #define PANEL (2 * LANES)
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLLED_FOR(index, count) _Pragma("GCC unroll 16") for (int index = 0; index < (count); index++)
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
+#define MAX_ROWS 8  // on any machine
+
 // Runs `call` with ROWS as a constant equal to `rows`, so that the tile's sums stay in registers.
+// clang-format off
 #define ROWS_CASE(n, most, call) case n: if (n <= most) { enum { ROWS = n }; call; } break;
 #define WITH_CONSTANT_ROWS(rows, most, call)                                                         \
     switch (rows) {                                                                                  \
@@ -41,6 +44,7 @@ typedef __m256i x86_ints;
         ROWS_CASE(4, most, call) ROWS_CASE(5, most, call) ROWS_CASE(6, most, call)                   \
         ROWS_CASE(7, most, call) ROWS_CASE(8, most, call)                                            \
     }
+// clang-format on
 
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
@@ -56,7 +60,9 @@ INLINE void store(float *to, floats v) { memcpy(to, &v, sizeof v); }
 
 INLINE floats splat(float x) { return x - (floats){0}; }
 
-INLINE floats choose(ints mask, floats yes, floats no) { return (floats)((mask & (ints)yes) | (~mask & (ints)no)); }
+INLINE floats choose(ints mask, floats yes, floats no) {
+    return (floats)((mask & (ints)yes) | (~mask & (ints)no));
+}
 
 INLINE floats larger(floats a, floats b) { return choose(a > b, a, b); }
 
@@ -69,19 +75,19 @@ INLINE floats multiply_add(floats a, floats b, floats sum) {
 #endif
 }
 
-INLINE floats rotate_lanes(floats v, int by) {
-    floats rotated;
-    UNROLL for (int i = 0; i < LANES; i++) rotated[i] = v[i ^ by];
-    return rotated;
+INLINE floats swap_lanes(floats v, int distance) {
+    floats swapped;
+    UNROLLED_FOR(i, LANES) swapped[i] = v[i ^ distance];
+    return swapped;
 }
 
 INLINE float sum_lanes(floats v) {
-    UNROLL for (int by = LANES / 2; by; by /= 2) v += rotate_lanes(v, by);
+    UNROLLED_FOR(bit, __builtin_ctz(LANES)) v += swap_lanes(v, 1 << bit);
     return v[0];
 }
 
 INLINE float max_lanes(floats v) {
-    UNROLL for (int by = LANES / 2; by; by /= 2) v = larger(v, rotate_lanes(v, by));
+    UNROLLED_FOR(bit, __builtin_ctz(LANES)) v = larger(v, swap_lanes(v, 1 << bit));
     return v[0];
 }
 
@@ -96,14 +102,14 @@ INLINE floats exponential(floats x) {
     floats r = multiply_add(n, splat(2.12194440e-4f), multiply_add(n, splat(-0.693359375f), x));
     static const float taylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
     floats series = splat(1.f / 5040);
-    UNROLL for (int i = 0; i < 7; i++) series = multiply_add(series, r, splat(taylor[i]));
+    UNROLLED_FOR(i, 7) series = multiply_add(series, r, splat(taylor[i]));
     floats two_to_n = (floats)((words)(__builtin_convertvector(n, ints) + 127) << 23);
     return choose(vanishes, splat(0), series * two_to_n);
 }
 
 INLINE floats sigmoid(floats x) { return 1.f / (1.f + exponential(-x)); }
 
-// A panel's row of 16-bit floats. bfloat16 is stored with its two halves interleaved, so no shuffle is needed.
+// A panel's row of bfloat16 is stored with its two halves interleaved, so that no shuffle is needed.
 INLINE void widen_bfloat16(const char *from, floats to[2]) {
     words pairs = (words)load(from);
     to[0] = (floats)(pairs << 16);
@@ -111,7 +117,7 @@ INLINE void widen_bfloat16(const char *from, floats to[2]) {
 }
 
 INLINE void widen_float16(const char *from, floats to[2]) {
-    UNROLL for (int half = 0; half < 2; half++) {
+    UNROLLED_FOR(half, 2) {
         uint16_t __attribute__((vector_size(2 * LANES))) narrow;
         memcpy(&narrow, from + half * sizeof narrow, sizeof narrow);
 #if LANES == 16
@@ -136,7 +142,8 @@ INLINE ints dot_bytes(words w, words x, ints sum) {
 INLINE ints dot_bytes(words w, words x, ints sum) {
     // Moving the sign of w onto x keeps the 16-bit sums of pairs from saturating.
 #if LANES == 16
-    __m512i signed_x = _mm512_mask_sub_epi8((__m512i)x, _mm512_movepi8_mask((__m512i)w), (__m512i){0}, (__m512i)x);
+    __m512i signed_x =
+        _mm512_mask_sub_epi8((__m512i)x, _mm512_movepi8_mask((__m512i)w), (__m512i){0}, (__m512i)x);
 #else
     __m256i signed_x = _mm256_sign_epi8((__m256i)x, (__m256i)w);
 #endif

@@ -40,7 +40,8 @@ static void normalize(const float *x, const float *weight, int size, float epsil
 }
 
 // Adds the last sublayer's update to a token's residual, and makes row `row` of the next one's input.
-static void advance(const Stack *s, const Activations *a, int token, const float *after, const float *before, int row) {
+static void advance(const Stack *s, const Activations *a, int token, const float *after, const float *before,
+                    int row) {
     int size = s->head.num_inputs;
     float *residual = row_of(&a->residual, token), *update = row_of(&a->update, token);
     if (after) normalize(update, after, size, s->epsilon, update);
@@ -79,7 +80,8 @@ INLINE void rotate(float *x, const float *cosines, int num_pairs, int pair_strid
     }
 }
 
-static void place_token(const Stack *s, const Layer *layer, const Batch *batch, const Activations *a, int token) {
+static void place_token(const Stack *s, const Layer *layer, const Batch *batch, const Activations *a,
+                        int token) {
     const Attention *attention = &layer->attention;
     const float *turns = row_of(&a->turns, token) + layer->rotary * s->rotary_size;
     float *qkv = row_of(&a->qkv, token);

@@ -35,13 +35,14 @@ def results(folder, references):
     """One MPI job runs them all, since starting it takes longer than they do."""
 
     def job(case, route="native", **options):
-        return {"model": str(folder / case), "compiler": COMPILERS[route], **options}
+        return {"model": str(folder / case), "compilers": [COMPILERS[route]] * 2, **options}
 
     jobs = {
         "fresh": job("gemma3"),
         "idle": job("gemma3", idle_s=IDLE_S),
         **{f"{case} {route}": job(case, route) for route in reversed(COMPILERS) for case in CASES},
         "gloo": job("llama-biased", "no-compiler", collectives="gloo"),
+        "one compiler": job("gemma3") | {"compilers": list(COMPILERS.values())},
         "too small for one rank": job("llama", kv_cache_memory=200_000),
     }
     (folder / "jobs.json").write_text(json.dumps(jobs))
@@ -85,6 +86,10 @@ def test_fused_ranks_never_import_transformers(results, references):
 
 def test_sums_through_torch_distributed_as_on_gpus(results, references):
     assert_same_logits(results["gloo"]["logits"], references["llama-biased"])
+
+
+def test_ranks_agree_on_a_route_when_only_one_has_a_compiler(results, references):
+    assert_same_logits(results["one compiler"]["logits"], references["gemma3"])
 
 
 def test_ranks_divide_the_weights_and_the_cache(folder, results):
