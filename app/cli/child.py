@@ -19,7 +19,8 @@ from typing import IO, Any
 
 import psutil
 
-from deployments.engine.mpirun import tethered
+from deployments.config import EngineConfig
+from deployments.engine.mpirun import rank_environment, tethered
 from deployments.errors import StartupError
 
 _DEATH_TIMEOUT_S = 10
@@ -32,7 +33,8 @@ class Child:
         self, module: str, folder: Path, environment: Mapping[str, str], output: IO[str] | int | None
     ) -> None:
         self.pipe, theirs = multiprocessing.Pipe()
-        import_path = [sys.path[0], *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+        # The child finds our code as a rank does.
+        import_path = filter(None, rank_environment(EngineConfig())["PYTHONPATH"].split(os.pathsep))
         with theirs:
             self.process = subprocess.Popen(
                 tethered(sys.executable, [sys.executable, "-m", module, str(theirs.fileno())], remove=folder),

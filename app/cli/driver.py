@@ -59,7 +59,10 @@ def _deploy(pipe: Connection) -> None:
     try:
         serve.run(graph, name=_APPLICATION)
     except RuntimeError as error:
-        raise StartupError(find_cause(str(error))) from None
+        # The error only names the stages that failed. Their statuses say why.
+        application = serve.status().applications.get(_APPLICATION)
+        reports = [stage.message for stage in application.deployments.values()] if application else []
+        raise StartupError(find_cause("\n".join([str(error), *reports]))) from None
     pipe.send(None)
 
 
