@@ -11,7 +11,8 @@ from deployments.model.files import locate, read_json
 _TENSORRT_ONLY = ("pipeline_parallel_size", "speculative_config", "tensorrt_engine_dir", "tensorrt_args")
 
 # Ranks may share their cores with the rest of the graph, so a thread that waits must soon make way.
-_POLITE_WAITING = {"GOMP_SPINCOUNT": "3000", "KMP_BLOCKTIME": "0", "OMPI_MCA_mpi_yield_when_idle": "1"}
+# OpenMP spins for under a millisecond. Much less than a wake-up takes, and threads fall asleep in turns.
+_POLITE_WAITING = {"GOMP_SPINCOUNT": "30000", "KMP_BLOCKTIME": "0", "OMPI_MCA_mpi_yield_when_idle": "1"}
 
 
 def check(model: ModelConfig, engine: EngineConfig, info: ModelInfo) -> None:
