@@ -65,12 +65,8 @@ def main() -> None:
         name = "stopline_tokens_past_stop"
         wait_for(lambda: servers.read_metrics(server.url).get(f"{name}_count"), what="the metrics")
         totals = servers.read_metrics(server.url)
-        count = totals[f"{name}_count"]
-        print(
-            f"Of {count:.0f} stops, {totals[f'{name}_bucket:1.0']:.0f} cost at most one further token;",
-            end=" ",
-        )
-        print(f"the mean is {totals[f'{name}_sum'] / count:.2f}")
+        frugal, count = totals[f"{name}_bucket:1.0"], totals[f"{name}_count"]
+        print(f"Of {count:.0f} stops, {frugal:.0f} cost at most one further token")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from tests.support.reciter import write_reciter
 
 os.environ.update(LOOPBACK_ENVIRONMENT)
 os.environ.setdefault(
-    "GOMP_SPINCOUNT", "3000"
+    "GOMP_SPINCOUNT", "30000"
 )  # torch in this process shares the cores with Ray and the ranks
 
 settings.register_profile(

@@ -49,7 +49,7 @@ class Engine:
         hosts, folder = await asyncio.gather(
             self._claim_nodes(model, engine), asyncio.to_thread(_fetch_model, model, engine)
         )
-        meter = ServeMeter()
+        self._meter = meter = ServeMeter()
         self._replica = replica = Replica(info.identity, fingerprint_weights(folder), meter, self._leave)
         replica.group = group = await EngineGroup.start(
             model, engine, info.max_seq_len, replica.on_step, replica.on_broken, hosts
@@ -64,6 +64,7 @@ class Engine:
         return await self._replica.generate(request, route)
 
     async def check_health(self) -> None:
+        self._meter.repeat_gauges()
         if self._replica.broken_by:
             raise RuntimeError(self._replica.broken_by)
 

@@ -117,7 +117,8 @@ def build_call(
     arguments = [find_mpirun(python), "-n", str(engine.num_ranks), "--oversubscribe", "--bind-to", "none"]
     if hosts is not None:
         slots = ",".join(f"{address}:{engine.ranks_per_node}" for address in hosts.addresses)
-        arguments += ["--host", slots, "--map-by", "slot"]
+        # A daemon that detached itself would slip its tether.
+        arguments += ["--host", slots, "--map-by", "slot", "--leave-session-attached"]
     for name in exported:
         arguments += ["-x", name]
     arguments += tethered(python, command)

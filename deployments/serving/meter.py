@@ -11,6 +11,7 @@ from deployments.metrics import Metric
 class ServeMeter:
     def __init__(self) -> None:
         self._recorders: dict[Metric, Callable[..., Any]] = {}
+        self._gauges: dict[Metric, float] = {}
 
     def record(self, metric: Metric, value: float = 1, **labels: str) -> None:
         if value == 0 and metric.kind == "counter":  # Ray refuses it
@@ -18,6 +19,13 @@ class ServeMeter:
         if (recorder := self._recorders.get(metric)) is None:
             recorder = self._recorders[metric] = _make_recorder(metric)
         recorder(value, labels)
+        if metric.kind == "gauge":
+            self._gauges[metric] = value
+
+    def repeat_gauges(self) -> None:
+        """Call this every few seconds: Ray drops a gauge that has not been set lately."""
+        for metric, value in list(self._gauges.items()):
+            self.record(metric, value)
 
 
 def _make_recorder(metric: Metric) -> Callable[..., Any]:

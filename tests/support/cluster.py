@@ -92,6 +92,7 @@ def running_cluster(metrics_interval_ms=500, **ray_options):
             ray.init(
                 address="local",
                 num_cpus=4,
+                num_gpus=2,  # only a test that asks for CUDA is given them
                 include_dashboard=False,
                 object_store_memory=100 * 2**20,
                 _system_config={

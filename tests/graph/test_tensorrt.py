@@ -1,0 +1,35 @@
+"""The graph with `engine=tensorrt`, on the test double and on GPUs that exist only in Ray's accounts."""
+
+import httpx
+import ray
+
+from app import scaling
+from tests.support import tensorrt_double
+from tests.support.processes import GroupProcesses
+
+
+def test_a_group_gets_its_gpus_from_ray_and_serves_through_the_graph(cluster, reciter, tmp_path, monkeypatch):
+    variables = tensorrt_double.install(tmp_path, "1.2.1")
+    real_options = scaling.engine_options
+
+    def options_with_the_double(settings):
+        options = real_options(settings)
+        options["ray_actor_options"]["runtime_env"] = {"env_vars": variables}
+        return options
+
+    monkeypatch.setattr(scaling, "engine_options", options_with_the_double)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    server = cluster.deploy(reciter, engine="tensorrt", device="cuda", tensor_parallel_size=2)
+
+    def ask(**fields):
+        body = {"text_input": "1", "max_tokens": 20, **fields}
+        reply = httpx.post(f"{server.url}/v2/models/ensemble/generate", json=body, timeout=60)
+        return reply.raise_for_status().json()["text_output"]
+
+    assert ask() == " Oaks have a branch or two here."
+    assert ask(stop_words="branch") == " Oaks have a "
+    assert ask(bad_words="a bran") == " Oaks have a else"
+    assert not ray.available_resources().get("GPU")
+    for rank in GroupProcesses(server.replicas("Engine")[0]).ranks.values():
+        assert sorted(rank.environ()["CUDA_VISIBLE_DEVICES"].split(",")) == ["0", "1"]
