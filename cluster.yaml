@@ -24,6 +24,7 @@ provider:
 auth:
   ssh_user: ubuntu
 
+# Ray copies files with rsync, which the image must have.
 docker:
   image: nvcr.io/nvidia/tensorrt-llm/release:1.2.1
   container_name: stopline
@@ -38,6 +39,8 @@ docker:
     # Serve's high-throughput mode.
     - --env RAY_SERVE_THROUGHPUT_OPTIMIZED=1
     - --env RAY_SERVE_ENABLE_HA_PROXY=1
+    # HAProxy reloads when the ingress scales, and would cut the streams that are open two minutes later.
+    - --env RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S=3600
 
 # The custom resource `stages` keeps the ingress and the text stages on nodes that GPU scaling leaves alone.
 head_node_type: head

@@ -47,7 +47,7 @@ class Pipeline:
         self._preprocessor = preprocessor
         self._postprocessor = postprocessor
         self._is_ready = is_ready
-        self._inbox = Inbox(Delta, host)
+        self._inbox = Inbox(Delta, host, "Postprocessor")
         self._num_open = 0
 
     async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:

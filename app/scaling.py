@@ -15,6 +15,15 @@ Options = dict[str, Any]
 _TARGET_STREAMS = 128
 _TARGET_PROMPTS = 8
 
+_REPLICA_ENVIRONMENT = {
+    # No stage blocks its event loop, so Serve's extra threads would only add a hop to each call and token.
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
+    # Where calls use gRPC, its 4 MiB would refuse a large request or answer that our own limits admit.
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**30),
+}
+
 # Ray leaves a bundle that reserves nothing out of its placement group.
 _TOKEN_CPUS = 0.001
 
@@ -85,11 +94,12 @@ def _options(
             "metrics_interval_s": window_s / 4,
         },
         "max_ongoing_requests": max_ongoing,
-        "ray_actor_options": resources,
+        "ray_actor_options": {**resources, "runtime_env": {"env_vars": dict(_REPLICA_ENVIRONMENT)}},
         "graceful_shutdown_timeout_s": settings.drain_timeout_s,
         "graceful_shutdown_wait_loop_s": 0.5,
         "health_check_period_s": 2,
         "health_check_timeout_s": settings.health_check_timeout_s,
-        "max_constructor_retry_count": 2,
+        # On one machine a failed start should be reported soon. A cluster may just have met a bad node.
+        "max_constructor_retry_count": 20 if settings.wait_for_gpus else 2,
         "logging_config": {"enable_access_log": False},  # each stage logs a line with our own request id
     }

@@ -1,13 +1,15 @@
 """A backend and launcher for an engine that costs nothing: each step gives every sequence the same token."""
 
 import asyncio
+import os
 import time
 
 from deployments.config import EngineConfig, ModelConfig
 from deployments.engine import worker
 from deployments.messages import Admission, EngineStats, ModelInfo, Output, SequenceRequest, Step
 
-STEP_S = 0.05  # slow enough that tokens are streamed one by one, not merged for a reader that lags
+STEP_VARIABLE = "FREE_ENGINE_STEP_MS"
+STEP_S = float(os.environ.get(STEP_VARIABLE, 0)) / 1000
 TOKEN_ID = 260  # " the" in SmolLM2's vocabulary
 
 

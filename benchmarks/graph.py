@@ -71,6 +71,10 @@ def measure_graph(url: str, stream_counts: list[int], repeats: int) -> dict[str,
         bodies = [{**body, "prompt": fresh_words(70)} for _ in range(num_requests)]
         return asyncio.run(run_clients(url, bodies, num_clients))
 
+    def ask_alone() -> float:
+        time.sleep(0.06)  # for the last request's calls to return
+        return ask(1, 1, 1)[0][0].first_token_s
+
     def spend(*load: int) -> tuple[dict[str, float], Any]:
         """CPU seconds by process, beyond what an idle cluster uses in that time."""
         before = cpu_seconds()
@@ -85,9 +89,8 @@ def measure_graph(url: str, stream_counts: list[int], repeats: int) -> dict[str,
 
     figures = collections.defaultdict(list)
     for _ in range(repeats):
-        by_role, replies = spend(40, 1, 1)
-        figures["first token, ms"].append(statistics.median(reply.first_token_s for reply in replies) * 1e3)
-        figures["CPU a request, ms"].append(sum(by_role.values()) / 40 * 1e3)
+        figures["first token, ms"].append(statistics.median(ask_alone() for _ in range(15)) * 1e3)
+        figures["CPU a request, ms"].append(sum(spend(128, 64, 1)[0].values()) / 128 * 1e3)
         for count in stream_counts:
             by_role, replies = spend(count, count, NUM_TOKENS)
             assert all(reply.text == " the" * NUM_TOKENS for reply in replies)
@@ -122,12 +125,14 @@ def measure_mode(variables: dict[str, str], repeats: int) -> dict[str, dict[str,
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
-    repeats = parser.parse_args().repeats
+    parser.add_argument("--step-ms", default="0", help="pace the engine; at 50, no two tokens share a chunk")
+    options = parser.parse_args()
+    os.environ[free_engine.STEP_VARIABLE] = options.step_ms
     few, many = "CPU a token at 64 streams, µs", "CPU a token at 640 streams, µs"
     baseline = None
     for mode, variables in MODES.items():
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            graphs = process.submit(measure_mode, variables, repeats).result()
+            graphs = process.submit(measure_mode, variables, options.repeats).result()
         baseline = baseline or graphs["textbook"][few]
         for name, figures in graphs.items():
             print(f"\n{name}, {mode}")

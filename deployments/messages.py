@@ -204,6 +204,7 @@ class EngineCall(Struct, frozen=True, kw_only=True):
     model_identity: str
     weights: str | None  # once some tokens are made, the weights that made them
     sequences: dict[int, SequenceRequest]  # the keys come back as `Output.sequence`
+    is_retry: bool = False  # the group that the prompt's prefix leads to may be the one that just failed it
 
 
 class Logprob(Struct, frozen=True, array_like=True):

@@ -10,12 +10,14 @@ import msgspec
 import zmq
 
 from deployments.channel.wire import Reader, Reply, open_socket
-from deployments.errors import ServingError
+from deployments.errors import ReplicaLostError, ServingError
 from deployments.messages import Cancel, Done, Failure, Route
 
 Row = TypeVar("Row")
 
 LATE_ROWS_S = 10.0  # how long rows may trail their call's result
+PROBE_S = 2.0
+_NO_EXECUTION = -1
 
 
 def _lost_rows() -> ServingError:
@@ -26,7 +28,7 @@ class Subscription(Generic[Row]):
     """One call's rows, handed on in order and once each, or else an error."""
 
     def __init__(
-        self, route: Route, on_row: Callable[[Row], None], reply: Callable[[bytes, Reply], None]
+        self, route: Route, on_row: Callable[[Row], None], reply: Callable[[bytes, Reply], bool]
     ) -> None:
         self.route = route
         self.num_rows = 0
@@ -71,13 +73,15 @@ class Subscription(Generic[Row]):
         if self._settled.done() and (error := self._settled.result()):
             raise error
 
-    def _deliver(self, peer: bytes, execution: int, offset: int, row: Row) -> None:
+    def _deliver(self, peer: bytes, execution: int, offset: int, row: Row | None) -> None:
         if self._settled.done():
             return
         if self._execution is None:
             self._peer, self._execution = peer, execution
         if execution != self._execution or offset != self.num_rows:
             self.fail(_lost_rows())
+            return
+        if row is None:
             return
         self.num_rows += 1
         try:
@@ -89,18 +93,21 @@ class Subscription(Generic[Row]):
 
 
 class Inbox(Generic[Row]):
-    def __init__(self, row_type: type[Row], host: str) -> None:
-        self._decode = msgspec.msgpack.Decoder(list[tuple[int, int, int, row_type]]).decode  # type: ignore[valid-type]
+    def __init__(self, row_type: type[Row], host: str, sending_stage: str) -> None:
+        self._sending_stage = sending_stage
+        self._decode = msgspec.msgpack.Decoder(list[tuple[int, int, int, row_type | None]]).decode  # type: ignore[valid-type]
         self._subscriptions: dict[int, Subscription[Row]] = {}
         self._ids = itertools.count()
         self._key, secret_key = zmq.curve_keypair()
         self._socket = open_socket(zmq.ROUTER)
         self._socket.curve_secretkey = secret_key
         self._socket.curve_server = True
+        self._socket.router_mandatory = True  # so that sending to a peer that has gone raises
         self._socket.ipv6 = ":" in host
         self._socket.bind(f"tcp://[{host}]:*" if ":" in host else f"tcp://{host}:*")
         self._endpoint = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
         self._reader = Reader(self._socket, self._receive)
+        self._probing = asyncio.create_task(self._probe_senders())
 
     @contextmanager
     def subscribe(self, on_row: Callable[[Row], None]) -> Iterator[Subscription[Row]]:
@@ -113,6 +120,7 @@ class Inbox(Generic[Row]):
             del self._subscriptions[number]
 
     def close(self) -> None:
+        self._probing.cancel()
         self._reader.close()
 
     def _receive(self, message: list[bytes]) -> None:
@@ -123,6 +131,22 @@ class Inbox(Generic[Row]):
             else:
                 self._reply(peer, (execution, None))
 
-    def _reply(self, peer: bytes, reply: Reply) -> None:
-        self._socket.send_multipart([peer, msgspec.msgpack.encode(reply)])
-        self._reader.recheck()
+    def _reply(self, peer: bytes, reply: Reply) -> bool:
+        """False if the peer has gone."""
+        try:
+            self._socket.send_multipart([peer, msgspec.msgpack.encode(reply)])
+        except zmq.ZMQError:
+            return False
+        finally:
+            self._reader.recheck()
+        return True
+
+    async def _probe_senders(self) -> None:
+        """Serve can take minutes to fail a call to a node that has dropped off the network."""
+        while True:
+            await asyncio.sleep(PROBE_S)
+            peers = {subscription._peer for subscription in self._subscriptions.values()}
+            gone = {peer for peer in peers if peer and not self._reply(peer, (_NO_EXECUTION, None))}
+            for subscription in self._subscriptions.values():
+                if subscription._peer in gone:
+                    subscription.fail(ReplicaLostError(self._sending_stage))

@@ -86,6 +86,7 @@ class Sender:
         self.on_cancel = on_cancel
         self._connection = connection
         self._subscription = subscription
+        connection.add((subscription, self.execution, 0, None))  # tells the inbox whom to watch
 
     def send(self, row: object) -> None:
         """Never blocks. The row is encoded later in this pass of the loop, so leave it as it is."""

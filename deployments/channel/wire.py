@@ -13,7 +13,7 @@ import zmq
 from deployments.messages import Cancel
 
 # A frame is a list of (subscription, execution, offset, row). Serve may run one call twice; `execution`
-# tells the runs apart, and `offset` counts the rows of each.
+# tells the runs apart, and `offset` counts the rows of each. A run opens with a row of None.
 # A reply is (execution, cancel). None in place of a `Cancel` means that nobody listens to that execution.
 Reply = tuple[int, Cancel | None]
 

@@ -18,7 +18,7 @@ from deployments.engine.launchers import get_launcher
 from deployments.engine.mpirun import Hosts
 from deployments.engine.replica import Replica
 from deployments.messages import Done, EngineCall, Failure, ModelInfo, Route
-from deployments.model.files import fingerprint_weights, locate
+from deployments.model.files import fingerprint_files, fingerprint_weights, locate
 from deployments.serving import restarts
 from deployments.serving.meter import ServeMeter
 
@@ -27,9 +27,14 @@ logger = logging.getLogger("ray.serve")
 _FLUSH_RESULTS_S = 0.5
 
 
-def _fetch_model(model: ModelConfig, engine: EngineConfig) -> Path:
-    """Once for each node, before the ranks race to do it. Prebuilt engines hold their own weights."""
-    return locate(model, weights=engine.tensorrt_engine_dir is None)
+def _fetch_weights(model: ModelConfig, engine: EngineConfig) -> str:
+    """Once for each node, before the ranks race to do it. Returns what tells these weights from others."""
+    if engine.tensorrt_engine_dir is None:
+        files = fingerprint_weights(locate(model, weights=True))
+    else:
+        locate(model, weights=False)
+        files = fingerprint_files(sorted(Path(engine.tensorrt_engine_dir).glob("*.engine")))
+    return f"{files}/{engine.dtype}/{engine.quantization}"
 
 
 @ray.remote
@@ -37,7 +42,7 @@ class EngineNode(Daemon):
     """Holds a further node's share of the group's GPUs. Ray ends it with the replica that made it."""
 
     def prepare(self, model: ModelConfig, engine: EngineConfig) -> str:
-        _fetch_model(model, engine)
+        _fetch_weights(model, engine)
         return str(ray.util.get_node_ip_address())
 
 
@@ -46,11 +51,11 @@ class Engine:
     async def __init__(self, model: ModelConfig, engine: EngineConfig, info: ModelInfo) -> None:  # type: ignore[misc]
         self._cleanup = contextlib.AsyncExitStack()
         await asyncio.to_thread(get_launcher(engine.engine).check, model, engine, info)
-        hosts, folder = await asyncio.gather(
-            self._claim_nodes(model, engine), asyncio.to_thread(_fetch_model, model, engine)
+        hosts, weights = await asyncio.gather(
+            self._claim_nodes(model, engine), asyncio.to_thread(_fetch_weights, model, engine)
         )
         self._meter = meter = ServeMeter()
-        self._replica = replica = Replica(info.identity, fingerprint_weights(folder), meter, self._leave)
+        self._replica = replica = Replica(info.identity, weights, meter, self._leave)
         replica.group = group = await EngineGroup.start(
             model, engine, info.max_seq_len, replica.on_step, replica.on_broken, hosts
         )

@@ -61,9 +61,13 @@ def resolved_revision(config: ModelConfig, folder: Path) -> str | None:
 
 
 def fingerprint_weights(folder: Path) -> str:
+    return fingerprint_files([folder / name for name in _weight_names(folder)])
+
+
+def fingerprint_files(paths: list[Path]) -> str:
     """Tells checkpoints apart by their sizes and evenly spaced samples, without reading them whole."""
     digest = hashlib.sha256()
-    for path in (folder / name for name in _weight_names(folder)):
+    for path in paths:
         if not path.is_file():
             continue
         size = path.stat().st_size

@@ -17,8 +17,9 @@ logger = logging.getLogger("ray.serve")
 CallEngine = Callable[[EngineCall, Route], Awaitable[Done | Failure]]
 
 # Serve may route to a broken or outdated replica for a moment. Being turned away harms no engine, so it
-# is no resume; these are the pauses before each further try.
-TURNED_AWAY_PAUSES_S = (0.05, 0.1, 0.2, 0.5, 0.5, 1, 1, 1, 2, 2, 2, 5, 5, 10)
+# is no resume; these are the pauses before each further try, the last repeated.
+TURNED_AWAY_PAUSES_S = (0.05, 0.1, 0.2, 0.5, 0.5, 1, 1, 1, 2)
+RESUME_WAIT_S = 30  # for a group with the weights that an answer began on
 
 
 class Session:
@@ -44,16 +45,21 @@ class Session:
 
     async def run(self) -> None:
         """Emits every choice to its finish, or raises `ServingError`."""
-        deadline_at = self._generation.deadline_at
+        if (deadline_at := self._generation.deadline_at) is None:
+            await self._complete()
+            return
+        completing = asyncio.create_task(self._complete())
         try:
-            await asyncio.wait_for(
-                self._complete(), None if deadline_at is None else deadline_at - time.time()
-            )
-        except asyncio.TimeoutError:
+            await asyncio.wait([completing], timeout=deadline_at - time.time())
+        finally:
+            is_late = completing.cancel()
+        if is_late:
             self._pass_on(self._generation.expire())
+        else:
+            completing.result()
 
     async def _complete(self) -> None:
-        num_resumes = 0
+        num_resumes, waited_s = 0, 0.0
         pauses = iter(TURNED_AWAY_PAUSES_S)
         failure: ServingError | None = None
         while sequences := self._generation.pending():
@@ -63,9 +69,12 @@ class Session:
                     raise ServingError("unavailable", f"gave up after {num_resumes} attempt(s): {failure}")
                 logger.warning("request %s: resuming, since %s", self._job.id, failure)
                 self._meter.record(metrics.RESUMES)
-                pauses = iter(TURNED_AWAY_PAUSES_S)
+                pauses, waited_s = iter(TURNED_AWAY_PAUSES_S), 0.0
             elif failure is not None:
-                if (pause_s := next(pauses, None)) is None:
+                pause_s = next(pauses, TURNED_AWAY_PAUSES_S[-1])
+                # Until it has begun, a request can wait for a rollout to bring a group with its model.
+                patience_s = RESUME_WAIT_S if self._weights else self._recovery.engine_wait_s
+                if (waited_s := waited_s + pause_s) > patience_s:
                     raise ServingError("unavailable", str(failure))
                 await asyncio.sleep(pause_s)
             failure = await self._attempt(
@@ -74,6 +83,7 @@ class Session:
                     model_identity=self._job.model_identity,
                     weights=self._weights,
                     sequences=sequences,
+                    is_retry=failure is not None,
                 )
             )
 

@@ -30,7 +30,7 @@ class PostprocessStage:
         self._call_engine = call_engine
         self._recovery = recovery
         self._meter = meter
-        self._inbox = Inbox(Output, host)
+        self._inbox = Inbox(Output, host, "Engine")
         self._outbox = Outbox()
 
     async def answer(self, job: Job, route: Route) -> Done | Failure:

@@ -54,9 +54,8 @@ class Stub:
         period_s = min(_CHECK_EVERY_S, self._patience_s)
         unstaffed_s = 0.0
         while not (await asyncio.wait([result], timeout=period_s))[0]:
-            is_staffed = await self._census.is_running_or_draining(self._stage)
-            unstaffed_s = 0.0 if is_staffed else unstaffed_s + period_s
-            if unstaffed_s >= self._patience_s:
+            unstaffed_s = unstaffed_s + period_s if self._census.was_deserted(self._stage, period_s) else 0.0
+            if unstaffed_s > self._patience_s:  # the first count may be older than this call
                 raise NoReplicaError(f"no {self._stage} replica came up in {self._patience_s:g} s")
 
     async def _translate(self, response: Any) -> Any:

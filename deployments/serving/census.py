@@ -1,36 +1,46 @@
 """Which stages have replicas. It asks Serve's controller, so that asking never counts as load on a stage."""
 
 import asyncio
+import contextlib
 import time
 
 from ray import serve
 
-_LIFETIME_S = 0.5
+_FRESH_S = 0.5
+_ANSWER_WAIT_S = 1.0
 
 
 class Census:
+    """Requests need no controller, so while it is slow or away the last count stands."""
+
     def __init__(self) -> None:
         self._application = serve.get_replica_context().app_name
-        self._lock = asyncio.Lock()
-        self._states: dict[str, set[str]] = {}
-        self._taken_at = -_LIFETIME_S
+        self._states: dict[str, set[str]] | None = None
+        self._counting: asyncio.Future[None] | None = None
+        self._counted_at = float("-inf")
 
     async def is_running(self, deployment: str) -> bool:
-        return "RUNNING" in await self._find_states(deployment)
+        await asyncio.wait([self._recount(_FRESH_S)], timeout=_ANSWER_WAIT_S)
+        return "RUNNING" in (self._states or {}).get(deployment, ())
 
-    async def is_running_or_draining(self, deployment: str) -> bool:
-        return bool({"RUNNING", "PENDING_MIGRATION", "STOPPING"} & await self._find_states(deployment))
+    def was_deserted(self, deployment: str, max_age_s: float) -> bool:
+        """Whether the last count found no replica running or draining. Never waits for a new one."""
+        self._recount(max_age_s)
+        if self._states is None:
+            return False
+        return self._states.get(deployment, set()).isdisjoint({"RUNNING", "PENDING_MIGRATION", "STOPPING"})
 
-    async def _find_states(self, deployment: str) -> set[str]:
-        async with self._lock:
-            if time.monotonic() - self._taken_at >= _LIFETIME_S:
-                self._states = await asyncio.to_thread(self._ask_controller)
-                self._taken_at = time.monotonic()
-        return self._states.get(deployment, set())
+    def _recount(self, max_age_s: float) -> asyncio.Future[None]:
+        is_old = time.monotonic() - self._counted_at >= max_age_s
+        if self._counting is None or (self._counting.done() and is_old):
+            self._counted_at = time.monotonic()
+            self._counting = asyncio.ensure_future(asyncio.to_thread(self._count))
+        return self._counting
 
-    def _ask_controller(self) -> dict[str, set[str]]:
-        application = serve.status().applications.get(self._application)
-        return {
-            name: {state for state, count in overview.replica_states.items() if count}
-            for name, overview in (application.deployments if application else {}).items()
-        }
+    def _count(self) -> None:
+        with contextlib.suppress(Exception):
+            stages = serve.status().applications[self._application].deployments
+            self._states = {
+                name: {state for state, count in stage.replica_states.items() if count}
+                for name, stage in stages.items()
+            }

@@ -22,6 +22,8 @@ class PrefixRouter(FIFOMixin, RequestRouter):
         if pending_request is None or not candidate_replicas:
             return [any_two]
         pending_request.routing_context.should_backoff = True  # or Serve would spin while all are full
+        if pending_request.args[0].is_retry:  # not by load: a group that refuses everything has the least
+            return [any_two[:1], any_two]
         replicas = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
         loads = {name: self.replica_queue_len_cache.get(r.replica_id) or 0 for name, r in replicas.items()}
         batch_size = candidate_replicas[0].max_ongoing_requests // 2  # the other half waits

@@ -1,7 +1,7 @@
 # The Serve config that cluster.yaml deploys. To change a running fleet: serve deploy production.yaml
 #
-# It is meant for Serve's high-throughput mode, which is set on the cluster and not here. Start every node with
-#   RAY_SERVE_THROUGHPUT_OPTIMIZED=1 RAY_SERVE_ENABLE_HA_PROXY=1 RAY_AUTH_MODE=token STOPLINE_API_KEY=...
+# It is meant for Serve's high-throughput mode, which is set on the cluster and not here: cluster.yaml has
+# the variables, and docs/operations.md explains them.
 
 proxy_location: EveryNode
 
@@ -33,7 +33,10 @@ applications:
     # Each of these replicas is one event loop, and so can use one core.
     deployments:
       - name: Ingress
-        ray_actor_options: &stage { num_cpus: 1, resources: { stages: 1 } }
+        ray_actor_options: &stage
+          num_cpus: 1
+          resources: { stages: 1 }
+          runtime_env: { env_vars: { RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "1073741824" } }
       - name: Preprocessor
         ray_actor_options: *stage
       - name: Postprocessor

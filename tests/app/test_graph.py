@@ -46,4 +46,4 @@ def test_a_group_larger_than_a_node_reserves_all_its_nodes_at_once():
     options = engine_options(Settings.parse({**args, "cpus_per_rank": 2}))
     assert options["placement_group_bundles"] == [{"CPU": 16, "GPU": 8}] * 3
     assert options["placement_group_strategy"] == "STRICT_SPREAD"
-    assert options["ray_actor_options"] == {"num_cpus": 16, "num_gpus": 8}
+    assert (options["ray_actor_options"]["num_cpus"], options["ray_actor_options"]["num_gpus"]) == (16, 8)

@@ -123,7 +123,7 @@ async def test_a_request_that_breaks_every_engine_is_given_up(service, stream):
 
 
 async def test_an_answer_never_resumes_on_other_weights(service, monkeypatch):
-    monkeypatch.setattr(session, "TURNED_AWAY_PAUSES_S", (0, 0))
+    monkeypatch.setattr(session, "RESUME_WAIT_S", 0.2)
     break_engine_after(service, 2, next_weights="retrained")
     with pytest.raises(ServingError, match="weights"):
         await answer(service, make_request(ENDLESS))

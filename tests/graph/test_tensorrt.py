@@ -14,7 +14,7 @@ def test_a_group_gets_its_gpus_from_ray_and_serves_through_the_graph(cluster, re
 
     def options_with_the_double(settings):
         options = real_options(settings)
-        options["ray_actor_options"]["runtime_env"] = {"env_vars": variables}
+        options["ray_actor_options"]["runtime_env"]["env_vars"] |= variables
         return options
 
     monkeypatch.setattr(scaling, "engine_options", options_with_the_double)

@@ -14,8 +14,9 @@ from tests.support.waiting import eventually
 
 
 @pytest.fixture
-async def inbox():
-    with contextlib.closing(Inbox(str, "127.0.0.1")) as inbox:
+async def inbox(monkeypatch):
+    monkeypatch.setattr(inbox_module, "PROBE_S", 0.02)
+    with contextlib.closing(Inbox(str, "127.0.0.1", "sending")) as inbox:
         yield inbox
 
 
@@ -67,6 +68,17 @@ async def test_rows_that_never_come_are_an_error(inbox, monkeypatch):
     monkeypatch.setattr(inbox_module, "LATE_ROWS_S", 0.01)
     with inbox.subscribe(print) as subscription, pytest.raises(ServingError, match="lost"):
         await subscription.follow(asyncio.sleep(0, Done(num_rows=1)))
+
+
+async def test_a_sender_that_vanishes_fails_a_call_that_would_never_return(inbox, outbox):
+    async def vanish(route):
+        with outbox.open(route, lambda: None):
+            await asyncio.sleep(0.2)
+            outbox.close()
+            await asyncio.Event().wait()
+
+    with inbox.subscribe(print) as subscription, pytest.raises(ServingError, match="sending replica died"):
+        await subscription.follow(vanish(subscription.route))
 
 
 async def test_a_refusal_is_raised(inbox):
