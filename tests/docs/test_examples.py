@@ -1,0 +1,100 @@
+"""Runs the manual's `curl` and Python examples as printed, on a real model, with only the port changed."""
+
+import asyncio
+import json
+import re
+import subprocess
+
+import pytest
+
+from deployments.config import ModelConfig
+from tests.support.api import serving
+from tests.support.doc_pages import HTTP_ADDRESS, PAGES, find_examples, run_python
+from tests.support.local import local_service
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NOT_INSTALLED = {"litellm", "llama_index", "langchain_nvidia_trt"}
+NEED_RAY = {"ray", "tritonclient"}  # tests/graph/test_doc_examples.py runs these
+
+# A curl command goes on over escaped line breaks, and those within single quotes.
+CURL = re.compile(r"^curl (?:'[^']*'|\\\n|[^'\n])*", re.MULTILINE)
+STRICT_CURL = "curl() { command curl --silent --show-error --fail-with-body --noproxy '*' \"$@\"; }"
+
+
+def find_imports(example):
+    return set(re.findall(r"^(?:from|import) (\w+)", example.code, re.MULTILINE))
+
+
+def each(examples):
+    return pytest.mark.parametrize("example", examples, ids=lambda example: example.place)
+
+
+EXAMPLES = list(find_examples(*PAGES))
+CURLS = [example for example in EXAMPLES if CURL.search(example.code)]
+CLIENTS = [
+    example
+    for example in EXAMPLES
+    if example.language == "python"
+    and "localhost" in example.code
+    and not find_imports(example) & (NOT_INSTALLED | NEED_RAY)
+]
+
+
+@pytest.fixture(scope="module")
+async def api():
+    with local_service(MODEL, max_seq_len=512) as service:
+        async with serving(service) as api:
+            yield api
+
+
+@pytest.fixture(scope="module")
+async def default_api():
+    """The replies in the manual are the default model's, which is too large to download for this alone."""
+    from huggingface_hub import try_to_load_from_cache
+
+    model = ModelConfig().model
+    if not isinstance(try_to_load_from_cache(model, "model.safetensors"), str):
+        pytest.skip(f"needs {model}, which the first `serve run app:build` downloads")
+    with local_service(model, max_seq_len=128) as service:
+        async with serving(service) as api:
+            yield api
+
+
+def aim(code, api):
+    assert HTTP_ADDRESS.search(code), "an example calls the address that `stopline serve` opens"
+    return HTTP_ADDRESS.sub(f"127.0.0.1:{api.port}", code)
+
+
+async def run_curl(command, api):
+    script = f"{STRICT_CURL}\n{aim(command, api)}"
+    result = await asyncio.to_thread(
+        subprocess.run, ["bash", "-o", "pipefail", "-c", script], capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr + result.stdout
+    return result.stdout
+
+
+def test_the_examples_are_found():
+    pages = {example.place.partition(":")[0] for example in CURLS + CLIENTS}
+    assert pages >= {"openai.md", "anthropic.md", "triton.md", "structured-output.md"}
+    assert any(example.shown for example in CURLS)
+
+
+@each(CURLS)
+async def test_curl(example, api):
+    replies = [await run_curl(command, api) for command in CURL.findall(example.code)]
+    assert not any('"error":' in reply for reply in replies)
+    if example.shown:
+        assert json.loads(example.shown).keys() <= json.loads(replies[-1]).keys()
+
+
+@each([example for example in CURLS if example.shown])
+async def test_the_default_model_gives_the_reply_shown(example, default_api):
+    reply = await run_curl(CURL.findall(example.code)[-1], default_api)
+    assert json.loads(example.shown).items() <= json.loads(reply).items()
+
+
+@each(CLIENTS)
+async def test_python_client(example, api):
+    printed, _ = await asyncio.to_thread(run_python, aim(example.code, api))
+    assert printed.strip()
