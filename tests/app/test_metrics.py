@@ -1,10 +1,12 @@
 import asyncio
+import re
 import socket
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from app import metrics
 from tests.support.cluster import free_port
+from tests.support.doc_pages import ROOT
 
 PAGE = """\
 # TYPE ray_node_cpu_count gauge
@@ -31,6 +33,10 @@ def test_nodes_are_merged_under_our_names_for_one_application():
     assert 'stopline_queue_time_seconds_bucket{le="+Inf",replica="b"} 2.0' in text
     assert "stopline_preemptions_total 0.0" in text
     assert "ray_" not in text
+
+
+def test_the_dashboard_uses_no_histograms_sum_since_ray_only_estimates_it():
+    assert not re.findall(r"stopline_\w+_sum\b", (ROOT / "docs/examples/grafana.json").read_text())
 
 
 async def test_dead_and_frozen_nodes_are_left_out(monkeypatch):
