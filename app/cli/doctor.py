@@ -47,7 +47,7 @@ class Finding:
 
 def doctor(engine: EngineConfig) -> int:
     """1 if this machine cannot serve."""
-    mpirun.rank_python(engine)
+    mpirun.rank_python(engine)  # refuses a wrong --rank-python once, and not in every check
     num_failures = 0
     for name, check in _CHECKS.items():
         finding = check(engine)

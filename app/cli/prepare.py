@@ -25,7 +25,7 @@ def prepare(pipe: Connection) -> None:
 
     settings, info = preflight(settings)
     pipe.send((settings, cloudpickle.dumps(bind(settings, info))))
-    if not settings.tensorrt_engine_dir:
+    if settings.tensorrt_engine_dir is None:
         locate(settings.part(ModelConfig), weights=True)
     pipe.send(None)
 

@@ -26,6 +26,8 @@ _ABORT_GRACE_S = 1.0
 
 @dataclass(frozen=True)
 class Shared:
+    """What all the sequences of a backend use."""
+
     engine: Engine
     site: Site
     mailbox: Mailbox

@@ -4,22 +4,14 @@ import asyncio
 import contextlib
 
 import psutil
-import pytest
 
 from tests.support import tensorrt_double
+from tests.support.processes import is_alive
 from tests.support.reciter import EOS, RUNNER_UP, SCRIPTS
 from tests.support.sequences import ids, recite, start_group
+from tests.support.waiting import eventually
 
 OAKS = ids(*SCRIPTS["1"][:8])
-
-
-@pytest.fixture
-def install(tmp_path, monkeypatch):
-    def install(version):
-        for name, value in tensorrt_double.install(tmp_path / "a folder with spaces", version).items():
-            monkeypatch.setenv(name, value)
-
-    return install
 
 
 def processes_of(driver):
@@ -27,16 +19,7 @@ def processes_of(driver):
 
 
 async def assert_gone(processes):
-    def is_alive(process):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return process.status() != psutil.STATUS_ZOMBIE
-        return False
-
-    for _ in range(200):
-        if not any(map(is_alive, processes)):
-            return
-        await asyncio.sleep(0.05)
-    pytest.fail("a process outlived its group")
+    await eventually(lambda: not any(map(is_alive, processes)))
 
 
 async def test_two_groups_start_together_on_one_host_and_go_though_they_hang(

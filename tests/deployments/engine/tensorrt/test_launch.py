@@ -12,18 +12,8 @@ from deployments.engine.tensorrt.arguments import build_arguments, check_setting
 from deployments.engine.tensorrt.releases import V1_2, V1_3, find_release, speculative_argument
 from deployments.errors import StartupError
 from deployments.messages import ModelInfo
-from tests.support import tensorrt_double
 
 INFO = ModelInfo(identity="", revision=None, max_seq_len=512, vocab_size=10, eos_token_ids=())
-
-
-@pytest.fixture
-def install(tmp_path, monkeypatch):
-    def install(version):
-        for name, value in tensorrt_double.install(tmp_path / "site", version).items():
-            monkeypatch.setenv(name, value)
-
-    return install
 
 
 @pytest.fixture
@@ -55,7 +45,7 @@ def test_a_missing_package_names_the_extra(bare_python):
 
 def test_the_package_is_found_without_being_imported(install, tmp_path):
     install("1.3.0rc29")
-    (tmp_path / "site" / "tensorrt_llm" / "__init__.py").write_text("raise SystemExit(1)")
+    next(tmp_path.glob("*/tensorrt_llm/__init__.py")).write_text("raise SystemExit(1)")
     check()
     assert launch.is_available(EngineConfig())
 
