@@ -34,5 +34,5 @@ class Headliner:
             return PlainTextResponse("The story is too long, or is not UTF-8.", status_code=400)
 
 
-def build(args: dict[str, str]) -> serve.Application:
+def build(args: dict) -> serve.Application:
     return Headliner.bind(stopline.build(args))
