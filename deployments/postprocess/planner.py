@@ -15,7 +15,7 @@ from deployments.postprocess.generation import Generation
 from deployments.postprocess.tools import make_tool_parser
 from deployments.stop import Criterion
 from deployments.stop.regex import PatternSet, StopPatterns
-from deployments.stop.regex_program import limit_nodes
+from deployments.stop.regex_program import limit_width
 from deployments.stop.registry import Registry
 from deployments.stop.strings import StopStrings, StringSet
 from deployments.stop.token_sequences import StopSequences, spell_sequences
@@ -61,7 +61,7 @@ class Planner:
         if any(stops.strings):
             recipes.append((partial(StopStrings, self._string_set(stops.strings)), "string", "stop"))
         if patterns := tuple(filter(None, stops.patterns)):
-            automaton = self._kept_patterns(patterns, limit_nodes(num_answers))
+            automaton = self._kept_patterns(patterns, limit_width(num_answers))
             recipes.append((partial(StopPatterns, automaton), "pattern", "stop_regex"))
         if any(stops.token_sequences):
             spelled = self._string_set(spell_sequences(stops.token_sequences))

@@ -1,7 +1,7 @@
 """Stop patterns, matched in one pass by a deterministic automaton that is built as the text needs it.
 
 Every place where a match may have begun is followed at once. Where two attempts meet in one node the
-older is kept, which gives the leftmost start and bounds the work by the size of the program.
+older is kept, which gives the leftmost start and bounds the work by the width of the program.
 """
 
 from bisect import bisect_left, bisect_right
@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence, Set
 from typing import NamedTuple
 
 from deployments.stop.base import FlatCriterion, Piece, Stop
-from deployments.stop.regex_program import MAX_NODES, Behind, Boundary, Char, Program, Split
+from deployments.stop.regex_program import MAX_WIDTH, Behind, Boundary, Char, Program, Split
 
 _MAX_REMEMBERED = 100_000  # node numbers in remembered moves; a few megabytes
 
@@ -41,8 +41,8 @@ class _Move(NamedTuple):
 class PatternSet:
     """The automaton, which any number of answers on one thread may share."""
 
-    def __init__(self, patterns: Sequence[str], max_nodes: int = MAX_NODES) -> None:
-        self._program = Program(patterns, max_nodes)
+    def __init__(self, patterns: Sequence[str], max_width: int = MAX_WIDTH) -> None:
+        self._program = Program(patterns, max_width)
         self._states: dict[_Position, _State] = {}
         self._num_remembered = 0
         self.start = _State(_Position((), (), self._look_behind(())))

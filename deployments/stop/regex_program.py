@@ -6,6 +6,7 @@ only the parser and the tests of single characters come from the standard librar
 
 import re
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,10 +20,12 @@ else:
     import sre_compile
     import sre_parse
 
-# For all of a request's patterns together. At worst, a character costs a few visits to each node.
+# For all of a request's patterns together. The nodes bound the time to compile them. The width, which is
+# how many nodes one character can make the matcher visit, bounds the time taken from other requests.
 MAX_NODES = 2500
-_MAX_NODES_OF_ALL_ANSWERS = 20_000
-_ALWAYS_ALLOWED_NODES = 200
+MAX_WIDTH = 512
+_MAX_WIDTH_OF_ALL_ANSWERS = 1024
+_ALWAYS_ALLOWED_WIDTH = 48
 _CODE_POINTS_PER_NODE = 1024  # a class takes time to compile in proportion to its ranges
 
 _LOOKS_AHEAD = "it looks ahead, but an answer must end without the text that follows"
@@ -70,9 +73,9 @@ class Accept:
 Node = Char | Split | Behind | Boundary | Accept
 
 
-def limit_nodes(num_answers: int) -> int:
-    """An engine step brings a token for every answer at once, so many answers get smaller programs."""
-    return max(_ALWAYS_ALLOWED_NODES, min(MAX_NODES, _MAX_NODES_OF_ALL_ANSWERS // num_answers))
+def limit_width(num_answers: int) -> int:
+    """An engine step brings a token for every answer at once, so many answers get narrower programs."""
+    return max(_ALWAYS_ALLOWED_WIDTH, min(MAX_WIDTH, _MAX_WIDTH_OF_ALL_ANSWERS // num_answers))
 
 
 class _Unsupported(Exception):
@@ -80,13 +83,14 @@ class _Unsupported(Exception):
 
 
 class Program:
-    def __init__(self, patterns: Sequence[str], max_nodes: int) -> None:
+    def __init__(self, patterns: Sequence[str], max_width: int) -> None:
         self.nodes: list[Node] = []
         self.entries: list[int] = []
         self.patterns: dict[int, str] = {}  # by accepting node
         self.look_behinds: list[tuple[int, int]] = []  # entry and accepting node; inner ones come first
         self._size = 0
-        self._max_nodes = max_nodes
+        self._max_width = max_width
+        self._literals: Counter[str] = Counter()
         self._tests: dict[tuple[str, int], CharTest] = {}
         self._look_behind_ends: dict[tuple[int, int], tuple[int, Any]] = {}
         for pattern in patterns:
@@ -105,7 +109,18 @@ class Program:
             raise _Unsupported("it matches the empty string")
         if self._ends_on_boundary():
             raise _Unsupported(rf"with a final \b or \B {_LOOKS_AHEAD}; match that text too, as with \W")
+        if (width := self._measure_width()) > self._max_width:
+            raise _Unsupported(
+                f"this request's patterns could take {width} steps for one character, and the limit is "
+                f"{self._max_width}; use smaller counted repeats, fewer alternatives or fewer choices"
+            )
         return entry
+
+    def _measure_width(self) -> int:
+        """A character can pass any node but another character's literal, and then tries every option."""
+        num_forks = sum(max(0, len(node.options) - 2) for node in self.nodes if isinstance(node, Split))
+        num_passed = len(self.nodes) - self._literals.total() + max(self._literals.values(), default=0)
+        return num_forks + num_passed
 
     def _ends_on_boundary(self) -> bool:
         waiting = [node.then for node in self.nodes if isinstance(node, Boundary)]
@@ -125,8 +140,8 @@ class Program:
 
     def _spend(self, size: int) -> None:
         self._size += size
-        if self._size > self._max_nodes:
-            raise _Unsupported(f"written out in full, this request's patterns exceed {self._max_nodes} parts")
+        if self._size > MAX_NODES:
+            raise _Unsupported(f"written out in full, this request's patterns exceed {MAX_NODES} parts")
 
     def _add(self, node: Node) -> int:
         self._spend(1)
@@ -143,6 +158,8 @@ class Program:
     def _item(self, operator: Any, argument: Any, flags: int, then: int) -> int:
         match operator.name:
             case "LITERAL" | "NOT_LITERAL" | "ANY" | "IN":
+                if operator.name == "LITERAL":
+                    self._literals[chr(argument).casefold()] += 1
                 return self._add(Char(self._char_test(operator, argument, flags), then))
             case "BRANCH":
                 self._spend(sum(not option for option in argument[1]))

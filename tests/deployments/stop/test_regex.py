@@ -1,6 +1,7 @@
 import gc
 import random
 import re
+import string
 import tracemalloc
 
 import pytest
@@ -83,6 +84,10 @@ def test_holds_back_only_what_may_become_a_match():
         (r"a\bb?", "looks ahead"),
         (r"(a)\1", "back-references"),
         ("(a{100}){100}", "2500 parts"),
+        (".{600}", "steps for one character"),
+        ("(?i)(aA){300}", "steps for one character"),
+        ("(?<=a.{600})b", "steps for one character"),
+        ("(a?){300}b", "steps for one character"),
         ("a{99999999999999999999}", "too large"),
         ("a(){0,1000000000}", "2500 parts"),
         ("(" * 500 + "a" + ")" * 500, "nested too deeply"),
@@ -98,9 +103,18 @@ def test_refusals(pattern, says):
 
 def test_many_choices_get_less_room():
     script = Script(["a"])
-    assert script.plan(script.job(n=8, stops={"patterns": (".{2000}",)})).pending()
-    with pytest.raises(RequestError, match="200 parts"):
-        script.plan(script.job(n=128, stops={"patterns": (".{2000}",)}))
+    assert script.plan(script.job(n=2, stops={"patterns": (".{500}",)})).pending()
+    assert script.plan(
+        script.job(n=128, stops={"patterns": (r"(?im)^(user|question):\s", r"\d{3}")})
+    ).pending()
+    with pytest.raises(RequestError, match="the limit is 48"):
+        script.plan(script.job(n=128, stops={"patterns": (".{500}",)}))
+
+
+def test_plain_text_counts_for_little():
+    rng = random.Random(0)
+    words = ["".join(rng.choices(string.ascii_lowercase, k=10)) for _ in range(200)]
+    assert StopPatterns(PatternSet(["|".join(words)])).feed(Piece(0, f"a {words[-1]}")).match_length == 10
 
 
 @pytest.mark.parametrize("pattern", ["(a+)+b", "(a|aa)*c", "(.*a){20}b", "((){1000000000}){1000000000}b"])
