@@ -33,6 +33,13 @@ def _refuse(reason: str) -> RequestError:
     return RequestError(f"stop_criteria: {reason}", "stop_criteria")
 
 
+def _narrow(value: Any) -> Any:
+    """Clients write 3.0 for 3, and an integer also does wherever a float is wanted."""
+    if isinstance(value, list):
+        return [_narrow(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+
+
 def _model_arguments(criterion: type[Criterion]) -> type[BaseModel]:
     hints = get_type_hints(criterion.__init__, include_extras=True)
     parameters = inspect.signature(criterion).parameters.values()
@@ -86,7 +93,7 @@ class Registry:
         if not isinstance(name, str) or name not in self._kinds:
             raise _refuse(f"`type` must be one of {', '.join(sorted(self._kinds))}, not {name!r}")
         kind, model = self._kinds[name]
-        given = {key: value for key, value in choice.items() if key != "type"}
+        given = {key: _narrow(value) for key, value in choice.items() if key != "type" and value is not None}
         try:
             # As JSON, so that a list may stand for a tuple or a set, and a string for an enum.
             arguments = dict(model.model_validate_json(json.dumps(given, default=repr)))

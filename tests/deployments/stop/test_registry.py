@@ -98,3 +98,8 @@ def test_a_faulty_criterion_fails_only_its_request(config, fault, caplog):
 def test_a_wrong_setting_stops_the_server_from_starting(settings, says):
     with pytest.raises(StartupError, match=says):
         check_config(StopConfig(**settings))
+
+
+def test_arguments_may_be_whole_floats_and_nulls():
+    stops = choose(type="repetition", repeats=3.0, max_block=None)
+    assert outcome(["ha"] * 9, stops=stops) == ("hahaha", "length", "repetition", 3)
