@@ -42,7 +42,7 @@ class Preparer:
         self._encoder = Encoder(tokenizer, self._vocabulary)
         self._template = ChatTemplate(tokenizer, model.tool_call_format)
         self._grammars = GrammarWriter(self._vocabulary)
-        self._think_closing_ids = tuple(self._encoder.encode(THINK_CLOSE))
+        self._think_closing_ids = self._spell_think_close()
         self._tokenize_limit = max(_MIN_TOKENIZE_LIMIT, 2 * info.max_seq_len)
 
     def prepare(self, request: Request) -> Job:
@@ -84,6 +84,11 @@ class Preparer:
             raise self._too_long_to_convert(f"{len(ids)} tokens", "tokens")
         check_ids("tokens", ids, self._info.vocab_size)
         return self._vocabulary.decode(ids, skip_special_tokens)
+
+    def _spell_think_close(self) -> tuple[int, ...]:
+        """The model's own token if it has one, which encoding the text need not give."""
+        pieces, tag = self._vocabulary.pieces[: self._info.vocab_size], THINK_CLOSE.encode()
+        return (pieces.index(tag),) if tag in pieces else tuple(self._encoder.encode(THINK_CLOSE))
 
     def _prepare_plain(
         self, request: Request, prompt: TextPrompt | TokenPrompt, grammar: str | None
@@ -132,7 +137,7 @@ class Preparer:
         except TooManyTokens as error:
             raise RequestError(
                 f"the prompt has {error.size}, which leaves no room for an answer: "
-                f"the model's maximum context length is {context} tokens",
+                f"this model's maximum context length is {context} tokens",  # LiteLLM matches these words
                 field,
             ) from None
         if not ids:

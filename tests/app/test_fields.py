@@ -54,3 +54,9 @@ async def test_explain_shows_the_tokens_and_what_was_cut(api):
     ]
     assert (explanation["matched_text"], explanation["cut_text"]) == ("av", "ave")
     assert 0 < explanation["first_token_s"] <= explanation["total_s"]
+
+
+async def test_spent_reasoning_is_closed_with_the_models_own_token(api):
+    body = {"messages": said("7"), "temperature": 0, "max_reasoning_tokens": 1}
+    message = (await api.http.post("/v1/chat/completions", json=body)).json()["choices"][0]["message"]
+    assert (message["reasoning_content"], message["content"]) == ("hmm;", "Sure; done")

@@ -88,7 +88,7 @@ def test_max_tokens_is_lowered_to_the_room(length, asked, given):
 
 @pytest.mark.parametrize("prompt", [TokenPrompt([5] * CONTEXT), TextPrompt("~" * CONTEXT)])
 def test_no_room_names_both_sizes(prompt):
-    with pytest.raises(RequestError, match=r"has 512 tokens.* is 512 tokens"):
+    with pytest.raises(RequestError, match=r"has 512 tokens.*this model's maximum context length is 512"):
         prepare(prompt)
 
 
