@@ -1,12 +1,12 @@
 """The fields that are ours, and have the same name on every API."""
 
 from collections.abc import Iterable
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field
 
 from app.http.door import Arrival
-from app.validation import Body, Count, Items, TokenId
+from app.validation import Body, Count, Items, NeutralValues, TokenId
 from deployments.messages import Explanation, Finish, Request, Sampling, Stops, Token
 
 MAX_BIAS = 100
@@ -74,6 +74,42 @@ class SharedFields(Body):
     """Close the model's reasoning after this many tokens, and go on to the answer."""
     explain: bool = False
     """Add an `explanation` of why the answer stopped where it did."""
+
+    # What one API takes or refuses, no other may ignore. An API that declares one of these honours it.
+    unsupported: ClassVar[NeutralValues] = {
+        # OpenAI's and vLLM's
+        "add_special_tokens": (True,),
+        "allowed_token_ids": (),
+        "best_of": (1,),
+        "continue_final_message": (False,),
+        "echo": (False,),
+        "logits_processors": (),
+        "logprobs": (False,),
+        "n": (1,),
+        "prompt_embeds": (),
+        "return_token_ids": (False,),
+        "suffix": (),
+        "tool_choice": ("none", "auto"),
+        "tools": (),
+        "top_logprobs": (0,),
+        "truncate_prompt_tokens": (),
+        "use_beam_search": (False,),
+        # Triton's
+        "beam_width": (1,),
+        "embedding_bias": (),
+        "embedding_bias_weights": (),
+        "embedding_bias_words": (),
+        "exclude_input_in_output": (True,),
+        "guided_decoding_guide": (),
+        "guided_decoding_guide_type": (),
+        "lora_task_id": (0,),
+        "min_length": (0,),
+        "no_repeat_ngram_size": (0,),
+        "num_return_sequences": (1,),
+        "return_context_logits": (False,),
+        "return_generation_logits": (False,),
+        "return_log_probs": (False,),
+    }
 
     # In the three methods below, keywords are further fields of the result, and override ours.
 

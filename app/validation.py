@@ -23,7 +23,9 @@ SYNONYMS = (
     ("min_tokens", "min_length", "min_new_tokens"),
     ("stop_token_ids", "end_id", "eos_token_id"),
     ("bad_words", "bad_words_list"),
+    ("include_stop_str_in_output", "include_stop_str", "include_stop"),
     ("seed", "random_seed"),
+    ("n", "num_return_sequences"),
 )
 
 
@@ -37,6 +39,7 @@ Int = Annotated[int, Field(ge=-(2**31), lt=2**31), Whole]
 Count = Annotated[int, Field(ge=0, lt=2**63), Whole]
 PositiveCount = Annotated[int, Field(ge=1, lt=2**63), Whole]
 TokenId = Annotated[int, Field(ge=0, lt=2**31), Whole]
+TopK = Annotated[int, Field(ge=-1, lt=2**31), Whole]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64), Whole]
 Items = Annotated[list[Item], Field(fail_fast=True)]  # a million wrong items make one error
 
@@ -70,11 +73,12 @@ class Body(Strict):
 
     @model_validator(mode="after")
     def _check_undeclared(self) -> "Body":
+        known = type(self).model_fields
         for name, value in (self.model_extra or {}).items():
             if name in self.unsupported:
-                refuse_unless_neutral(name, value, self.unsupported[name])
+                _refuse_unless_neutral(name, value, self.unsupported[name], known)
             elif name not in self.bookkeeping:
-                refuse_near_miss(name, value, type(self).model_fields)
+                refuse_near_miss(name, value, known, self.unsupported)
         return self
 
     @property
@@ -87,18 +91,30 @@ class Body(Strict):
         return names
 
 
-def refuse_unless_neutral(name: str, value: Any, neutral: tuple[Any, ...]) -> None:
+def _synonyms(known: Collection[str]) -> dict[str, str]:
+    """From each name of a meaning to the one that `known` has for it."""
+    meanings: dict[str, str] = {}
+    for group in SYNONYMS:
+        if ours := next((field for field in group if field in known), None):
+            meanings |= dict.fromkeys(group, ours)
+    return meanings
+
+
+def _refuse_unless_neutral(name: str, value: Any, neutral: tuple[Any, ...], known: Collection[str]) -> None:
     if not _is_empty(value) and value not in neutral:
-        raise RequestError(f"{name} is not supported; leave it out", name)
+        ours = _synonyms(known).get(name)
+        advice = f"did you mean {ours!r}?" if ours else "leave it out"
+        raise RequestError(f"{name} is not supported; {advice}", name)
 
 
-def refuse_near_miss(name: str, value: Any, known: Collection[str]) -> None:
-    """Raises `RequestError` if the unknown field `name` looks meant for one of `known`."""
+def refuse_near_miss(
+    name: str, value: Any, known: Collection[str], unsupported: Collection[str] = ()
+) -> None:
+    """Raises `RequestError` if the unknown field `name` looks meant for one of `known` or `unsupported`."""
     meanings = {_squash(field): field for field in known}
     if not _is_empty(value):
-        for group in SYNONYMS:
-            if ours := next((field for field in group if field in known), None):
-                meanings = {_squash(synonym): ours for synonym in group} | meanings
+        others = {field: field for field in unsupported} | _synonyms(known)
+        meanings = {_squash(other): meant for other, meant in others.items()} | meanings
     typed = _squash(name[:64])
     guesses = difflib.get_close_matches(typed, meanings, n=1, cutoff=NEAR_MISS_RATIO)
     letters = sorted(typed)
@@ -169,4 +185,4 @@ def _squash(name: str) -> str:
 
 
 def _is_empty(value: Any) -> bool:
-    return value is None or value in ("", [], {}, [""])
+    return all(map(_is_empty, value)) if isinstance(value, list) else value in (None, "", {})

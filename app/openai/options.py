@@ -1,6 +1,6 @@
 """The generation options of every API that descends from OpenAI's."""
 
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from pydantic import Field
 from starlette.requests import Request as HttpRequest
@@ -11,7 +11,7 @@ from app.http.door import Arrival, arrival, warn_unknown
 from app.http.errors import check_model
 from app.openai.formats import Formats, StructuredOutputs, only_format
 from app.settings import Settings
-from app.validation import Items, NeutralValues, Seed, Whole, parse
+from app.validation import Items, NeutralValues, Seed, TopK, parse
 from deployments.config import Limits
 from deployments.messages import Request, Sampling
 
@@ -25,7 +25,7 @@ class Options(SharedFields):
     temperature: float = Field(1.0, ge=0, le=2)
     """0 is greedy."""
     top_p: float = Field(1.0, ge=0, le=1)
-    top_k: Annotated[int, Field(ge=-1, lt=2**31), Whole] = 0
+    top_k: TopK = 0
     """0 and -1 keep every token."""
     seed: Seed | None = None
     presence_penalty: float = Field(0.0, ge=-2, le=2)
@@ -50,18 +50,14 @@ class Options(SharedFields):
         "guided_decoding_backend",
     }
     unsupported: ClassVar[NeutralValues] = {
+        **SharedFields.unsupported,
         "moderation": (),
         # vLLM's
-        "allowed_token_ids": (),
         "cache_salt": (),
         "guided_whitespace_pattern": (),
         "length_penalty": (0, 1),
-        "logits_processors": (),
         "priority": (0,),
-        "prompt_embeds": (),
         "return_tokens_as_token_ids": (False,),
-        "truncate_prompt_tokens": (),
-        "use_beam_search": (False,),
         # OpenRouter's
         "models": (),
     }

@@ -63,8 +63,6 @@ class CompletionRequest(ChoicesRequest):
     add_special_tokens: bool = True
     """Let the tokenizer add its BOS to a text prompt."""
 
-    unsupported: ClassVar[NeutralValues] = {**ChoicesRequest.unsupported, "suffix": (), "top_logprobs": (0,)}
-
     def to_request(self, arrived: Arrival, limits: Limits) -> Request:
         sampling = self.make_sampling(
             logprobs=self.logprobs, prompt_logprobs=self.logprobs if self.echo else None
@@ -95,11 +93,10 @@ class ChatRequest(ChoicesRequest, Conversation):
 
     unsupported: ClassVar[NeutralValues] = {
         **ChoicesRequest.unsupported,
-        "add_special_tokens": (False,),
+        "add_special_tokens": (False, True),  # a chat has one BOS either way
         "audio": (),
         "chat_template": (),
         "documents": (),
-        "echo": (False,),
         "function_call": ("none", "auto"),
         "functions": (),
         "modalities": (["text"],),

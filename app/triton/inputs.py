@@ -8,17 +8,16 @@ from pydantic import Field
 from app.fields import LogitBias, SharedFields, Words
 from app.openai.formats import ResponseFormat
 from app.triton.ports import Inputs, Wire, named
-from app.validation import Count, Int, Items, PositiveCount, Seed, Whole
+from app.validation import Count, Int, Items, PositiveCount, Seed, TopK, Whole
 from deployments.errors import RequestError
 
 EndId = Annotated[int, Field(ge=-1, lt=2**31), Whole]
 WordList = Annotated[Items[Int] | Words, Wire("INT32", (2, -1))]
 
 _UNSUPPORTED_SWITCHES = """
-    return_context_logits return_generation_logits return_kv_cache_reuse_stats return_perf_metrics
-    sampling_param_return_perf_metrics use_draft_logits skip_cross_attn_blocks use_beam_search logprobs
-    top_logprobs prompt_logprobs num_draft_tokens prompt_vocab_size prompt_table_extra_id lora_task_id
-    beam_search_diversity_rate runtime_top_p_min no_repeat_ngram_size
+    return_kv_cache_reuse_stats return_perf_metrics sampling_param_return_perf_metrics use_draft_logits
+    skip_cross_attn_blocks prompt_logprobs num_draft_tokens prompt_vocab_size prompt_table_extra_id
+    beam_search_diversity_rate runtime_top_p_min
 """
 _UNSUPPORTED_DATA = """
     decoder_text_input decoder_input_ids decoder_input_lengths encoder_input_features encoder_output_lengths
@@ -28,7 +27,7 @@ _UNSUPPORTED_DATA = """
     runtime_top_p_reset_ids lookahead_window_size lookahead_ngram_size lookahead_verification_set_size
     retention_token_range_starts retention_token_range_ends retention_token_range_priorities
     retention_token_range_durations_ms retention_decode_priority retention_decode_duration_ms
-    messages tools structured_outputs guided_json guided_regex guided_choice guided_grammar
+    messages structured_outputs guided_json guided_regex guided_choice guided_grammar
 """
 
 
@@ -36,13 +35,17 @@ class GenerationInputs(Inputs, SharedFields):
     subjects = ("text_input", "input_ids")
     bookkeeping = Inputs.bookkeeping | {"model", "return_finish_reason", "return_stop_reason"}
     unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        **SharedFields.unsupported,
         **dict.fromkeys(_UNSUPPORTED_SWITCHES.split(), (0,)),
         **dict.fromkeys(_UNSUPPORTED_DATA.split(), ()),
-        **dict.fromkeys(("best_of", "sampling_param_best_of", "early_stopping", "runtime_top_p_decay"), (1,)),
+        **dict.fromkeys(("sampling_param_best_of", "runtime_top_p_decay"), (1,)),
+        "early_stopping": (0, 1),  # transformers' default and Triton's
     }
 
     text_input: str | None = None
     """The prompt. No chat template is applied."""
+    add_special_tokens: bool = True
+    """Let the tokenizer add its BOS to `text_input`."""
     input_ids: Items[Int] | None = None
     """The prompt as token ids."""
     input_lengths: Count | None = None
@@ -79,7 +82,7 @@ class GenerationInputs(Inputs, SharedFields):
     temperature: Annotated[
         Annotated[float, Field(ge=0)] | None, named("temperature", "sampling_param_temperature")
     ] = None
-    top_k: Annotated[Int, named("top_k", "runtime_top_k", "sampling_param_top_k")] = Field(0, ge=-1)
+    top_k: Annotated[TopK, named("top_k", "runtime_top_k", "sampling_param_top_k")] = 0
     top_p: Annotated[float, named("top_p", "runtime_top_p", "sampling_param_top_p")] = Field(0.0, le=1)
     presence_penalty: Annotated[float, named("presence_penalty", "sampling_param_presence_penalty")] = 0.0
     frequency_penalty: Annotated[float, named("frequency_penalty", "sampling_param_frequency_penalty")] = 0.0

@@ -21,7 +21,7 @@ from deployments.messages import (
     TokenPrompt,
 )
 
-_PROMPT_FIELDS = {"text_input", "input_ids", "input_lengths"}
+_PROMPT_FIELDS = {"text_input", "add_special_tokens", "input_ids", "input_lengths"}
 # These decide which tensors a response has and their shapes, so the rows of a batch must agree on them.
 _REPLY_FIELDS = {"stream", "beam_width", "num_return_sequences", "explain"} | {
     name for name in GenerationInputs.model_fields if name.startswith("return_")
@@ -69,7 +69,7 @@ def make_requests(
 
 def _prompt(row: GenerationInputs) -> Prompt:
     if row.text_input is not None:
-        return TextPrompt(row.text_input)
+        return TextPrompt(row.text_input, row.add_special_tokens)
     if row.input_ids is None:
         raise RequestError("text_input must be a string in every row", "text_input")
     return TokenPrompt(row.prompt_ids)

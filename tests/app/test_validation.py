@@ -7,6 +7,7 @@ from openai.types.chat import completion_create_params as chat_create_params
 
 from app.anthropic.request import MessagesRequest
 from app.openai.requests import ChatRequest, CompletionRequest
+from app.triton.inputs import GenerationInputs
 from app.validation import parse
 from deployments.errors import RequestError
 from tests.support.api import said
@@ -62,6 +63,7 @@ def test_a_part_that_is_not_text_is_named():
         ("temprature", "temperature"),
         ("bad_word", "bad_words"),
         ("stop_regexp", "stop_regex"),
+        ("include_stop_str", "include_stop_str_in_output"),
     ],
 )
 def test_a_near_miss_gets_the_suggestion(typed, meant):
@@ -104,3 +106,31 @@ async def test_unknown_fields_are_named_in_a_header_that_stays_text(scripted):
     assert reply.status_code == 200
     names = "colour, x%22%0D%0ASet-Cookie%3A%20%C3%A9, stream_options.shape"
     assert reply.headers["warning"] == f'299 stopline "unknown fields ignored: {names}"'
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "neutral", "other"),
+    [
+        (CompletionRequest, "beam_width", 1, 4),
+        (CompletionRequest, "exclude_input_in_output", True, False),
+        (CompletionRequest, "tools", [], [{"type": "function"}]),
+        (CompletionRequest, "min_length", 0, 3),
+        (ChatRequest, "num_return_sequences", 1, 2),
+        (ChatRequest, "stop_words_list", [[""]], [["a"]]),
+        (ChatRequest, "sufix", "", "a"),
+        (MessagesRequest, "n", 1, 2),
+        (MessagesRequest, "echo", False, True),
+        (GenerationInputs, "early_stopping", False, 2),
+        (GenerationInputs, "suffix", "", "a"),
+        (GenerationInputs, "truncate_prompt_tokens", None, 5),
+    ],
+)
+def test_a_field_of_another_api_is_never_just_ignored(kind, name, neutral, other):
+    subjects = {CompletionRequest: {"prompt": "a"}, GenerationInputs: {"text_input": "a"}}
+    base = subjects.get(kind, {"messages": said("a")})
+    parse(kind, base | {name: neutral})
+    assert refusal(kind, base | {name: other}).field == name
+
+
+def test_a_refusal_offers_our_name_for_the_same_thing():
+    assert refusal(CompletionRequest, {"prompt": "a", "min_length": 3}).message.endswith("'min_tokens'?")

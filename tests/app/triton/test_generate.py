@@ -116,6 +116,7 @@ async def test_with_triton_defaults_the_models_own_end_id_is_still_no_stop_reaso
         ({"text_input": None}, "text_input"),
         ({"text_input": []}, "text_input"),
         ({"text_input": 123}, "text_input"),
+        ({"top_k": -2}, "top_k"),
         ({"text_input": ["1", None]}, "text_input"),
         ({"text_input": "x" * 5000}, "4096"),
         ({"text_input": ["1"] * 257}, "max_prompts"),
@@ -269,3 +270,9 @@ async def test_a_failure_in_mid_stream_is_an_error_event(http, service):
     assert first["finish_reason"] is None
     assert list(last) == ["error"]
     assert "secret" not in last["error"]
+
+
+async def test_the_bos_can_be_left_out(service, http):
+    await http.generate(text_input=["1", "1"], max_tokens=1, add_special_tokens=[True, False])
+    with_bos, without = (request.prompt_ids for request in service.group.submitted)
+    assert with_bos[1:] == without
