@@ -129,7 +129,7 @@ class Repository:
             data_type = "TYPE_STRING" if port.datatype == "BYTES" else f"TYPE_{port.datatype}"
             return {"name": port.name, "data_type": data_type, "dims": list(port.dims)}
 
-        model = self.find(name, version)
+        model, num_running = self.find(name, version), self._service.settings.max_batch_size
         return {
             "name": name,
             "platform": PLATFORM,
@@ -140,6 +140,8 @@ class Repository:
                 for port in model.inputs
             ],
             "output": [{**describe(port), "is_shape_tensor": False} for port in model.outputs],
+            # Ray places the replicas. Clients take `count` times `gpus` for how many requests run at once.
+            "instance_group": [{"name": name, "kind": "KIND_MODEL", "count": num_running, "gpus": [0]}],
             "model_transaction_policy": {"decoupled": model.is_decoupled},
         }
 

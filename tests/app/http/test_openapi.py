@@ -27,11 +27,16 @@ async def small_api(reciter):
 
 @pytest.mark.parametrize(
     "path",
-    ["/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages", "/tokenize", "/detokenize"],
+    [
+        *("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"),
+        *("/tokenize", "/detokenize", "/v2/models/{model}/generate", "/v2/models/{model}/infer"),
+    ],
 )
 async def test_no_generated_request_gets_a_500_or_hangs(small_api, path):
     schemathesis = pytest.importorskip("schemathesis")
     document = (await small_api.http.get("/openapi.json")).json()
+    for parameter in document["paths"][path]["post"]["parameters"]:
+        parameter["schema"] = {"enum": ["ensemble", "tensorrt_llm"]}  # any other name ends at a 404
     operation = schemathesis.openapi.from_dict(document)[path]["POST"]
     valid, invalid = (operation.as_strategy(generation_mode=mode) for mode in schemathesis.GenerationMode)
 

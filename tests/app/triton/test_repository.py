@@ -106,3 +106,8 @@ async def test_only_health_is_open_without_the_key(service):
     http = HttpClient(service, "secret")
     paths = ("/v2/health/live", "/v2/health/ready", "/v2", "/v2/models/ensemble/ready")
     assert [(await http.get(path)).status_code for path in paths] == [200, 200, 401, 401]
+
+
+async def test_llamaindex_can_work_out_the_concurrency(service, rpc):
+    groups = (await rpc.get_model_config("ensemble", as_json=True))["config"]["instance_group"]
+    assert sum(group["count"] * len(group["gpus"]) for group in groups) == service.settings.max_batch_size
