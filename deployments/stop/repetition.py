@@ -1,21 +1,32 @@
 """Ends an answer that has fallen into a loop."""
 
-import copy
+from functools import lru_cache
 from typing import Annotated
 
+import numpy as np
 from pydantic import Field
 
-from deployments.stop.base import Criterion, Piece, Stop
+from deployments.stop.base import FlatCriterion, Piece, Stop
 
 # Tables, lists of zeros and rules of dashes repeat a few tokens many times, but not for this long.
 _DEFAULT_REPEATS = 5
 _DEFAULT_MIN_SPAN = 128
+_BEYOND_ANY_ANSWER = 2**31
 
 
-class Repetition(Criterion):
+@lru_cache(maxsize=16)
+def _runs_needed(repeats: int, min_span: int, max_block: int) -> np.ndarray:
+    """For each block size, how many tokens in a row must equal the one a block earlier."""
+    blocks = np.arange(1, max_block + 1)
+    spans = np.maximum(blocks * min(repeats, _BEYOND_ANY_ANSWER), min(min_span, _BEYOND_ANY_ANSWER))
+    return spans - blocks
+
+
+class Repetition(FlatCriterion):
     """Stops once a block of at most `max_block` tokens has come `repeats` times in a row.
 
-    The repeats must also cover `min_span` tokens, which is 0 when `repeats` is given.
+    The repeats must also cover `min_span` tokens, which is 0 when `repeats` is given. All block sizes are
+    followed at once, in arrays, so that no choice of tokens makes a step slow for other requests.
     """
 
     def __init__(
@@ -26,31 +37,16 @@ class Repetition(Criterion):
     ) -> None:
         if min_span is None:
             min_span = 0 if repeats else _DEFAULT_MIN_SPAN
-        self._repeats = repeats or _DEFAULT_REPEATS
-        self._min_span = min_span
-        self._max_block = max_block
-        self._position = 0
-        self._seen_at: dict[int, list[int]] = {}  # each id's recent positions; a list is never edited
-        self._spans: dict[
-            int, int
-        ] = {}  # for each block size, how many of the latest tokens have that period
+        self._needed = _runs_needed(repeats or _DEFAULT_REPEATS, min_span, max_block)
+        self._recent_ids = self._runs = np.empty(0, np.int32)  # by block size, so the latest id is first
 
     def feed(self, piece: Piece) -> Stop | None:
-        self._position = position = self._position + 1
-        oldest = position - self._max_block
-        recent = [seen for seen in self._seen_at.get(piece.token_id, ()) if seen >= oldest]
-        self._seen_at[piece.token_id] = [*recent, position]
-        spans, looping = {}, False
-        for seen in recent:
-            block = position - seen
-            spans[block] = span = self._spans.get(block, block) + 1
-            if span >= block * self._repeats and span >= self._min_span:
-                looping = True
-        self._spans = spans
-        return Stop(finish_reason="length") if looping else None
-
-    def fork(self) -> Criterion:
-        twin = copy.copy(self)
-        oldest = self._position - self._max_block
-        twin._seen_at = {token_id: seen for token_id, seen in self._seen_at.items() if seen[-1] > oldest}
-        return twin
+        size = len(self._recent_ids)
+        runs = (self._runs + 1) * (self._recent_ids == piece.token_id)
+        is_looping = np.count_nonzero(runs >= self._needed[:size])
+        if size < len(self._needed):
+            runs = np.append(runs, np.int32(0))
+        recent_ids = np.empty_like(runs)
+        recent_ids[0], recent_ids[1:] = piece.token_id, self._recent_ids[: len(runs) - 1]
+        self._recent_ids, self._runs = recent_ids, runs
+        return Stop(finish_reason="length") if is_looping else None

@@ -47,3 +47,9 @@ def test_defaults_end_a_loop(block, num_tokens):
         "repetition",
         num_tokens,
     )
+
+
+@pytest.mark.parametrize("arguments", [{"repeats": 2**64 - 1}, {"repeats": 2, "min_span": 2**64 - 1}])
+def test_counts_beyond_any_answer_are_never_reached(arguments):
+    criterion = Repetition(**arguments)
+    assert not any(criterion.feed(Piece(7, "")) for _ in range(600))
