@@ -4,7 +4,7 @@ import copy
 from collections.abc import Sequence
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
 from deployments.messages import Job, PreparedPrompt
 from deployments.postprocess.detokenizer import Detokenizer, PieceTable
@@ -127,6 +127,8 @@ class Chain:
             try:
                 stop = watcher.criterion.feed(piece)
                 if stop is not None:
+                    # Answers share frames, so a value that cannot be sent must fail here, and alone.
+                    stop = msgpack.decode(msgpack.encode(stop), type=Stop)
                     rank = self._rank(stop, piece)
                     if first is None or rank > first[0]:
                         first = rank, stop, watcher

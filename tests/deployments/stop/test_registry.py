@@ -10,7 +10,19 @@ from tests.support.answers import Script, outcome
 DOCS = Path(__file__).parents[3] / "docs"
 WORDS = [" one", " tw", "o three", " four"]
 FAULTY = """
+import numpy
 from deployments.stop import Criterion, Stop
+
+WRONG_STOPS = {
+    "overreach": Stop(match_length=50),
+    "nonsense": True,
+    "boolean": Stop(stop_reason=True),
+    "fraction": Stop(overshoot=0.5),
+    "numpy": Stop(stop_reason=numpy.int64(3)),
+    "huge": Stop(stop_reason=2**64),
+    "surrogate": Stop(stop_reason=chr(0xD800)),
+    "finish": Stop(finish_reason="done"),
+}
 
 class Faulty(Criterion):
     def __init__(self, faults: tuple[str, ...]):
@@ -23,7 +35,7 @@ class Faulty(Criterion):
     def feed(self, piece):
         if "feed" in self.faults:
             raise KeyError("secret")
-        return Stop(match_length=50) if "overreach" in self.faults else "nonsense" in self.faults or None
+        return WRONG_STOPS[self.faults[0]] if self.faults else None
 """
 
 
@@ -74,7 +86,10 @@ def test_bad_arguments_are_refused_by_name(config, choice, says):
     assert refusal.value.failure.field == "stop_criteria"
 
 
-@pytest.mark.parametrize("fault", ["start", "feed", "overreach", "nonsense"])
+@pytest.mark.parametrize(
+    "fault",
+    ["start", "feed", "overreach", "nonsense", "boolean", "fraction", "numpy", "huge", "surrogate", "finish"],
+)
 def test_a_faulty_criterion_fails_only_its_request(config, fault, caplog):
     script = Script(WORDS, config=config)
     with pytest.raises(ServingError, match="'faulty' failed") as failure:
