@@ -36,7 +36,7 @@ def inspect_model(config: ModelConfig) -> ModelInfo:
         source.get("eos_token_id")
         for source in (outer, architecture, read_json(folder / "generation_config.json"))
     ]
-    eos_ids = {*config.eos_token_ids, *find_turn_closers(tokenizer, vocabulary)}
+    eos_ids: set[int | None] = {*config.eos_token_ids, *find_turn_closers(tokenizer, vocabulary)}
     for ids in (tokenizer.eos_token_id, *named):
         eos_ids.update(ids if isinstance(ids, list) else [ids])
 
