@@ -197,6 +197,7 @@ class SequenceRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     grammar: str | None = None
     reasoning: Reasoning | None = None
     skip_special_tokens: bool = True  # a bad word passes over hidden tokens
+    strips_leading_space: bool = False  # which is then no part of a bad word
 
 
 class EngineCall(Struct, frozen=True, kw_only=True):

@@ -80,6 +80,7 @@ class _Search:
             ),
             grammar=prompt.grammar,
             reasoning=prompt.reasoning,
+            strips_leading_space=prompt.strip_leading_space,
             skip_special_tokens=self._job.skip_special_tokens,
         )
 

@@ -47,6 +47,7 @@ class Choices:
             ),
             grammar=choice.prompt.grammar,
             reasoning=choice.prompt.reasoning,
+            strips_leading_space=choice.prompt.strip_leading_space,
             skip_special_tokens=self._job.skip_special_tokens,
         )
 

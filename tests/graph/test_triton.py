@@ -10,8 +10,8 @@ import tritonclient.grpc
 import tritonclient.http
 from tritonclient.utils import InferenceServerException
 
-from tests.support.cluster import wait_for
 from tests.support.triton import OAKS, is_final, make_inputs, texts
+from tests.support.waiting import wait_for
 
 
 @pytest.fixture

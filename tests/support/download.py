@@ -5,7 +5,11 @@ from huggingface_hub import try_to_load_from_cache
 from deployments.config import ModelConfig
 from deployments.model.files import locate
 
-MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
+MODELS = (
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "openai-community/gpt2",
+)
 
 if __name__ == "__main__":
     for model in MODELS:

@@ -36,13 +36,19 @@ class WordList:
         self._find_completing = lru_cache(maxsize=4096)(partial(index.completing, words=self._words))
 
         is_banned = np.zeros_like(self._adds_text)
+        is_banned_when_stripped = np.zeros_like(self._adds_text)
         for word in self._words:
-            is_banned[index.containing(word)] = True
+            token_ids = index.containing(word)
+            is_banned[token_ids] = True
+            if word[:1].isspace():
+                token_ids = [each for each in token_ids if word in vocabulary.piece(each).lstrip()]
+            is_banned_when_stripped[token_ids] = True
         is_banned &= self._adds_text
         # Spelling a special token can only mean that token, even if it would be hidden or end the answer.
         spellings = set(self._words)
         is_banned[[each for each in vocabulary.special_ids if vocabulary.piece(each) in spellings]] = True
         self.always_banned_ids = np.flatnonzero(is_banned)
+        self.banned_ids_when_stripped = np.flatnonzero(is_banned & is_banned_when_stripped)
 
     def visible_piece(self, token_id: int) -> bytes:
         return b"" if token_id in self._hidden_ids else self._vocabulary.piece(token_id)
@@ -58,20 +64,28 @@ class WordList:
 
 
 class BadWords:
-    def __init__(self, words: WordList) -> None:
+    def __init__(self, words: WordList, strips_leading_space: bool) -> None:
         self._words = words
-        self._tail = b""  # the end of the answer; no word has begun before it
+        self._strips_leading_space = strips_leading_space
+        self.restart()
 
     def apply(self, logits: torch.Tensor) -> None:
+        if self._is_stripping:
+            ban(logits, self._words.banned_ids_when_stripped)
+            return
         ban(logits, self._words.always_banned_ids)
         suffixes = (self._tail[start:] for start in range(len(self._tail)))
         ban(logits, self._words.completing_ids(filter(self._words.begins_word, suffixes)))
 
     def advance(self, token_id: int) -> None:
         tail = self._tail + self._words.visible_piece(token_id)
+        if self._is_stripping:
+            tail = tail.lstrip()
+            self._is_stripping = not tail
         while tail and not self._words.begins_word(tail):
             tail = tail[1:]
         self._tail = tail
 
     def restart(self) -> None:
-        self._tail = b""
+        self._tail = b""  # the end of the answer; no word has begun before it
+        self._is_stripping = self._strips_leading_space

@@ -121,7 +121,7 @@ class RuleFactory:
             constraints.append(BadTokenSequences(sampling.bad_token_sequences))
         if sampling.bad_words:
             words = self._list_words(sampling.bad_words, ending_ids, request.skip_special_tokens)
-            constraints.append(BadWords(words))
+            constraints.append(BadWords(words, request.strips_leading_space))
         if any("\ufffd" in word for word in sampling.bad_words):  # which is also what invalid bytes become
             constraints.append(Grammar(self._compile(_VALID_UTF8), self._vocab_size, ending_ids))
         grammar = None

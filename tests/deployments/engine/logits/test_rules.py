@@ -163,6 +163,12 @@ def test_bad_words_ban_exactly_the_tokens_that_complete_one(build, words, answer
     assert banned(build(*answer, bad_words=tuple(words), skip_special_tokens=skip_special_tokens)) == expected
 
 
+def test_white_space_that_the_answer_drops_is_no_part_of_a_bad_word(build):
+    fields = {"bad_words": (" c", "\n", " t", "</s>"), "strips_leading_space": True}
+    assert banned(build(**fields)) == banned(build("\n", " ", **fields)) == {EOS, *ids("a t", ">\n")}
+    assert set(ids(" cat", "\n", "c")) <= banned(build(" ", "x", " ", **fields))
+
+
 def test_a_bad_word_that_spells_a_special_token_bans_it(build):
     assert banned(build(bad_words=("<aside>", "</s>", "call"))) == {ASIDE, EOS}
 
