@@ -1,6 +1,5 @@
 """The ingress on Serve: the one deployment that HTTP, gRPC and handle callers reach."""
 
-import os
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from typing import Any
@@ -13,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 from app import handle, metrics
 from app.pipeline import Pipeline
 from app.routes import make_http_app
-from app.settings import API_KEY_VARIABLE, Settings
+from app.settings import Settings, read_api_key
 from app.triton.grpc import TritonRpcs
 from app.web import routes as web
 from deployments.messages import ModelInfo
@@ -50,7 +49,7 @@ class Ingress(TritonRpcs):
         async def is_ready() -> bool:
             return all([await census.is_running(stage.deployment_name) for stage in needed])
 
-        self.api_key = os.environ.get(API_KEY_VARIABLE, "").strip() or None
+        self.api_key = read_api_key()
         self.service = Pipeline(
             settings,
             model,

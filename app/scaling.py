@@ -63,7 +63,7 @@ def engine_options(settings: Settings) -> Options:
         and settings.prefix_caching
         and (settings.max_replicas or settings.min_replicas) > 1
     ):
-        options["request_router_config"] = RequestRouterConfig(request_router_class=PrefixRouter)
+        options["request_router_config"] = RequestRouterConfig(request_router_class=PrefixRouter)  # type: ignore[arg-type]
     if num_nodes > 1:
         bundle = {"CPU": max(cpus, _TOKEN_CPUS), **({"GPU": gpus} if gpus else {})}
         options |= {

@@ -1,8 +1,9 @@
 """Every setting of the server, in the flat form that `serve run`, config files and flags give."""
 
 import difflib
+import os
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, cast
 
 from pydantic import Field, ValidationError, model_validator
 
@@ -96,9 +97,25 @@ class Settings(Limits, RecoveryConfig, ScalingConfig, ApiConfig, StopConfig, Eng
 
     def part(self, kind: type[Part]) -> Part:
         """The settings that one stage reads, in a type that it can load without `app`."""
-        return kind.model_construct(**{name: getattr(self, name) for name in kind.model_fields})
+        return cast(Part, kind.model_construct(**{name: getattr(self, name) for name in kind.model_fields}))
 
     @property
     def model_names(self) -> tuple[str, ...]:
         """Every name of the model, the one to show first."""
         return tuple(dict.fromkeys((*self.served_model_names, self.model)))
+
+
+# How the command line's help and the settings page arrange them.
+GROUPS: dict[str, type[Config]] = {
+    "Model": ModelConfig,
+    "Engine": EngineConfig,
+    "Stops": StopConfig,
+    "APIs": ApiConfig,
+    "Scaling": ScalingConfig,
+    "Recovery": RecoveryConfig,
+    "Limits": Limits,
+}
+
+
+def read_api_key() -> str | None:
+    return os.environ.get(API_KEY_VARIABLE, "").strip() or None

@@ -10,19 +10,9 @@ from typing import Any, Literal, NoReturn
 from pydantic import ByteSize
 from pydantic.fields import FieldInfo
 
-from app.settings import API_KEY_VARIABLE, ApiConfig, ScalingConfig, Settings
-from deployments.config import Config, EngineConfig, Limits, ModelConfig, RecoveryConfig, StopConfig
+from app.settings import API_KEY_VARIABLE, GROUPS, Settings
+from deployments.config import EngineConfig
 from deployments.errors import StartupError
-
-_GROUPS: dict[str, type[Config]] = {
-    "model": ModelConfig,
-    "engine": EngineConfig,
-    "stops": StopConfig,
-    "APIs": ApiConfig,
-    "scaling": ScalingConfig,
-    "recovery": RecoveryConfig,
-    "limits": Limits,
-}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -91,7 +81,7 @@ def _add_serve_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--verbose", action="store_true", help="Show every request's log lines, and Ray's own."
     )
-    for title, kind in _GROUPS.items():
+    for title, kind in GROUPS.items():
         group = parser.add_argument_group(title)
         for name, field in kind.model_fields.items():
             shape: dict[str, Any] = {"metavar": _describe_value(field)}

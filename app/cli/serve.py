@@ -16,7 +16,7 @@ from app.cli.addresses import Addresses
 from app.cli.child import Child
 from app.cli.console import Console, make_banner
 from app.local_ray import LOOPBACK_ENVIRONMENT
-from app.settings import API_KEY_VARIABLE, Settings
+from app.settings import API_KEY_VARIABLE, Settings, read_api_key
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _MAX_TEMP_LENGTH = 12  # Ray's sockets lie 90 characters below it, and a socket's path ends at 103
@@ -27,7 +27,7 @@ def serve(args: Mapping[str, Any], addresses: Addresses, verbose: bool) -> int:
     addresses = addresses.claim()
     settings = Settings.parse({"grpc_local_only": addresses.is_loopback, **args})
     console = Console(verbose)
-    has_key = bool(os.environ.get(API_KEY_VARIABLE, "").strip())
+    has_key = read_api_key() is not None
     if not (addresses.is_loopback or has_key):
         console.say(
             f"Warning: anyone who can reach {addresses.http} can use this server. Set {API_KEY_VARIABLE}."

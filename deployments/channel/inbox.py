@@ -4,7 +4,7 @@ import asyncio
 import itertools
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 import zmq
@@ -43,7 +43,8 @@ class Subscription(Generic[Row]):
         """Waits for the call and all its rows. Raises what `on_row` raised, or `ServingError`."""
         result = asyncio.ensure_future(call)
         try:
-            await asyncio.wait([result, self._settled], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [result, self._settled]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             self._raise_if_failed()
             done = result.result()
         finally:

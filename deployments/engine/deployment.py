@@ -62,7 +62,7 @@ class Engine:
         self._cleanup.push_async_callback(group.close)
         if restarts.mark_running():
             meter.record(metrics.GROUP_RESTARTS)
-        self._cleanup.callback(lambda: replica.broken_by or restarts.mark_stopped())
+        self._cleanup.callback(lambda: None if replica.broken_by else restarts.mark_stopped())
         logger.info("Engine ready: %s", group.description)
 
     async def generate(self, request: EngineCall, route: Route) -> Done | Failure:

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextvars
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from ray.exceptions import RayError, RayTaskError
@@ -27,10 +27,10 @@ class Stub:
         self._census = census
         self._patience_s = patience_s
 
-    def __getattr__(self, name: str) -> Callable[..., Awaitable[Any]]:
+    def __getattr__(self, name: str) -> Callable[..., Coroutine[Any, Any, Any]]:
         method = self._handle.options(method_name=name)
 
-        def call(*arguments: Any) -> Awaitable[Any]:
+        def call(*arguments: Any) -> Coroutine[Any, Any, Any]:
             return self._call(method, arguments)
 
         setattr(self, name, call)

@@ -29,10 +29,9 @@ class ServeMeter:
 
 
 def _make_recorder(metric: Metric) -> Callable[..., Any]:
+    labels: Any = metric.labels  # Serve annotates any number of them as one
     if metric.kind == "counter":
-        return serve_metrics.Counter(metric.name, metric.description, metric.labels).inc
+        return serve_metrics.Counter(metric.name, metric.description, labels).inc
     if metric.kind == "gauge":
-        return serve_metrics.Gauge(metric.name, metric.description, metric.labels).set
-    return serve_metrics.Histogram(
-        metric.name, metric.description, list(metric.buckets), metric.labels
-    ).observe
+        return serve_metrics.Gauge(metric.name, metric.description, labels).set
+    return serve_metrics.Histogram(metric.name, metric.description, list(metric.buckets), labels).observe

@@ -5,19 +5,9 @@ from pathlib import Path
 
 from pydantic import ByteSize
 
-from app.settings import ApiConfig, ScalingConfig, Settings
-from deployments.config import EngineConfig, Limits, ModelConfig, RecoveryConfig, StopConfig
+from app.settings import GROUPS, Settings
 
 PAGE = Path(__file__).parents[2] / "docs" / "settings.md"
-SECTIONS = {
-    "Model": ModelConfig,
-    "Engine": EngineConfig,
-    "Stops": StopConfig,
-    "APIs": ApiConfig,
-    "Scaling": ScalingConfig,
-    "Recovery": RecoveryConfig,
-    "Limits": Limits,
-}
 
 
 def show(default):
@@ -30,7 +20,7 @@ def show(default):
 
 def render():
     lines = [PAGE.read_text().partition("\n## ")[0]]
-    for title, section in SECTIONS.items():
+    for title, section in GROUPS.items():
         lines += [f"## {title}", "", "| Setting | Default | Meaning |", "|---|---|---|"]
         lines += [f"| `{n}` | {show(f.default)} | {f.description} |" for n, f in section.model_fields.items()]
         lines.append("")
@@ -38,7 +28,7 @@ def render():
 
 
 def test_the_page_lists_every_setting_as_it_is():
-    assert {name for section in SECTIONS.values() for name in section.model_fields} == set(
+    assert {name for section in GROUPS.values() for name in section.model_fields} == set(
         Settings.model_fields
     )
     assert PAGE.read_text() == render()

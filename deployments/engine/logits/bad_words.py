@@ -64,6 +64,9 @@ class WordList:
 
 
 class BadWords:
+    _tail: bytes
+    _is_stripping: bool
+
     def __init__(self, words: WordList, strips_leading_space: bool) -> None:
         self._words = words
         self._strips_leading_space = strips_leading_space
