@@ -52,6 +52,8 @@ class Chain:
         self._text: list[str] = []  # not yet taken
         self._num_chars = 0  # in `_text`
         self._num_held = 0
+        self._taken: list[str] = []  # kept only to explain a match that began in it
+        self._keeps_taken = job.explain and self._includes_match
         self._reasoning: list[str] = []
         self.num_tokens = 0  # those that count; the opening may still have a few more
         self.num_reasoning_tokens = 0
@@ -61,6 +63,8 @@ class Chain:
         if token_id in self.ending_ids:
             self._end_on(token_id)
             return
+        if self._opening and self._opening.is_cut_by(token_id):
+            self._detokenizer.drop_unfinished()
         piece = self._detokenizer.feed(token_id)
         if self._opening is None:
             self._check(piece)
@@ -86,6 +90,8 @@ class Chain:
             return ""
         text = "".join(self._text)
         self._text, self._num_chars = [text[num_free:]], num_held
+        if self._keeps_taken:
+            self._taken.append(text[:num_free])
         return text[:num_free]
 
     def take_reasoning(self) -> str:
@@ -97,7 +103,8 @@ class Chain:
     def fork(self) -> "Chain":
         twin = copy.copy(self)
         twin._detokenizer, twin._opening = copy.copy(self._detokenizer), copy.copy(self._opening)
-        twin._text, twin._reasoning = self._text.copy(), self._reasoning.copy()
+        twin._text, twin._taken = self._text.copy(), self._taken.copy()
+        twin._reasoning = self._reasoning.copy()
         twin._watchers = watchers = []
         for watcher in self._watchers:
             try:
@@ -153,11 +160,14 @@ class Chain:
     def _end_at(self, stop: Stop, watcher: Watcher, piece: Piece) -> None:
         text = "".join(self._text)
         match_end = len(text) - stop.overshoot
-        match_start = max(0, match_end - stop.match_length)
-        end = match_end if self._includes_match else match_start
+        end = match_end if self._includes_match else max(0, match_end - stop.match_length)
         self._text, self._num_chars = [text[:end]], end
         stop_reason = watcher.name if stop.stop_reason is None else stop.stop_reason
-        matched = str(stop_reason) if watcher.cause == "string" else text[match_start:match_end] or None
+        matched = None
+        if watcher.cause == "string":
+            matched = str(stop_reason)
+        elif stop.match_length:
+            matched = "".join([*self._taken, text[:match_end]])[-stop.match_length :]
         self.ending = Ending(
             watcher.cause, stop.finish_reason, stop_reason, matched, text[end:] + piece.hidden
         )

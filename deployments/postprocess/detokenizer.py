@@ -56,3 +56,6 @@ class Detokenizer:
         if is_plain and not self._unfinished:
             table.whole[token_id] = piece
         return piece
+
+    def drop_unfinished(self) -> None:
+        self._unfinished = b""

@@ -23,8 +23,11 @@ class Opening:
     def __init__(self, prompt: PreparedPrompt) -> None:
         self._strips_space = prompt.strip_leading_space
         self._phase = self._answer_phase()
-        if prompt.reasoning:
-            self._phase = _Phase.REASONING if prompt.reasoning.is_open else _Phase.UNDECIDED
+        self._cutting_ids: tuple[int, ...] = ()
+        if reasoning := prompt.reasoning:
+            self._phase = _Phase.REASONING if reasoning.is_open else _Phase.UNDECIDED
+            if len(reasoning.closing_ids) == 1 or reasoning.max_tokens is not None:
+                self._cutting_ids = reasoning.closing_ids[:1]
         self._waiting: tuple[Piece, ...] = ()
         self._tag = ""  # the end of the text, which may begin the tag that is due
         self._space: str | None = None  # what ends the reasoning so far; None until it has begun
@@ -36,6 +39,10 @@ class Opening:
     @property
     def is_reasoning(self) -> bool:
         return self._phase is _Phase.REASONING
+
+    def is_cut_by(self, token_id: int) -> bool:
+        """Whether the token is the closing tag, or begins one that a budget may have forced."""
+        return self.is_reasoning and token_id in self._cutting_ids
 
     def feed(self, piece: Piece) -> tuple[str, list[tuple[Piece, bool]]]:
         """New reasoning text, and the pieces now settled, each with whether it is a reasoning token."""

@@ -104,6 +104,14 @@ def test_explanation():
     assert answer([" one"]).finish.explanation is None
 
 
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("includes", [True, False])
+def test_an_explanation_has_the_whole_match(stream, includes):
+    stops = {"patterns": (r"\d{3}",), "include_match": includes}
+    explanation = answer(["a1", "2", "34"], stops=stops, explain=True, stream=stream).finish.explanation
+    assert (explanation.matched_text, explanation.cut_text) == ("123", "4" if includes else "1234")
+
+
 @pytest.mark.parametrize(
     ("fields", "says"),
     [

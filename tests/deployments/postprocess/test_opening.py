@@ -1,7 +1,7 @@
 import pytest
 
 from deployments.messages import Reasoning
-from tests.support.answers import answer, chunks, outcome
+from tests.support.answers import Script, answer, chunks, outcome
 
 CHAT = {"strip_leading_space": True, "reasoning": Reasoning(is_open=False)}
 THINKING = ["\n", "<think>", "\nmaybe#", " so\n", "</think>", "\n\n", "Yes", "#", "</s>"]
@@ -22,6 +22,22 @@ def test_text_stops_skip_reasoning(special, hides):
 def test_the_template_may_have_opened_it():
     whole = answer(THINKING[2:], prompt=CHAT | {"reasoning": Reasoning(is_open=True)})
     assert (whole.reasoning, whole.text) == ("maybe# so", "Yes#")
+
+
+@pytest.mark.parametrize(
+    ("closing", "special", "budget"),
+    [
+        (["</think>"], (), 2),
+        (["</think>"], ("</think>",), 2),
+        (["</think>"], ("</think>",), None),
+        (["</", "think>"], (), 2),
+    ],
+)
+def test_a_character_cut_short_by_the_end_of_the_reasoning_is_dropped(closing, special, budget):
+    script = Script(["hm", "好".encode()[:2], *closing, "\n\n", "Yes"], special)
+    reasoning = Reasoning(is_open=True, max_tokens=budget, closing_ids=tuple(map(script.id_of, closing)))
+    whole = script.answer(script.job(prompt=CHAT | {"reasoning": reasoning}))
+    assert (whole.reasoning, whole.text) == ("hm", "Yes")
 
 
 def test_only_at_the_start_and_only_in_chat():
