@@ -13,8 +13,12 @@ class MinTokens:
         self._num_left = min_tokens
         self._ending_ids = ending_ids
 
+    @property
+    def is_met(self) -> bool:
+        return self._num_left <= 0
+
     def apply(self, logits: torch.Tensor) -> None:
-        if self._num_left > 0:
+        if not self.is_met:
             ban(logits, self._ending_ids)
 
     def advance(self, token_id: int) -> None:

@@ -13,7 +13,7 @@ from deployments.messages import THINK_CLOSE, THINK_OPEN, Reasoning
 from deployments.model.vocabulary import Vocabulary
 
 _OPEN, _CLOSE = THINK_OPEN.encode(), THINK_CLOSE.encode()
-# Models leave a blank line after reasoning. It is dropped from the answer, so a grammar need not allow it.
+# Models leave a blank line after reasoning. Where the answer drops it, a grammar need not allow it.
 _MAX_GAP_BYTES = 2
 
 
@@ -23,7 +23,7 @@ class ThinkTags:
     def __init__(self, vocabulary: Vocabulary, index: PieceIndex, vocab_size: int) -> None:
         self.vocabulary = vocabulary
         pieces = vocabulary.pieces
-        # Both tables are indexed by how many bytes of the tag have been written.
+        # These tables are indexed by how many bytes of the tag have been written.
         self.opening_ids = [
             [
                 each
@@ -32,13 +32,16 @@ class ThinkTags:
             ]
             for size in range(len(_OPEN))
         ]
-        self.overshooting_ids = [
-            [
-                each
+        overshoots = [
+            {
+                each: (_CLOSE[:size] + pieces[each]).partition(_CLOSE)[2]
                 for each in index.containing(_CLOSE[size:])
-                if (_CLOSE[:size] + pieces[each]).partition(_CLOSE)[2].strip()
-            ]
+            }
             for size in range(len(_CLOSE))
+        ]
+        self.overshooting_ids = [[each for each in rests if rests[each]] for rests in overshoots]
+        self.overshooting_ids_when_stripped = [
+            [each for each in rests if rests[each].strip()] for rests in overshoots
         ]
         self.gap_ids = [
             each
@@ -50,7 +53,7 @@ class ThinkTags:
 class _Stage(Enum):
     START = auto()  # nothing yet but white space and part of `<think>`
     REASONING = auto()
-    GAP = auto()  # nothing but white space since `</think>`
+    GAP = auto()  # nothing but white space since `</think>`, in an answer that drops it
     ANSWER = auto()
 
 
@@ -64,12 +67,17 @@ class ReasoningGate:
         constraints: Sequence[Constraint],
         premature_ids: Sequence[int],
         skip_special_tokens: bool,
+        strips_leading_space: bool,
     ) -> None:
         """`premature_ids` are banned during the reasoning."""
         self._tags = tags
         self._constraints = constraints
         self._premature_ids = premature_ids
         self._hidden_ids = tags.vocabulary.special_ids if skip_special_tokens else frozenset()
+        if strips_leading_space:
+            self._after_reasoning, self._overshooting_ids = _Stage.GAP, tags.overshooting_ids_when_stripped
+        else:
+            self._after_reasoning, self._overshooting_ids = _Stage.ANSWER, tags.overshooting_ids
         self._closing_ids = reasoning.closing_ids
         self._num_tokens_left = math.inf if reasoning.max_tokens is None else reasoning.max_tokens
         self._forced_ids: deque[int] = deque()
@@ -92,7 +100,7 @@ class ReasoningGate:
             ban(logits, self._premature_ids)
             if self._constraints:
                 # The answer must start with a token of its own, which the constraints can judge.
-                ban(logits, self._tags.overshooting_ids[len(self._pending)])
+                ban(logits, self._overshooting_ids[len(self._pending)])
         elif self._stage is _Stage.GAP:
             self._constrain(logits, self._tags.gap_ids)
         else:
@@ -104,7 +112,7 @@ class ReasoningGate:
             piece = b""
         if self._forced_ids:
             self._forced_ids.popleft()
-            self._stage, self._pending = _Stage.GAP, b""
+            self._stage, self._pending = self._after_reasoning, b""
         elif self._stage is _Stage.START:
             self._advance_start(token_id, (self._pending + piece).lstrip())
         elif self._stage is _Stage.REASONING:
@@ -132,7 +140,7 @@ class ReasoningGate:
 
     def _advance_reasoning(self, text: bytes) -> None:
         if _CLOSE in text:
-            self._stage, self._pending = _Stage.GAP, b""
+            self._stage, self._pending = self._after_reasoning, b""
             return
         last_tag = text[text.rfind(b"<") :]
         self._pending = last_tag if _CLOSE.startswith(last_tag) else b""

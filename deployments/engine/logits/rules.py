@@ -131,13 +131,14 @@ class RuleFactory:
 
         gate = self._make_gate(request, constraints)
         rules += [gate] if gate else constraints
-        if ending_ids and sampling.min_tokens > len(request.output_ids):
-            rules.append(MinTokens(sampling.min_tokens, ending_ids))
+        minimum = None
+        if (ending_ids or grammar) and sampling.min_tokens > len(request.output_ids):
+            rules.append(minimum := MinTokens(sampling.min_tokens, ending_ids))
         if not rules:
             return None
 
         def is_complete() -> bool:
-            if grammar is None or ending_ids:
+            if grammar is None or ending_ids or (minimum and not minimum.is_met):
                 return False
             return grammar.is_exhausted and (gate is None or gate.is_answering)
 
@@ -165,7 +166,14 @@ class RuleFactory:
             tags = self._tables.tags
         # An answer that has to fit a grammar may not end before it has begun.
         premature_ids = () if request.grammar is None else request.ending_ids
-        return ReasoningGate(request.reasoning, tags, constraints, premature_ids, request.skip_special_tokens)
+        return ReasoningGate(
+            request.reasoning,
+            tags,
+            constraints,
+            premature_ids,
+            skip_special_tokens=request.skip_special_tokens,
+            strips_leading_space=request.strips_leading_space,
+        )
 
     def _compile_afresh(self, grammar: str) -> LLMatcher:
         with self._tables_lock:

@@ -198,6 +198,13 @@ def test_without_ending_ids_a_grammar_is_complete_once_nothing_may_follow(build)
     assert rules.is_complete
 
 
+def test_a_grammar_does_not_end_an_answer_short_of_min_tokens(build):
+    fields = {"grammar": regex("xy"), "ending_ids": ()}
+    assert build(*"xy", min_tokens=2, **fields).is_complete
+    short = build(*"xy", min_tokens=3, **fields)
+    assert not short.is_complete and not allowed(short)
+
+
 def test_a_long_literal_is_written_whole_in_its_longest_pieces(build):
     pieces = ["category", "猫a", "x", " cat"] * 40
     literal = f'"{"".join(pieces)}"'
@@ -244,11 +251,17 @@ CLOSINGS = [["</think>"], ["<", "</", "think", ">\n"], [*"</th", "<aside>", *"in
     ],
 )
 def test_constraints_wait_for_the_end_of_the_reasoning(build, opening, closing, fields):
-    rules = build(reasoning=MAY_THINK, **fields)
+    rules = build(reasoning=MAY_THINK, strips_leading_space=True, **fields)
     for token_id in ids(*opening, "cat", *closing, "\n\n"):
         assert token_id in allowed(rules)
         rules.advance(token_id)
     assert allowed(rules) == allowed(build(**fields))
+
+
+@pytest.mark.parametrize("fields", [{"grammar": regex("[xy]")}, {"bad_words": ("\n",)}])
+def test_white_space_that_is_kept_after_the_reasoning_is_constrained(build, fields):
+    assert set(ids(">\n")) <= banned(build("</", "think", reasoning=THINKING, **fields))
+    assert allowed(build("</think>", reasoning=THINKING, **fields)) == allowed(build(**fields))
 
 
 @pytest.mark.parametrize("fields", [{"grammar": regex("[xy]")}, {"bad_words": ("<",)}])
@@ -265,7 +278,8 @@ def test_a_tag_later_in_the_answer_opens_nothing(build):
 
 
 def test_reasoning_can_neither_end_a_formatted_answer_nor_run_into_it(build):
-    assert banned(build("</", "think", reasoning=THINKING, grammar=regex("x"))) == {EOS, END, *ids(">cat")}
+    rules = build("</", "think", reasoning=THINKING, grammar=regex("x"), strips_leading_space=True)
+    assert banned(rules) == {EOS, END, *ids(">cat")}
 
 
 @pytest.mark.parametrize("budget", [0, 1, 3])
