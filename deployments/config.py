@@ -4,6 +4,7 @@ The descriptions are the documentation: the settings page and the command line's
 """
 
 import json
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field
@@ -150,6 +151,16 @@ class EngineConfig(Config):
     @property
     def num_ranks(self) -> int:
         return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def prebuilt_folder(self) -> Path | None:
+        folder = self.tensorrt_engine_dir
+        return None if folder is None else Path(folder).expanduser().absolute()
+
+    @property
+    def needs_weights(self) -> bool:
+        """Whether the model's own are loaded. A prebuilt engine has them inside it."""
+        return self.prebuilt_folder is None
 
 
 class RecoveryConfig(Config):

@@ -25,8 +25,7 @@ def prepare(pipe: Connection) -> None:
 
     settings, info = preflight(settings)
     pipe.send((settings, cloudpickle.dumps(bind(settings, info))))
-    if settings.tensorrt_engine_dir is None:
-        locate(settings.part(ModelConfig), weights=True)
+    locate(settings.part(ModelConfig), weights=settings.needs_weights)
     pipe.send(None)
 
 

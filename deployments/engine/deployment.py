@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import os
-from pathlib import Path
 
 import ray
 from ray import serve
@@ -29,11 +28,8 @@ _FLUSH_RESULTS_S = 0.5
 
 def _fetch_weights(model: ModelConfig, engine: EngineConfig) -> str:
     """Once for each node, before the ranks race to do it. Returns what tells these weights from others."""
-    if engine.tensorrt_engine_dir is None:
-        files = fingerprint_weights(locate(model, weights=True))
-    else:
-        locate(model, weights=False)
-        files = fingerprint_files(sorted(Path(engine.tensorrt_engine_dir).glob("*.engine")))
+    folder, prebuilt = locate(model, weights=engine.needs_weights), engine.prebuilt_folder
+    files = fingerprint_files(sorted(prebuilt.glob("*.engine"))) if prebuilt else fingerprint_weights(folder)
     return f"{files}/{engine.dtype}/{engine.quantization}"
 
 

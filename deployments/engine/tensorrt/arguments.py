@@ -61,8 +61,8 @@ def check_settings(engine: EngineConfig, release: Release, max_seq_len: int) -> 
     if engine.speculative_config is not None and "decoding_type" not in engine.speculative_config:
         raise StartupError('speculative_config needs a "decoding_type", such as "Eagle" or "MTP"')
     _check_pass_through(engine.tensorrt_args)
-    if engine.tensorrt_engine_dir is not None:
-        _check_prebuilt(engine, release, max_seq_len)
+    if engine.prebuilt_folder is not None:
+        _check_prebuilt(engine.prebuilt_folder, engine, release, max_seq_len)
 
 
 def _check_pass_through(arguments: dict[str, Any]) -> None:
@@ -75,7 +75,7 @@ def _check_pass_through(arguments: dict[str, Any]) -> None:
             raise StartupError(f"tensorrt_args cannot set {name}: {advice}")
 
 
-def _check_prebuilt(engine: EngineConfig, release: Release, max_seq_len: int) -> None:
+def _check_prebuilt(folder: Path, engine: EngineConfig, release: Release, max_seq_len: int) -> None:
     if not release.runs_prebuilt_engines:
         raise StartupError(
             f"TensorRT-LLM {release.name} runs no prebuilt engines: remove tensorrt_engine_dir, or use 1.2.1"
@@ -83,7 +83,7 @@ def _check_prebuilt(engine: EngineConfig, release: Release, max_seq_len: int) ->
     for name in ("dtype", "kv_cache_memory", "prompt_lookup_tokens"):
         if getattr(engine, name) != EngineConfig.model_fields[name].default:
             raise StartupError(f"{name} does not apply to a prebuilt engine: remove it")
-    config = _read_prebuilt(engine)
+    config = _read_prebuilt(folder)
     mapping = config["pretrained_config"].get("mapping", {})
     for name, key in (("tensor_parallel_size", "tp_size"), ("pipeline_parallel_size", "pp_size")):
         if getattr(engine, name) != (built := mapping.get(key, 1)):
@@ -92,16 +92,10 @@ def _check_prebuilt(engine: EngineConfig, release: Release, max_seq_len: int) ->
         raise StartupError(f"the prebuilt engine takes {built} tokens: set max_seq_len={built} or less")
 
 
-def _prebuilt_folder(engine: EngineConfig) -> Path:
-    return Path(str(engine.tensorrt_engine_dir)).expanduser().absolute()
-
-
-def _read_prebuilt(engine: EngineConfig) -> dict[str, Any]:
-    config = read_json(_prebuilt_folder(engine) / "config.json")
+def _read_prebuilt(folder: Path) -> dict[str, Any]:
+    config = read_json(folder / "config.json")
     if not {"pretrained_config", "build_config"} <= config.keys():
-        raise StartupError(
-            f"tensorrt_engine_dir={engine.tensorrt_engine_dir!r} is not a folder that trtllm-build wrote"
-        )
+        raise StartupError(f"tensorrt_engine_dir: {folder} is not a folder that trtllm-build wrote")
     return config
 
 
@@ -126,7 +120,7 @@ def build_arguments(spec: GroupSpec) -> dict[str, Any]:
         "enable_chunked_prefill": engine.chunked_prefill,
         "speculative_config": _speculative_settings(engine),
     }
-    if engine.tensorrt_engine_dir is None:
+    if engine.prebuilt_folder is None:
         arguments |= {
             "model": str(locate(spec.model, weights=True)),
             "dtype": engine.dtype,
@@ -138,8 +132,8 @@ def build_arguments(spec: GroupSpec) -> dict[str, Any]:
             "disable_overlap_scheduler": engine.speculative_config is None,
         }
     else:
-        arguments["model"] = str(_prebuilt_folder(engine))
-        built = _read_prebuilt(engine)["build_config"]
+        arguments["model"] = str(engine.prebuilt_folder)
+        built = _read_prebuilt(engine.prebuilt_folder)["build_config"]
         for name in ("max_batch_size", "max_num_tokens"):
             arguments[name] = min(arguments[name], built.get(name) or arguments[name])
     extra = engine.tensorrt_args

@@ -14,7 +14,6 @@ from deployments.engine import worker
 from deployments.engine.backend import GroupSpec
 from deployments.engine.tensorrt.releases import picks_own_port
 from deployments.errors import StartupError
-from deployments.model.files import locate
 
 _LAUNCHER = "trtllm-llmapi-launch"
 _ADDRESS_VARIABLE = "TLLM_SPAWN_PROXY_PROCESS_IPC_ADDR"
@@ -56,8 +55,6 @@ def release_port_lock() -> None:
 
 def _become_launcher(spec: GroupSpec) -> None:
     launcher = find_launcher(sys.executable)
-    if spec.engine.tensorrt_engine_dir is None:
-        locate(spec.model, weights=True)  # every node loads from its own disk
     if os.environ["OMPI_COMM_WORLD_RANK"] == "0" and picks_own_port(Path(launcher).read_text()):
         _take_port_lock()
     os.environ[_ADDRESS_VARIABLE] = f"ipc://{Path(spec.link_path).with_name('launcher')}"

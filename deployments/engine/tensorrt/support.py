@@ -35,7 +35,7 @@ class Setup:
 
     @classmethod
     def of(cls, engine: EngineConfig, release: Release) -> "Setup":
-        is_prebuilt = engine.tensorrt_engine_dir is not None
+        is_prebuilt = engine.prebuilt_folder is not None
         is_speculative = bool(engine.prompt_lookup_tokens or engine.speculative_config)
         spans_nodes = (engine.ranks_per_node or engine.num_ranks) < engine.num_ranks
         has_stages = engine.pipeline_parallel_size > 1

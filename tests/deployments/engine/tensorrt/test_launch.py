@@ -7,6 +7,7 @@ import pytest
 
 from deployments.config import EngineConfig, ModelConfig
 from deployments.engine.backend import GroupSpec
+from deployments.engine.deployment import _fetch_weights
 from deployments.engine.tensorrt import launch
 from deployments.engine.tensorrt.arguments import build_arguments, check_settings
 from deployments.engine.tensorrt.releases import V1_2, V1_3, find_release, speculative_argument
@@ -122,6 +123,17 @@ def test_a_prebuilt_engine_must_fit_the_settings(tmp_path):
     check_settings(double, V1_2, 256)
     arguments = arguments_for("a/model-that-is-never-fetched", tensorrt_engine_dir=str(tmp_path))
     assert (arguments["model"], arguments["max_batch_size"]) == (str(tmp_path), 8)
+
+
+def test_prebuilt_engines_in_the_home_folder_are_told_apart_and_need_no_weights(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "config.json").write_text("{}")
+    model, engine = ModelConfig(model=str(tmp_path)), EngineConfig(tensorrt_engine_dir="~")
+    fingerprints = set()
+    for content in ("one build", "another"):
+        (tmp_path / "rank0.engine").write_text(content)
+        fingerprints.add(_fetch_weights(model, engine))
+    assert len(fingerprints) == 2
 
 
 def test_settings_become_arguments(reciter):
