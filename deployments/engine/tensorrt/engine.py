@@ -16,6 +16,7 @@ from deployments.engine.tensorrt.support import Setup, is_greedy
 from deployments.errors import RequestError, StartupError
 from deployments.messages import Sampling
 from deployments.model.files import locate, one_line, read_json
+from deployments.model.vocabulary import load_vocabulary
 
 __all__ = ["GREEDY", "Engine", "LibraryRequestError"]
 
@@ -27,7 +28,9 @@ _MAX_TEMPERATURE = 1e6  # as good as uniform, yet finite in single precision
 def _read_vocab_size(spec: GroupSpec) -> int:
     config = read_json(locate(spec.model, weights=False) / "config.json")
     config |= config.get("text_config") or {}
-    return config.get("padded_vocab_size") or config["vocab_size"]
+    return (
+        config.get("padded_vocab_size") or config.get("vocab_size") or len(load_vocabulary(spec.model).pieces)
+    )
 
 
 class Engine:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 import tempfile
 import time
 
@@ -85,10 +86,10 @@ def prebuilt(tmp_path, reciter):
 async def start(reciter, monkeypatch):
     drivers = []
 
-    def start(version="1.2.1", **settings):
+    def start(version="1.2.1", model=reciter, **settings):
         monkeypatch.setattr(library, "__version__", version)
         spec = GroupSpec(
-            model=ModelConfig(model=str(reciter)),
+            model=ModelConfig(model=str(model)),
             engine=EngineConfig(**{"shutdown_timeout_s": 0.2, **settings}),
             max_seq_len=512,
             link_path=f"{folder}/link",
@@ -102,6 +103,17 @@ async def start(reciter, monkeypatch):
         yield start
         for driver in drivers:
             driver.engine.close()
+
+
+async def test_a_config_may_leave_out_the_vocabularys_size_as_gemma_3s_does(
+    start, reciter, prebuilt, tmp_path
+):
+    model = shutil.copytree(reciter, tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    del config["vocab_size"]
+    (model / "config.json").write_text(json.dumps(config))
+    driver = start(model=model, tensorrt_engine_dir=prebuilt)
+    assert (await driver.run(PENALIZED)).token_ids == PENALIZED_IDS
 
 
 async def test_what_common_clients_send_runs_once_and_without_the_processor(start):
