@@ -45,7 +45,8 @@ def command(python: str, engine: EngineConfig) -> list[str]:
 
 
 def environment(engine: EngineConfig) -> dict[str, str]:
-    return {}
+    # From 1.3, the library reports its use to NVIDIA unless it is told not to.
+    return {"TRTLLM_NO_USAGE_STATS": os.environ.get("TRTLLM_NO_USAGE_STATS", "1")}
 
 
 def find_installed_release(engine: EngineConfig) -> Release:

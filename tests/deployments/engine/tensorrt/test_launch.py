@@ -64,6 +64,13 @@ def test_another_python_is_told_what_it_lacks(install, bare_python):
     assert "msgspec" in message
 
 
+def test_the_library_reports_no_usage_unless_the_user_lets_it(monkeypatch):
+    monkeypatch.delenv("TRTLLM_NO_USAGE_STATS", raising=False)
+    assert launch.environment(EngineConfig())["TRTLLM_NO_USAGE_STATS"] == "1"
+    monkeypatch.setenv("TRTLLM_NO_USAGE_STATS", "0")
+    assert launch.environment(EngineConfig())["TRTLLM_NO_USAGE_STATS"] == "0"
+
+
 def test_a_program_that_is_no_python_is_refused():
     assert "rank_python" in complaint(lambda: check(rank_python="false"))
 
