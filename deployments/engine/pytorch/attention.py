@@ -13,7 +13,10 @@ from torch import Tensor
 from deployments.engine.pytorch.batch import Chunk
 
 BLOCK_SIZE = 16
-_SPAN_TOKENS = 512  # bounds the size of a mask
+_SPAN_TOKENS = 512
+# These bound the memory of one call, which a GPU must find beside a cache that nearly fills it.
+_CALL_SLOTS = 2**16  # keys gathered, unless one span's context is longer
+_CALL_SCORES = 2**23  # pairs of a query and a key
 
 
 class Scoring(NamedTuple):
@@ -112,13 +115,26 @@ def _group_spans(chunks: Sequence[Chunk], window: int | None, device: torch.devi
     alike: dict[tuple[int, int], list[_Span]] = defaultdict(list)
     row = 0
     for chunk in chunks:
-        for offset in range(0, len(chunk.token_ids), _SPAN_TOKENS):
-            length = min(_SPAN_TOKENS, len(chunk.token_ids) - offset)
+        context = _measure_context(chunk.start + len(chunk.token_ids), window)
+        step = max(1, min(_SPAN_TOKENS, _CALL_SCORES // context))
+        for offset in range(0, len(chunk.token_ids), step):
+            length = min(step, len(chunk.token_ids) - offset)
             start = chunk.start + offset
             alike[length, (start + length).bit_length()].append(_Span(row, start, chunk.blocks))
             row += length
-    groups = (_pad_spans(spans, length, window) for (length, _), spans in alike.items())
-    return [_Group(*(tensor.to(device) for tensor in group)) for group in groups]
+    groups = []
+    for (length, _), spans in alike.items():
+        context = _measure_context(max(span.start for span in spans) + length, window)
+        count = max(1, min(_CALL_SLOTS, _CALL_SCORES // length) // context)
+        for first in range(0, len(spans), count):
+            group = _pad_spans(spans[first : first + count], length, window)
+            groups.append(_Group(*(tensor.to(device) for tensor in group)))
+    return groups
+
+
+def _measure_context(end: int, window: int | None) -> int:
+    """The most keys that a span which ends here can see."""
+    return end if window is None else min(end, window + _SPAN_TOKENS)
 
 
 def _pad_spans(spans: list[_Span], length: int, window: int | None) -> _Group:
