@@ -11,6 +11,7 @@ import torch
 from deployments.engine.backend import GroupSpec
 from deployments.engine.logits.rules import RuleFactory, Rules, is_slow_to_build
 from deployments.engine.pytorch.batch import Model
+from deployments.engine.pytorch.memory import count_batch_tokens
 from deployments.engine.pytorch.sampler import sample
 from deployments.engine.pytorch.scheduler import Scheduler
 from deployments.engine.pytorch.sequence import Sequence
@@ -19,8 +20,6 @@ from deployments.errors import RequestError, ServingError
 from deployments.messages import Failure, Output, SequenceRequest, Step
 
 logger = logging.getLogger(__name__)
-
-_DEFAULT_BATCH_TOKENS = {"cpu": 256, "cuda": 8192}
 
 
 class PyTorchBackend:
@@ -31,7 +30,7 @@ class PyTorchBackend:
             num_blocks=model.num_blocks,
             block_size=model.block_size,
             max_batch_size=engine.max_batch_size,
-            max_batch_tokens=engine.max_batch_tokens or _DEFAULT_BATCH_TOKENS[engine.device],
+            max_batch_tokens=count_batch_tokens(engine),
             prefix_caching=engine.prefix_caching,
             propose=PromptLookup(engine.prompt_lookup_tokens) if engine.prompt_lookup_tokens else None,
         )

@@ -12,6 +12,8 @@ from deployments.errors import StartupError
 
 _DEFAULT_CPU_CACHE_BYTES = 2 * 2**30
 _CPU_CACHE_SHARE = 0.8  # of the free memory, at most: activations and the rest of the graph need some
+_DEFAULT_BATCH_TOKENS = {"cpu": 256, "cuda": 8192}
+_FIXED_STEP_BYTES = 2**30  # one attention call, sampling, and the buffers of cuBLAS and NCCL
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -36,14 +38,24 @@ def check_weights_fit(weight_bytes: int, free: int) -> None:
         )
 
 
-def count_blocks(engine: EngineConfig, max_seq_len: int, block_bytes: int, free: int) -> int:
-    """The size of a rank's cache, given the memory that its weights leave free."""
+def count_batch_tokens(engine: EngineConfig) -> int:
+    return engine.max_batch_tokens or _DEFAULT_BATCH_TOKENS[engine.device]
+
+
+def count_blocks(
+    engine: EngineConfig, max_seq_len: int, block_bytes: int, activation_bytes: int, free: int
+) -> int:
+    """The size of a rank's cache, given one token's activations and the memory that the weights leave."""
     per_sequence = math.ceil(max_seq_len / BLOCK_SIZE)
     sequence_bytes = per_sequence * block_bytes
     if engine.kv_cache_memory is not None:
         budget, remedy = int(engine.kv_cache_memory), "raise kv_cache_memory"
     elif engine.device == "cuda":
         budget, remedy = int(free * engine.kv_cache_fraction), "raise kv_cache_fraction"
+        # A step that finds no memory breaks the group. Each token also has a byte of mask for each key.
+        step_bytes = _FIXED_STEP_BYTES + count_batch_tokens(engine) * (activation_bytes + max_seq_len)
+        if budget > free - step_bytes:
+            budget, remedy = max(0, free - step_bytes), "lower max_batch_tokens"
     else:
         budget = min(max(_DEFAULT_CPU_CACHE_BYTES, sequence_bytes), int(free * _CPU_CACHE_SHARE))
         remedy = "free some memory"

@@ -44,6 +44,12 @@ class Parameters:
         count = blueprint.num_layers * per_layer + per_table * (1 if blueprint.is_tied else 2)
         return count * dtype.itemsize + (2 * count // INT8_GROUP_SIZE if dtype == torch.int8 else 0)
 
+    @property
+    def activation_bytes(self) -> int:
+        """About the most that a token holds at once: the MLP's values, and copies of its hidden state."""
+        width = 4 * self.shard.cut(["mlp"]).size + 8 * self.blueprint.hidden_size
+        return width * self.kernels.dtype.itemsize
+
     def load(self, weights: Weights) -> None:
         unread = dict(self.blueprint.shapes)
         # The largest tensors come first, while there is room for their passing copies.

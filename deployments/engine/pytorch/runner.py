@@ -112,7 +112,9 @@ def load_model(spec: GroupSpec, comm: Any = None, weights: Weights | None = None
         parameters = Parameters(blueprint, architecture, Shard(blueprint, ranks.rank, ranks.size), kernels)
         memory.check_weights_fit(parameters.num_bytes, free)
         block_bytes = kernels.block_bytes(parameters.shard)
-        num_blocks = memory.count_blocks(engine, spec.max_seq_len, block_bytes, free - parameters.num_bytes)
+        num_blocks = memory.count_blocks(
+            engine, spec.max_seq_len, block_bytes, parameters.activation_bytes, free - parameters.num_bytes
+        )
         parameters.load(weights)
     return Runner(folder, parameters, min(ranks.exchange(num_blocks)), ranks)
 

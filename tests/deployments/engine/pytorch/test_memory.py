@@ -5,11 +5,11 @@ from deployments.config import EngineConfig
 from deployments.engine.pytorch import memory
 from deployments.errors import StartupError
 
-MIB, GIB = 2**20, 2**30
+KIB, MIB, GIB = 2**10, 2**20, 2**30
 
 
 def count_blocks(max_seq_len, free=64 * GIB, device="cpu", **settings):
-    return memory.count_blocks(EngineConfig(device=device, **settings), max_seq_len, MIB, free)
+    return memory.count_blocks(EngineConfig(device=device, **settings), max_seq_len, MIB, 120 * KIB, free)
 
 
 @pytest.mark.parametrize(
@@ -18,7 +18,9 @@ def count_blocks(max_seq_len, free=64 * GIB, device="cpu", **settings):
         ({"max_seq_len": 8192}, 2048),
         ({"max_seq_len": 8192, "kv_cache_memory": "600MiB"}, 600),
         ({"max_seq_len": 8192, "free": 1000 * MIB}, 800),
-        ({"max_seq_len": 8192, "free": 1000 * MIB, "device": "cuda"}, 900),
+        ({"max_seq_len": 8192, "free": 40_000 * MIB, "device": "cuda"}, 36_000),
+        ({"max_seq_len": 8192, "free": 7 * GIB, "device": "cuda"}, 5 * 1024),  # a step takes 2 GiB
+        ({"max_seq_len": 8192, "free": 7 * GIB, "device": "cuda", "max_batch_tokens": 4096}, 5632),
         ({"max_seq_len": 131072}, 8192),
         ({"max_seq_len": 17, "max_batch_size": 3}, 12),
         ({"max_seq_len": 17, "max_batch_size": 3, "prefix_caching": False, "kv_cache_memory": "1TiB"}, 6),
@@ -34,7 +36,9 @@ def test_size_of_the_cache(settings, num_blocks):
         ({"kv_cache_memory": "100MiB"}, "raise kv_cache_memory, or set max_seq_len=1600 or less"),
         ({"kv_cache_memory": 1000}, r"raise kv_cache_memory\.$"),
         ({"free": 500 * MIB}, "free some memory, or set max_seq_len=6400 or less"),
-        ({"free": 500 * MIB, "device": "cuda"}, "raise kv_cache_fraction"),
+        ({"free": 4 * GIB, "device": "cuda", "kv_cache_fraction": 0.1}, "raise kv_cache_fraction"),
+        ({"free": 2 * GIB + 100 * MIB, "device": "cuda"}, "lower max_batch_tokens, or set max_seq_len=1600"),
+        ({"free": 500 * MIB, "device": "cuda"}, r"has 0.0 MiB: lower max_batch_tokens\.$"),
         ({"free": GIB, "kv_cache_memory": "2GiB"}, "the weights leave a rank only 1.0 GiB"),
     ],
 )
