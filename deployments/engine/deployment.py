@@ -92,7 +92,9 @@ class Engine:
         )
         agent = await self._cleanup.enter_async_context(relay.listening())
         self._nodes = nodes  # an actor lives as long as its handle
-        return Hosts([ray.util.get_node_ip_address(), *addresses], agent)
+        # Rank 0 inherits this, and listens there: other nodes may be unable to resolve its host's name.
+        os.environ["MASTER_ADDR"] = own_address = ray.util.get_node_ip_address()
+        return Hosts([own_address, *addresses], agent)
 
     def _leave(self) -> None:
         """Exits at once, so that routers drop this replica without waiting for health checks."""

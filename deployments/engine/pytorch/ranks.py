@@ -1,5 +1,6 @@
 """What the ranks of a group do together."""
 
+import os
 import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -103,7 +104,8 @@ class TorchRanks(MpiRanks):
     def __init__(self, comm: Any, backend: str) -> None:
         super().__init__(comm)
         if self.rank == 0:
-            host = "127.0.0.1" if self.local_size == self.size else socket.gethostname()
+            is_one_node = self.local_size == self.size
+            host = "127.0.0.1" if is_one_node else os.environ.get("MASTER_ADDR", socket.gethostname())
             listener = socket.create_server((host, 0))
             port = listener.getsockname()[1]
             comm.bcast((host, port))
