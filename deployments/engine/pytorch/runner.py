@@ -130,6 +130,7 @@ def _claim_device(engine: EngineConfig, ranks: Ranks) -> torch.device:
             "lower tensor_parallel_size or ranks_per_node."
         )
     torch.cuda.set_device(ranks.local_rank)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and every step has a new one
     return torch.device("cuda", ranks.local_rank)
 
 

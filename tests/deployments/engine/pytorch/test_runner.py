@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, Gemma3Config, Gemma3ForConditionalGeneration
 
-from deployments.engine.pytorch import memory
+from deployments.engine.pytorch import memory, runner
 from deployments.engine.pytorch.attention import BLOCK_SIZE
 from deployments.engine.pytorch.batch import Chunk
 from deployments.engine.pytorch.blueprint import read_blueprint
@@ -167,6 +167,15 @@ def test_a_blueprint_is_kept_until_its_config_changes(tmp_path, monkeypatch):
     edit_config(tmp_path, sliding_window=5)
     with pytest.raises(StartupError):
         read_blueprint(tmp_path, apart=True)
+
+
+@pytest.mark.parametrize("case", ["llama-biased", "gemma2", "gemma3", "phi3", "gpt2"])
+def test_off_the_cpu_devices_and_16_bit_arithmetic_agree(tmp_path, monkeypatch, case):
+    """The meta device takes the route that CUDA does, and like it refuses tensors from another device."""
+    reference = save_checkpoint(case, tmp_path)
+    monkeypatch.setattr(runner, "_claim_device", lambda engine, ranks: torch.device("meta"))
+    logits = run_steps(load_model(make_spec(tmp_path)))
+    assert (logits.shape, logits.dtype, logits.is_meta) == (reference.shape, torch.float32, True)
 
 
 @pytest.mark.gpu
