@@ -103,6 +103,7 @@ FIELDS: dict[str, Callable[[SequenceRequest, Setup], Way]] = {
     "grammar": _processor_if(lambda r: r.grammar is not None),
     "reasoning": _processor_if(lambda r: r.reasoning is not None and r.reasoning.max_tokens is not None),
     "skip_special_tokens": _native,  # it only qualifies bad words
+    "strips_leading_space": _native,  # likewise
     "logprobs": _logprobs,
     "logprobs_after_rules": _processor_if(lambda r: r.sampling.logprobs_after_rules),
     "prompt_logprobs": _prompt_logprobs,

@@ -18,6 +18,7 @@ EXAMPLES = {
     "max_tokens": 5,
     "ending_ids": (2, 3),
     "skip_special_tokens": False,
+    "strips_leading_space": True,
     "temperature": 0.5,
     "top_k": 5,
     "top_p": 0.5,
@@ -36,7 +37,8 @@ EXAMPLES = {
     "logprobs_after_rules": True,
     "prompt_logprobs": 0,
 }
-UNLISTED = {"prompt_ids", "output_ids", "skip_special_tokens"}  # users do not choose these for the engine
+# Users do not choose these for the engine.
+UNLISTED = {"prompt_ids", "output_ids", "skip_special_tokens", "strips_leading_space"}
 LABELS = {
     "ending_ids": "EOS, `stop_token_ids`",
     "logprobs_after_rules": "`beam_width` with any of the above",
