@@ -119,7 +119,8 @@ def _count_rows(port: InputPort, value: Any) -> int:
     if not port.is_list:
         return len(_elements(value))
     shape = _shape(value)
-    return shape[0] if len(shape) > len(port.port.dims) else 1
+    holds_text = str in map(type, _elements(value))  # one list a row, even where ids would take two
+    return shape[0] if len(shape) > (1 if holds_text else len(port.port.dims)) else 1
 
 
 def _elements(value: Any) -> list[Any]:
@@ -127,10 +128,12 @@ def _elements(value: Any) -> list[Any]:
 
 
 def _shape(value: Any) -> tuple[int, ...]:
-    """Of JSON, the lengths of the lists that lead to its first element."""
+    """Of JSON, the length of the first list at each depth. A row of one element need not be a list."""
     if isinstance(value, Tensor):
         return value.shape
-    return (len(value), *_shape(value[0] if value else None)) if isinstance(value, list) else ()
+    if not isinstance(value, list):
+        return ()
+    return (len(value), *_shape(next((item for item in value if isinstance(item, list)), None)))
 
 
 def _check_json_shape(port: InputPort, value: Any, limits: Limits) -> None:

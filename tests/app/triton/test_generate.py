@@ -187,6 +187,13 @@ async def test_a_batch_is_one_request_unless_its_rows_differ(http):
     assert streamed == wanted
 
 
+@pytest.mark.parametrize("name", ["stop_words", "stop_words_list"])
+@pytest.mark.parametrize("first_row", [[], ["x"], "", "x", None])
+async def test_a_rows_stop_words_leave_the_other_rows_alone(http, name, first_row):
+    reply = await http.generate(text_input=["1", "1"], **{name: [first_row, ["y", "have"]]})
+    assert reply.json()["text_output"] == [OAKS, " Oaks "]
+
+
 async def test_sampled_sequences_are_separate_events_and_beams_share_one(http):
     body = {"route": "generate_stream", "text_input": "1"}
     sequences = events(await http.generate(**body, num_return_sequences=2))
