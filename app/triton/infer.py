@@ -65,6 +65,9 @@ def read_request(body: bytes, header_length: str | None, limits: Limits) -> tupl
         claim = (name, given.datatype, given.shape)
         if (size is None) == (given.data is None):
             raise RequestError(f"input {name!r} needs either data or a binary_data_size", name)
+        if size is None and _is_wrapped_list(given):
+            values.append((name, given.data[0]))
+            continue
         if size is None:
             tensor = tensors.from_values(*claim, tensors.flatten(given.data), limits.max_tensor_elements)
         elif size > len(body) - offset:
@@ -79,6 +82,12 @@ def read_request(body: bytes, header_length: str | None, limits: Limits) -> tupl
     for loose in (request.parameters.model_extra, request.model_extra):
         values += (loose or {}).items()
     return request, values
+
+
+def _is_wrapped_list(given: _Input) -> bool:
+    """LiteLLM sends a list of any length as the one element of a BYTES tensor."""
+    is_single = (given.datatype, given.shape) == ("BYTES", [1])
+    return is_single and isinstance(given.data, list) and list(map(type, given.data)) == [list]
 
 
 def write_response(

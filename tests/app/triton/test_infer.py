@@ -145,6 +145,16 @@ async def test_the_three_component_models_chain(http):
     assert texts(decoded, "OUTPUT") == ["Oaks have", "Well hello, yes please"]
 
 
+@pytest.mark.parametrize(("words", "text"), [([], OAKS), (["two", "branch"], " Oaks have a ")])
+async def test_litellm_sends_a_whole_list_as_one_element(http, words, text):
+    inputs = [
+        {"name": name, "shape": [1], "datatype": "BYTES", "data": [value]}
+        for name, value in {"text_input": "1", "stop_words": words}.items()
+    ]
+    reply = await http.post("/v2/models/ensemble/infer", json={"inputs": inputs})
+    assert reply.json()["outputs"][0]["data"] == [text]
+
+
 async def test_preprocessing_spreads_a_words_bias_over_its_tokens(http, service):
     result = await http.infer(
         "preprocessing", QUERY="1", EMBEDDING_BIAS_WORDS="z", EMBEDDING_BIAS_WEIGHTS=2.5
