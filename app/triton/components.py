@@ -114,7 +114,7 @@ def _embedding_bias(
     values = [0.0] * (len(rows) * width)
     for row, bias in enumerate(biases):
         for word, weight in bias.items():
-            for token_id in word_ids[word]:
+            for token_id in set(word_ids[word]):
                 if token_id < width:  # a tokenizer may have tokens that the model lacks
                     values[row * width + token_id] += weight
     return Tensor("FP32", (len(rows), width), values)

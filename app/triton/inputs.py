@@ -12,6 +12,7 @@ from app.validation import Count, Int, Items, PositiveCount, Seed, TopK, Whole
 from deployments.errors import RequestError
 
 EndId = Annotated[int, Field(ge=-1, lt=2**31), Whole]
+Bias = Annotated[float, Field(ge=-3.5e38, le=3.5e38)]  # any FP32, so that sums of them stay finite
 WordList = Annotated[Items[Int] | Words, Wire("INT32", (2, -1))]
 
 _UNSUPPORTED_SWITCHES = """
@@ -94,9 +95,9 @@ class GenerationInputs(Inputs, SharedFields):
     """Beams are ranked by their log probability over their length to this power."""
 
     embedding_bias_words: Items[str] = Field(default_factory=list)
-    embedding_bias_weights: Items[float] = Field(default_factory=list)
+    embedding_bias_weights: Items[Bias] = Field(default_factory=list)
     """Each is added to the logit of every token of its word."""
-    embedding_bias: Items[float] = Field(default_factory=list)
+    embedding_bias: Items[Bias] = Field(default_factory=list)
     """Added to the logits, by token id."""
     logit_bias: LogitBias = Field(default_factory=dict)
     """Added to the logits of the token ids that are its keys."""

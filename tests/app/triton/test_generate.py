@@ -149,6 +149,7 @@ async def test_with_triton_defaults_the_models_own_end_id_is_still_no_stop_reaso
         ({"beam_width": 2, "num_return_sequences": 3}, "num_return_sequences"),
         ({"echo": True, "exclude_input_in_output": True}, "contradict"),
         ({"embedding_bias_words": ["a", "b"], "embedding_bias_weights": [1]}, "embedding_bias_weights"),
+        ({"embedding_bias_words": "a", "embedding_bias_weights": 1e308}, "embedding_bias_weights"),
         ({"guided_decoding_guide_type": "regex"}, "guided_decoding_guide"),
         ({"guided_decoding_guide": "a+"}, "guided_decoding_guide_type"),
         ({"guided_decoding_guide_type": "json_schema", "guided_decoding_guide": "{"}, "not valid JSON"),

@@ -87,6 +87,7 @@ async def test_a_batch_with_padded_stop_words_and_our_own_fields(http):
         ({"stop_words_list": [[[9, *ANSWER_IDS[1:3]], [1, 3, -1]]]}, ANSWER_IDS[:3]),
         ({"bad_words_list": [ANSWER_IDS[:2], [2, -1]]}, [ANSWER_IDS[0], IDS["▁else"], EOS]),
         ({"embedding_bias": [[0.0, 0.0, 500.0]]}, [EOS]),
+        ({"embedding_bias": [[np.finfo("f4").min, 0.0, np.finfo("f4").max]]}, [EOS]),
     ],
 )
 async def test_token_ids_in_and_out(http, inputs, ids):
@@ -157,7 +158,7 @@ async def test_litellm_sends_a_whole_list_as_one_element(http, words, text):
 
 async def test_preprocessing_spreads_a_words_bias_over_its_tokens(http, service):
     result = await http.infer(
-        "preprocessing", QUERY="1", EMBEDDING_BIAS_WORDS="z", EMBEDDING_BIAS_WEIGHTS=2.5
+        "preprocessing", QUERY="1", EMBEDDING_BIAS_WORDS="zz", EMBEDDING_BIAS_WEIGHTS=2.5
     )
     (bias,) = result.as_numpy("EMBEDDING_BIAS")
     assert (len(bias), bias[IDS["z"]], bias[IDS["y"]]) == (service.model.vocab_size, 2.5, 0)
