@@ -1,15 +1,33 @@
 """The fields that are ours, and have the same name on every API."""
 
-from collections.abc import Iterable
+from collections.abc import AsyncGenerator, Iterable, Mapping
+from contextlib import aclosing
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field
 
 from app.http.door import Arrival
 from app.validation import Body, Count, Items, NeutralValues, TokenId
-from deployments.messages import Explanation, Finish, Request, Sampling, Stops, Token
+from deployments.errors import RequestError
+from deployments.messages import Delta, Explanation, Finish, Request, Sampling, Stops, Token
 
 MAX_BIAS = 100
+
+# Later stages refuse a request under the names that OpenAI's API has. These other fields feed each of them.
+_SOURCES = {
+    "prompt": ("text_input", "input_ids"),
+    "messages": ("input",),
+    "n": ("num_return_sequences",),
+    "stop": ("stop_words", "stop_words_list", "stop_sequences"),
+    "stop_token_ids": ("end_id",),
+    "bad_words": ("bad_words_list",),
+    "logit_bias": ("embedding_bias", "embedding_bias_words"),
+    "logprobs": ("top_logprobs", "return_log_probs", "return_cumulative_logprob"),
+    "response_format": (
+        *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"),
+        *("text", "output_config", "guided_decoding_guide_type", "guided_decoding_guide"),
+    ),
+}
 
 
 def flatten_words(value: Any) -> list[str]:
@@ -139,6 +157,22 @@ class SharedFields(Body):
             "explain": self.explain,
         }
         return Request(id=arrival.id, arrived_at=arrival.at, **ours | more)
+
+
+async def in_senders_words(
+    deltas: AsyncGenerator[Delta, None], sent_names: Mapping[str, str]
+) -> AsyncGenerator[Delta, None]:
+    """Makes a refusal name the fields at fault as the client spelled them. `sent_names` is by field."""
+    try:
+        async with aclosing(deltas):
+            async for delta in deltas:
+                yield delta
+    except RequestError as error:
+        field = error.failure.field or ""
+        names = [sent_names[each] for each in (*_SOURCES.get(field, ()), field) if each in sent_names]
+        if names in ([], [field]):
+            raise
+        raise RequestError(f"{' or '.join(names)}: {error}", names[0]) from None
 
 
 def token_text(token: Token) -> str:

@@ -36,16 +36,16 @@ class _Call:
         self._notes: Json = {"request_id": self._arrival.id}
 
     async def whole(self) -> Json:
-        request, reply = await self._translate(stream=False)
-        whole = await write_whole(self._service, request, reply.whole)
+        body, request, reply = await self._translate(stream=False)
+        whole = await write_whole(body.generate(self._service, request), request, reply.whole)
         choices = whole["choices"]
         others = {"choices": choices} if len(choices) > 1 else {}
         return {**choices[0], **others, "usage": whole["usage"], **self._notes}
 
     async def chunks(self) -> AsyncGenerator[Json, None]:
-        request, reply = await self._translate(stream=True)
+        body, request, reply = await self._translate(stream=True)
         num_open = len(request.prompts) * request.n
-        async with aclosing(self._service.generate(request)) as deltas:
+        async with aclosing(body.generate(self._service, request)) as deltas:
             async for delta in deltas:
                 if choice := reply.choice(delta):
                     num_open -= delta.finish is not None
@@ -57,7 +57,7 @@ class _Call:
         is_callers_fault = failure.status < 500 and failure.status != 429
         return ValueError(failure.message) if is_callers_fault else RuntimeError(failure.message)
 
-    async def _translate(self, stream: bool) -> tuple[Request, ChoicesReply]:
+    async def _translate(self, stream: bool) -> tuple[ChoicesRequest, Request, ChoicesReply]:
         """By way of JSON, so that a call meets the same checks and limits as a body."""
         settings, fields = self._service.settings, self._fields
         if not isinstance(fields, dict):
@@ -77,7 +77,7 @@ class _Call:
         )
         if unknown := body.unknown_fields:
             self._notes["unknown_fields"] = unknown
-        return request, (_FlatChatReply if is_chat else CompletionReply)(body, request, settings.model)
+        return body, request, (_FlatChatReply if is_chat else CompletionReply)(body, request, settings.model)
 
 
 # Both raise after their `except` has ended, so that no exception of ours rides along as the context.

@@ -1,5 +1,7 @@
 """Anthropic's routes."""
 
+from contextlib import suppress
+
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
@@ -11,6 +13,7 @@ from app.http.openapi import takes
 from app.http.responses import JsonResponse
 from app.openai.options import read_generation
 from app.service import Service
+from deployments.errors import RequestError
 
 
 def routes(service: Service) -> list[BaseRoute]:
@@ -19,9 +22,13 @@ def routes(service: Service) -> list[BaseRoute]:
     @takes(MessagesRequest)
     async def create_message(http: Request) -> Response:
         """Answers a conversation in Anthropic's form."""
-        _, request = await read_generation(http, MessagesRequest, settings)
-        input_tokens = len(await service.tokenize(request.prompts[0])) if request.stream else 0
-        return await answer(service, request, MessagesReply(request, settings.model_names[0], input_tokens))
+        body, request = await read_generation(http, MessagesRequest, settings)
+        input_tokens = 0
+        if request.stream:
+            with suppress(RequestError):  # generating refuses it too, and in the words of an unstreamed reply
+                input_tokens = len(await service.tokenize(request.prompts[0]))
+        reply = MessagesReply(request, settings.model_names[0], input_tokens)
+        return await answer(body.generate(service, request), request, reply)
 
     @takes(MessagesRequest)
     async def count_tokens(http: Request) -> Response:

@@ -9,7 +9,6 @@ from starlette.responses import Response
 
 from app.http.errors import HttpError
 from app.http.responses import EventStream, JsonResponse
-from app.service import Service
 from deployments.messages import Delta, Request
 
 Result = TypeVar("Result")
@@ -26,14 +25,16 @@ class Reply(Protocol):
     def error_event(self, error: HttpError) -> bytes: ...
 
 
-async def answer(service: Service, request: Request, reply: Reply) -> Response:
+async def answer(deltas: AsyncGenerator[Delta, None], request: Request, reply: Reply) -> Response:
     if request.stream:
-        return EventStream(reply.events(service.generate(request)), reply.error_event)
-    return await write_whole(service, request, lambda answers: JsonResponse(reply.whole(answers)))
+        return EventStream(reply.events(deltas), reply.error_event)
+    return await write_whole(deltas, request, lambda answers: JsonResponse(reply.whole(answers)))
 
 
-async def write_whole(service: Service, request: Request, write: Callable[[list[Delta]], Result]) -> Result:
-    async with aclosing(service.generate(request)) as deltas:
+async def write_whole(
+    deltas: AsyncGenerator[Delta, None], request: Request, write: Callable[[list[Delta]], Result]
+) -> Result:
+    async with aclosing(deltas):
         answers = [delta async for delta in deltas]
     # Scores and explanations take an object a token, and a batch of long prompts has many.
     is_heavy = request.explain or request.sampling.logprobs is not None

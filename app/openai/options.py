@@ -1,19 +1,21 @@
 """The generation options of every API that descends from OpenAI's."""
 
+from collections.abc import AsyncGenerator
 from typing import Any, ClassVar, TypeVar
 
 from pydantic import Field
 from starlette.requests import Request as HttpRequest
 
-from app.fields import LogitBias, SharedFields
+from app.fields import LogitBias, SharedFields, in_senders_words
 from app.http.body import parse_json, read_body, run_sized
 from app.http.door import Arrival, arrival, warn_unknown
 from app.http.errors import check_model
 from app.openai.formats import Formats, StructuredOutputs, only_format
+from app.service import Service
 from app.settings import Settings
 from app.validation import Items, NeutralValues, Seed, TopK, parse
 from deployments.config import Limits
-from deployments.messages import Request, Sampling
+from deployments.messages import Delta, Request, Sampling
 
 OptionsType = TypeVar("OptionsType", bound="Options")
 
@@ -64,6 +66,11 @@ class Options(SharedFields):
 
     def to_request(self, arrived: Arrival, limits: Limits) -> Request:
         raise NotImplementedError
+
+    def generate(self, service: Service, request: Request) -> AsyncGenerator[Delta, None]:
+        """The deltas of the `request` that this body made."""
+        sent = self.model_fields_set & type(self).model_fields.keys()
+        return in_senders_words(service.generate(request), {field: field for field in sent})
 
     def make_sampling(self, **more: Any) -> Sampling:
         return super().make_sampling(

@@ -47,19 +47,23 @@ def routes(service: Service) -> list[BaseRoute]:
     async def complete(http: Request) -> Response:
         """Continues one or more prompts."""
         body, request = await read_generation(http, CompletionRequest, settings)
-        return await answer(service, request, CompletionReply(body, request, model_name))
+        return await answer(
+            body.generate(service, request), request, CompletionReply(body, request, model_name)
+        )
 
     @takes(ChatRequest)
     async def chat(http: Request) -> Response:
         """Answers a conversation."""
         body, request = await read_generation(http, ChatRequest, settings)
-        return await answer(service, request, ChatReply(body, request, model_name))
+        return await answer(body.generate(service, request), request, ChatReply(body, request, model_name))
 
     @takes(ResponsesRequest)
     async def respond(http: Request) -> Response:
         """Answers a conversation in the Responses form. Nothing is stored."""
         body, request = await read_generation(http, ResponsesRequest, settings)
-        return await answer(service, request, ResponsesReply(body, request, model_name))
+        return await answer(
+            body.generate(service, request), request, ResponsesReply(body, request, model_name)
+        )
 
     return [
         Route("/v1/completions", complete, methods=["POST"]),

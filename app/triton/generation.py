@@ -7,14 +7,14 @@ from functools import partial
 
 import msgspec
 
+from app.fields import in_senders_words
 from app.service import Service
 from app.triton.batch import Batch
 from app.triton.inputs import GenerationInputs
 from app.triton.model import Context, Model, Response, Responses
 from app.triton.outputs import COMMON_OUTPUTS, ID_OUTPUTS, TEXT_OUTPUTS, OutputWriter
 from app.triton.ports import list_inputs
-from app.triton.requests import in_senders_words, make_requests
-from deployments.errors import RequestError
+from app.triton.requests import make_requests
 from deployments.messages import Delta, Request
 
 
@@ -25,22 +25,11 @@ def _respond(batch: Batch[GenerationInputs], context: Context, *, answers_ids: b
     eos_ids = service.model.eos_token_ids if service.settings.triton_defaults else ()
     as_ids = answers_ids and options.input_ids is not None
     writer = OutputWriter(options, requests, as_ids=as_ids, eos_ids=eos_ids)
-    deltas = _generate(service, requests, batch)
+    deltas = service.generate(requests[0]) if len(requests) == 1 else _interleave(service, requests)
+    deltas = in_senders_words(deltas, batch.sent_names)
     if not context.can_stream:
         return _write(deltas, writer, group_size=writer.num_choices)
     return _write(deltas, writer, group_size=requests[0].n if requests[0].beams else 1)
-
-
-async def _generate(
-    service: Service, requests: list[Request], batch: Batch[GenerationInputs]
-) -> AsyncGenerator[Delta, None]:
-    deltas = service.generate(requests[0]) if len(requests) == 1 else _interleave(service, requests)
-    try:
-        async with aclosing(deltas):
-            async for delta in deltas:
-                yield delta
-    except RequestError as error:
-        raise in_senders_words(error, batch) from None
 
 
 async def _write(deltas: AsyncGenerator[Delta, None], writer: OutputWriter, group_size: int) -> Responses:

@@ -26,24 +26,6 @@ _PROMPT_FIELDS = {"text_input", "add_special_tokens", "input_ids", "input_length
 _REPLY_FIELDS = {"stream", "beam_width", "num_return_sequences", "explain"} | {
     name for name in GenerationInputs.model_fields if name.startswith("return_")
 }
-# Later stages refuse a request under the names that OpenAI's API has. These inputs feed each of them.
-_SOURCES = {
-    "prompt": ("text_input", "input_ids"),
-    "n": ("num_return_sequences",),
-    "stop": ("stop_words", "stop_words_list"),
-    "stop_token_ids": ("end_id",),
-    "bad_words": ("bad_words_list",),
-    "logit_bias": ("embedding_bias", "embedding_bias_words"),
-    "logprobs": ("return_log_probs", "return_cumulative_logprob"),
-    "response_format": ("guided_decoding_guide_type", "guided_decoding_guide"),
-}
-
-
-def in_senders_words(error: RequestError, batch: Batch[GenerationInputs]) -> RequestError:
-    """Names the inputs at fault as the client spelled them."""
-    field = error.failure.field or ""
-    names = [batch.sent_names[each] for each in (field, *_SOURCES.get(field, ())) if each in batch.sent_names]
-    return error if names in ([], [field]) else RequestError(f"{' or '.join(names)}: {error}", names[0])
 
 
 def make_requests(

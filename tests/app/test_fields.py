@@ -4,7 +4,7 @@ import pytest
 from app.fields import flatten_words
 from deployments.messages import Sampling, Stops
 from tests.support.api import said
-from tests.support.reciter import BOS, IDS
+from tests.support.reciter import BOS, CONTEXT, IDS
 
 
 @pytest.mark.parametrize(
@@ -60,3 +60,24 @@ async def test_spent_reasoning_is_closed_with_the_models_own_token(api):
     body = {"messages": said("7"), "temperature": 0, "max_reasoning_tokens": 1}
     message = (await api.http.post("/v1/chat/completions", json=body)).json()["choices"][0]["message"]
     assert (message["reasoning_content"], message["content"]) == ("hmm;", "Sure; done")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("path", "fields", "name"),
+    [
+        ("/v1/completions", {"prompt": "a", "guided_regex": "("}, "guided_regex"),
+        (
+            "/v1/chat/completions",
+            {"messages": said("a"), "logprobs": True, "top_logprobs": 99},
+            "top_logprobs",
+        ),
+        ("/v1/responses", {"input": "a" * CONTEXT}, "input"),
+        ("/v1/messages", {"messages": said("a"), "stop_sequences": "a" * 2000}, "stop_sequences"),
+    ],
+)
+async def test_a_later_stages_refusal_names_the_field_that_was_sent(api, path, fields, name, stream):
+    reply = await api.http.post(path, json={**fields, "stream": stream})
+    error = reply.json()["error"]
+    assert (reply.status_code, error.get("param", name)) == (400, name)
+    assert error["message"].startswith(name)

@@ -3,6 +3,7 @@ import pytest
 
 from deployments.messages import Delta, ToolCallDelta
 from tests.support.api import END, WEATHER, events, said
+from tests.support.reciter import CONTEXT
 
 TOOLS = [{"name": "weather", "input_schema": WEATHER["parameters"]}]
 
@@ -104,3 +105,9 @@ async def test_errors_have_anthropics_shape(api):
     assert caught.value.body["error"]["type"] == "not_found_error"
     with pytest.raises(anthropic.BadRequestError, match="image"):
         await api.anthropic.messages.create(model="reciter", max_tokens=1, messages=said([{"type": "image"}]))
+
+
+async def test_a_prompt_too_long_to_count_is_refused_with_the_context_length(api):
+    reply = await api.http.post("/v1/messages", json={"messages": said("a" * 2**17), "stream": True})
+    assert reply.status_code == 400
+    assert f"context length is {CONTEXT}" in reply.json()["error"]["message"]
