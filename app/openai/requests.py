@@ -1,8 +1,8 @@
 """The bodies of completions and chat, and the `Request` that each means."""
 
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from app.fields import Words
 from app.http.door import Arrival
@@ -13,6 +13,10 @@ from app.validation import Body, Count, Items, NeutralValues, PositiveCount, Tok
 from deployments.config import Limits
 from deployments.errors import RequestError
 from deployments.messages import Prompt, Request, TextPrompt, TokenPrompt
+
+
+def _false_to_none(value: Any) -> Any:
+    return None if value is False else value
 
 
 class StreamOptions(Body):
@@ -58,8 +62,8 @@ class CompletionRequest(ChoicesRequest):
     """A text or a list of token ids, or a list of either."""
     echo: bool = False
     """Put the prompt first. With `logprobs`, its tokens are scored too."""
-    logprobs: Count | None = None
-    """Score each token, with this many alternatives."""
+    logprobs: Annotated[Count | None, BeforeValidator(_false_to_none)] = None
+    """Score each token, with this many alternatives. False, as chat has it, is the same as unset."""
     add_special_tokens: bool = True
     """Let the tokenizer add its BOS to a text prompt."""
 
@@ -106,6 +110,8 @@ class ChatRequest(ChoicesRequest, Conversation):
     }
 
     def to_request(self, arrived: Arrival, limits: Limits) -> Request:
+        if "web_search_options" in (self.model_extra or {}):  # even an empty object asks for a search
+            raise RequestError("web_search_options is not supported; leave it out", "web_search_options")
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         sampling = self.make_sampling(logprobs=self.top_logprobs if self.logprobs else None)

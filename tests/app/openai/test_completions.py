@@ -146,3 +146,9 @@ async def test_each_name_for_structured_output_is_understood(scripted, fields, e
 async def test_a_refusal_names_its_field(scripted, fields, param):
     reply = await scripted.http.post("/v1/completions", json={"prompt": "a", **fields})
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, param)
+
+
+async def test_logprobs_false_is_neutral_and_zero_is_not(scripted):
+    for logprobs in (False, 0):
+        await scripted.http.post("/v1/completions", json={"prompt": "a", "logprobs": logprobs})
+    assert [request.sampling.logprobs for request in scripted.service.requests] == [None, 0]
