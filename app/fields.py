@@ -17,7 +17,7 @@ MAX_BIAS = 100
 _SOURCES = {
     "prompt": ("text_input", "input_ids"),
     "messages": ("input",),
-    "n": ("num_return_sequences",),
+    "n": ("num_return_sequences", "beam_width"),
     "stop": ("stop_words", "stop_words_list", "stop_sequences"),
     "stop_token_ids": ("end_id",),
     "bad_words": ("bad_words_list",),

@@ -1,5 +1,6 @@
 """Turns the deltas of an answer into output tensors."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -40,14 +41,15 @@ class OutputWriter:
         self._as_ids = as_ids
         self._n = requests[0].n
         self._has_beams = requests[0].beams is not None
+        # No limit has been applied to `n` yet, so nothing here may grow with it.
         self._echo_ids = [
             prompt.token_ids if request.echo and isinstance(prompt, TokenPrompt) else []
             for request in requests
             for prompt in request.prompts
-            for _ in range(self._n)
         ]
-        self.num_choices = len(self._echo_ids)
-        self._total_logprobs = [0.0] * self.num_choices
+        self.num_choices = len(self._echo_ids) * self._n
+        self._echoed: set[int] = set()
+        self._total_logprobs: defaultdict[int, float] = defaultdict(float)
         self._scores_tokens = options.return_log_probs or options.return_cumulative_logprob
 
     def shows(self, delta: Delta) -> bool:
@@ -108,5 +110,7 @@ class OutputWriter:
         return outputs
 
     def _take_echo(self, index: int) -> list[int]:
-        echo, self._echo_ids[index] = self._echo_ids[index], []
-        return echo
+        if index in self._echoed:
+            return []
+        self._echoed.add(index)
+        return self._echo_ids[index // self._n]

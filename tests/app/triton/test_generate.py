@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from app.triton.tensors import flatten
 from tests.support.reciter import ASIDE, EOS, IDS
 from tests.support.triton import OAKS, events
 
@@ -124,6 +125,8 @@ async def test_with_triton_defaults_the_models_own_end_id_is_still_no_stop_reaso
         ({"text_input": ["1", "2"], "beam_width": [1, 2]}, "beam_width"),
         ({"text_input": ["1"] * 9, "max_tokens": list(range(9)), "n": 128}, "max_choices"),
         ({"text_input": ["1"] * 200, "seed": list(range(200)), "stop_words": "x" * 10**5}, "max_body_size"),
+        ({"num_return_sequences": 2**62}, "max_n"),
+        ({"beam_width": 2**62}, "beam_width"),
         ({"input_ids": [1]}, "one input"),
         ({"max_tokens": -1}, "max_tokens"),
         ({"max_tokens": 1.5}, "max_tokens"),
@@ -193,6 +196,16 @@ async def test_a_batch_is_one_request_unless_its_rows_differ(http):
 async def test_a_rows_stop_words_leave_the_other_rows_alone(http, name, first_row):
     reply = await http.generate(text_input=["1", "1"], **{name: [first_row, ["y", "have"]]})
     assert reply.json()["text_output"] == [OAKS, " Oaks "]
+
+
+async def test_each_streamed_choice_echoes_its_own_ids_once(http):
+    prompts = [[IDS["1"]], [IDS["3"]]]
+    body = {"input_ids": prompts, "n": 2, "max_tokens": 2, "echo": True, "stream": True}
+    ids = [[[], []], [[], []]]
+    for chunk in events(await http.generate("tensorrt_llm", "generate_stream", **body)):
+        ids[chunk["batch_index"]][chunk["sequence_index"]] += flatten(chunk["output_ids"])
+    for own, pieces in zip(ids, (["1", "▁Oaks", "▁have"], ["3", "▁Well", "▁hello,"]), strict=True):
+        assert own == [[IDS[piece] for piece in pieces]] * 2
 
 
 async def test_sampled_sequences_are_separate_events_and_beams_share_one(http):
