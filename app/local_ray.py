@@ -8,10 +8,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-# Ray reads these when it is imported.
-LOOPBACK_ENVIRONMENT = {
+# Ray reads these when it is imported or started.
+LOCAL_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite the name, on any system: the node is 127.0.0.1
     "RAY_USAGE_STATS_ENABLED": "0",
+    # The machine has other work. Ray would run us at niceness 15, and kill a proxy that takes 15 s to start.
+    "RAY_worker_niceness": "0",
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
 }
 
 _WORKER_VARIABLE = "STOPLINE_WORKER"

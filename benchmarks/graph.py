@@ -15,7 +15,7 @@ from unittest import mock
 
 import psutil
 
-from app.local_ray import LOOPBACK_ENVIRONMENT
+from app.local_ray import LOCAL_ENVIRONMENT
 from benchmarks import free_engine
 from benchmarks.load import fresh_words, ratios, run_clients, spread
 from tests.support.cluster import running_cluster
@@ -107,7 +107,7 @@ def measure_graph(url: str, stream_counts: list[int], repeats: int) -> dict[str,
 
 def measure_mode(variables: dict[str, str], repeats: int) -> dict[str, dict[str, list[float]]]:
     """Runs in a fresh process, since Serve reads its mode when it is imported."""
-    os.environ.update(LOOPBACK_ENVIRONMENT | variables)
+    os.environ.update(LOCAL_ENVIRONMENT | variables)
     from ray import serve
 
     figures = {}

@@ -6,7 +6,7 @@ import random
 import tempfile
 from pathlib import Path
 
-from app.local_ray import LOOPBACK_ENVIRONMENT
+from app.local_ray import LOCAL_ENVIRONMENT
 from benchmarks.load import Body, run_clients
 from tests.support.cluster import running_cluster
 from tests.support.reciter import write_reciter
@@ -27,7 +27,7 @@ def make_bodies() -> list[Body]:
 
 
 def main() -> None:
-    os.environ.update(LOOPBACK_ENVIRONMENT)
+    os.environ.update(LOCAL_ENVIRONMENT)
     with tempfile.TemporaryDirectory() as folder, running_cluster(log_to_driver=False) as cluster:
         model = write_reciter(Path(folder))
         for name, is_ours in (("by prefix", True), ("Serve's default", False)):

@@ -15,7 +15,7 @@ from pathlib import Path
 import aiohttp
 import psutil
 
-from app.local_ray import LOOPBACK_ENVIRONMENT
+from app.local_ray import LOCAL_ENVIRONMENT
 from benchmarks.load import Body, open_session, stream
 from benchmarks.servers import read_metrics
 from tests.support.cluster import Cluster, running_cluster
@@ -121,7 +121,7 @@ def main() -> None:
     parser.add_argument("--kill-every", type=float, default=60, metavar="SECONDS")
     parser.add_argument("--time-limit", type=float, default=1800, metavar="SECONDS")
     options = parser.parse_args()
-    os.environ.update(LOOPBACK_ENVIRONMENT)
+    os.environ.update(LOCAL_ENVIRONMENT)
     with tempfile.TemporaryDirectory() as folder, running_cluster(log_to_driver=False) as cluster:
         cluster.deploy(write_reciter(Path(folder)), tensor_parallel_size=2)
         soaking = soak(cluster, options.requests, options.clients, options.kill_every)

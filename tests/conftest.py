@@ -5,10 +5,10 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
-from app.local_ray import LOOPBACK_ENVIRONMENT
+from app.local_ray import LOCAL_ENVIRONMENT
 from tests.support.reciter import write_reciter
 
-os.environ.update(LOOPBACK_ENVIRONMENT)
+os.environ.update(LOCAL_ENVIRONMENT)
 os.environ.setdefault(
     "GOMP_SPINCOUNT", "30000"
 )  # torch in this process shares the cores with Ray and the ranks

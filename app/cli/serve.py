@@ -15,7 +15,7 @@ from typing import Any
 from app.cli.addresses import Addresses
 from app.cli.child import Child
 from app.cli.console import Console, make_banner
-from app.local_ray import LOOPBACK_ENVIRONMENT
+from app.local_ray import LOCAL_ENVIRONMENT
 from app.settings import API_KEY_VARIABLE, Settings, read_api_key
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -96,7 +96,7 @@ def _ray_environment(settings: Settings) -> dict[str, str]:
     }
     # Other users of this machine can reach loopback too, and whoever reaches Ray can run code.
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    return {**defaults, **os.environ, **LOOPBACK_ENVIRONMENT, **token}
+    return {**defaults, **os.environ, **LOCAL_ENVIRONMENT, **token}
 
 
 def _quiet_environment(verbose: bool) -> dict[str, str]:
