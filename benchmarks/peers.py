@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import functools
 import json
 import statistics
 from dataclasses import dataclass
@@ -9,6 +10,8 @@ from pathlib import Path
 
 from benchmarks import servers
 from benchmarks.load import Body, fresh_words, ratios, run_clients, spread
+from deployments.config import ModelConfig
+from deployments.model.tokenizer import load_tokenizer
 
 NEW_TOKENS = 64
 _OVERHEAD_TOKENS = 42  # the chat template and the instruction
@@ -23,12 +26,9 @@ class Workload:
     prompt_tokens: int
 
 
-WORKLOADS = {
-    "1 client": Workload(1, 3, 70),
-    "16 clients": Workload(16, 32, 70),
-    "1 client, 2,000 tokens": Workload(1, 1, 2000),
-    "16 clients, 2,000 tokens": Workload(16, 16, 2000),
-}
+SHORT = {"1 client": Workload(1, 6, 70), "16 clients": Workload(16, 32, 70)}
+LONG = {"1 client, 2,000 tokens": Workload(1, 2, 2000), "16 clients, 2,000 tokens": Workload(16, 16, 2000)}
+_WARM_UP = Workload(4, 4, 70)
 
 # Each peer, and the server of ours that is held against it.
 PAIRS = {
@@ -38,6 +38,11 @@ PAIRS = {
 }
 
 
+@functools.cache
+def find_eos(model: str) -> int:
+    return load_tokenizer(ModelConfig(model=model)).eos_token_id
+
+
 def make_body(model: str, prompt_tokens: int) -> Body:
     """Chat, which every peer serves. The system prompt differs too, so that no prefix is shared."""
     words = fresh_words(prompt_tokens - _OVERHEAD_TOKENS + 16)
@@ -45,7 +50,10 @@ def make_body(model: str, prompt_tokens: int) -> Body:
         {"role": "system", "content": words},
         {"role": "user", "content": "Write a very long story about the words above, in ten chapters."},
     ]
+    # After a long jumble a small model may say nothing. Only the peers of the long workloads take a bias.
+    bias = {"logit_bias": {find_eos(model): -100}} if prompt_tokens > _WARM_UP.prompt_tokens else {}
     return {
+        **bias,
         "model": model,
         "messages": messages,
         "max_tokens": NEW_TOKENS,
@@ -54,32 +62,41 @@ def make_body(model: str, prompt_tokens: int) -> Body:
     }
 
 
-def measure(url: str, model: str, workload: Workload, repeats: int) -> dict[str, list[float]]:
-    figures: dict[str, list[float]] = {}
-    for _ in range(repeats):
-        bodies = [make_body(model, workload.prompt_tokens) for _ in range(workload.num_requests)]
-        replies, seconds = asyncio.run(
-            run_clients(f"{url}/v1/chat/completions", bodies, workload.num_clients)
-        )
-        for name, value in {
-            "tokens a second": sum(reply.usage["completion_tokens"] for reply in replies) / seconds,
-            "first token, ms": statistics.median(reply.first_token_s for reply in replies) * 1000,
-            "tokens in": statistics.mean(reply.usage["prompt_tokens"] for reply in replies),
-            "tokens out": statistics.mean(reply.usage["completion_tokens"] for reply in replies),
-        }.items():
-            figures.setdefault(name, []).append(value)
-    return figures
+def measure(url: str, model: str, workload: Workload) -> dict[str, float]:
+    bodies = [make_body(model, workload.prompt_tokens) for _ in range(workload.num_requests)]
+    replies, seconds = asyncio.run(run_clients(f"{url}/v1/chat/completions", bodies, workload.num_clients))
+    return {
+        "tokens a second": sum(reply.usage["completion_tokens"] for reply in replies) / seconds,
+        "first token, ms": statistics.median(reply.first_token_s for reply in replies) * 1000,
+        "tokens in": statistics.mean(reply.usage["prompt_tokens"] for reply in replies),
+        "tokens out": statistics.mean(reply.usage["completion_tokens"] for reply in replies),
+    }
+
+
+def take_turn(
+    name: str, command: servers.Command, model: str, workloads: dict[str, Workload], figures: Figures
+) -> None:
+    with servers.running(command, model) as server:
+        print(f"{name}: first answer after {server.start_s:.0f} s", flush=True)
+        measure(server.url, model, _WARM_UP)
+        for label, workload in workloads.items():
+            found = measure(server.url, model, workload)
+            print(f"  {label}: " + "; ".join(f"{k} {v:.0f}" for k, v in found.items()), flush=True)
+            for quantity, value in found.items():
+                figures.setdefault(name, {}).setdefault(label, {}).setdefault(quantity, []).append(value)
 
 
 def choose_servers(options: argparse.Namespace) -> dict[str, servers.Command]:
-    chosen = {"Stopline": servers.stopline(options.model)}
+    """In an order that puts each peer next to its rival, since a shared machine's speed drifts."""
+    chosen = {}
+    if not options.no_transformers:
+        chosen["transformers serve"] = servers.transformers_serve(options.model)
+    chosen["Stopline"] = servers.stopline(options.model)
     if options.f16:
         chosen["llama-server F16"] = servers.llama_server(options.llama_server, options.f16)
     if options.q8:
         chosen["Stopline int8"] = servers.stopline(options.model, "--quantization", "int8")
         chosen["llama-server Q8_0"] = servers.llama_server(options.llama_server, options.q8)
-    if not options.no_transformers:
-        chosen["transformers serve"] = servers.transformers_serve(options.model)
     return chosen
 
 
@@ -125,33 +142,24 @@ def main() -> None:
     parser.add_argument("--f16", help="the model as an F16 GGUF file")
     parser.add_argument("--q8", help="the model as a Q8_0 GGUF file")
     parser.add_argument("--no-transformers", action="store_true", help="leave out the slowest peer")
-    parser.add_argument("--long", type=int, default=0, metavar="N", help="repeats with 2,000-token prompts")
+    parser.add_argument("--long", action="store_true", help="2,000-token prompts too, beside llama-server")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--plot", type=Path)
     parser.add_argument("--json", type=Path, help="where to keep every figure")
     options = parser.parse_args()
 
     figures: Figures = {}
-    for name, command in choose_servers(options).items():
-        with servers.running(command, options.model) as server:
-            print(f"{name}: first answer after {server.start_s:.0f} s", flush=True)
-            measure(server.url, options.model, Workload(4, 4, 70), repeats=1)  # to warm up
-            for label, workload in WORKLOADS.items():
-                is_long = workload.prompt_tokens > 1000
-                repeats = options.long if is_long else options.repeats
-                if repeats and not (is_long and name == "transformers serve"):
-                    found = measure(server.url, options.model, workload, repeats)
-                    figures.setdefault(name, {})[label] = found
-                    print(
-                        f"  {label}: " + "; ".join(f"{k} {spread(v, 0)}" for k, v in found.items()),
-                        flush=True,
-                    )
+    for _ in range(options.repeats):
+        for name, command in choose_servers(options).items():
+            is_long = options.long and name != "transformers serve"
+            take_turn(name, command, options.model, SHORT | LONG if is_long else SHORT, figures)
 
     for quantity in ("tokens a second", "first token, ms"):
         print(f"\nOurs over theirs: {quantity}")
         for peer, by_workload in compare(figures, quantity).items():
             for label, values in by_workload.items():
-                print(f"  {peer:<20}{label:<26}{spread(values)}")
+                ours, theirs = (statistics.median(figures[n][label][quantity]) for n in (PAIRS[peer], peer))
+                print(f"  {peer:<20}{label:<26}{spread(values):<20}{ours:.0f} against {theirs:.0f}")
     if options.json:
         options.json.write_text(json.dumps(figures))
     if options.plot:

@@ -93,6 +93,9 @@ def _ray_environment(settings: Settings) -> dict[str, str]:
     defaults = {
         "RAY_DEDUP_LOGS": "0",  # or Ray would fold different requests' lines into one
         "RAY_SERVE_GRPC_MAX_MESSAGE_SIZE": str(min(settings.max_body_size, 2**31 - 1)),
+        # The proxy then spends a third less on each token. gRPC's own limit would cut off a large answer.
+        "RAY_SERVE_PROXY_USE_GRPC": "1",
+        "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**30),
     }
     # Other users of this machine can reach loopback too, and whoever reaches Ray can run code.
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}

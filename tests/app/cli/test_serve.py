@@ -80,6 +80,12 @@ def test_grpc_and_the_playground_answer_and_metrics_need_the_key(server):
     assert httpx.get(f"{server.url}/metrics", trust_env=False).status_code == 401
 
 
+def test_a_reply_may_exceed_grpcs_usual_limit(server):
+    reply = complete(server, "6", n=8, max_tokens=1500, logprobs=20)
+    assert len(reply.content) > 4 * 2**20
+    assert [choice["text"] for choice in reply.json()["choices"]] == [" tick tock" * 750] * 8
+
+
 def test_one_request_id_runs_through_every_log_and_no_prompt_does(server):
     request_id = complete(server, "my diagnosis is 1", stop="branch").headers["x-request-id"]
 
