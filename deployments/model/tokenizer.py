@@ -50,10 +50,12 @@ def unlisted_special_tokens(tokenizer: AnyTokenizer) -> dict[str, int]:
 
 def _load(folder: Path, settings: dict[str, Any], trust_remote_code: bool) -> AnyTokenizer:
     # Takes seconds, which a process that only receives a `Vocabulary` need not spend.
-    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+    import transformers
+    from transformers import PreTrainedTokenizerFast
 
     is_generic = settings.get("tokenizer_class") in ("TokenizersBackend", "PreTrainedTokenizerFast")
-    loader: Any = PreTrainedTokenizerFast if is_generic and "auto_map" not in settings else AutoTokenizer
+    needs_auto = not is_generic or "auto_map" in settings  # which imports torch as well
+    loader: Any = transformers.AutoTokenizer if needs_auto else PreTrainedTokenizerFast
     tokenizer = loader.from_pretrained(folder, trust_remote_code=trust_remote_code)
     if not isinstance(tokenizer, PreTrainedTokenizerFast):
         _register_role_tokens(tokenizer)
