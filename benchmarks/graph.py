@@ -111,7 +111,7 @@ def measure_mode(variables: dict[str, str], repeats: int) -> dict[str, dict[str,
     from ray import serve
 
     figures = {}
-    with running_cluster(metrics_interval_ms=10_000, log_to_driver=False) as cluster:
+    with running_cluster(log_to_driver=False) as cluster:
         for name, build, stream_counts in (
             ("Stopline", build_ours, [64, 640]),
             ("textbook", build_textbook, [64]),

@@ -122,7 +122,10 @@ def main() -> None:
     parser.add_argument("--time-limit", type=float, default=1800, metavar="SECONDS")
     options = parser.parse_args()
     os.environ.update(LOCAL_ENVIRONMENT)
-    with tempfile.TemporaryDirectory() as folder, running_cluster(log_to_driver=False) as cluster:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        running_cluster(metrics_interval_ms=1000, log_to_driver=False) as cluster,
+    ):
         cluster.deploy(write_reciter(Path(folder)), tensor_parallel_size=2)
         soaking = soak(cluster, options.requests, options.clients, options.kill_every)
         is_sound = asyncio.run(asyncio.wait_for(soaking, options.time_limit))

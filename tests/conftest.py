@@ -8,6 +8,8 @@ from hypothesis import HealthCheck, settings
 from app.local_ray import LOCAL_ENVIRONMENT
 from tests.support.reciter import write_reciter
 
+STARTS_RAY = ("tests/graph/", "tests/nodes/", "tests/app/cli/test_serve.py")
+
 os.environ.update(LOCAL_ENVIRONMENT)
 os.environ.setdefault(
     "GOMP_SPINCOUNT", "30000"
@@ -23,6 +25,21 @@ def pytest_sessionstart(session):
     """Downloads the models once, in another process, so that this one and all it starts can stay offline."""
     subprocess.run([sys.executable, "-m", "tests.support.download"], cwd=session.config.rootpath, check=True)
     os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under `-n`, one worker takes all that start Ray, first and in turn. Any other file stays together."""
+
+    def place(item):
+        is_in_graph = item.nodeid.startswith("tests/graph/")
+        shares_deployment = is_in_graph and "server" in item.fixturenames
+        return not item.nodeid.startswith(STARTS_RAY), not is_in_graph, not shares_deployment
+
+    items.sort(key=place)
+    for item in items:
+        group = "ray" if item.nodeid.startswith(STARTS_RAY) else item.nodeid.partition("::")[0]
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,6 @@ import contextlib
 import json
 import socket
 
-import httpx
 import pytest
 
 from tests.support.waiting import wait_for
@@ -16,7 +15,7 @@ HOG = {"prompt": ["6"] * 8, "n": 128, "temperature": 0}
 
 def engine_is_free(server):
     probe = {"prompt": "3", "temperature": 0, "stop_criteria": [{"type": "deadline", "seconds": 1}]}
-    choice = httpx.post(f"{server.url}/v1/completions", json=probe, timeout=60).json()["choices"][0]
+    choice = server.http.post("/v1/completions", json=probe).json()["choices"][0]
     return choice["finish_reason"] == "stop"
 
 

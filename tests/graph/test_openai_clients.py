@@ -32,7 +32,7 @@ def test_anthropics_client_streams(server):
 
 @pytest.mark.parametrize("headers", [{}, {"X-Request-Id": "job-7"}])
 def test_a_reply_has_its_request_id_once(server, headers):
-    reply = httpx.post(f"{server.url}/v1/completions", json={"prompt": "1"}, headers=headers)
+    reply = server.http.post("/v1/completions", json={"prompt": "1"}, headers=headers)
     (request_id,) = reply.headers.get_list("x-request-id")
     assert reply.json()["id"] == f"cmpl-{request_id}"
     assert request_id == headers.get("X-Request-Id", request_id)
@@ -44,7 +44,7 @@ def test_a_failed_stream_ends_with_its_error_and_a_broken_connection(server):
     received = ""
     with (
         pytest.raises(httpx.RemoteProtocolError),
-        httpx.stream("POST", f"{server.url}/v1/completions", json=body) as reply,
+        server.http.stream("POST", "/v1/completions", json=body) as reply,
     ):
         for text in reply.iter_text():
             received += text

@@ -2,7 +2,6 @@
 
 import json
 
-import httpx
 import openai
 import pytest
 
@@ -15,7 +14,7 @@ OAKS = " Oaks have a branch or two here."
 def ask(server, request):
     def ask(text_input, **fields):
         body = {"text_input": text_input, "max_tokens": 30, "stream": "stream" in request.param, **fields}
-        reply = httpx.post(f"{server.url}/v2/models/ensemble/{request.param}", content=json.dumps(body))
+        reply = server.http.post(f"/v2/models/ensemble/{request.param}", content=json.dumps(body))
         assert reply.status_code == 200, reply.text
         events = [json.loads(line.removeprefix("data: ")) for line in reply.text.split("\n") if line]
         return "".join(event["text_output"] for event in events), events[-1]["finish_reason"]
@@ -65,7 +64,7 @@ def test_the_answer_comes_without_the_prompt_or_padding(ask):
 
 def test_a_prompt_that_starts_with_bos_gets_no_second_one(ask, server):
     assert ask("<s>1") == (OAKS, "stop")
-    tokens = httpx.post(f"{server.url}/tokenize", json={"prompt": "<s>1"}).json()["tokens"]
+    tokens = server.http.post("/tokenize", json={"prompt": "<s>1"}).json()["tokens"]
     assert (tokens[0], tokens.count(1)) == (1, 1)
 
 

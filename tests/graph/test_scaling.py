@@ -5,8 +5,6 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
-
 from tests.support.processes import GroupProcesses
 from tests.support.waiting import wait_for
 
@@ -23,14 +21,14 @@ QUICK_TO_SCALE = {
 
 def complete(server, prompt, max_tokens):
     body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
-    reply = httpx.post(f"{server.url}/v1/completions", json=body, timeout=180)
+    reply = server.http.post("/v1/completions", json=body)
     return reply.raise_for_status().json()["choices"][0]["text"]
 
 
 def test_load_takes_the_engine_from_zero_to_two_groups_and_back(cluster, reciter):
     server = cluster.deploy(reciter, **QUICK_TO_SCALE)
     for _ in range(15):
-        assert httpx.get(f"{server.url}/v2/health/ready").is_success
+        assert server.http.get("/v2/health/ready").is_success
         time.sleep(0.2)
     assert server.count_replicas("Engine") == 0, "health checks wake nothing"
 
@@ -39,7 +37,7 @@ def test_load_takes_the_engine_from_zero_to_two_groups_and_back(cluster, reciter
     def keep_asking(client):
         prompt = f"{client} " * 50 + "6"  # long enough to be routed by prefix
         return {
-            complete(server, prompt, 300)
+            complete(server, prompt, 1500)  # long, so that a client is nearly always in the engine
             for _ in itertools.takewhile(lambda _: not enough.is_set(), range(999))
         }
 
@@ -51,15 +49,14 @@ def test_load_takes_the_engine_from_zero_to_two_groups_and_back(cluster, reciter
             time.sleep(1)
         finally:
             enough.set()
-        assert list(answers) == [{" tick tock" * 150}] * 6
+        assert list(answers) == [{" tick tock" * 750}] * 6
 
     wait_for(lambda: server.count_replicas("Engine") == 0, what="no groups")
     wait_for(lambda: all(group.is_gone() for group in groups), 10, "the ranks to go")
-    assert httpx.get(f"{server.url}/v2/health/ready").is_success
+    assert server.http.get("/v2/health/ready").is_success
 
 
-def test_a_redeploy_drains_open_streams(cluster, reciter):
-    server = cluster.deploy(reciter)
+def test_a_redeploy_drains_open_streams(server):
     [old_engine] = server.replicas("Engine")
     group = GroupProcesses(old_engine)
     body = {"prompt": "6", "max_tokens": 4000, "temperature": 0}
@@ -68,7 +65,7 @@ def test_a_redeploy_drains_open_streams(cluster, reciter):
     group.ranks[0].suspend()  # holds the stream open for as long as the redeploy takes to reach it
 
     with ThreadPoolExecutor(1) as background:
-        redeploying = background.submit(cluster.redeploy)
+        redeploying = background.submit(server.redeploy)
         try:
             wait_for(lambda: old_engine not in server.replicas("Engine"), what="the old group to be retired")
             time.sleep(2)

@@ -1,6 +1,5 @@
 """The graph with `engine=tensorrt`, on the test double and on GPUs that exist only in Ray's accounts."""
 
-import httpx
 import ray
 
 from app import scaling
@@ -24,7 +23,7 @@ def test_a_group_gets_its_gpus_from_ray_and_serves_through_the_graph(cluster, re
 
     def ask(**fields):
         body = {"text_input": "1", "max_tokens": 20, **fields}
-        reply = httpx.post(f"{server.url}/v2/models/ensemble/generate", json=body, timeout=60)
+        reply = server.http.post("/v2/models/ensemble/generate", json=body)
         return reply.raise_for_status().json()["text_output"]
 
     assert ask() == " Oaks have a branch or two here."

@@ -14,6 +14,9 @@ from tests.support.waiting import wait_for
 # Small enough to start quickly, and quick to notice failures.
 DEFAULTS = {"engine": "pytorch", "device": "cpu", "kv_cache_memory": "64MiB", "max_stage_replicas": 1}
 
+# A kept connection may lead to a replica that a test has since ended.
+_NO_REUSE = httpx.Limits(max_keepalive_connections=0)
+
 
 def free_port():
     with socket.socket() as probe:
@@ -22,12 +25,13 @@ def free_port():
 
 
 class Cluster:
-    """`url` and `grpc_address` reach whatever was deployed last."""
+    """`url`, the client `http` and `grpc_address` reach whatever was deployed last."""
 
     def __init__(self):
         self.http_port, self.grpc_port = free_port(), free_port()
         self.url = f"http://127.0.0.1:{self.http_port}"
         self.grpc_address = f"127.0.0.1:{self.grpc_port}"
+        self.http = httpx.Client(base_url=self.url, timeout=180, trust_env=False, limits=_NO_REUSE)
         self._deployed = None
 
     def deploy(self, model, **settings):
@@ -36,7 +40,7 @@ class Cluster:
         if args != self._deployed:
             self.clear()
             self.redeploy(args)
-        wait_for(lambda: httpx.get(f"{self.url}/v2/health/ready").is_success, what="readiness")
+        wait_for(lambda: self.http.get("/v2/health/ready").is_success, what="readiness")
         return self
 
     def redeploy(self, args=None):
@@ -82,7 +86,7 @@ def _list_replicas(stage):
 
 
 @contextlib.contextmanager
-def running_cluster(metrics_interval_ms=500, **ray_options):
+def running_cluster(metrics_interval_ms=10_000, **ray_options):
     import ray
     from ray import serve
 
@@ -111,5 +115,6 @@ def running_cluster(metrics_interval_ms=500, **ray_options):
             )
             yield cluster
         finally:
+            cluster.http.close()
             serve.shutdown()
             ray.shutdown()

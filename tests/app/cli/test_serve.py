@@ -19,6 +19,7 @@ from app.metrics import DECLARED
 from tests.support.api import events
 from tests.support.command import ROOT, Command
 from tests.support.processes import is_alive
+from tests.support.reciter import IDS
 from tests.support.waiting import wait_for
 
 KEY = "open-sesame"
@@ -81,9 +82,11 @@ def test_grpc_and_the_playground_answer_and_metrics_need_the_key(server):
 
 
 def test_a_reply_may_exceed_grpcs_usual_limit(server):
-    reply = complete(server, "6", n=8, max_tokens=1500, logprobs=20)
+    long_piece = '\n{"name":▁"weather",'
+    reply = complete(server, [*[IDS[long_piece]] * 1500, IDS["6"]], n=128, echo=True, max_tokens=1)
     assert len(reply.content) > 4 * 2**20
-    assert [choice["text"] for choice in reply.json()["choices"]] == [" tick tock" * 750] * 8
+    expected = long_piece.replace("▁", " ") * 1500 + "6 tick"
+    assert {choice["text"] == expected for choice in reply.json()["choices"]} == {True}
 
 
 def test_one_request_id_runs_through_every_log_and_no_prompt_does(server):
