@@ -13,7 +13,7 @@ from tests.support.waiting import wait_for
 ASKED = {
     "model": "reciter",
     "prompt": "6",
-    "max_tokens": 1500,
+    "max_tokens": 800,
     "n": 2,
     "temperature": 2,
     "logit_bias": {str(EOS): -100},

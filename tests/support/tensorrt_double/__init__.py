@@ -1,4 +1,4 @@
-"""A strict stand-in for TensorRT-LLM, written from its source, which runs small checkpoints on the CPU.
+"""A strict stand-in for TensorRT-LLM, written from its source, which runs the reciter on the CPU.
 
 It rejects what the library would, and has each of its quirks that the backend must cope with. It shows
 that the backend fits our reading of the library, and nothing about the library itself.
