@@ -123,12 +123,9 @@ def plot(speedups: dict[str, dict[str, list[float]]], title: str, path: Path) ->
     for position, (_, values) in enumerate(rows):
         median = statistics.median(values)
         axes.barh(position, median, xerr=[[median - min(values)], [max(values) - median]], color="#3b7dd8")
-        axes.annotate(
-            f"{median:.2f}x", (max(values), position), (5, 0), textcoords="offset points", va="center"
-        )
+        axes.annotate(f"{median:.2f}x", (0.03, position), color="white", weight="bold", va="center")
     axes.set_yticks(range(len(rows)), [label for label, _ in rows])
     axes.invert_yaxis()
-    axes.margins(x=0.12)
     axes.axvline(1, color="black", linestyle=":")
     axes.set(title=title, xlabel="Stopline's tokens a second over the peer's (median and range)")
     axes.spines[["top", "right"]].set_visible(False)
