@@ -1,17 +1,10 @@
-"""Stopline: `serve run app:build`. `build` is the public surface; the modules are internal."""
+"""The graph and its settings, the request's path, the APIs and the command line."""
 
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from collections.abc import Mapping
-
-    from ray.serve import Application
+from stopline import build
 
 __all__ = ["build"]
 
+if __name__ == "app":
+    from stopline._short_names import forward
 
-def build(args: "Mapping[str, Any]") -> "Application":
-    """The Serve application. `args` holds the settings, as strings or as values; see docs/settings.md."""
-    from app import graph  # Ray is slow to import, and the APIs and the command line load without it
-
-    return graph.build(args)
+    __path__ = forward(__name__)

@@ -22,12 +22,12 @@ from pathlib import Path
 import torch
 from mpi4py import MPI
 
-from deployments.config import EngineConfig, ModelConfig
-from deployments.engine.backend import GroupSpec
-from deployments.engine.pytorch.backend import PyTorchBackend
-from deployments.engine.pytorch.runner import Runner, load_model
-from deployments.engine.pytorch.sharding import Cut
-from deployments.messages import Sampling, SequenceRequest
+from stopline.deployments.config import ModelConfig
+from stopline.deployments.engine.pytorch.backend import PyTorchBackend
+from stopline.deployments.engine.pytorch.config import PyTorchConfig, PyTorchSpec
+from stopline.deployments.engine.pytorch.runner import Runner, load_model
+from stopline.deployments.engine.pytorch.sharding import Cut
+from stopline.deployments.messages import Sampling, SequenceRequest
 
 _DIMENSIONS = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
@@ -90,7 +90,7 @@ def measure_bare_torch() -> int:
     return int(subprocess.check_output([sys.executable, "-c", code]))
 
 
-async def report(model: Runner, spec: GroupSpec, arguments: argparse.Namespace) -> None:
+async def report(model: Runner, spec: PyTorchSpec, arguments: argparse.Namespace) -> None:
     backend = PyTorchBackend(model, spec)
     draw = random.Random(0)
     results = []
@@ -133,7 +133,7 @@ def main() -> None:
     parser.add_argument("--output-tokens", type=int, default=64)
     arguments = parser.parse_args()
     # Without prefix caching the cache is just large enough for the largest batch, which then fills it.
-    engine = EngineConfig(
+    engine = PyTorchConfig(
         engine="pytorch",
         device=arguments.device,
         quantization=arguments.quantization,
@@ -144,7 +144,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         config = {"model_type": "llama", **dict(zip(_DIMENSIONS, SHAPES[arguments.shape], strict=True))}
         Path(folder, "config.json").write_text(json.dumps(config))
-        spec = GroupSpec(
+        spec = PyTorchSpec(
             model=ModelConfig(model=arguments.model or folder),
             engine=engine,
             max_seq_len=arguments.prompt_tokens + arguments.output_tokens,

@@ -4,9 +4,10 @@ import asyncio
 import os
 import time
 
-from deployments.config import EngineConfig, ModelConfig
-from deployments.engine import worker
-from deployments.messages import Admission, EngineStats, ModelInfo, Output, SequenceRequest, Step
+from stopline.deployments.config import EngineConfig, ModelConfig
+from stopline.deployments.engine import worker
+from stopline.deployments.engine.backend import GroupSpec
+from stopline.deployments.messages import Admission, EngineStats, ModelInfo, Output, SequenceRequest, Step
 
 STEP_VARIABLE = "FREE_ENGINE_STEP_MS"
 STEP_S = float(os.environ.get(STEP_VARIABLE, 0)) / 1000
@@ -15,6 +16,10 @@ TOKEN_ID = 260  # " the" in SmolLM2's vocabulary
 
 def check(model: ModelConfig, engine: EngineConfig, info: ModelInfo) -> None:
     """It serves anything."""
+
+
+def fetch_weights(model: ModelConfig, engine: EngineConfig) -> str:
+    return "none"
 
 
 def command(python: str, engine: EngineConfig) -> list[str]:
@@ -62,4 +67,4 @@ class FreeBackend:
 
 
 if __name__ == "__main__":
-    worker.serve(worker.read_spec(), FreeBackend)
+    worker.serve(worker.read_spec(GroupSpec), FreeBackend)

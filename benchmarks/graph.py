@@ -15,9 +15,9 @@ from unittest import mock
 
 import psutil
 
-from app.local_ray import LOCAL_ENVIRONMENT
 from benchmarks import free_engine
 from benchmarks.load import fresh_words, ratios, run_clients, spread
+from stopline.app.cli.local_ray import LOCAL_ENVIRONMENT
 from tests.support.cluster import running_cluster
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -32,8 +32,8 @@ def build_ours() -> Any:
     """Stopline's own graph, MPI group included, with another program as the rank."""
     from ray import serve
 
-    from app import graph
-    from deployments.engine import deployment, group
+    from stopline.app.graph import application as graph
+    from stopline.deployments.engine import deployment, group
 
     @serve.deployment(name="Engine")
     class FreeEngine(deployment.Engine.func_or_class):
@@ -47,8 +47,8 @@ def build_ours() -> Any:
 
 def build_textbook() -> Any:
     from benchmarks import textbook
-    from deployments.config import ModelConfig
-    from deployments.model.tokenizer import load_tokenizer
+    from stopline.deployments.config import ModelConfig
+    from stopline.deployments.model.tokenizer import load_tokenizer
 
     return textbook.build(load_tokenizer(ModelConfig(model=MODEL)).backend_tokenizer)
 

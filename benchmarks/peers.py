@@ -10,8 +10,8 @@ from pathlib import Path
 
 from benchmarks import servers
 from benchmarks.load import Body, fresh_words, ratios, run_clients, spread
-from deployments.config import ModelConfig
-from deployments.model.tokenizer import load_tokenizer
+from stopline.deployments.config import ModelConfig
+from stopline.deployments.model.tokenizer import load_tokenizer
 
 NEW_TOKENS = 64
 _OVERHEAD_TOKENS = 42  # the chat template and the instruction

@@ -11,19 +11,21 @@ from pydoc_data.topics import topics
 import torch
 import torch.nn.functional as F
 
-from deployments.config import EngineConfig, ModelConfig
-from deployments.engine.backend import GroupSpec
-from deployments.engine.pytorch.batch import Chunk
-from deployments.engine.pytorch.runner import load_model
-from deployments.model.tokenizer import load_tokenizer
+from stopline.deployments.config import ModelConfig
+from stopline.deployments.engine.pytorch.batch import Chunk
+from stopline.deployments.engine.pytorch.config import PyTorchConfig, PyTorchSpec
+from stopline.deployments.engine.pytorch.runner import load_model
+from stopline.deployments.model.tokenizer import load_tokenizer
 
 _WINDOW = 512
 
 
 def score(model: ModelConfig, quantization: str, windows: list[list[int]]) -> tuple[float, torch.Tensor]:
     """The perplexity, and the likeliest token at each position."""
-    engine = EngineConfig.model_validate({"engine": "pytorch", "device": "cpu", "quantization": quantization})
-    runner = load_model(GroupSpec(model=model, engine=engine, max_seq_len=_WINDOW, link_path=""))
+    engine = PyTorchConfig.model_validate(
+        {"engine": "pytorch", "device": "cpu", "quantization": quantization}
+    )
+    runner = load_model(PyTorchSpec(model=model, engine=engine, max_seq_len=_WINDOW, link_path=""))
     blocks = list(range(_WINDOW // runner.block_size))
     losses, choices = [], []
     for window in windows:

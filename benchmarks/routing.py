@@ -6,8 +6,8 @@ import random
 import tempfile
 from pathlib import Path
 
-from app.local_ray import LOCAL_ENVIRONMENT
 from benchmarks.load import Body, run_clients
+from stopline.app.cli.local_ray import LOCAL_ENVIRONMENT
 from tests.support.cluster import running_cluster
 from tests.support.reciter import write_reciter
 

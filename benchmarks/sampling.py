@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from llguidance import LLMatcher
 
-from deployments.config import EngineConfig, ModelConfig
-from deployments.engine.backend import GroupSpec
-from deployments.engine.pytorch.backend import PyTorchBackend
-from deployments.engine.pytorch.batch import Chunk, Model
-from deployments.engine.pytorch.runner import load_model
-from deployments.messages import Sampling, SequenceRequest
-from deployments.model.tokenizer import load_tokenizer
+from stopline.deployments.config import ModelConfig
+from stopline.deployments.engine.pytorch.backend import PyTorchBackend
+from stopline.deployments.engine.pytorch.batch import Chunk, Model
+from stopline.deployments.engine.pytorch.config import PyTorchConfig, PyTorchSpec
+from stopline.deployments.engine.pytorch.runner import load_model
+from stopline.deployments.messages import Sampling, SequenceRequest
+from stopline.deployments.model.tokenizer import load_tokenizer
 
 PROSE = "Once upon a time, in a village by the sea,"
 PASSAGE = (
@@ -65,9 +65,9 @@ async def run(backend: PyTorchBackend, model: TimedModel, requests: list[Sequenc
 
 
 async def main(name: str) -> None:
-    def make_spec(**engine: Any) -> GroupSpec:
-        config = EngineConfig(engine="pytorch", device="cpu", **engine)
-        return GroupSpec(model=ModelConfig(model=name), engine=config, max_seq_len=512, link_path="")
+    def make_spec(**engine: Any) -> PyTorchSpec:
+        config = PyTorchConfig(engine="pytorch", device="cpu", **engine)
+        return PyTorchSpec(model=ModelConfig(model=name), engine=config, max_seq_len=512, link_path="")
 
     def make_request(
         text: str, max_tokens: int, grammar: str | None = None, **fields: Any

@@ -31,7 +31,7 @@ class Server:
 
 
 def stopline(model: str, *flags: str) -> Command:
-    program = [sys.executable, "-m", "app.cli", "serve", "--model", model, *flags]
+    program = [sys.executable, "-m", "stopline.app.cli", "serve", "--model", model, *flags]
     return lambda port: [*program, "--port", str(port), "--grpc-port", str(free_port())]
 
 

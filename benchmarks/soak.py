@@ -15,9 +15,9 @@ from pathlib import Path
 import aiohttp
 import psutil
 
-from app.local_ray import LOCAL_ENVIRONMENT
 from benchmarks.load import Body, open_session, stream
 from benchmarks.servers import read_metrics
+from stopline.app.cli.local_ray import LOCAL_ENVIRONMENT
 from tests.support.cluster import Cluster, running_cluster
 from tests.support.processes import GroupProcesses
 from tests.support.reciter import EOS, write_reciter

@@ -12,10 +12,10 @@ from pydoc_data.topics import topics
 from statistics import median
 from typing import Any
 
-from deployments.config import StopConfig
-from deployments.messages import Job, Output, PreparedPrompt, Stops
-from deployments.model.vocabulary import Vocabulary
-from deployments.postprocess.planner import Planner
+from stopline.deployments.config import StopConfig
+from stopline.deployments.messages import Job, Output, PreparedPrompt, Stops
+from stopline.deployments.model.vocabulary import Vocabulary
+from stopline.deployments.postprocess.planner import Planner
 
 MAX_RATIO_OF_100_STRINGS = 1.10
 MAX_RATIO_OF_LONG_ANSWER = 1.10

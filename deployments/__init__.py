@@ -1,1 +1,6 @@
-"""The stages of the graph. Internal, apart from what `deployments.stop` exports for operators' criteria."""
+"""The stages of the graph."""
+
+if __name__ == "deployments":
+    from stopline._short_names import forward
+
+    __path__ = forward(__name__)

@@ -1,15 +1,14 @@
-"""The settings that the stages read. `app.settings` joins them into the one flat set that users give.
+"""The settings that the stages read. `app/graph/settings.py` joins them into the one set that users give.
 
 The descriptions are the documentation: the settings page and the command line's help are made from them.
 """
 
 import json
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field
 
-from deployments.messages import ToolFormat
+from stopline.deployments.messages import ToolFormat
 
 
 def _parse_json(value: Any) -> Any:
@@ -103,20 +102,18 @@ class Limits(Config):
 
 
 class EngineConfig(Config):
+    """What every backend takes. Each extends it with its own settings, in its `config.py`."""
+
     engine: Literal["auto", "tensorrt", "pytorch"] = "auto"
     """The backend. `auto` takes TensorRT-LLM where it and a GPU are present."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where the ranks compute. `auto` takes CUDA if the machine that builds the graph has a GPU."""
     tensor_parallel_size: int = Field(1, ge=1)
     """Ranks that split each layer."""
-    pipeline_parallel_size: int = Field(1, ge=1)
-    """TensorRT-LLM: stages that split the layers."""
     ranks_per_node: int | None = Field(None, ge=1)
     """Spread a group over nodes, this many ranks on each. Unset, a group is on one node."""
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     """Precision of the weights."""
-    quantization: Literal["none", "int8"] = "none"
-    """PyTorch on CPU: `int8` trades a little accuracy for speed. TensorRT-LLM follows the checkpoint."""
     max_batch_size: int = Field(64, ge=1)
     """Most sequences that a group runs at once."""
     max_batch_tokens: int | None = Field(None, ge=1)
@@ -131,12 +128,6 @@ class EngineConfig(Config):
     """Share of a GPU's free memory that the KV cache takes."""
     prompt_lookup_tokens: int = Field(0, ge=0, le=16)
     """Speculate this many tokens a step by copying from earlier text. The output stays the same."""
-    speculative_config: Annotated[dict[str, Any] | None, FromJson] = None
-    """TensorRT-LLM: its speculative decoding settings, as a JSON object with a `decoding_type`."""
-    tensorrt_engine_dir: str | None = None
-    """TensorRT-LLM 1.2: a folder of prebuilt engines. `model` still gives the tokenizer."""
-    tensorrt_args: Annotated[dict[str, Any], FromJson] = {}
-    """TensorRT-LLM: further arguments of `LLM`, as a JSON object."""
     threads_per_rank: int | None = Field(None, ge=1)
     """CPU threads of each rank. Unset, the node's cores shared among its ranks."""
     rank_python: str | None = None
@@ -150,17 +141,7 @@ class EngineConfig(Config):
 
     @property
     def num_ranks(self) -> int:
-        return self.tensor_parallel_size * self.pipeline_parallel_size
-
-    @property
-    def prebuilt_folder(self) -> Path | None:
-        folder = self.tensorrt_engine_dir
-        return None if folder is None else Path(folder).expanduser().absolute()
-
-    @property
-    def needs_weights(self) -> bool:
-        """Whether the model's own are loaded. A prebuilt engine has them inside it."""
-        return self.prebuilt_folder is None
+        return self.tensor_parallel_size
 
 
 class RecoveryConfig(Config):

@@ -7,7 +7,7 @@ ServingError         one request failed; crosses processes as a `Failure` value
   NoReplicaError     ... because a stage has no replica, and waiting has not helped
 """
 
-from deployments.messages import Failure, FailureKind
+from stopline.deployments.messages import Failure, FailureKind
 
 
 class StartupError(Exception):

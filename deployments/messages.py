@@ -3,7 +3,7 @@
     ingress -- Request --> preprocessor -- Job --> postprocessor -- EngineCall --> engine -- Submit --> rank 0
     ingress <------------- Delta ----------------- postprocessor <-- Output ------ engine <-- Step ---- rank 0
 
-Requests travel as Serve calls. `Delta` and `Output` rows travel in frames over `deployments.channel`.
+Requests travel as Serve calls. `Delta` and `Output` rows travel in frames over the `channel`.
 """
 
 from typing import Any, Literal

@@ -5,7 +5,7 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
-from app.local_ray import LOCAL_ENVIRONMENT
+from stopline.app.cli.local_ray import LOCAL_ENVIRONMENT
 from tests.support.reciter import write_reciter
 
 STARTS_RAY = ("tests/graph/", "tests/nodes/", "tests/app/cli/test_serve.py")

@@ -2,7 +2,7 @@
 
 It has a session of its own, so the terminal's Ctrl-C reaches only the command, which decides what it means.
 It starts in an empty folder, because Python and Ray put the current one on the import path, and the user's
-may hold another `app`.
+may hold a module with a library's name.
 """
 
 import contextlib
@@ -19,9 +19,9 @@ from typing import IO, Any
 
 import psutil
 
-from deployments.config import EngineConfig
-from deployments.engine.mpirun import rank_environment, tethered
-from deployments.errors import StartupError
+from stopline.deployments.config import EngineConfig
+from stopline.deployments.engine.mpirun import rank_environment, tethered
+from stopline.deployments.errors import StartupError
 
 _DEATH_TIMEOUT_S = 10
 

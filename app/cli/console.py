@@ -8,8 +8,8 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from app.cli.addresses import Addresses
-from app.settings import API_KEY_VARIABLE, Settings
+from stopline.app.cli.addresses import Addresses
+from stopline.app.graph.settings import API_KEY_VARIABLE, Settings
 
 # Ray puts a worker's name before each line that it relays; Serve's format ends its own prefix with " -- ".
 _STAGE_LINE = re.compile(r"\(ServeReplica:[^:]+:(?P<stage>\w+) pid=\d+\)\S* (?P<text>.*)")

@@ -13,11 +13,11 @@ from typing import Literal
 
 from packaging.requirements import Requirement
 
-from deployments.config import EngineConfig
-from deployments.engine import mpirun
-from deployments.engine.selection import count_local_gpus
-from deployments.engine.tensorrt import launch as tensorrt
-from deployments.errors import StartupError
+from stopline.deployments.config import EngineConfig
+from stopline.deployments.engine import mpirun
+from stopline.deployments.engine.selection import count_local_gpus
+from stopline.deployments.engine.tensorrt import launch as tensorrt
+from stopline.deployments.errors import StartupError
 
 _TIMEOUT_S = 60
 _OLDEST_PYTHON = (3, 10)
@@ -32,7 +32,7 @@ if MPI.COMM_WORLD.rank == 0:
     print(total, MPI.Get_library_version().split(",")[0].strip(chr(0)))
 """
 _BUILD_KERNELS = """
-from deployments.engine.pytorch.native.library import load_library
+from stopline.deployments.engine.pytorch.native.library import load_library
 raise SystemExit(load_library() is None)
 """
 _COUNT_CUDA_DEVICES = "import torch; print(torch.cuda.device_count())"

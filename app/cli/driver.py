@@ -9,9 +9,9 @@ from pathlib import Path
 import ray
 from ray import cloudpickle, serve
 
-from app.cli.child import run_as_child
-from app.local_ray import no_cloud_lookup, worker_runtime_env
-from deployments.errors import StartupError
+from stopline.app.cli.child import run_as_child
+from stopline.app.cli.local_ray import no_cloud_lookup, worker_runtime_env
+from stopline.deployments.errors import StartupError
 
 _APPLICATION = "default"
 _OBJECT_STORE_BYTES = 512 * 2**20  # only large prompts pass through it
@@ -41,7 +41,7 @@ def drive(pipe: Connection) -> None:
             http_options={"host": addresses.host, "port": addresses.port},
             grpc_options={
                 "port": addresses.grpc_port,
-                "grpc_servicer_functions": ["app.triton.grpc.add_servicer"],
+                "grpc_servicer_functions": ["stopline.add_triton_servicer"],
             },
             logging_config={"enable_access_log": False},
         )

@@ -10,9 +10,9 @@ from typing import Any, Literal, NoReturn
 from pydantic import ByteSize
 from pydantic.fields import FieldInfo
 
-from app.settings import API_KEY_VARIABLE, GROUPS, Settings
-from deployments.config import EngineConfig
-from deployments.errors import StartupError
+from stopline.app.graph.settings import API_KEY_VARIABLE, GROUPS, Settings
+from stopline.deployments.config import EngineConfig
+from stopline.deployments.errors import StartupError
 
 
 class _Parser(argparse.ArgumentParser):
@@ -24,11 +24,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parse(arguments)
     try:
         if options.command == "doctor":
-            from app.cli.doctor import doctor
+            from stopline.app.cli.doctor import doctor
 
             return doctor(EngineConfig(rank_python=options.rank_python))
-        from app.cli.addresses import Addresses
-        from app.cli.serve import serve
+        from stopline.app.cli.addresses import Addresses
+        from stopline.app.cli.serve import serve
 
         return serve(
             given_settings(options), Addresses(options.host, options.port, options.grpc_port), options.verbose
@@ -81,9 +81,9 @@ def _add_serve_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--verbose", action="store_true", help="Show every request's log lines, and Ray's own."
     )
-    for title, kind in GROUPS.items():
+    for title, fields in GROUPS.items():
         group = parser.add_argument_group(title)
-        for name, field in kind.model_fields.items():
+        for name, field in fields.items():
             shape: dict[str, Any] = {"metavar": _describe_value(field)}
             if field.annotation is bool:
                 shape = {"action": argparse.BooleanOptionalAction}

@@ -3,7 +3,7 @@
 import os
 from multiprocessing.connection import Connection
 
-from app.cli.child import run_as_child
+from stopline.app.cli.child import run_as_child
 
 
 def prepare(pipe: Connection) -> None:
@@ -11,8 +11,9 @@ def prepare(pipe: Connection) -> None:
     settings, directory = pipe.recv()
     os.chdir(directory)  # before the hub's library resolves its cache's path
 
-    from deployments.config import ModelConfig
-    from deployments.model.files import locate
+    from stopline.deployments.config import ModelConfig
+    from stopline.deployments.engine.launchers import get_launcher
+    from stopline.deployments.model.files import locate
 
     locate(settings.part(ModelConfig), weights=False)
     pipe.send(None)
@@ -20,12 +21,12 @@ def prepare(pipe: Connection) -> None:
     # These take seconds, which a misspelt name should not wait for.
     from ray import cloudpickle
 
-    from app.graph import bind
-    from app.preflight import preflight
+    from stopline.app.graph.application import bind
+    from stopline.app.graph.preflight import preflight
 
     settings, info = preflight(settings)
     pipe.send((settings, cloudpickle.dumps(bind(settings, info))))
-    locate(settings.part(ModelConfig), weights=settings.needs_weights)
+    get_launcher(settings.engine).fetch_weights(settings.part(ModelConfig), settings.backend_part())
     pipe.send(None)
 
 

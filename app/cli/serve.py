@@ -12,11 +12,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from app.cli.addresses import Addresses
-from app.cli.child import Child
-from app.cli.console import Console, make_banner
-from app.local_ray import LOCAL_ENVIRONMENT
-from app.settings import API_KEY_VARIABLE, Settings, read_api_key
+from stopline.app.cli.addresses import Addresses
+from stopline.app.cli.child import Child
+from stopline.app.cli.console import Console, make_banner
+from stopline.app.cli.local_ray import LOCAL_ENVIRONMENT
+from stopline.app.graph.settings import API_KEY_VARIABLE, Settings, read_api_key
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _MAX_TEMP_LENGTH = 12  # Ray's sockets lie 90 characters below it, and a socket's path ends at 103
@@ -35,14 +35,16 @@ def serve(args: Mapping[str, Any], addresses: Addresses, verbose: bool) -> int:
 
     with _owned_resources() as resources:
         console.step(f"Finding {settings.model}")
-        preparer = Child("app.cli.prepare", _make_folder(resources), _quiet_environment(verbose), sys.stderr)
+        preparer = Child(
+            "stopline.app.cli.prepare", _make_folder(resources), _quiet_environment(verbose), sys.stderr
+        )
         resources.callback(preparer.kill)
         preparer.pipe.send((settings, str(Path.cwd())))
         preparer.receive(console.tick)
 
         console.step("Starting Ray")
         folder = _make_folder(resources)
-        driver = Child("app.cli.driver", folder, _ray_environment(settings), subprocess.PIPE)
+        driver = Child("stopline.app.cli.driver", folder, _ray_environment(settings), subprocess.PIPE)
         resources.callback(driver.kill)
         threading.Thread(target=console.relay, args=[driver.process.stdout], daemon=True).start()
         driver.pipe.send((addresses, str(Path.cwd())))

@@ -5,7 +5,7 @@ through its `Outbox`, where all rows for one inbox that are sent in one pass of 
 The call's result says how many rows to expect.
 """
 
-from deployments.channel.inbox import Inbox, Subscription
-from deployments.channel.outbox import Outbox, Sender
+from stopline.deployments.channel.inbox import Inbox, Subscription
+from stopline.deployments.channel.outbox import Outbox, Sender
 
 __all__ = ["Inbox", "Outbox", "Sender", "Subscription"]

@@ -9,9 +9,9 @@ from typing import Any, Generic, TypeVar
 import msgspec
 import zmq
 
-from deployments.channel.wire import Reader, Reply, open_socket
-from deployments.errors import ReplicaLostError, ServingError
-from deployments.messages import Cancel, Done, Failure, Route
+from stopline.deployments.channel.wire import Reader, Reply, open_socket
+from stopline.deployments.errors import ReplicaLostError, ServingError
+from stopline.deployments.messages import Cancel, Done, Failure, Route
 
 Row = TypeVar("Row")
 

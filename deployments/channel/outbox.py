@@ -8,8 +8,8 @@ from contextlib import contextmanager
 import msgspec
 import zmq
 
-from deployments.channel.wire import SILENCE_MS, Reader, Reply, open_socket
-from deployments.messages import Cancel, Route
+from stopline.deployments.channel.wire import SILENCE_MS, Reader, Reply, open_socket
+from stopline.deployments.messages import Cancel, Route
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode_reply = msgspec.msgpack.Decoder(Reply).decode

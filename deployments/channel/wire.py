@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import zmq
 
-from deployments.messages import Cancel
+from stopline.deployments.messages import Cancel
 
 # A frame is a list of (subscription, execution, offset, row). Serve may run one call twice; `execution`
 # tells the runs apart, and `offset` counts the rows of each. A run opens with a row of None.

@@ -1,24 +1,26 @@
 """The seam between an engine group and what runs inside it.
 
-Each backend is a package with two faces:
+Each backend is a package with its settings in `config`, and two faces:
 
 - `launch`, which the replica and `build` import, and which imports neither torch nor MPI. It is a `Launcher`.
 - a program that `mpirun` starts, which reads a `GroupSpec` and hands a `Backend` to `worker.serve`.
 """
 
-from typing import Protocol
+from typing import Generic, Protocol, TypeVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, SerializeAsAny
 
-from deployments.config import EngineConfig, ModelConfig
-from deployments.messages import ModelInfo, SequenceRequest, Step
+from stopline.deployments.config import EngineConfig, ModelConfig
+from stopline.deployments.messages import ModelInfo, SequenceRequest, Step
+
+BackendConfig = TypeVar("BackendConfig", bound=EngineConfig)
 
 
-class GroupSpec(BaseModel):
+class GroupSpec(BaseModel, Generic[BackendConfig]):
     """All that the ranks are told. `engine` and `device` are resolved, never `auto`."""
 
     model: ModelConfig
-    engine: EngineConfig
+    engine: SerializeAsAny[BackendConfig]
     max_seq_len: int
     link_path: str  # the replica's Unix socket, on rank 0's node
 
@@ -26,6 +28,9 @@ class GroupSpec(BaseModel):
 class Launcher(Protocol):
     def check(self, model: ModelConfig, engine: EngineConfig, info: ModelInfo) -> None:
         """Raises `StartupError` for what this backend cannot serve. May run on a node with no GPU."""
+
+    def fetch_weights(self, model: ModelConfig, engine: EngineConfig) -> str:
+        """Brings them to this node. Returns what tells them, as the ranks will hold them, from others."""
 
     def command(self, python: str, engine: EngineConfig) -> list[str]:
         """What `mpirun` runs as each rank. It finds its spec with `worker.read_spec`."""

@@ -14,7 +14,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, closing
 from pathlib import Path
 
-from deployments.engine import mpirun
+from stopline.deployments.engine import mpirun
 
 _AGENT = Path(__file__).with_name("launch_agent.py")
 

@@ -9,28 +9,20 @@ import ray
 from ray import serve
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from deployments import metrics
-from deployments.config import EngineConfig, ModelConfig
-from deployments.engine.daemons import Daemon, DaemonRelay
-from deployments.engine.group import EngineGroup
-from deployments.engine.launchers import get_launcher
-from deployments.engine.mpirun import Hosts
-from deployments.engine.replica import Replica
-from deployments.messages import Done, EngineCall, Failure, ModelInfo, Route
-from deployments.model.files import fingerprint_files, fingerprint_weights, locate
-from deployments.serving import restarts
-from deployments.serving.meter import ServeMeter
+from stopline.deployments import metrics
+from stopline.deployments.config import EngineConfig, ModelConfig
+from stopline.deployments.engine.daemons import Daemon, DaemonRelay
+from stopline.deployments.engine.group import EngineGroup
+from stopline.deployments.engine.launchers import get_launcher
+from stopline.deployments.engine.mpirun import Hosts
+from stopline.deployments.engine.replica import Replica
+from stopline.deployments.messages import Done, EngineCall, Failure, ModelInfo, Route
+from stopline.deployments.serving import restarts
+from stopline.deployments.serving.meter import ServeMeter
 
 logger = logging.getLogger("ray.serve")
 
 _FLUSH_RESULTS_S = 0.5
-
-
-def _fetch_weights(model: ModelConfig, engine: EngineConfig) -> str:
-    """Once for each node, before the ranks race to do it. Returns what tells these weights from others."""
-    folder, prebuilt = locate(model, weights=engine.needs_weights), engine.prebuilt_folder
-    files = fingerprint_files(sorted(prebuilt.glob("*.engine"))) if prebuilt else fingerprint_weights(folder)
-    return f"{files}/{engine.dtype}/{engine.quantization}"
 
 
 @ray.remote
@@ -38,7 +30,7 @@ class EngineNode(Daemon):
     """Holds a further node's share of the group's GPUs. Ray ends it with the replica that made it."""
 
     def prepare(self, model: ModelConfig, engine: EngineConfig) -> str:
-        _fetch_weights(model, engine)
+        get_launcher(engine.engine).fetch_weights(model, engine)  # before this node's ranks race to do it
         return str(ray.util.get_node_ip_address())
 
 
@@ -46,9 +38,10 @@ class EngineNode(Daemon):
 class Engine:
     async def __init__(self, model: ModelConfig, engine: EngineConfig, info: ModelInfo) -> None:  # type: ignore[misc]
         self._cleanup = contextlib.AsyncExitStack()
-        await asyncio.to_thread(get_launcher(engine.engine).check, model, engine, info)
+        launcher = get_launcher(engine.engine)
+        await asyncio.to_thread(launcher.check, model, engine, info)
         hosts, weights = await asyncio.gather(
-            self._claim_nodes(model, engine), asyncio.to_thread(_fetch_weights, model, engine)
+            self._claim_nodes(model, engine), asyncio.to_thread(launcher.fetch_weights, model, engine)
         )
         self._meter = meter = ServeMeter()
         self._replica = replica = Replica(info.identity, weights, meter, self._leave)

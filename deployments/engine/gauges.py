@@ -2,8 +2,8 @@
 
 import time
 
-from deployments import metrics
-from deployments.messages import EngineStats, Step
+from stopline.deployments import metrics
+from stopline.deployments.messages import EngineStats, Step
 
 
 class StepGauges:

@@ -9,14 +9,14 @@ from pathlib import Path
 
 import psutil
 
-from deployments.config import EngineConfig, ModelConfig
-from deployments.engine import mpirun
-from deployments.engine.backend import GroupSpec
-from deployments.engine.launchers import get_launcher
-from deployments.engine.link import Link, Report
-from deployments.engine.worker import SPEC_VARIABLE
-from deployments.errors import StartupError
-from deployments.messages import Abort, Fatal, Ready, SequenceRequest, Step, Submit
+from stopline.deployments.config import EngineConfig, ModelConfig
+from stopline.deployments.engine import mpirun
+from stopline.deployments.engine.backend import GroupSpec
+from stopline.deployments.engine.launchers import get_launcher
+from stopline.deployments.engine.link import Link, Report
+from stopline.deployments.engine.worker import SPEC_VARIABLE
+from stopline.deployments.errors import StartupError
+from stopline.deployments.messages import Abort, Fatal, Ready, SequenceRequest, Step, Submit
 
 _LAST_WORDS_S = 0.2  # a failing rank's reason races the closing of its socket
 
@@ -111,7 +111,7 @@ class EngineGroup:
 
     async def _launch(self, model: ModelConfig, max_seq_len: int, hosts: mpirun.Hosts | None) -> None:
         engine = self._engine
-        spec = GroupSpec(
+        spec: GroupSpec[EngineConfig] = GroupSpec(
             model=model.model_copy(update={"chat_template": None}),  # can be too long for a variable
             engine=engine,
             max_seq_len=max_seq_len,

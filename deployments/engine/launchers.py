@@ -3,8 +3,13 @@
 import importlib
 from typing import cast
 
-from deployments.engine.backend import Launcher
+from stopline.deployments.config import EngineConfig
+from stopline.deployments.engine.backend import Launcher
+from stopline.deployments.engine.pytorch.config import PyTorchConfig
+from stopline.deployments.engine.tensorrt.config import TensorRTConfig
+
+CONFIGS: dict[str, type[EngineConfig]] = {"pytorch": PyTorchConfig, "tensorrt": TensorRTConfig}
 
 
 def get_launcher(engine: str) -> Launcher:
-    return cast(Launcher, importlib.import_module(f"deployments.engine.{engine}.launch"))
+    return cast(Launcher, importlib.import_module(f"stopline.deployments.engine.{engine}.launch"))

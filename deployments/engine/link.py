@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import msgspec
 
-from deployments.messages import Abort, Fatal, Ready, Step, Submit
+from stopline.deployments.messages import Abort, Fatal, Ready, Step, Submit
 
 Command = Submit | Abort
 Report = Ready | Fatal | Step

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import psutil
 
-from deployments.config import EngineConfig
-from deployments.errors import StartupError
+from stopline.deployments.config import EngineConfig
+from stopline.deployments.errors import StartupError
 
 _TETHER = str(Path(__file__).with_name("tether.py"))
-_IMPORT_ROOT = str(Path(__file__).parents[2])
+_IMPORT_ROOT = str(Path(__file__).parents[3])
 
 # An outer MPI or Slurm job would have the ranks take themselves for its own.
 _FOREIGN_PREFIXES = ("SLURM_", "PMI_", "PMIX_", "OMPI_COMM_", "TLLM_DISABLE_MPI")

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from deployments import metrics
-from deployments.channel import Outbox, Sender
-from deployments.engine.gauges import StepGauges
-from deployments.messages import Cancel, Done, EngineCall, Failure, Route, SequenceRequest, Step
+from stopline.deployments import metrics
+from stopline.deployments.channel import Outbox, Sender
+from stopline.deployments.engine.gauges import StepGauges
+from stopline.deployments.messages import Cancel, Done, EngineCall, Failure, Route, SequenceRequest, Step
 
 logger = logging.getLogger("ray.serve")
 

@@ -4,9 +4,10 @@ import os
 import shutil
 import subprocess
 
-from deployments.config import EngineConfig
-from deployments.engine.tensorrt import launch as tensorrt
-from deployments.errors import StartupError
+from stopline.deployments.config import EngineConfig
+from stopline.deployments.engine.backend import BackendConfig
+from stopline.deployments.engine.tensorrt import launch as tensorrt
+from stopline.deployments.errors import StartupError
 
 
 def count_local_gpus() -> int:
@@ -22,7 +23,7 @@ def count_local_gpus() -> int:
     return min(present, sum(name.strip() not in ("", "-1") for name in visible.split(",")))
 
 
-def select_engine(engine: EngineConfig, has_gpus: bool) -> EngineConfig:
+def select_engine(engine: BackendConfig, has_gpus: bool) -> BackendConfig:
     if engine.ranks_per_node and engine.num_ranks % engine.ranks_per_node:
         raise StartupError(
             f"ranks_per_node={engine.ranks_per_node} must divide the {engine.num_ranks} rank(s)"

@@ -5,17 +5,20 @@ import contextlib
 import os
 import socket
 from collections.abc import Callable
+from typing import TypeVar
 
-from deployments.engine.backend import Backend, GroupSpec
-from deployments.engine.link import Command, Link, pack
-from deployments.errors import ServingError, StartupError
-from deployments.messages import Abort, EngineStats, Fatal, Output, Ready, Step
+from stopline.deployments.engine.backend import Backend, GroupSpec
+from stopline.deployments.engine.link import Command, Link, pack
+from stopline.deployments.errors import ServingError, StartupError
+from stopline.deployments.messages import Abort, EngineStats, Fatal, Output, Ready, Step
 
 SPEC_VARIABLE = "STOPLINE_GROUP_SPEC"
 
+Spec = TypeVar("Spec", bound=GroupSpec)
 
-def read_spec() -> GroupSpec:
-    return GroupSpec.model_validate_json(os.environ[SPEC_VARIABLE])
+
+def read_spec(kind: type[Spec]) -> Spec:
+    return kind.model_validate_json(os.environ[SPEC_VARIABLE])
 
 
 def report_fatal(spec: GroupSpec, reason: str) -> None:

@@ -15,8 +15,8 @@ from huggingface_hub.errors import (
 )
 from huggingface_hub.utils import tqdm
 
-from deployments.config import ModelConfig
-from deployments.errors import StartupError
+from stopline.deployments.config import ModelConfig
+from stopline.deployments.errors import StartupError
 
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.model.v*", "*.tiktoken"]
 _WEIGHTS, _WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"

@@ -5,13 +5,13 @@ from typing import Any
 
 import msgspec
 
-from deployments.config import ModelConfig
-from deployments.errors import StartupError
-from deployments.messages import ModelInfo
-from deployments.model.files import locate, read_json, resolved_revision
-from deployments.model.template import check_template, find_turn_closers
-from deployments.model.tokenizer import load_tokenizer
-from deployments.model.vocabulary import Vocabulary
+from stopline.deployments.config import ModelConfig
+from stopline.deployments.errors import StartupError
+from stopline.deployments.messages import ModelInfo
+from stopline.deployments.model.files import locate, read_json, resolved_revision
+from stopline.deployments.model.template import check_template, find_turn_closers
+from stopline.deployments.model.tokenizer import load_tokenizer
+from stopline.deployments.model.vocabulary import Vocabulary
 
 # In order of trust: the later names appear beside the earlier with other meanings.
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "seq_length", "max_seq_len", "model_max_length")

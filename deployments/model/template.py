@@ -4,11 +4,11 @@ from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
-from deployments.errors import StartupError
-from deployments.messages import ToolFormat
-from deployments.model.files import one_line
-from deployments.model.tokenizer import AnyTokenizer
-from deployments.model.vocabulary import Vocabulary
+from stopline.deployments.errors import StartupError
+from stopline.deployments.messages import ToolFormat
+from stopline.deployments.model.files import one_line
+from stopline.deployments.model.tokenizer import AnyTokenizer
+from stopline.deployments.model.vocabulary import Vocabulary
 
 CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"  # Hermes
 PYTHON_TAG = "<|python_tag|>"  # Llama 3

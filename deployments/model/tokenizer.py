@@ -6,9 +6,9 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
-from deployments.config import ModelConfig
-from deployments.errors import StartupError
-from deployments.model.files import locate_tokenizer, one_line, read_json
+from stopline.deployments.config import ModelConfig
+from stopline.deployments.errors import StartupError
+from stopline.deployments.model.files import locate_tokenizer, one_line, read_json
 
 # Tokenizers that come with a model share little more than method names with transformers' own.
 AnyTokenizer = Any

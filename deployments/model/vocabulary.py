@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from deployments.config import ModelConfig
-from deployments.errors import StartupError
-from deployments.model.tokenizer import AnyTokenizer, load_tokenizer, unlisted_special_tokens
+from stopline.deployments.config import ModelConfig
+from stopline.deployments.errors import StartupError
+from stopline.deployments.model.tokenizer import AnyTokenizer, load_tokenizer, unlisted_special_tokens
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 

@@ -12,11 +12,20 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deployments.errors import RequestError, ServingError
-from deployments.messages import Admission, Beams, Delta, Job, Logprob, Output, Sampling, SequenceRequest
-from deployments.postprocess.chain import Chain
-from deployments.postprocess.choice import Choice
-from deployments.postprocess.choices import Timeout
+from stopline.deployments.errors import RequestError, ServingError
+from stopline.deployments.messages import (
+    Admission,
+    Beams,
+    Delta,
+    Job,
+    Logprob,
+    Output,
+    Sampling,
+    SequenceRequest,
+)
+from stopline.deployments.postprocess.chain import Chain
+from stopline.deployments.postprocess.choice import Choice
+from stopline.deployments.postprocess.choices import Timeout
 
 _MAX_EXPONENT = 600.0  # so that no length penalty overflows a float
 

@@ -6,11 +6,11 @@ from typing import Literal
 
 from msgspec import Struct, msgpack
 
-from deployments.messages import Job, PreparedPrompt
-from deployments.postprocess.detokenizer import Detokenizer, PieceTable
-from deployments.postprocess.opening import Opening
-from deployments.stop import Criterion, Piece, Stop
-from deployments.stop.registry import report_fault
+from stopline.deployments.messages import Job, PreparedPrompt
+from stopline.deployments.postprocess.detokenizer import Detokenizer, PieceTable
+from stopline.deployments.postprocess.opening import Opening
+from stopline.deployments.stop import Criterion, Piece, Stop
+from stopline.deployments.stop.registry import report_fault
 
 Cause = Literal[
     "eos", "token_id", "token_sequence", "string", "pattern", "criterion", "format", "max_tokens", "timeout"

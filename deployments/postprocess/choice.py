@@ -3,7 +3,7 @@
 import time
 from typing import Literal
 
-from deployments.messages import (
+from stopline.deployments.messages import (
     Admission,
     Delta,
     Explanation,
@@ -15,10 +15,10 @@ from deployments.messages import (
     ScoredToken,
     Token,
 )
-from deployments.model.vocabulary import Vocabulary
-from deployments.postprocess.chain import Chain, Ending
-from deployments.postprocess.explanation import summarize
-from deployments.postprocess.tools import make_tool_parser
+from stopline.deployments.model.vocabulary import Vocabulary
+from stopline.deployments.postprocess.chain import Chain, Ending
+from stopline.deployments.postprocess.explanation import summarize
+from stopline.deployments.postprocess.tools import make_tool_parser
 
 
 class Choice:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deployments.errors import ServingError
-from deployments.messages import Delta, Job, Output, SequenceRequest
-from deployments.postprocess.choice import Choice
+from stopline.deployments.errors import ServingError
+from stopline.deployments.messages import Delta, Job, Output, SequenceRequest
+from stopline.deployments.postprocess.choice import Choice
 
 
 class Timeout(Struct, frozen=True, order=True):

@@ -4,13 +4,13 @@ import ray
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from deployments.config import RecoveryConfig, StopConfig
-from deployments.model.vocabulary import Vocabulary
-from deployments.postprocess.planner import Planner
-from deployments.postprocess.stage import PostprocessStage
-from deployments.serving.calls import Stub
-from deployments.serving.census import Census
-from deployments.serving.meter import ServeMeter
+from stopline.deployments.config import RecoveryConfig, StopConfig
+from stopline.deployments.model.vocabulary import Vocabulary
+from stopline.deployments.postprocess.planner import Planner
+from stopline.deployments.postprocess.stage import PostprocessStage
+from stopline.deployments.serving.calls import Stub
+from stopline.deployments.serving.census import Census
+from stopline.deployments.serving.meter import ServeMeter
 
 
 @serve.deployment

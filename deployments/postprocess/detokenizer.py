@@ -9,8 +9,8 @@ from codecs import utf_8_decode
 from collections.abc import Sequence
 from itertools import islice
 
-from deployments.model.vocabulary import Vocabulary
-from deployments.stop import Piece
+from stopline.deployments.model.vocabulary import Vocabulary
+from stopline.deployments.stop import Piece
 
 _MAX_UNFINISHED_BYTES = 3
 

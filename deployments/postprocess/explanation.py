@@ -2,7 +2,7 @@
 
 import json
 
-from deployments.postprocess.chain import Cause, Ending
+from stopline.deployments.postprocess.chain import Cause, Ending
 
 _SENTENCES: dict[Cause, str] = {
     "eos": "The model ended its answer: token {count} is its end-of-sequence token {cut}.",

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from deployments.messages import Delta, Output, SequenceRequest
+from stopline.deployments.messages import Delta, Output, SequenceRequest
 
 
 class Generation(Protocol):

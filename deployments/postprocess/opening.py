@@ -2,8 +2,8 @@
 
 from enum import Enum, auto
 
-from deployments.messages import THINK_CLOSE, THINK_OPEN, PreparedPrompt
-from deployments.stop import Piece
+from stopline.deployments.messages import THINK_CLOSE, THINK_OPEN, PreparedPrompt
+from stopline.deployments.stop import Piece
 
 
 class _Phase(Enum):

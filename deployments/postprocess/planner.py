@@ -3,22 +3,22 @@
 from collections.abc import Callable
 from functools import lru_cache, partial
 
-from deployments.config import StopConfig
-from deployments.messages import Job, Stops, ToolFormat
-from deployments.model.vocabulary import Vocabulary
-from deployments.postprocess.beams import BeamSearch
-from deployments.postprocess.chain import Cause, Chain, Watcher
-from deployments.postprocess.choice import Choice
-from deployments.postprocess.choices import Choices, Timeout
-from deployments.postprocess.detokenizer import PieceTable
-from deployments.postprocess.generation import Generation
-from deployments.postprocess.tools import make_tool_parser
-from deployments.stop import Criterion
-from deployments.stop.regex import PatternSet, StopPatterns
-from deployments.stop.regex_program import limit_width
-from deployments.stop.registry import Registry
-from deployments.stop.strings import StopStrings, StringSet
-from deployments.stop.token_sequences import StopSequences, spell_sequences
+from stopline.deployments.config import StopConfig
+from stopline.deployments.messages import Job, Stops, ToolFormat
+from stopline.deployments.model.vocabulary import Vocabulary
+from stopline.deployments.postprocess.beams import BeamSearch
+from stopline.deployments.postprocess.chain import Cause, Chain, Watcher
+from stopline.deployments.postprocess.choice import Choice
+from stopline.deployments.postprocess.choices import Choices, Timeout
+from stopline.deployments.postprocess.detokenizer import PieceTable
+from stopline.deployments.postprocess.generation import Generation
+from stopline.deployments.postprocess.tools import make_tool_parser
+from stopline.deployments.stop import Criterion
+from stopline.deployments.stop.regex import PatternSet, StopPatterns
+from stopline.deployments.stop.regex_program import limit_width
+from stopline.deployments.stop.registry import Registry
+from stopline.deployments.stop.strings import StopStrings, StringSet
+from stopline.deployments.stop.token_sequences import StopSequences, spell_sequences
 
 # Clients send the same stops again and again, and an automaton gets faster as it is used.
 _NUM_KEPT_AUTOMATA = 16

@@ -5,12 +5,12 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 
-from deployments import metrics
-from deployments.channel import Inbox, Subscription
-from deployments.config import RecoveryConfig
-from deployments.errors import NoReplicaError, ServingError
-from deployments.messages import Cancel, Delta, Done, EngineCall, Failure, Finish, Job, Output, Route
-from deployments.postprocess.generation import Generation
+from stopline.deployments import metrics
+from stopline.deployments.channel import Inbox, Subscription
+from stopline.deployments.config import RecoveryConfig
+from stopline.deployments.errors import NoReplicaError, ServingError
+from stopline.deployments.messages import Cancel, Delta, Done, EngineCall, Failure, Finish, Job, Output, Route
+from stopline.deployments.postprocess.generation import Generation
 
 logger = logging.getLogger("ray.serve")
 

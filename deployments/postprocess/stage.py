@@ -4,13 +4,13 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-from deployments import metrics
-from deployments.channel import Inbox, Outbox
-from deployments.config import RecoveryConfig
-from deployments.errors import ServingError
-from deployments.messages import Delta, Done, Failure, Job, Output, Route
-from deployments.postprocess.planner import Planner
-from deployments.postprocess.session import CallEngine, Session
+from stopline.deployments import metrics
+from stopline.deployments.channel import Inbox, Outbox
+from stopline.deployments.config import RecoveryConfig
+from stopline.deployments.errors import ServingError
+from stopline.deployments.messages import Delta, Done, Failure, Job, Output, Route
+from stopline.deployments.postprocess.planner import Planner
+from stopline.deployments.postprocess.session import CallEngine, Session
 
 logger = logging.getLogger("ray.serve")
 

@@ -3,11 +3,11 @@
 import inspect
 from typing import Literal
 
-from deployments.errors import RequestError
-from deployments.messages import THINK_CLOSE, THINK_OPEN, ChatPrompt, ToolFormat
-from deployments.model.files import one_line
-from deployments.model.template import find_tool_format, shows_tools
-from deployments.model.tokenizer import AnyTokenizer
+from stopline.deployments.errors import RequestError
+from stopline.deployments.messages import THINK_CLOSE, THINK_OPEN, ChatPrompt, ToolFormat
+from stopline.deployments.model.files import one_line
+from stopline.deployments.model.template import find_tool_format, shows_tools
+from stopline.deployments.model.tokenizer import AnyTokenizer
 
 # Where a prompt leaves the model, relative to its reasoning.
 Thinking = Literal["ahead", "open", "past"]

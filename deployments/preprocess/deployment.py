@@ -2,10 +2,10 @@
 
 from ray import serve
 
-from deployments.config import Limits, ModelConfig, StopConfig
-from deployments.messages import ModelInfo
-from deployments.preprocess.preparer import Preparer
-from deployments.preprocess.stage import PreprocessStage
+from stopline.deployments.config import Limits, ModelConfig, StopConfig
+from stopline.deployments.messages import ModelInfo
+from stopline.deployments.preprocess.preparer import Preparer
+from stopline.deployments.preprocess.stage import PreprocessStage
 
 
 @serve.deployment

@@ -1,8 +1,8 @@
 """Text to token ids, with exactly one BOS and at a cost that the context length bounds."""
 
-from deployments.errors import RequestError
-from deployments.model.tokenizer import AnyTokenizer
-from deployments.model.vocabulary import Vocabulary
+from stopline.deployments.errors import RequestError
+from stopline.deployments.model.tokenizer import AnyTokenizer
+from stopline.deployments.model.vocabulary import Vocabulary
 
 _CHUNK_CHARS = 2**16
 _MAX_TOKENS_ADDED_BY_A_CUT = 64

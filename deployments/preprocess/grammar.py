@@ -6,11 +6,11 @@ from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer, regex_to_lark
 
-from deployments.errors import RequestError
-from deployments.messages import ChatPrompt, OutputFormat, ToolFormat
-from deployments.model.template import CALL_CLOSE, CALL_OPEN, PYTHON_TAG
-from deployments.model.vocabulary import Vocabulary
-from deployments.preprocess.trial import try_grammar
+from stopline.deployments.errors import RequestError
+from stopline.deployments.messages import ChatPrompt, OutputFormat, ToolFormat
+from stopline.deployments.model.template import CALL_CLOSE, CALL_OPEN, PYTHON_TAG
+from stopline.deployments.model.vocabulary import Vocabulary
+from stopline.deployments.preprocess.trial import try_grammar
 
 # SentencePiece models begin with a space, and reasoning models leave a blank line after thinking.
 _LEAD = r"/[ \n]{1,2}/?"

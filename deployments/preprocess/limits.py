@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from deployments.config import Limits
-from deployments.errors import RequestError
-from deployments.messages import ChatPrompt, Prompt, Request
+from stopline.deployments.config import Limits
+from stopline.deployments.errors import RequestError
+from stopline.deployments.messages import ChatPrompt, Prompt, Request
 
 
 def check_request(request: Request, limits: Limits, vocab_size: int) -> None:

@@ -2,9 +2,9 @@
 
 from msgspec.structs import replace
 
-from deployments.config import Limits, ModelConfig, StopConfig
-from deployments.errors import RequestError
-from deployments.messages import (
+from stopline.deployments.config import Limits, ModelConfig, StopConfig
+from stopline.deployments.errors import RequestError
+from stopline.deployments.messages import (
     THINK_CLOSE,
     ChatPrompt,
     Job,
@@ -19,12 +19,12 @@ from deployments.messages import (
     Token,
     TokenPrompt,
 )
-from deployments.model.tokenizer import load_tokenizer
-from deployments.model.vocabulary import Vocabulary
-from deployments.preprocess.chat import ChatTemplate, find_thinking
-from deployments.preprocess.encoder import Encoder, TooManyTokens
-from deployments.preprocess.grammar import GrammarWriter
-from deployments.preprocess.limits import check_ids, check_request, check_tools
+from stopline.deployments.model.tokenizer import load_tokenizer
+from stopline.deployments.model.vocabulary import Vocabulary
+from stopline.deployments.preprocess.chat import ChatTemplate, find_thinking
+from stopline.deployments.preprocess.encoder import Encoder, TooManyTokens
+from stopline.deployments.preprocess.grammar import GrammarWriter
+from stopline.deployments.preprocess.limits import check_ids, check_request, check_tools
 
 # Clients tokenize a text to learn by how much it is too long, so that goes well beyond the context.
 _MIN_TOKENIZE_LIMIT = 2**17

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from deployments.errors import ServingError
-from deployments.messages import Failure, Job, Prompt, Request, Token
-from deployments.preprocess.preparer import Preparer
+from stopline.deployments.errors import ServingError
+from stopline.deployments.messages import Failure, Job, Prompt, Request, Token
+from stopline.deployments.preprocess.preparer import Preparer
 
 logger = logging.getLogger("ray.serve")
 

@@ -9,8 +9,8 @@ from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
-from deployments.errors import NoReplicaError, ReplicaLostError, ServingError
-from deployments.serving.census import Census
+from stopline.deployments.errors import NoReplicaError, ReplicaLostError, ServingError
+from stopline.deployments.serving.census import Census
 
 _CHECK_EVERY_S = 5.0
 

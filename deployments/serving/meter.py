@@ -5,7 +5,7 @@ from typing import Any
 
 from ray.serve import metrics as serve_metrics
 
-from deployments.metrics import Metric
+from stopline.deployments.metrics import Metric
 
 
 class ServeMeter:

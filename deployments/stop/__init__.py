@@ -1,5 +1,5 @@
 """The stop-criteria stage. These three names are all that a criterion of your own needs."""
 
-from deployments.stop.base import Criterion, Piece, Stop
+from stopline.deployments.stop.base import Criterion, Piece, Stop
 
 __all__ = ["Criterion", "Piece", "Stop"]

@@ -2,7 +2,7 @@
 
 from pydantic import PositiveFloat
 
-from deployments.stop.base import FlatCriterion
+from stopline.deployments.stop.base import FlatCriterion
 
 
 class Deadline(FlatCriterion):

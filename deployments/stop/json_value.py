@@ -8,7 +8,7 @@ import re
 import string
 from enum import Enum, auto
 
-from deployments.stop.base import Criterion, Piece, Stop
+from stopline.deployments.stop.base import Criterion, Piece, Stop
 
 _CLOSERS = {"{": "}", "[": "]"}
 _SCALAR_CHARS = frozenset(string.ascii_letters + string.digits + "+-.")

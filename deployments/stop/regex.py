@@ -8,8 +8,8 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence, Set
 from typing import NamedTuple
 
-from deployments.stop.base import FlatCriterion, Piece, Stop
-from deployments.stop.regex_program import MAX_WIDTH, Behind, Boundary, Char, Program, Split
+from stopline.deployments.stop.base import FlatCriterion, Piece, Stop
+from stopline.deployments.stop.regex_program import MAX_WIDTH, Behind, Boundary, Char, Program, Split
 
 _MAX_REMEMBERED = 100_000  # node numbers in remembered moves; a few megabytes
 

@@ -10,13 +10,13 @@ from typing import Any, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, ValidationError, create_model
 
-from deployments.config import StopConfig
-from deployments.errors import RequestError, ServingError, StartupError
-from deployments.stop.base import Criterion
-from deployments.stop.deadline import Deadline
-from deployments.stop.json_value import JsonValue
-from deployments.stop.regex import PatternSet
-from deployments.stop.repetition import Repetition
+from stopline.deployments.config import StopConfig
+from stopline.deployments.errors import RequestError, ServingError, StartupError
+from stopline.deployments.stop.base import Criterion
+from stopline.deployments.stop.deadline import Deadline
+from stopline.deployments.stop.json_value import JsonValue
+from stopline.deployments.stop.regex import PatternSet
+from stopline.deployments.stop.repetition import Repetition
 
 ENTRY_POINT_GROUP = "stopline.criteria"
 
@@ -73,7 +73,7 @@ class Registry:
         try:
             kind = pkgutil.resolve_name(path)
             if not (isinstance(kind, type) and issubclass(kind, Criterion)):
-                raise TypeError("it is not a subclass of deployments.stop.Criterion")
+                raise TypeError("it is not a subclass of stopline.Criterion")
             self._kinds[name] = kind, _model_arguments(kind)
         except Exception as error:
             reason = " ".join(str(error).split())

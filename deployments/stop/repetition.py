@@ -6,7 +6,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from deployments.stop.base import FlatCriterion, Piece, Stop
+from stopline.deployments.stop.base import FlatCriterion, Piece, Stop
 
 # Tables, lists of zeros and rules of dashes repeat a few tokens many times, but not for this long.
 _DEFAULT_REPEATS = 5

@@ -6,7 +6,7 @@ Set-up is one sort, and a character costs one dictionary look-up however many st
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 
-from deployments.stop.base import FlatCriterion, Piece, Stop
+from stopline.deployments.stop.base import FlatCriterion, Piece, Stop
 
 _MAX_MOVES = 20_000
 

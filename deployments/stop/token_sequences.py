@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from deployments.stop.base import Piece, Stop
-from deployments.stop.strings import StopStrings
+from stopline.deployments.stop.base import Piece, Stop
+from stopline.deployments.stop.strings import StopStrings
 
 
 def _spell(token_id: int) -> str:

@@ -11,7 +11,7 @@ from ray.serve.handle import DeploymentHandle
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse
 
-import app as stopline
+import stopline
 
 
 @serve.deployment

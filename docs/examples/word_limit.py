@@ -2,7 +2,7 @@
 
 from pydantic import PositiveInt
 
-from deployments.stop import Criterion, Piece, Stop
+from stopline import Criterion, Piece, Stop
 
 
 class WordLimit(Criterion):

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from deployments.config import ModelConfig
+from stopline.deployments.config import ModelConfig
 from tests.support.api import serving
 from tests.support.doc_pages import HTTP_ADDRESS, PAGES, find_examples, run_python
 from tests.support.local import local_service

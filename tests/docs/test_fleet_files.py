@@ -9,7 +9,7 @@ from ray.autoscaler._private.util import validate_config
 from ray.serve._private.build_app import build_app
 from ray.serve.schema import ServeDeploySchema
 
-from app import build
+from stopline import build
 
 ROOT = Path(__file__).parents[2]
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import ByteSize
 
-from app.settings import GROUPS, Settings
+from stopline.app.graph.settings import GROUPS, Settings
 
 PAGE = Path(__file__).parents[2] / "docs" / "settings.md"
 
@@ -22,15 +22,13 @@ def render():
     lines = [PAGE.read_text().partition("\n## ")[0]]
     for title, section in GROUPS.items():
         lines += [f"## {title}", "", "| Setting | Default | Meaning |", "|---|---|---|"]
-        lines += [f"| `{n}` | {show(f.default)} | {f.description} |" for n, f in section.model_fields.items()]
+        lines += [f"| `{n}` | {show(f.default)} | {f.description} |" for n, f in section.items()]
         lines.append("")
     return "\n".join(lines)
 
 
 def test_the_page_lists_every_setting_as_it_is():
-    assert {name for section in GROUPS.values() for name in section.model_fields} == set(
-        Settings.model_fields
-    )
+    assert {name for section in GROUPS.values() for name in section} == set(Settings.model_fields)
     assert PAGE.read_text() == render()
 
 

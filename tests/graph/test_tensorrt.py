@@ -2,7 +2,7 @@
 
 import ray
 
-from app import scaling
+from stopline.app.graph import scaling
 from tests.support import tensorrt_double
 from tests.support.processes import GroupProcesses
 

@@ -10,8 +10,8 @@ import httpx
 import pytest
 import yaml
 
-from app.local_ray import no_cloud_lookup
-from app.routes import make_http_app
+from stopline.app.api.routes import make_http_app
+from stopline.app.cli.local_ray import no_cloud_lookup
 from tests.support.local import local_service
 from tests.support.namespaces import two_hosts, why_unavailable
 from tests.support.waiting import wait_for
@@ -102,7 +102,7 @@ def events(lines):
 
 
 def ranks_on(host):
-    return [p for p in host.processes() if p.cmdline()[-2:] == ["-m", "deployments.engine.pytorch"]]
+    return [p for p in host.processes() if p.cmdline()[-2:] == ["-m", "stopline.deployments.engine.pytorch"]]
 
 
 async def test_the_output_equals_one_nodes(nodes):

@@ -2,10 +2,19 @@
 
 import time
 
-from deployments.config import StopConfig
-from deployments.messages import Admission, Delta, Job, Logprob, Output, PreparedPrompt, Sampling, Stops
-from deployments.model.vocabulary import Vocabulary
-from deployments.postprocess.planner import Planner
+from stopline.deployments.config import StopConfig
+from stopline.deployments.messages import (
+    Admission,
+    Delta,
+    Job,
+    Logprob,
+    Output,
+    PreparedPrompt,
+    Sampling,
+    Stops,
+)
+from stopline.deployments.model.vocabulary import Vocabulary
+from stopline.deployments.postprocess.planner import Planner
 
 BOS, EOS, NOTE, PROMPT = 0, 1, 2, 3
 SPECIAL = ("<s>", "</s>", "<|note|>")

@@ -11,9 +11,9 @@ import httpx
 import openai
 import uvicorn
 
-from app.routes import make_http_app
-from app.settings import Settings
-from deployments.messages import Delta, Finish, ModelInfo, Token
+from stopline.app.api.routes import make_http_app
+from stopline.app.graph.settings import Settings
+from stopline.deployments.messages import Delta, Finish, ModelInfo, Token
 
 WEATHER = {
     "name": "weather",

@@ -8,7 +8,7 @@ from unittest import mock
 import httpx
 import psutil
 
-from app.local_ray import no_cloud_lookup
+from stopline.app.cli.local_ray import no_cloud_lookup
 from tests.support.waiting import wait_for
 
 # Small enough to start quickly, and quick to notice failures.
@@ -47,7 +47,7 @@ class Cluster:
         """Rolls new replicas in over the running ones."""
         from ray import serve
 
-        from app import build
+        from stopline import build
 
         args = args or self._deployed
         serve.run(build(args))
@@ -110,7 +110,7 @@ def running_cluster(metrics_interval_ms=10_000, **ray_options):
                 http_options={"host": "127.0.0.1", "port": cluster.http_port},
                 grpc_options={
                     "port": cluster.grpc_port,
-                    "grpc_servicer_functions": ["app.triton.grpc.add_servicer"],
+                    "grpc_servicer_functions": ["stopline.add_triton_servicer"],
                 },
             )
             yield cluster

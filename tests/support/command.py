@@ -21,7 +21,7 @@ class Command:
         self.url = f"http://127.0.0.1:{self.port}"
         script = folder / "bin" / "stopline"
         script.parent.mkdir()
-        script.write_text(f"{preamble}\nfrom app.cli.main import main\nraise SystemExit(main())")
+        script.write_text(f"{preamble}\nfrom stopline.app.cli.main import main\nraise SystemExit(main())")
         self._output = folder / "output"
         ports = ["--port", str(self.port), "--grpc-port", str(self.grpc_port)]
         with self._output.open("w") as output:

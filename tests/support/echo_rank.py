@@ -4,9 +4,10 @@ import asyncio
 import os
 import time
 
-from deployments.engine import worker
-from deployments.errors import RequestError, StartupError
-from deployments.messages import EngineStats, Output, Step
+from stopline.deployments.engine import worker
+from stopline.deployments.engine.backend import GroupSpec
+from stopline.deployments.errors import RequestError, StartupError
+from stopline.deployments.messages import EngineStats, Output, Step
 
 
 def command(python, engine):
@@ -54,7 +55,7 @@ class Echo:
 if __name__ == "__main__":
     from mpi4py import MPI
 
-    spec = worker.read_spec()
+    spec = worker.read_spec(GroupSpec)
     if MPI.COMM_WORLD.rank == 0:
         worker.serve(spec, lambda: Echo(spec.model.model))
     finished = MPI.COMM_WORLD.Ibarrier()

@@ -7,19 +7,19 @@ import functools
 
 import msgspec
 
-from app.pipeline import Pipeline
-from app.settings import Settings
-from deployments.config import EngineConfig, Limits, ModelConfig, RecoveryConfig, StopConfig
-from deployments.engine.backend import GroupSpec
-from deployments.engine.replica import Replica
-from deployments.errors import ServingError
-from deployments.messages import EngineStats, Output, Step
-from deployments.model.info import inspect_model
-from deployments.model.vocabulary import load_vocabulary
-from deployments.postprocess.planner import Planner
-from deployments.postprocess.stage import PostprocessStage
-from deployments.preprocess.preparer import Preparer
-from deployments.preprocess.stage import PreprocessStage
+from stopline.app.graph.settings import Settings
+from stopline.app.ingress.pipeline import Pipeline
+from stopline.deployments.config import Limits, ModelConfig, RecoveryConfig, StopConfig
+from stopline.deployments.engine.backend import GroupSpec
+from stopline.deployments.engine.replica import Replica
+from stopline.deployments.errors import ServingError
+from stopline.deployments.messages import EngineStats, Output, Step
+from stopline.deployments.model.info import inspect_model
+from stopline.deployments.model.vocabulary import load_vocabulary
+from stopline.deployments.postprocess.planner import Planner
+from stopline.deployments.postprocess.stage import PostprocessStage
+from stopline.deployments.preprocess.preparer import Preparer
+from stopline.deployments.preprocess.stage import PreprocessStage
 from tests.support.waiting import eventually
 
 HOST = "127.0.0.1"
@@ -107,10 +107,10 @@ class LocalService(Pipeline):
         super().close()
 
     def _start_engine(self, weights):
-        from deployments.engine.pytorch.backend import PyTorchBackend
-        from deployments.engine.pytorch.runner import load_model
+        from stopline.deployments.engine.pytorch.backend import PyTorchBackend
+        from stopline.deployments.engine.pytorch.runner import load_model
 
-        engine = self.settings.part(EngineConfig)
+        engine = self.settings.backend_part()
         spec = GroupSpec(
             model=self._model_config, engine=engine, max_seq_len=self.model.max_seq_len, link_path=""
         )

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from deployments.config import EngineConfig, ModelConfig
-from deployments.engine.backend import GroupSpec
-from deployments.engine.pytorch.backend import PyTorchBackend
-from deployments.messages import Admission, Failure, Sampling, SequenceRequest
+from stopline.deployments.config import ModelConfig
+from stopline.deployments.engine.pytorch.backend import PyTorchBackend
+from stopline.deployments.engine.pytorch.config import PyTorchConfig, PyTorchSpec
+from stopline.deployments.messages import Admission, Failure, Sampling, SequenceRequest
 
 
 class PagedModel:
@@ -61,9 +61,9 @@ class PagedModel:
 
 
 def make_spec(model="unused", max_seq_len=1024, **engine):
-    return GroupSpec(
+    return PyTorchSpec(
         model=ModelConfig(model=model),
-        engine=EngineConfig(engine="pytorch", device="cpu", **engine),
+        engine=PyTorchConfig(engine="pytorch", device="cpu", **engine),
         max_seq_len=max_seq_len,
         link_path="",
     )

@@ -1,12 +1,12 @@
 """Finds an engine group's processes and files, to hurt them and to see them go."""
 
 import contextlib
+import json
 from pathlib import Path
 
 import psutil
 
-from deployments.engine.backend import GroupSpec
-from deployments.engine.worker import SPEC_VARIABLE
+from stopline.deployments.engine.worker import SPEC_VARIABLE
 
 
 class GroupProcesses:
@@ -20,9 +20,7 @@ class GroupProcesses:
             for child in self.mpirun.children()
             if (rank := _environment(child).get("OMPI_COMM_WORLD_RANK"))
         }
-        self.folder = Path(
-            GroupSpec.model_validate_json(self.mpirun.environ()[SPEC_VARIABLE]).link_path
-        ).parent
+        self.folder = Path(json.loads(self.mpirun.environ()[SPEC_VARIABLE])["link_path"]).parent
 
     def is_gone(self):
         return not self.folder.exists() and not any(map(is_alive, self.all))

@@ -10,9 +10,9 @@ from unittest import mock
 import torch
 from mpi4py import MPI
 
-from deployments.engine.pytorch import runner
-from deployments.engine.pytorch.ranks import TorchRanks
-from deployments.errors import StartupError
+from stopline.deployments.engine.pytorch import runner
+from stopline.deployments.engine.pytorch.ranks import TorchRanks
+from stopline.deployments.errors import StartupError
 from tests.support.tiny_models import make_spec, run_steps
 
 WORLD = MPI.COMM_WORLD

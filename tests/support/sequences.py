@@ -4,9 +4,10 @@ import asyncio
 import itertools
 from dataclasses import dataclass, field
 
-from deployments.config import EngineConfig, ModelConfig
-from deployments.engine.group import EngineGroup
-from deployments.messages import Output, Sampling, SequenceRequest
+from stopline.deployments.config import ModelConfig
+from stopline.deployments.engine.group import EngineGroup
+from stopline.deployments.engine.launchers import CONFIGS
+from stopline.deployments.messages import Output, Sampling, SequenceRequest
 from tests.support.reciter import BOS, END_OF_TURN, EOS, IDS
 
 TIMEOUT_S = 30
@@ -105,6 +106,10 @@ class Driver:
 async def start_group(model, max_seq_len=512, **settings):
     driver = Driver()
     driver.engine = await EngineGroup.start(
-        ModelConfig(model=str(model)), EngineConfig(**settings), max_seq_len, driver.on_step, driver.on_broken
+        ModelConfig(model=str(model)),
+        CONFIGS[settings["engine"]](**settings),
+        max_seq_len,
+        driver.on_step,
+        driver.on_broken,
     )
     return driver

@@ -4,7 +4,7 @@ import subprocess
 import sys
 import time
 
-from app.cli.child import run_as_child
+from stopline.app.cli.child import run_as_child
 
 
 def prepare(pipe, settings):

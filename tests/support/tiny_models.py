@@ -2,9 +2,9 @@
 
 import torch
 
-from deployments.config import EngineConfig, ModelConfig
-from deployments.engine.backend import GroupSpec
-from deployments.engine.pytorch.batch import Chunk
+from stopline.deployments.config import ModelConfig
+from stopline.deployments.engine.pytorch.batch import Chunk
+from stopline.deployments.engine.pytorch.config import PyTorchConfig, PyTorchSpec
 
 VOCAB_SIZE = 131
 MAX_SEQ_LEN = 128
@@ -101,9 +101,9 @@ def run_steps(model):
 
 
 def make_spec(model, max_seq_len=MAX_SEQ_LEN, **engine):
-    return GroupSpec(
+    return PyTorchSpec(
         model=ModelConfig(model=str(model)),
-        engine=EngineConfig(**{"engine": "pytorch", "device": "cpu", **engine}),
+        engine=PyTorchConfig(**{"engine": "pytorch", "device": "cpu", **engine}),
         max_seq_len=max_seq_len,
         link_path="",
     )

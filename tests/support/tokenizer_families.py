@@ -20,9 +20,9 @@ from tokenizers import (
     trainers,
 )
 
-from deployments.config import Limits, ModelConfig, StopConfig
-from deployments.model.info import inspect_model
-from deployments.preprocess.preparer import Preparer
+from stopline.deployments.config import Limits, ModelConfig, StopConfig
+from stopline.deployments.model.info import inspect_model
+from stopline.deployments.preprocess.preparer import Preparer
 
 FAMILIES = ["byte_level", "sentencepiece", "baichuan", "chatglm", "tiktoken"]
 CONTEXT = 512

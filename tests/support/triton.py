@@ -10,8 +10,8 @@ import tritonclient.grpc.aio
 import tritonclient.http
 from tritonclient.utils import np_to_triton_dtype
 
-from app.routes import make_http_app
-from app.triton.grpc import TritonRpcs, add_servicer
+from stopline.app.api.routes import make_http_app
+from stopline.app.api.triton.grpc import TritonRpcs, add_servicer
 
 OAKS = " Oaks have a branch or two here."
 _DTYPES = {"i": np.int32, "f": np.float32, "U": object}

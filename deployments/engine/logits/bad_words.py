@@ -12,9 +12,9 @@ from functools import lru_cache, partial
 import numpy as np
 import torch
 
-from deployments.engine.logits.pieces import PieceIndex
-from deployments.engine.logits.rule import ban
-from deployments.model.vocabulary import Vocabulary
+from stopline.deployments.engine.logits.pieces import PieceIndex
+from stopline.deployments.engine.logits.rule import ban
+from stopline.deployments.model.vocabulary import Vocabulary
 
 
 class WordList:

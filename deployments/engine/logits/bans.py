@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from deployments.engine.logits.rule import ban
+from stopline.deployments.engine.logits.rule import ban
 
 
 class MinTokens:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from deployments.engine.logits.truncation import truncate
-from deployments.messages import Sampling
+from stopline.deployments.engine.logits.truncation import truncate
+from stopline.deployments.messages import Sampling
 
 NO_TOKEN = -1
 

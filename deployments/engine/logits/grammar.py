@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from deployments.errors import RequestError
-from deployments.model.vocabulary import Vocabulary
+from stopline.deployments.errors import RequestError
+from stopline.deployments.model.vocabulary import Vocabulary
 
 _MAX_DICTATED_TOKENS = 16
 

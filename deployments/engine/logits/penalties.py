@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 
-from deployments.engine.logits.rule import as_index
+from stopline.deployments.engine.logits.rule import as_index
 
 
 def _store(logits: torch.Tensor, index: torch.Tensor, values: torch.Tensor) -> None:

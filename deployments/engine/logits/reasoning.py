@@ -7,10 +7,10 @@ from enum import Enum, auto
 
 import torch
 
-from deployments.engine.logits.pieces import PieceIndex
-from deployments.engine.logits.rule import Constraint, as_index, ban
-from deployments.messages import THINK_CLOSE, THINK_OPEN, Reasoning
-from deployments.model.vocabulary import Vocabulary
+from stopline.deployments.engine.logits.pieces import PieceIndex
+from stopline.deployments.engine.logits.rule import Constraint, as_index, ban
+from stopline.deployments.messages import THINK_CLOSE, THINK_OPEN, Reasoning
+from stopline.deployments.model.vocabulary import Vocabulary
 
 _OPEN, _CLOSE = THINK_OPEN.encode(), THINK_CLOSE.encode()
 # Models leave a blank line after reasoning. Where the answer drops it, a grammar need not allow it.

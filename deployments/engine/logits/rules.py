@@ -7,17 +7,17 @@ from functools import cached_property, lru_cache
 import torch
 from llguidance import LLMatcher, LLTokenizer
 
-from deployments.config import ModelConfig
-from deployments.engine.logits.bad_words import BadWords, WordList
-from deployments.engine.logits.bans import BadTokenSequences, MinTokens
-from deployments.engine.logits.grammar import Grammar, compile_grammar, make_tokenizer
-from deployments.engine.logits.penalties import CountPenalty, LogitBias, RepetitionPenalty
-from deployments.engine.logits.pieces import PieceIndex
-from deployments.engine.logits.reasoning import ReasoningGate, ThinkTags
-from deployments.engine.logits.rule import Constraint, Rule
-from deployments.errors import RequestError
-from deployments.messages import Failure, SequenceRequest
-from deployments.model.vocabulary import Vocabulary, load_vocabulary
+from stopline.deployments.config import ModelConfig
+from stopline.deployments.engine.logits.bad_words import BadWords, WordList
+from stopline.deployments.engine.logits.bans import BadTokenSequences, MinTokens
+from stopline.deployments.engine.logits.grammar import Grammar, compile_grammar, make_tokenizer
+from stopline.deployments.engine.logits.penalties import CountPenalty, LogitBias, RepetitionPenalty
+from stopline.deployments.engine.logits.pieces import PieceIndex
+from stopline.deployments.engine.logits.reasoning import ReasoningGate, ThinkTags
+from stopline.deployments.engine.logits.rule import Constraint, Rule
+from stopline.deployments.errors import RequestError
+from stopline.deployments.messages import Failure, SequenceRequest
+from stopline.deployments.model.vocabulary import Vocabulary, load_vocabulary
 
 _VALID_UTF8 = LLMatcher.grammar_from_regex("(?s:.*)")
 _NUM_CACHED = 32  # compiled grammars, and word lists: choices, beams and repeated requests share them

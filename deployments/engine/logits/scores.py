@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from deployments.messages import Logprob
+from stopline.deployments.messages import Logprob
 
 
 def look_up(logprobs: torch.Tensor, token_ids: list[int], num_top: int) -> list[Logprob]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from deployments.messages import Sampling
+from stopline.deployments.messages import Sampling
 
 # Ever larger heads of a distribution, as the least weight in each.
 _WEIGHT_FLOORS = (1e-2, 1e-3, 1e-4, 1e-5, 1e-7, 0.0)

@@ -2,14 +2,15 @@
 
 from mpi4py import MPI
 
-from deployments.engine import worker
-from deployments.engine.pytorch.backend import PyTorchBackend
-from deployments.engine.pytorch.runner import load_model
-from deployments.errors import StartupError
+from stopline.deployments.engine import worker
+from stopline.deployments.engine.pytorch.backend import PyTorchBackend
+from stopline.deployments.engine.pytorch.config import PyTorchSpec
+from stopline.deployments.engine.pytorch.runner import load_model
+from stopline.deployments.errors import StartupError
 
 
 def main() -> None:
-    spec = worker.read_spec()
+    spec = worker.read_spec(PyTorchSpec)
     world = MPI.COMM_WORLD
     if world.rank == 0:
         worker.serve(spec, lambda: PyTorchBackend(load_model(spec, world), spec))

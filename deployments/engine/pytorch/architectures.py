@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from deployments.errors import StartupError
+from stopline.deployments.errors import StartupError
 
 Axis = Literal["query", "key_value", "mlp"]
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from deployments.engine.pytorch.batch import Chunk
+from stopline.deployments.engine.pytorch.batch import Chunk
 
 BLOCK_SIZE = 16
 _SPAN_TOKENS = 512

@@ -8,22 +8,22 @@ from functools import partial
 import msgspec
 import torch
 
-from deployments.engine.backend import GroupSpec
-from deployments.engine.logits.rules import RuleFactory, Rules, is_slow_to_build
-from deployments.engine.pytorch.batch import Model
-from deployments.engine.pytorch.memory import count_batch_tokens
-from deployments.engine.pytorch.sampler import sample
-from deployments.engine.pytorch.scheduler import Scheduler
-from deployments.engine.pytorch.sequence import Sequence
-from deployments.engine.pytorch.speculation import PromptLookup
-from deployments.errors import RequestError, ServingError
-from deployments.messages import Failure, Output, SequenceRequest, Step
+from stopline.deployments.engine.logits.rules import RuleFactory, Rules, is_slow_to_build
+from stopline.deployments.engine.pytorch.batch import Model
+from stopline.deployments.engine.pytorch.config import PyTorchSpec
+from stopline.deployments.engine.pytorch.memory import count_batch_tokens
+from stopline.deployments.engine.pytorch.sampler import sample
+from stopline.deployments.engine.pytorch.scheduler import Scheduler
+from stopline.deployments.engine.pytorch.sequence import Sequence
+from stopline.deployments.engine.pytorch.speculation import PromptLookup
+from stopline.deployments.errors import RequestError, ServingError
+from stopline.deployments.messages import Failure, Output, SequenceRequest, Step
 
 logger = logging.getLogger(__name__)
 
 
 class PyTorchBackend:
-    def __init__(self, model: Model, spec: GroupSpec) -> None:
+    def __init__(self, model: Model, spec: PyTorchSpec) -> None:
         engine = spec.engine
         self.description = model.description
         self.scheduler = Scheduler(

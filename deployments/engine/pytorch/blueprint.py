@@ -11,9 +11,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from deployments.engine.pytorch import stash
-from deployments.engine.pytorch.attention import Scoring
-from deployments.errors import StartupError
+from stopline.deployments.engine.pytorch import stash
+from stopline.deployments.engine.pytorch.attention import Scoring
+from stopline.deployments.errors import StartupError
 
 
 class Arithmetic(Struct, frozen=True):
@@ -46,7 +46,7 @@ def read_blueprint(folder: Path, apart: bool) -> Blueprint:
     Importing its model code takes 140 MiB and several seconds, which a rank on the fused stack is spared.
     """
     if not apart:
-        from deployments.engine.pytorch.survey import survey
+        from stopline.deployments.engine.pytorch.survey import survey
 
         return survey(folder)
     sources = (path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))

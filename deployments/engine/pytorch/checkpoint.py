@@ -7,9 +7,9 @@ from typing import Protocol
 import torch
 from safetensors import SafetensorError, safe_open
 
-from deployments.engine.pytorch.sharding import Cut
-from deployments.errors import StartupError
-from deployments.model.files import one_line, read_json
+from stopline.deployments.engine.pytorch.sharding import Cut
+from stopline.deployments.errors import StartupError
+from stopline.deployments.model.files import one_line, read_json
 
 # What a checkpoint may put before the names that the bare decoder gives its tensors.
 _PREFIXES = (

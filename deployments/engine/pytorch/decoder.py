@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from deployments.engine.pytorch.attention import Cache
-from deployments.engine.pytorch.batch import Chunk
-from deployments.engine.pytorch.linear import Linear
-from deployments.engine.pytorch.parameters import Parameters
-from deployments.engine.pytorch.ranks import Ranks
-from deployments.engine.pytorch.sharding import Shard
-from deployments.engine.pytorch.survey import build_empty_model
+from stopline.deployments.engine.pytorch.attention import Cache
+from stopline.deployments.engine.pytorch.batch import Chunk
+from stopline.deployments.engine.pytorch.linear import Linear
+from stopline.deployments.engine.pytorch.parameters import Parameters
+from stopline.deployments.engine.pytorch.ranks import Ranks
+from stopline.deployments.engine.pytorch.sharding import Shard
+from stopline.deployments.engine.pytorch.survey import build_empty_model
 
 
 class Summed(nn.Module):

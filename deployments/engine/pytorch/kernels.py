@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from deployments.engine.pytorch.attention import BLOCK_SIZE, Cache, TorchCache
-from deployments.engine.pytorch.linear import DenseLinear, FbgemmLinear, Int8Linear, Linear
-from deployments.engine.pytorch.sharding import Shard
+from stopline.deployments.engine.pytorch.attention import BLOCK_SIZE, Cache, TorchCache
+from stopline.deployments.engine.pytorch.linear import DenseLinear, FbgemmLinear, Int8Linear, Linear
+from stopline.deployments.engine.pytorch.sharding import Shard
 
 
 class Kernels:

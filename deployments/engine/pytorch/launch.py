@@ -2,23 +2,19 @@
 
 import os
 
-from deployments.config import EngineConfig, ModelConfig
-from deployments.engine.pytorch.architectures import find_architecture
-from deployments.errors import StartupError
-from deployments.messages import ModelInfo
-from deployments.model.files import locate, read_json
-
-_TENSORRT_ONLY = ("pipeline_parallel_size", "speculative_config", "tensorrt_engine_dir", "tensorrt_args")
+from stopline.deployments.config import ModelConfig
+from stopline.deployments.engine.pytorch.architectures import find_architecture
+from stopline.deployments.engine.pytorch.config import PyTorchConfig
+from stopline.deployments.errors import StartupError
+from stopline.deployments.messages import ModelInfo
+from stopline.deployments.model.files import fingerprint_weights, locate, read_json
 
 # Ranks may share their cores with the rest of the graph, so a thread that waits must soon make way.
 # OpenMP spins for under a millisecond. Much less than a wake-up takes, and threads fall asleep in turns.
 _POLITE_WAITING = {"GOMP_SPINCOUNT": "30000", "KMP_BLOCKTIME": "0", "OMPI_MCA_mpi_yield_when_idle": "1"}
 
 
-def check(model: ModelConfig, engine: EngineConfig, info: ModelInfo) -> None:
-    for name in _TENSORRT_ONLY:
-        if getattr(engine, name) != EngineConfig.model_fields[name].default:
-            raise StartupError(f"{name} is a setting of TensorRT-LLM: remove it, or set engine=tensorrt.")
+def check(model: ModelConfig, engine: PyTorchConfig, info: ModelInfo) -> None:
     if engine.quantization != "none" and engine.device == "cuda":
         raise StartupError(
             f"quantization={engine.quantization} runs on CPU only: remove it, or set device=cpu."
@@ -27,10 +23,14 @@ def check(model: ModelConfig, engine: EngineConfig, info: ModelInfo) -> None:
     find_architecture(config, engine.tensor_parallel_size, info.max_seq_len)
 
 
-def command(python: str, engine: EngineConfig) -> list[str]:
+def fetch_weights(model: ModelConfig, engine: PyTorchConfig) -> str:
+    return f"{fingerprint_weights(locate(model, weights=True))}/{engine.dtype}/{engine.quantization}"
+
+
+def command(python: str, engine: PyTorchConfig) -> list[str]:
     # Under mpi4py, a rank that raises aborts the job. Otherwise it would wait at exit for the others.
-    return [python, "-m", "mpi4py", "-m", "deployments.engine.pytorch"]
+    return [python, "-m", "mpi4py", "-m", "stopline.deployments.engine.pytorch"]
 
 
-def environment(engine: EngineConfig) -> dict[str, str]:
+def environment(engine: PyTorchConfig) -> dict[str, str]:
     return {name: os.environ.get(name, value) for name, value in _POLITE_WAITING.items()}

@@ -6,9 +6,9 @@ from pathlib import Path
 import psutil
 import torch
 
-from deployments.config import EngineConfig
-from deployments.engine.pytorch.attention import BLOCK_SIZE
-from deployments.errors import StartupError
+from stopline.deployments.engine.pytorch.attention import BLOCK_SIZE
+from stopline.deployments.engine.pytorch.config import PyTorchConfig
+from stopline.deployments.errors import StartupError
 
 _DEFAULT_CPU_CACHE_BYTES = 2 * 2**30
 _CPU_CACHE_SHARE = 0.8  # of the free memory, at most: activations and the rest of the graph need some
@@ -38,12 +38,12 @@ def check_weights_fit(weight_bytes: int, free: int) -> None:
         )
 
 
-def count_batch_tokens(engine: EngineConfig) -> int:
+def count_batch_tokens(engine: PyTorchConfig) -> int:
     return engine.max_batch_tokens or _DEFAULT_BATCH_TOKENS[engine.device]
 
 
 def count_blocks(
-    engine: EngineConfig, max_seq_len: int, block_bytes: int, activation_bytes: int, free: int
+    engine: PyTorchConfig, max_seq_len: int, block_bytes: int, activation_bytes: int, free: int
 ) -> int:
     """The size of a rank's cache, given one token's activations and the memory that the weights leave."""
     per_sequence = math.ceil(max_seq_len / BLOCK_SIZE)

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from deployments.engine.pytorch.architectures import Architecture
-from deployments.engine.pytorch.blueprint import Blueprint
-from deployments.engine.pytorch.checkpoint import Weights
-from deployments.engine.pytorch.kernels import Kernels
-from deployments.engine.pytorch.linear import INT8_GROUP_SIZE, Linear
-from deployments.engine.pytorch.sharding import Cut, Shard
+from stopline.deployments.engine.pytorch.architectures import Architecture
+from stopline.deployments.engine.pytorch.blueprint import Blueprint
+from stopline.deployments.engine.pytorch.checkpoint import Weights
+from stopline.deployments.engine.pytorch.kernels import Kernels
+from stopline.deployments.engine.pytorch.linear import INT8_GROUP_SIZE, Linear
+from stopline.deployments.engine.pytorch.sharding import Cut, Shard
 
 _HEAD = "lm_head.weight"
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from deployments.errors import StartupError
+from stopline.deployments.errors import StartupError
 
 T = TypeVar("T")
 

@@ -8,25 +8,24 @@ import msgspec
 import torch
 from torch import Tensor
 
-from deployments.config import EngineConfig
-from deployments.engine.backend import GroupSpec
-from deployments.engine.pytorch import memory
-from deployments.engine.pytorch.architectures import Architecture, find_architecture
-from deployments.engine.pytorch.attention import BLOCK_SIZE
-from deployments.engine.pytorch.batch import Chunk
-from deployments.engine.pytorch.blueprint import read_blueprint
-from deployments.engine.pytorch.checkpoint import Checkpoint, Weights
-from deployments.engine.pytorch.kernels import FbgemmKernels, Kernels
-from deployments.engine.pytorch.linear import FbgemmLinear
-from deployments.engine.pytorch.native.cache import NativeCache
-from deployments.engine.pytorch.native.kernels import NativeKernels
-from deployments.engine.pytorch.native.library import load_library
-from deployments.engine.pytorch.native.stack import FusedStack, can_fuse
-from deployments.engine.pytorch.parameters import Parameters
-from deployments.engine.pytorch.ranks import Ranks, TorchRanks, join_ranks
-from deployments.engine.pytorch.sharding import Shard
-from deployments.errors import StartupError
-from deployments.model.files import locate, read_json
+from stopline.deployments.engine.pytorch import memory
+from stopline.deployments.engine.pytorch.architectures import Architecture, find_architecture
+from stopline.deployments.engine.pytorch.attention import BLOCK_SIZE
+from stopline.deployments.engine.pytorch.batch import Chunk
+from stopline.deployments.engine.pytorch.blueprint import read_blueprint
+from stopline.deployments.engine.pytorch.checkpoint import Checkpoint, Weights
+from stopline.deployments.engine.pytorch.config import PyTorchConfig, PyTorchSpec
+from stopline.deployments.engine.pytorch.kernels import FbgemmKernels, Kernels
+from stopline.deployments.engine.pytorch.linear import FbgemmLinear
+from stopline.deployments.engine.pytorch.native.cache import NativeCache
+from stopline.deployments.engine.pytorch.native.kernels import NativeKernels
+from stopline.deployments.engine.pytorch.native.library import load_library
+from stopline.deployments.engine.pytorch.native.stack import FusedStack, can_fuse
+from stopline.deployments.engine.pytorch.parameters import Parameters
+from stopline.deployments.engine.pytorch.ranks import Ranks, TorchRanks, join_ranks
+from stopline.deployments.engine.pytorch.sharding import Shard
+from stopline.deployments.errors import StartupError
+from stopline.deployments.model.files import locate, read_json
 
 _STEP = msgspec.msgpack.Decoder(list[Chunk] | None)  # None ends the group
 
@@ -49,7 +48,7 @@ class Runner:
         if isinstance(cache, NativeCache) and can_fuse(blueprint):
             self._compute, route = FusedStack(parameters, cache, ranks).forward, "fused"
         else:
-            from deployments.engine.pytorch.decoder import Decoder  # brings in transformers
+            from stopline.deployments.engine.pytorch.decoder import Decoder  # brings in transformers
 
             self._compute, route = Decoder(folder, parameters, cache, ranks).forward, "transformers'"
         precision = str(kernels.weight_dtype).removeprefix("torch.")
@@ -83,7 +82,7 @@ class Runner:
         return self._ranks.join_columns(self._compute(chunks), self._vocabulary_sizes)
 
 
-def load_model(spec: GroupSpec, comm: Any = None, weights: Weights | None = None) -> Runner:
+def load_model(spec: PyTorchSpec, comm: Any = None, weights: Weights | None = None) -> Runner:
     """Every rank of the MPI communicator calls this. A `StartupError` on one is raised on all.
 
     `weights` stand in for the checkpoint's.
@@ -119,7 +118,7 @@ def load_model(spec: GroupSpec, comm: Any = None, weights: Weights | None = None
     return Runner(folder, parameters, min(ranks.exchange(num_blocks)), ranks)
 
 
-def _claim_device(engine: EngineConfig, ranks: Ranks) -> torch.device:
+def _claim_device(engine: PyTorchConfig, ranks: Ranks) -> torch.device:
     if engine.device != "cuda":
         return torch.device("cpu")
     if not torch.cuda.is_available():
@@ -145,7 +144,7 @@ def _choose_kernels(device: torch.device, weight_dtype: torch.dtype, ranks: Rank
     return Kernels(device, weight_dtype)
 
 
-def _choose_dtype(engine: EngineConfig, architecture: Architecture, weights: Weights) -> torch.dtype:
+def _choose_dtype(engine: PyTorchConfig, architecture: Architecture, weights: Weights) -> torch.dtype:
     if engine.quantization == "int8":
         return torch.int8
     if engine.dtype != "auto":

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import torch
 
-from deployments.engine.logits.draw import NO_TOKEN, draw
-from deployments.engine.logits.rules import no_token_failure
-from deployments.engine.logits.scores import look_up
-from deployments.engine.pytorch.scheduler import Work
-from deployments.engine.pytorch.sequence import Sequence
-from deployments.errors import ServingError
-from deployments.messages import Admission, Output
+from stopline.deployments.engine.logits.draw import NO_TOKEN, draw
+from stopline.deployments.engine.logits.rules import no_token_failure
+from stopline.deployments.engine.logits.scores import look_up
+from stopline.deployments.engine.pytorch.scheduler import Work
+from stopline.deployments.engine.pytorch.sequence import Sequence
+from stopline.deployments.errors import ServingError
+from stopline.deployments.messages import Admission, Output
 
 
 @dataclass(slots=True)

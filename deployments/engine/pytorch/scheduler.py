@@ -13,10 +13,10 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from deployments.engine.pytorch.batch import Chunk
-from deployments.engine.pytorch.blocks import BlockPool, hash_block
-from deployments.engine.pytorch.sequence import Sequence
-from deployments.messages import EngineStats
+from stopline.deployments.engine.pytorch.batch import Chunk
+from stopline.deployments.engine.pytorch.blocks import BlockPool, hash_block
+from stopline.deployments.engine.pytorch.sequence import Sequence
+from stopline.deployments.messages import EngineStats
 
 # Scoring a prompt takes a row of logits for each token; this bounds their memory.
 MAX_LOGITS_PER_CHUNK = 128

@@ -3,10 +3,10 @@
 import time
 from typing import TYPE_CHECKING
 
-from deployments.messages import Logprob, SequenceRequest
+from stopline.deployments.messages import Logprob, SequenceRequest
 
 if TYPE_CHECKING:
-    from deployments.engine.logits.rules import Rules
+    from stopline.deployments.engine.logits.rules import Rules
 
 
 class Sequence:

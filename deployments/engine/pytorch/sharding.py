@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from deployments.engine.pytorch.architectures import Axis
-from deployments.engine.pytorch.blueprint import Blueprint
+from stopline.deployments.engine.pytorch.architectures import Axis
+from stopline.deployments.engine.pytorch.blueprint import Blueprint
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from itertools import cycle, islice
 from weakref import WeakKeyDictionary
 
-from deployments.engine.pytorch.sequence import Sequence
+from stopline.deployments.engine.pytorch.sequence import Sequence
 
 _MATCH_LENGTHS = (2, 3, 4, 8, 16)
 

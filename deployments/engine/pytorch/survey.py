@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AutoConfig, AutoModel
 
-from deployments.engine.pytorch.architectures import ARCHITECTURES
-from deployments.engine.pytorch.attention import Scoring, paged_attention
-from deployments.engine.pytorch.blueprint import Arithmetic, Blueprint
-from deployments.errors import StartupError
-from deployments.model.files import one_line
+from stopline.deployments.engine.pytorch.architectures import ARCHITECTURES
+from stopline.deployments.engine.pytorch.attention import Scoring, paged_attention
+from stopline.deployments.engine.pytorch.blueprint import Arithmetic, Blueprint
+from stopline.deployments.errors import StartupError
+from stopline.deployments.model.files import one_line
 
 
 def build_empty_model(folder: Path, device: torch.device) -> Any:

@@ -3,21 +3,22 @@
 import os
 import traceback
 
-from deployments.engine import worker
-from deployments.engine.backend import Backend, GroupSpec
-from deployments.engine.tensorrt.rank import release_port_lock
+from stopline.deployments.engine import worker
+from stopline.deployments.engine.backend import Backend
+from stopline.deployments.engine.tensorrt.config import TensorRTSpec
+from stopline.deployments.engine.tensorrt.rank import release_port_lock
 
 
-def _load(spec: GroupSpec) -> Backend:
+def _load(spec: TensorRTSpec) -> Backend:
     # Imported here so that a broken installation is reported like any other failure to start.
-    from deployments.engine.tensorrt.backend import TensorRtBackend
+    from stopline.deployments.engine.tensorrt.backend import TensorRtBackend
 
     release_port_lock()
     return TensorRtBackend(spec)
 
 
 def main() -> None:
-    spec = worker.read_spec()
+    spec = worker.read_spec(TensorRTSpec)
     status = 1
     try:
         worker.serve(spec, lambda: _load(spec))

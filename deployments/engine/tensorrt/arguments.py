@@ -3,11 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from deployments.config import EngineConfig
-from deployments.engine.backend import GroupSpec
-from deployments.engine.tensorrt.releases import Release
-from deployments.errors import StartupError
-from deployments.model.files import locate, read_json
+from stopline.deployments.engine.tensorrt.config import TensorRTConfig, TensorRTSpec
+from stopline.deployments.engine.tensorrt.releases import Release
+from stopline.deployments.errors import StartupError
+from stopline.deployments.model.files import locate, read_json
 
 _DEFAULT_BATCH_TOKENS = 8192
 _TOKENS_PER_BLOCK = 32  # a chunk of a prompt is whole blocks
@@ -47,11 +46,7 @@ _RESERVED = {
 }
 
 
-def check_settings(engine: EngineConfig, release: Release, max_seq_len: int) -> None:
-    if engine.quantization != "none":
-        raise StartupError(
-            f"quantization={engine.quantization} is for PyTorch on CPU: use a quantized checkpoint"
-        )
+def check_settings(engine: TensorRTConfig, release: Release, max_seq_len: int) -> None:
     if engine.chunked_prefill and (engine.max_batch_tokens or _TOKENS_PER_BLOCK) < _TOKENS_PER_BLOCK:
         raise StartupError(f"max_batch_tokens must be at least {_TOKENS_PER_BLOCK} on TensorRT-LLM")
     if engine.prompt_lookup_tokens and engine.speculative_config is not None:
@@ -75,13 +70,13 @@ def _check_pass_through(arguments: dict[str, Any]) -> None:
             raise StartupError(f"tensorrt_args cannot set {name}: {advice}")
 
 
-def _check_prebuilt(folder: Path, engine: EngineConfig, release: Release, max_seq_len: int) -> None:
+def _check_prebuilt(folder: Path, engine: TensorRTConfig, release: Release, max_seq_len: int) -> None:
     if not release.runs_prebuilt_engines:
         raise StartupError(
             f"TensorRT-LLM {release.name} runs no prebuilt engines: remove tensorrt_engine_dir, or use 1.2.1"
         )
     for name in ("dtype", "kv_cache_memory", "prompt_lookup_tokens"):
-        if getattr(engine, name) != EngineConfig.model_fields[name].default:
+        if getattr(engine, name) != TensorRTConfig.model_fields[name].default:
             raise StartupError(f"{name} does not apply to a prebuilt engine: remove it")
     config = _read_prebuilt(folder)
     mapping = config["pretrained_config"].get("mapping", {})
@@ -99,7 +94,7 @@ def _read_prebuilt(folder: Path) -> dict[str, Any]:
     return config
 
 
-def build_arguments(spec: GroupSpec) -> dict[str, Any]:
+def build_arguments(spec: TensorRTSpec) -> dict[str, Any]:
     """Plain data. Downloads the weights if they are not here yet."""
     engine = spec.engine
     cache: dict[str, Any] = {
@@ -140,7 +135,7 @@ def build_arguments(spec: GroupSpec) -> dict[str, Any]:
     return {**arguments, **extra, "kv_cache_config": {**cache, **extra.get("kv_cache_config", {})}}
 
 
-def _speculative_settings(engine: EngineConfig) -> dict[str, Any] | None:
+def _speculative_settings(engine: TensorRTConfig) -> dict[str, Any] | None:
     if not engine.prompt_lookup_tokens:
         return engine.speculative_config
     return {

@@ -5,15 +5,15 @@ import logging
 import threading
 from pathlib import Path
 
-from deployments.engine.backend import GroupSpec
-from deployments.engine.tensorrt.engine import Engine, LibraryRequestError
-from deployments.engine.tensorrt.gate import Gate
-from deployments.engine.tensorrt.generation import Generation, Shared
-from deployments.engine.tensorrt.processor import Processor, Site
-from deployments.engine.tensorrt.reports import Mailbox
-from deployments.errors import ServingError
-from deployments.messages import EngineStats, Failure, Output, Sampling, SequenceRequest, Step
-from deployments.model.files import one_line
+from stopline.deployments.engine.tensorrt.config import TensorRTSpec
+from stopline.deployments.engine.tensorrt.engine import Engine, LibraryRequestError
+from stopline.deployments.engine.tensorrt.gate import Gate
+from stopline.deployments.engine.tensorrt.generation import Generation, Shared
+from stopline.deployments.engine.tensorrt.processor import Processor, Site
+from stopline.deployments.engine.tensorrt.reports import Mailbox
+from stopline.deployments.errors import ServingError
+from stopline.deployments.messages import EngineStats, Failure, Output, Sampling, SequenceRequest, Step
+from stopline.deployments.model.files import one_line
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ _WARM_UP = SequenceRequest(
 
 
 class TensorRtBackend:
-    def __init__(self, spec: GroupSpec) -> None:
+    def __init__(self, spec: TensorRTSpec) -> None:
         """Call it inside the event loop that will use it."""
         self._config = config = spec.engine
         self._engine = engine = Engine(spec)

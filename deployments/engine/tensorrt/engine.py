@@ -9,14 +9,14 @@ import tensorrt_llm
 from tensorrt_llm.llmapi import RequestError as LibraryRequestError
 from tensorrt_llm.llmapi.llm_args import DecodingBaseConfig
 
-from deployments.engine.backend import GroupSpec
-from deployments.engine.tensorrt.arguments import build_arguments
-from deployments.engine.tensorrt.releases import find_release, speculative_argument
-from deployments.engine.tensorrt.support import Setup, is_greedy
-from deployments.errors import RequestError, StartupError
-from deployments.messages import Sampling
-from deployments.model.files import locate, one_line, read_json
-from deployments.model.vocabulary import load_vocabulary
+from stopline.deployments.engine.tensorrt.arguments import build_arguments
+from stopline.deployments.engine.tensorrt.config import TensorRTSpec
+from stopline.deployments.engine.tensorrt.releases import find_release, speculative_argument
+from stopline.deployments.engine.tensorrt.support import Setup, is_greedy
+from stopline.deployments.errors import RequestError, StartupError
+from stopline.deployments.messages import Sampling
+from stopline.deployments.model.files import locate, one_line, read_json
+from stopline.deployments.model.vocabulary import load_vocabulary
 
 __all__ = ["GREEDY", "Engine", "LibraryRequestError"]
 
@@ -25,7 +25,7 @@ _STATS_WAIT_S = 0.5
 _MAX_TEMPERATURE = 1e6  # as good as uniform, yet finite in single precision
 
 
-def _read_vocab_size(spec: GroupSpec) -> int:
+def _read_vocab_size(spec: TensorRTSpec) -> int:
     config = read_json(locate(spec.model, weights=False) / "config.json")
     config |= config.get("text_config") or {}
     return (
@@ -34,7 +34,7 @@ def _read_vocab_size(spec: GroupSpec) -> int:
 
 
 class Engine:
-    def __init__(self, spec: GroupSpec) -> None:
+    def __init__(self, spec: TensorRTSpec) -> None:
         """Returns once the model has made a token."""
         self.version = tensorrt_llm.__version__
         self.setup = Setup.of(spec.engine, find_release(self.version))

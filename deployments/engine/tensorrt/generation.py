@@ -11,14 +11,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from deployments.engine.tensorrt import scores
-from deployments.engine.tensorrt.engine import GREEDY, Engine
-from deployments.engine.tensorrt.gate import Gate
-from deployments.engine.tensorrt.processor import Processor, Site
-from deployments.engine.tensorrt.reports import Mailbox
-from deployments.engine.tensorrt.support import is_greedy, needs_processor, refusal
-from deployments.errors import RequestError, ServingError
-from deployments.messages import Admission, Logprob, Output, SequenceRequest
+from stopline.deployments.engine.tensorrt import scores
+from stopline.deployments.engine.tensorrt.engine import GREEDY, Engine
+from stopline.deployments.engine.tensorrt.gate import Gate
+from stopline.deployments.engine.tensorrt.processor import Processor, Site
+from stopline.deployments.engine.tensorrt.reports import Mailbox
+from stopline.deployments.engine.tensorrt.support import is_greedy, needs_processor, refusal
+from stopline.deployments.errors import RequestError, ServingError
+from stopline.deployments.messages import Admission, Logprob, Output, SequenceRequest
 
 # An aborted request may stay for another step, and the library need not say when it has gone.
 _ABORT_GRACE_S = 1.0

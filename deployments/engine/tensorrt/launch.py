@@ -4,13 +4,15 @@ import json
 import os
 import subprocess
 
-from deployments.config import EngineConfig, ModelConfig
-from deployments.engine.mpirun import rank_environment, rank_python
-from deployments.engine.tensorrt.arguments import check_settings
-from deployments.engine.tensorrt.rank import find_launcher
-from deployments.engine.tensorrt.releases import Release, find_release
-from deployments.errors import StartupError
-from deployments.messages import ModelInfo
+from stopline.deployments.config import EngineConfig, ModelConfig
+from stopline.deployments.engine.mpirun import rank_environment, rank_python
+from stopline.deployments.engine.tensorrt.arguments import check_settings
+from stopline.deployments.engine.tensorrt.config import TensorRTConfig
+from stopline.deployments.engine.tensorrt.rank import find_launcher
+from stopline.deployments.engine.tensorrt.releases import Release, find_release
+from stopline.deployments.errors import StartupError
+from stopline.deployments.messages import ModelInfo
+from stopline.deployments.model.files import fingerprint_files, fingerprint_weights, locate
 
 _PROBE_TIMEOUT_S = 30
 _OUR_PACKAGES = ("huggingface_hub", "llguidance", "msgspec", "psutil", "pydantic")
@@ -21,7 +23,7 @@ import json, sys
 from importlib.metadata import distributions
 from importlib.util import find_spec
 versions = {name: next((each.version for each in distributions(name=name)), None) for name in sys.argv[1:]}
-print(json.dumps([versions, find_spec("deployments") is not None]))
+print(json.dumps([versions, find_spec("stopline") is not None]))
 """
 
 
@@ -34,17 +36,24 @@ def is_available(engine: EngineConfig) -> bool:
     return True
 
 
-def check(model: ModelConfig, engine: EngineConfig, info: ModelInfo) -> None:
+def check(model: ModelConfig, engine: TensorRTConfig, info: ModelInfo) -> None:
     release = find_installed_release(engine)
     find_launcher(rank_python(engine))
     check_settings(engine, release, info.max_seq_len)
 
 
-def command(python: str, engine: EngineConfig) -> list[str]:
-    return [python, "-m", "deployments.engine.tensorrt.rank"]
+def fetch_weights(model: ModelConfig, engine: TensorRTConfig) -> str:
+    prebuilt = engine.prebuilt_folder  # has the weights inside it
+    folder = locate(model, weights=prebuilt is None)
+    files = fingerprint_files(sorted(prebuilt.glob("*.engine"))) if prebuilt else fingerprint_weights(folder)
+    return f"{files}/{engine.dtype}"
 
 
-def environment(engine: EngineConfig) -> dict[str, str]:
+def command(python: str, engine: TensorRTConfig) -> list[str]:
+    return [python, "-m", "stopline.deployments.engine.tensorrt.rank"]
+
+
+def environment(engine: TensorRTConfig) -> dict[str, str]:
     # From 1.3, the library reports its use to NVIDIA unless it is told not to.
     return {"TRTLLM_NO_USAGE_STATS": os.environ.get("TRTLLM_NO_USAGE_STATS", "1")}
 

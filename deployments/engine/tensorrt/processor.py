@@ -13,13 +13,13 @@ from dataclasses import dataclass
 import msgspec
 import torch
 
-from deployments.config import ModelConfig
-from deployments.engine.logits.draw import NO_TOKEN, draw
-from deployments.engine.logits.rules import RuleFactory, Rules, no_token_failure
-from deployments.engine.logits.scores import look_up
-from deployments.engine.tensorrt.reports import Report, send_report
-from deployments.errors import ServingError
-from deployments.messages import Failure, SequenceRequest
+from stopline.deployments.config import ModelConfig
+from stopline.deployments.engine.logits.draw import NO_TOKEN, draw
+from stopline.deployments.engine.logits.rules import RuleFactory, Rules, no_token_failure
+from stopline.deployments.engine.logits.scores import look_up
+from stopline.deployments.engine.tensorrt.reports import Report, send_report
+from stopline.deployments.errors import ServingError
+from stopline.deployments.messages import Failure, SequenceRequest
 
 logger = logging.getLogger(__name__)
 

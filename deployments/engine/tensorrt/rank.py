@@ -10,10 +10,10 @@ import time
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from deployments.engine import worker
-from deployments.engine.backend import GroupSpec
-from deployments.engine.tensorrt.releases import picks_own_port
-from deployments.errors import StartupError
+from stopline.deployments.engine import worker
+from stopline.deployments.engine.tensorrt.config import TensorRTSpec
+from stopline.deployments.engine.tensorrt.releases import picks_own_port
+from stopline.deployments.errors import StartupError
 
 _LAUNCHER = "trtllm-llmapi-launch"
 _ADDRESS_VARIABLE = "TLLM_SPAWN_PROXY_PROCESS_IPC_ADDR"
@@ -53,18 +53,18 @@ def release_port_lock() -> None:
     fcntl.flock(int(os.environ[_LOCK_VARIABLE]), fcntl.LOCK_UN)
 
 
-def _become_launcher(spec: GroupSpec) -> None:
+def _become_launcher(spec: TensorRTSpec) -> None:
     launcher = find_launcher(sys.executable)
     if os.environ["OMPI_COMM_WORLD_RANK"] == "0" and picks_own_port(Path(launcher).read_text()):
         _take_port_lock()
     os.environ[_ADDRESS_VARIABLE] = f"ipc://{Path(spec.link_path).with_name('launcher')}"
     os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
     # Some launchers split their arguments at spaces, so these hold no paths.
-    os.execv(launcher, [launcher, "python3", "-m", "deployments.engine.tensorrt"])
+    os.execv(launcher, [launcher, "python3", "-m", "stopline.deployments.engine.tensorrt"])
 
 
 def main() -> None:
-    spec = worker.read_spec()
+    spec = worker.read_spec(TensorRTSpec)
     try:
         _become_launcher(spec)
     except StartupError as error:

@@ -5,7 +5,7 @@ from typing import Any
 
 from packaging.version import Version
 
-from deployments.errors import StartupError
+from stopline.deployments.errors import StartupError
 
 
 @dataclass(frozen=True)

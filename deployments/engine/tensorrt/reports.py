@@ -12,7 +12,7 @@ from functools import cache
 
 import msgspec
 
-from deployments.messages import Failure, Logprob
+from stopline.deployments.messages import Failure, Logprob
 
 _MAX_BYTES = 2**17
 _SEND_TIMEOUT_S = 5

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from deployments.engine.logits.scores import look_up
-from deployments.engine.tensorrt.engine import Engine
-from deployments.errors import RequestError, ServingError
-from deployments.messages import Logprob
+from stopline.deployments.engine.logits.scores import look_up
+from stopline.deployments.engine.tensorrt.engine import Engine
+from stopline.deployments.errors import RequestError, ServingError
+from stopline.deployments.messages import Logprob
 
 _MAX_PROMPT_LOGITS = 2**29  # 2 GiB on a GPU, where running out of memory fails every request
 _ROWS_AT_ONCE = 64

@@ -8,10 +8,10 @@ import enum
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from deployments.config import EngineConfig
-from deployments.engine.tensorrt.releases import Release
-from deployments.errors import RequestError
-from deployments.messages import Sampling, SequenceRequest
+from stopline.deployments.engine.tensorrt.config import TensorRTConfig
+from stopline.deployments.engine.tensorrt.releases import Release
+from stopline.deployments.errors import RequestError
+from stopline.deployments.messages import Sampling, SequenceRequest
 
 _MAX_NATIVE_LOGPROBS = 20
 # Smaller values are greedy in effect, and in the library's single precision they could fail a whole batch.
@@ -34,7 +34,7 @@ class Setup:
     obstacle: str | None  # what rules out the processor
 
     @classmethod
-    def of(cls, engine: EngineConfig, release: Release) -> "Setup":
+    def of(cls, engine: TensorRTConfig, release: Release) -> "Setup":
         is_prebuilt = engine.prebuilt_folder is not None
         is_speculative = bool(engine.prompt_lookup_tokens or engine.speculative_config)
         spans_nodes = (engine.ranks_per_node or engine.num_ranks) < engine.num_ranks

@@ -1,5 +1,5 @@
 """Splits a chat answer into content and tool calls."""
 
-from deployments.postprocess.tools.parser import ToolParser, make_tool_parser
+from stopline.deployments.postprocess.tools.parser import ToolParser, make_tool_parser
 
 __all__ = ["ToolParser", "make_tool_parser"]

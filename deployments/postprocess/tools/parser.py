@@ -3,9 +3,9 @@
 import uuid
 from dataclasses import dataclass
 
-from deployments.messages import ToolCallDelta, ToolFormat
-from deployments.model.template import CALL_CLOSE, CALL_OPEN, PYTHON_TAG
-from deployments.postprocess.tools.reader import CallReader
+from stopline.deployments.messages import ToolCallDelta, ToolFormat
+from stopline.deployments.model.template import CALL_CLOSE, CALL_OPEN, PYTHON_TAG
+from stopline.deployments.postprocess.tools.reader import CallReader
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from tests.support.processes import is_alive
 from tests.support.waiting import wait_for
 
 WITHOUT_RAY = """
-from app.cli import child, serve
+from stopline.app.cli import child, serve
 serve.Child = lambda module, *rest: child.Child("tests.support.stubborn_child", *rest)
 """
 

@@ -1,8 +1,8 @@
 import importlib.metadata
 
-from app.cli import doctor
-from app.cli.main import main
-from deployments.config import EngineConfig
+from stopline.app.cli import doctor
+from stopline.app.cli.main import main
+from stopline.deployments.config import EngineConfig
 
 
 def write_program(path, script):

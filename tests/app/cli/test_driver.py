@@ -1,6 +1,6 @@
 from ray.exceptions import RayTaskError
 
-from app.cli.driver import find_cause
+from stopline.app.cli.driver import find_cause
 
 
 def report(last_line):
@@ -19,7 +19,7 @@ def test_our_own_line_is_taken_from_a_failed_deployment():
     line = (
         "One sequence of 8192 tokens needs 360 MiB of KV cache, but a rank has 1 MiB: raise kv_cache_memory."
     )
-    assert find_cause(report(f"deployments.errors.StartupError: {line}")) == line
+    assert find_cause(report(f"stopline.deployments.errors.StartupError: {line}")) == line
 
 
 def test_any_other_failure_gives_its_innermost_error():

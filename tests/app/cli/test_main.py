@@ -4,15 +4,15 @@ import sys
 
 import pytest
 
-from app.cli.addresses import Addresses
-from app.cli.main import given_settings, main, parse
-from app.settings import Settings
+from stopline.app.cli.addresses import Addresses
+from stopline.app.cli.main import given_settings, main, parse
+from stopline.app.graph.settings import Settings
 from tests.support.cluster import free_port
 
 
 def test_help_has_every_setting_and_loads_nothing_heavy():
     shown = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "app.cli", "serve", "--help"],
+        [sys.executable, "-X", "importtime", "-m", "stopline.app.cli", "serve", "--help"],
         capture_output=True,
         text=True,
         check=True,

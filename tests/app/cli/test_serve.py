@@ -15,7 +15,7 @@ import pytest
 import tritonclient.grpc
 from prometheus_client.parser import text_string_to_metric_families
 
-from app.metrics import DECLARED
+from stopline.app.ingress.metrics import DECLARED
 from tests.support.api import events
 from tests.support.command import ROOT, Command
 from tests.support.processes import is_alive

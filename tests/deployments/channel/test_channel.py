@@ -6,10 +6,10 @@ import pytest
 import zmq
 import zmq.utils.z85
 
-from deployments.channel import Inbox, Outbox
-from deployments.channel import inbox as inbox_module
-from deployments.errors import RequestError, ServingError
-from deployments.messages import Cancel, Done, Failure
+from stopline.deployments.channel import Inbox, Outbox
+from stopline.deployments.channel import inbox as inbox_module
+from stopline.deployments.errors import RequestError, ServingError
+from stopline.deployments.messages import Cancel, Done, Failure
 from tests.support.waiting import eventually
 
 

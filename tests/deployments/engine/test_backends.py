@@ -6,10 +6,10 @@ import msgspec
 import pytest
 import torch
 
-from deployments.config import EngineConfig
-from deployments.engine.logits.draw import draw
-from deployments.engine.tensorrt import launch
-from deployments.messages import Reasoning
+from stopline.deployments.config import EngineConfig
+from stopline.deployments.engine.logits.draw import draw
+from stopline.deployments.engine.tensorrt import launch
+from stopline.deployments.messages import Reasoning
 from tests.support import tensorrt_double
 from tests.support.reciter import END_OF_TURN, EOS, IDS, PIECES, RUNNER_UP, SCRIPTS, next_token
 from tests.support.sequences import ids, recite, start_group

@@ -8,11 +8,11 @@ import sys
 import psutil
 import pytest
 
-from deployments.config import EngineConfig, ModelConfig
-from deployments.engine import group as group_module
-from deployments.engine.group import EngineGroup
-from deployments.errors import StartupError
-from deployments.messages import SequenceRequest
+from stopline.deployments.config import EngineConfig, ModelConfig
+from stopline.deployments.engine import group as group_module
+from stopline.deployments.engine.group import EngineGroup
+from stopline.deployments.errors import StartupError
+from stopline.deployments.messages import SequenceRequest
 from tests.support import echo_rank
 from tests.support.processes import GroupProcesses
 from tests.support.waiting import eventually
@@ -108,8 +108,8 @@ async def test_a_group_that_will_not_exit_is_killed():
 
 OWNER = """
 import asyncio
-from deployments.config import EngineConfig, ModelConfig
-from deployments.engine import group
+from stopline.deployments.config import EngineConfig, ModelConfig
+from stopline.deployments.engine import group
 from tests.support import echo_rank
 
 async def main():

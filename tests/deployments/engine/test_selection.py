@@ -1,8 +1,8 @@
 import pytest
 
-from deployments.config import EngineConfig
-from deployments.engine import selection
-from deployments.errors import StartupError
+from stopline.deployments.engine import selection
+from stopline.deployments.engine.tensorrt.config import TensorRTConfig
+from stopline.deployments.errors import StartupError
 
 
 @pytest.mark.parametrize(
@@ -18,7 +18,7 @@ from deployments.errors import StartupError
 )
 def test_auto_takes_tensorrt_where_it_and_a_gpu_are(monkeypatch, asked, has_gpus, has_tensorrt, chosen):
     monkeypatch.setattr(selection.tensorrt, "is_available", lambda _: has_tensorrt)
-    engine = selection.select_engine(EngineConfig(**asked), has_gpus)
+    engine = selection.select_engine(TensorRTConfig(**asked), has_gpus)
     assert (engine.engine, engine.device) == chosen
 
 
@@ -31,14 +31,16 @@ def test_auto_takes_tensorrt_where_it_and_a_gpu_are(monkeypatch, asked, has_gpus
 )
 def test_settings_that_contradict_each_other_are_refused(asked, message):
     with pytest.raises(StartupError, match=message):
-        selection.select_engine(EngineConfig(**asked), has_gpus=True)
+        selection.select_engine(TensorRTConfig(**asked), has_gpus=True)
 
 
 @pytest.mark.parametrize(
     ("num_gpus", "remedy"), [(0, "use engine=pytorch"), (3, "lower tensor_parallel_size")]
 )
 def test_missing_gpus_come_with_a_remedy(num_gpus, remedy):
-    engine = EngineConfig(engine="tensorrt", device="cuda", tensor_parallel_size=2, pipeline_parallel_size=2)
+    engine = TensorRTConfig(
+        engine="tensorrt", device="cuda", tensor_parallel_size=2, pipeline_parallel_size=2
+    )
     with pytest.raises(StartupError, match=f"needs 4 NVIDIA GPU.* found {num_gpus}: {remedy}"):
         selection.check_gpus(engine, num_gpus)
 

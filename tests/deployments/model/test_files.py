@@ -4,10 +4,10 @@ import shutil
 import pytest
 from huggingface_hub import constants
 
-from deployments.config import ModelConfig
-from deployments.errors import StartupError
-from deployments.model import files
-from deployments.model.files import fingerprint_weights, locate, locate_tokenizer, resolved_revision
+from stopline.deployments.config import ModelConfig
+from stopline.deployments.errors import StartupError
+from stopline.deployments.model import files
+from stopline.deployments.model.files import fingerprint_weights, locate, locate_tokenizer, resolved_revision
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

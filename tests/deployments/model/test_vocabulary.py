@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
-from deployments.config import ModelConfig
-from deployments.model.tokenizer import load_tokenizer
-from deployments.model.vocabulary import Vocabulary
+from stopline.deployments.config import ModelConfig
+from stopline.deployments.model.tokenizer import load_tokenizer
+from stopline.deployments.model.vocabulary import Vocabulary
 from tests.support.tokenizer_families import FAMILIES, family_config, family_folder
 
 HUB_MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"]

@@ -5,8 +5,8 @@ import torch
 from msgspec.structs import replace
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from deployments.errors import RequestError
-from deployments.messages import (
+from stopline.deployments.errors import RequestError
+from stopline.deployments.messages import (
     Admission,
     Beams,
     Failure,

@@ -1,8 +1,8 @@
 import pytest
 from msgspec.structs import replace
 
-from deployments.errors import RequestError
-from deployments.messages import Admission, Failure, Logprob, Output, Token
+from stopline.deployments.errors import RequestError
+from stopline.deployments.messages import Admission, Failure, Logprob, Output, Token
 from tests.support.answers import BOS, EOS, PROMPT, Script, answer, outcome
 
 CALL = ["<tool_call>", '{"name": "f", ', '"arguments": {"a": ', "1}}", "</tool_call>", "</s>"]

@@ -1,6 +1,6 @@
 import pytest
 
-from deployments.messages import Reasoning
+from stopline.deployments.messages import Reasoning
 from tests.support.answers import Script, answer, chunks, outcome
 
 CHAT = {"strip_leading_space": True, "reasoning": Reasoning(is_open=False)}

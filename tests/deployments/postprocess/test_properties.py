@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from deployments.messages import Reasoning
+from stopline.deployments.messages import Reasoning
 from tests.support.answers import EOS, NOTE, Script
 from tests.support.naive_stops import expect
 
@@ -15,7 +15,7 @@ PATTERNS = [r"a+b", r"\d\s", r"(?i)B{2}", r"^.b", r"(?m)^c", r"\bab", r"(?<=a)\W
 @pytest.fixture(autouse=True)
 def no_installed_criteria(monkeypatch):
     """Each case has its own planner, and looking for entry points would take most of its time."""
-    monkeypatch.setattr("deployments.stop.registry.entry_points", lambda group: [])
+    monkeypatch.setattr("stopline.deployments.stop.registry.entry_points", lambda group: [])
 
 
 def tokenize(rng, text):

@@ -6,11 +6,11 @@ import re
 
 import pytest
 
-from deployments.engine.logits.grammar import compile_grammar, make_tokenizer
-from deployments.errors import RequestError
-from deployments.messages import ChatPrompt, OutputFormat
-from deployments.model.vocabulary import Vocabulary
-from deployments.preprocess.grammar import GrammarWriter, json_spacing
+from stopline.deployments.engine.logits.grammar import compile_grammar, make_tokenizer
+from stopline.deployments.errors import RequestError
+from stopline.deployments.messages import ChatPrompt, OutputFormat
+from stopline.deployments.model.vocabulary import Vocabulary
+from stopline.deployments.preprocess.grammar import GrammarWriter, json_spacing
 
 MARKERS = ["<|python_tag|>", "<tool_call>", "</tool_call>"]
 CITY = {

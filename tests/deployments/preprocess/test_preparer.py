@@ -2,9 +2,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from deployments.config import Limits, StopConfig
-from deployments.errors import RequestError
-from deployments.messages import (
+from stopline.deployments.config import Limits, StopConfig
+from stopline.deployments.errors import RequestError
+from stopline.deployments.messages import (
     Beams,
     ChatPrompt,
     OutputFormat,
@@ -14,9 +14,9 @@ from deployments.messages import (
     TextPrompt,
     TokenPrompt,
 )
-from deployments.model.info import inspect_model
-from deployments.preprocess.encoder import Encoder
-from deployments.preprocess.preparer import Preparer
+from stopline.deployments.model.info import inspect_model
+from stopline.deployments.preprocess.encoder import Encoder
+from stopline.deployments.preprocess.preparer import Preparer
 from tests.support.tokenizer_families import CONTEXT, FAMILIES, family_config, make_preparer
 
 HELLO = TextPrompt("hello")

@@ -1,7 +1,7 @@
 import collections
 
-from deployments.serving import affinity as module
-from deployments.serving.affinity import SPAN_TOKENS, Affinity
+from stopline.deployments.serving import affinity as module
+from stopline.deployments.serving.affinity import SPAN_TOKENS, Affinity
 
 IDLE = {"a": 0, "b": 0, "c": 0}
 SYSTEM = [7] * SPAN_TOKENS

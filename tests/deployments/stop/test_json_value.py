@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deployments.stop import Piece
-from deployments.stop.json_value import JsonValue
+from stopline.deployments.stop import Piece
+from stopline.deployments.stop.json_value import JsonValue
 from tests.support.answers import outcome
 
 STOPS = {"criteria": ({"type": "json"},)}

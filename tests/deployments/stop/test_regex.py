@@ -6,9 +6,9 @@ import tracemalloc
 
 import pytest
 
-from deployments.errors import RequestError
-from deployments.stop import Piece
-from deployments.stop.regex import PatternSet, StopPatterns
+from stopline.deployments.errors import RequestError
+from stopline.deployments.stop import Piece
+from stopline.deployments.stop.regex import PatternSet, StopPatterns
 from tests.support.answers import Script, chunks, outcome
 from tests.support.naive_stops import pattern_start
 
@@ -123,7 +123,7 @@ def test_patterns_that_make_backtracking_explode(pattern):
 
 
 def test_a_pattern_with_countless_states_is_not_remembered_whole(monkeypatch):
-    monkeypatch.setattr("deployments.stop.regex._MAX_REMEMBERED", 2000)
+    monkeypatch.setattr("stopline.deployments.stop.regex._MAX_REMEMBERED", 2000)
     criterion, text = (
         StopPatterns(PatternSet(["a[ab]{30}c"])),
         "".join(random.Random(0).choices("ab", k=3000)),

@@ -2,16 +2,16 @@ from pathlib import Path
 
 import pytest
 
-from deployments.config import StopConfig
-from deployments.errors import RequestError, ServingError, StartupError
-from deployments.stop.registry import check_config
+from stopline.deployments.config import StopConfig
+from stopline.deployments.errors import RequestError, ServingError, StartupError
+from stopline.deployments.stop.registry import check_config
 from tests.support.answers import Script, outcome
 
 DOCS = Path(__file__).parents[3] / "docs"
 WORDS = [" one", " tw", "o three", " four"]
 FAULTY = """
 import numpy
-from deployments.stop import Criterion, Stop
+from stopline.deployments.stop import Criterion, Stop
 
 WRONG_STOPS = {
     "overreach": Stop(match_length=50),

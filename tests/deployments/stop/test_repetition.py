@@ -3,8 +3,8 @@ import re
 
 import pytest
 
-from deployments.stop import Piece
-from deployments.stop.repetition import Repetition
+from stopline.deployments.stop import Piece
+from stopline.deployments.stop.repetition import Repetition
 from tests.support.answers import outcome
 from tests.support.naive_stops import repeats_at_end
 

@@ -1,7 +1,7 @@
 import random
 
-from deployments.stop import Piece
-from deployments.stop.strings import StopStrings, StringSet
+from stopline.deployments.stop import Piece
+from stopline.deployments.stop.strings import StopStrings, StringSet
 
 
 def test_holds_exactly_the_longest_unfinished_stop():

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from deployments.engine.pytorch.attention import BLOCK_SIZE, Attend, Scoring, reserve
-from deployments.engine.pytorch.batch import Chunk
-from deployments.engine.pytorch.native.library import Attention, Batch, Library
-from deployments.engine.pytorch.native.linear import Buffer
-from deployments.engine.pytorch.sharding import Shard
+from stopline.deployments.engine.pytorch.attention import BLOCK_SIZE, Attend, Scoring, reserve
+from stopline.deployments.engine.pytorch.batch import Chunk
+from stopline.deployments.engine.pytorch.native.library import Attention, Batch, Library
+from stopline.deployments.engine.pytorch.native.linear import Buffer
+from stopline.deployments.engine.pytorch.sharding import Shard
 
 
 def pad_head(head_size: int, library: Library) -> int:

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from deployments.engine.pytorch.kernels import Kernels
-from deployments.engine.pytorch.linear import Linear
-from deployments.engine.pytorch.native.cache import NativeCache, pad_head
-from deployments.engine.pytorch.native.library import Library
-from deployments.engine.pytorch.native.linear import Arena, PackedLinear
-from deployments.engine.pytorch.sharding import Shard
+from stopline.deployments.engine.pytorch.kernels import Kernels
+from stopline.deployments.engine.pytorch.linear import Linear
+from stopline.deployments.engine.pytorch.native.cache import NativeCache, pad_head
+from stopline.deployments.engine.pytorch.native.library import Library
+from stopline.deployments.engine.pytorch.native.linear import Arena, PackedLinear
+from stopline.deployments.engine.pytorch.sharding import Shard
 
 
 class NativeKernels(Kernels):

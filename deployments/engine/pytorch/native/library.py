@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from deployments.engine.pytorch import stash
+from stopline.deployments.engine.pytorch import stash
 
 logger = logging.getLogger(__name__)
 

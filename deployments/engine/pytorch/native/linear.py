@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from deployments.engine.pytorch.linear import INT8_GROUP_SIZE, Linear, quantize, split_slabs
-from deployments.engine.pytorch.native.library import Library, Matrix, Rows
+from stopline.deployments.engine.pytorch.linear import INT8_GROUP_SIZE, Linear, quantize, split_slabs
+from stopline.deployments.engine.pytorch.native.library import Library, Matrix, Rows
 
 _FORMATS = (torch.float32, torch.bfloat16, torch.float16, torch.int8)
 _GROUP_BYTES = INT8_GROUP_SIZE + 8

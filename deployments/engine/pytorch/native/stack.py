@@ -6,14 +6,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from deployments.engine.pytorch.batch import Chunk
-from deployments.engine.pytorch.blueprint import Blueprint
-from deployments.engine.pytorch.linear import Linear
-from deployments.engine.pytorch.native.cache import NativeCache
-from deployments.engine.pytorch.native.library import Activations, Layer, Matrix, Stack, SumUpdate
-from deployments.engine.pytorch.native.linear import Buffer, PackedLinear, address
-from deployments.engine.pytorch.parameters import Parameters
-from deployments.engine.pytorch.ranks import Ranks
+from stopline.deployments.engine.pytorch.batch import Chunk
+from stopline.deployments.engine.pytorch.blueprint import Blueprint
+from stopline.deployments.engine.pytorch.linear import Linear
+from stopline.deployments.engine.pytorch.native.cache import NativeCache
+from stopline.deployments.engine.pytorch.native.library import Activations, Layer, Matrix, Stack, SumUpdate
+from stopline.deployments.engine.pytorch.native.linear import Buffer, PackedLinear, address
+from stopline.deployments.engine.pytorch.parameters import Parameters
+from stopline.deployments.engine.pytorch.ranks import Ranks
 
 _ACTIVATIONS = {"silu": 0, "swish": 0, "gelu_pytorch_tanh": 1, "gelu_new": 1}
 _LINE = 16  # floats in a line of the processor's cache

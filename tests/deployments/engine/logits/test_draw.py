@@ -10,9 +10,13 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from deployments.engine.logits.draw import NO_TOKEN, draw
-from deployments.engine.logits.truncation import keep_head_by_scanning, keep_head_by_sorting, truncate
-from deployments.messages import Sampling
+from stopline.deployments.engine.logits.draw import NO_TOKEN, draw
+from stopline.deployments.engine.logits.truncation import (
+    keep_head_by_scanning,
+    keep_head_by_sorting,
+    truncate,
+)
+from stopline.deployments.messages import Sampling
 
 VOCAB_SIZE = 700  # several groups, the last one short
 

@@ -8,11 +8,11 @@ import sys
 import pytest
 import torch
 
-from deployments.config import EngineConfig
-from deployments.engine import mpirun
-from deployments.engine.pytorch import launch
-from deployments.engine.pytorch.architectures import ARCHITECTURES
-from deployments.engine.pytorch.runner import load_model
+from stopline.deployments.engine import mpirun
+from stopline.deployments.engine.pytorch import launch
+from stopline.deployments.engine.pytorch.architectures import ARCHITECTURES
+from stopline.deployments.engine.pytorch.config import PyTorchConfig
+from stopline.deployments.engine.pytorch.runner import load_model
 from tests.support.tiny_models import CASES, make_spec, run_steps, save_checkpoint
 
 COMPILERS = {"native": os.environ.get("CC", "cc"), "no-compiler": "false"}
@@ -46,7 +46,7 @@ def results(folder, references):
         "too small for one rank": job("llama", kv_cache_memory=200_000),
     }
     (folder / "jobs.json").write_text(json.dumps(jobs))
-    engine = EngineConfig(tensor_parallel_size=2)
+    engine = PyTorchConfig(tensor_parallel_size=2)
     command = [sys.executable, "-m", "mpi4py", "-m", "tests.support.rank_job", str(folder)]
     exported = mpirun.rank_environment(engine) | launch.environment(engine)
     (folder / "mpi").mkdir()

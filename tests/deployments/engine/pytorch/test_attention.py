@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from deployments.engine.pytorch import attention
-from deployments.engine.pytorch.attention import Scoring, TorchCache
-from deployments.engine.pytorch.batch import Chunk
+from stopline.deployments.engine.pytorch import attention
+from stopline.deployments.engine.pytorch.attention import Scoring, TorchCache
+from stopline.deployments.engine.pytorch.batch import Chunk
 
 PROMPT = [Chunk([0] * 100, 0, list(range(7)), 1)]
 CHOICES = [Chunk([0], 96, [*range(6), 7 + index], 1) for index in range(8)]  # they share the prompt's blocks

@@ -9,9 +9,9 @@ import torch
 from llguidance import LLMatcher
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from deployments.engine.group import EngineGroup
-from deployments.engine.pytorch.backend import PyTorchBackend
-from deployments.engine.pytorch.runner import load_model
+from stopline.deployments.engine.group import EngineGroup
+from stopline.deployments.engine.pytorch.backend import PyTorchBackend
+from stopline.deployments.engine.pytorch.runner import load_model
 from tests.support.paged_model import Answer, generate, make_request, make_spec
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

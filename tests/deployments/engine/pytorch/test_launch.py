@@ -4,10 +4,11 @@ import sys
 
 import pytest
 
-from deployments.config import EngineConfig, ModelConfig
-from deployments.engine.pytorch import launch
-from deployments.errors import StartupError
-from deployments.messages import ModelInfo
+from stopline.deployments.config import ModelConfig
+from stopline.deployments.engine.pytorch import launch
+from stopline.deployments.engine.pytorch.config import PyTorchConfig
+from stopline.deployments.errors import StartupError
+from stopline.deployments.messages import ModelInfo
 
 LLAMA = {
     "model_type": "llama",
@@ -21,7 +22,7 @@ LONGROPE = {"type": "longrope", "long_factor": [2.0], "short_factor": [1.0]}
 def check(folder, config, **engine):
     (folder / "config.json").write_text(json.dumps(LLAMA | config))
     info = ModelInfo(identity="", revision=None, max_seq_len=4096, vocab_size=10, eos_token_ids=())
-    launch.check(ModelConfig(model=str(folder)), EngineConfig(**engine), info)
+    launch.check(ModelConfig(model=str(folder)), PyTorchConfig(**engine), info)
 
 
 @pytest.mark.parametrize(
@@ -39,10 +40,6 @@ def check(folder, config, **engine):
         ),
         ({"rope_parameters": {"full_attention": {"rope_type": "dynamic"}}}, {}, "dynamic rotary"),
         ({}, {"tensor_parallel_size": 4}, "set it to 3 or less"),
-        ({}, {"pipeline_parallel_size": 2}, "pipeline_parallel_size is a setting of TensorRT-LLM"),
-        ({}, {"speculative_config": {"decoding_type": "NGram"}}, "speculative_config"),
-        ({}, {"tensorrt_engine_dir": "engines"}, "tensorrt_engine_dir"),
-        ({}, {"tensorrt_args": {"a": 1}}, "tensorrt_args"),
         ({}, {"quantization": "int8", "device": "cuda"}, "CPU only"),
     ],
 )
@@ -58,7 +55,7 @@ def test_a_rank_for_each_key_value_head_is_allowed(tmp_path):
 
 def test_the_operators_variables_win(monkeypatch):
     monkeypatch.setenv("GOMP_SPINCOUNT", "7")
-    assert launch.environment(EngineConfig())["GOMP_SPINCOUNT"] == "7"
+    assert launch.environment(PyTorchConfig())["GOMP_SPINCOUNT"] == "7"
 
 
 def test_it_imports_neither_torch_nor_mpi():

@@ -1,15 +1,15 @@
 import pytest
 import torch
 
-from deployments.config import EngineConfig
-from deployments.engine.pytorch import memory
-from deployments.errors import StartupError
+from stopline.deployments.engine.pytorch import memory
+from stopline.deployments.engine.pytorch.config import PyTorchConfig
+from stopline.deployments.errors import StartupError
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 
 
 def count_blocks(max_seq_len, free=64 * GIB, device="cpu", **settings):
-    return memory.count_blocks(EngineConfig(device=device, **settings), max_seq_len, MIB, 120 * KIB, free)
+    return memory.count_blocks(PyTorchConfig(device=device, **settings), max_seq_len, MIB, 120 * KIB, free)
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,11 @@ from itertools import pairwise
 import pytest
 import torch
 
-from deployments.engine.pytorch import runner
-from deployments.engine.pytorch.batch import Chunk
-from deployments.engine.pytorch.linear import Int8Linear, quantize
-from deployments.engine.pytorch.native.library import load_library
-from deployments.engine.pytorch.native.linear import Arena, PackedLinear
+from stopline.deployments.engine.pytorch import runner
+from stopline.deployments.engine.pytorch.batch import Chunk
+from stopline.deployments.engine.pytorch.linear import Int8Linear, quantize
+from stopline.deployments.engine.pytorch.native.library import load_library
+from stopline.deployments.engine.pytorch.native.linear import Arena, PackedLinear
 from tests.support.tiny_models import SEQUENCES, make_spec, run_steps, save_checkpoint
 
 TARGETS = {"this machine": ()}

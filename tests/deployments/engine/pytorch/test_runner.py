@@ -11,13 +11,13 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, Gemma3Config, Gemma3ForConditionalGeneration
 
-from deployments.engine.pytorch import memory, runner
-from deployments.engine.pytorch.attention import BLOCK_SIZE
-from deployments.engine.pytorch.batch import Chunk
-from deployments.engine.pytorch.blueprint import read_blueprint
-from deployments.engine.pytorch.linear import FbgemmLinear
-from deployments.engine.pytorch.runner import load_model
-from deployments.errors import StartupError
+from stopline.deployments.engine.pytorch import memory, runner
+from stopline.deployments.engine.pytorch.attention import BLOCK_SIZE
+from stopline.deployments.engine.pytorch.batch import Chunk
+from stopline.deployments.engine.pytorch.blueprint import read_blueprint
+from stopline.deployments.engine.pytorch.linear import FbgemmLinear
+from stopline.deployments.engine.pytorch.runner import load_model
+from stopline.deployments.errors import StartupError
 from tests.support.tiny_models import CASES, make_spec, run_steps, save_checkpoint, save_model
 
 

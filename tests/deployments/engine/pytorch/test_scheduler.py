@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from deployments.engine.logits.draw import draw
-from deployments.engine.pytorch.scheduler import MAX_LOGITS_PER_CHUNK
-from deployments.errors import RequestError
+from stopline.deployments.engine.logits.draw import draw
+from stopline.deployments.engine.pytorch.scheduler import MAX_LOGITS_PER_CHUNK
+from stopline.deployments.errors import RequestError
 from tests.support.paged_model import Answer, PagedModel, advance, generate, make_backend, make_request
 
 

@@ -8,11 +8,11 @@ import time
 
 import pytest
 
-from deployments.config import EngineConfig, ModelConfig
-from deployments.engine.backend import GroupSpec
-from deployments.engine.logits.rules import Rules
-from deployments.errors import ServingError, StartupError
-from deployments.messages import EngineStats, Output, Step
+from stopline.deployments.config import ModelConfig
+from stopline.deployments.engine.logits.rules import Rules
+from stopline.deployments.engine.tensorrt.config import TensorRTConfig, TensorRTSpec
+from stopline.deployments.errors import ServingError, StartupError
+from stopline.deployments.messages import EngineStats, Output, Step
 from tests.support import tensorrt_double
 from tests.support.reciter import EOS, PIECES, RUNNER_UP, SCRIPTS
 from tests.support.sequences import Driver, ids, recite
@@ -21,8 +21,8 @@ library = tensorrt_double.load()
 
 from tensorrt_llm.llmapi.executor import Executor  # noqa: E402
 
-from deployments.engine.tensorrt import scores  # noqa: E402
-from deployments.engine.tensorrt.backend import TensorRtBackend  # noqa: E402
+from stopline.deployments.engine.tensorrt import scores  # noqa: E402
+from stopline.deployments.engine.tensorrt.backend import TensorRtBackend  # noqa: E402
 
 OAKS = ids(*SCRIPTS["1"][:8])
 TICK, TOCK, ELSE = ids("▁tick", "▁tock", RUNNER_UP)
@@ -88,9 +88,9 @@ async def start(reciter, monkeypatch):
 
     def start(version="1.2.1", model=reciter, **settings):
         monkeypatch.setattr(library, "__version__", version)
-        spec = GroupSpec(
+        spec = TensorRTSpec(
             model=ModelConfig(model=str(model)),
-            engine=EngineConfig(**{"shutdown_timeout_s": 0.2, **settings}),
+            engine=TensorRTConfig(**{"shutdown_timeout_s": 0.2, **settings}),
             max_seq_len=512,
             link_path=f"{folder}/link",
         )

@@ -1,6 +1,6 @@
 import asyncio
 
-from deployments.engine.tensorrt.gate import Gate
+from stopline.deployments.engine.tensorrt.gate import Gate
 
 
 async def arrive(gate, *kinds):

@@ -5,14 +5,13 @@ import sys
 
 import pytest
 
-from deployments.config import EngineConfig, ModelConfig
-from deployments.engine.backend import GroupSpec
-from deployments.engine.deployment import _fetch_weights
-from deployments.engine.tensorrt import launch
-from deployments.engine.tensorrt.arguments import build_arguments, check_settings
-from deployments.engine.tensorrt.releases import V1_2, V1_3, find_release, speculative_argument
-from deployments.errors import StartupError
-from deployments.messages import ModelInfo
+from stopline.deployments.config import ModelConfig
+from stopline.deployments.engine.tensorrt import launch
+from stopline.deployments.engine.tensorrt.arguments import build_arguments, check_settings
+from stopline.deployments.engine.tensorrt.config import TensorRTConfig, TensorRTSpec
+from stopline.deployments.engine.tensorrt.releases import V1_2, V1_3, find_release, speculative_argument
+from stopline.deployments.errors import StartupError
+from stopline.deployments.messages import ModelInfo
 
 INFO = ModelInfo(identity="", revision=None, max_seq_len=512, vocab_size=10, eos_token_ids=())
 
@@ -31,30 +30,30 @@ def complaint(call, *arguments):
 
 
 def check(**settings):
-    launch.check(ModelConfig(), EngineConfig(**settings), INFO)
+    launch.check(ModelConfig(), TensorRTConfig(**settings), INFO)
 
 
 def arguments_for(model, max_seq_len=512, **settings):
-    model, engine = ModelConfig(model=str(model)), EngineConfig(**settings)
-    return build_arguments(GroupSpec(model=model, engine=engine, max_seq_len=max_seq_len, link_path=""))
+    model, engine = ModelConfig(model=str(model)), TensorRTConfig(**settings)
+    return build_arguments(TensorRTSpec(model=model, engine=engine, max_seq_len=max_seq_len, link_path=""))
 
 
 def test_a_missing_package_names_the_extra(bare_python):
     assert "[tensorrt]" in complaint(lambda: check(rank_python=bare_python))
-    assert not launch.is_available(EngineConfig(rank_python=bare_python))
+    assert not launch.is_available(TensorRTConfig(rank_python=bare_python))
 
 
 def test_the_package_is_found_without_being_imported(install, tmp_path):
     install("1.3.0rc29")
     next(tmp_path.glob("*/tensorrt_llm/__init__.py")).write_text("raise SystemExit(1)")
     check()
-    assert launch.is_available(EngineConfig())
+    assert launch.is_available(TensorRTConfig())
 
 
 def test_an_unsupported_version_is_named(install):
     install("1.1.0")
     assert "1.1.0 is not supported" in complaint(check)
-    assert not launch.is_available(EngineConfig())
+    assert not launch.is_available(TensorRTConfig())
 
 
 def test_another_python_is_told_what_it_lacks(install, bare_python):
@@ -66,9 +65,9 @@ def test_another_python_is_told_what_it_lacks(install, bare_python):
 
 def test_the_library_reports_no_usage_unless_the_user_lets_it(monkeypatch):
     monkeypatch.delenv("TRTLLM_NO_USAGE_STATS", raising=False)
-    assert launch.environment(EngineConfig())["TRTLLM_NO_USAGE_STATS"] == "1"
+    assert launch.environment(TensorRTConfig())["TRTLLM_NO_USAGE_STATS"] == "1"
     monkeypatch.setenv("TRTLLM_NO_USAGE_STATS", "0")
-    assert launch.environment(EngineConfig())["TRTLLM_NO_USAGE_STATS"] == "0"
+    assert launch.environment(TensorRTConfig())["TRTLLM_NO_USAGE_STATS"] == "0"
 
 
 def test_a_program_that_is_no_python_is_refused():
@@ -76,7 +75,7 @@ def test_a_program_that_is_no_python_is_refused():
 
 
 def test_a_missing_launcher_is_named(install, monkeypatch):
-    if launch.is_available(EngineConfig()):
+    if launch.is_available(TensorRTConfig()):
         pytest.skip("the real launcher is installed")
     path = os.environ["PATH"]
     install("1.2.1")
@@ -100,7 +99,6 @@ def test_other_versions_are_refused(version):
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
-        ({"quantization": "int8"}, "quantized checkpoint"),
         ({"max_batch_tokens": 16}, "at least 32"),
         ({"prompt_lookup_tokens": 2, "speculative_config": {"decoding_type": "MTP"}}, "not both"),
         ({"prompt_lookup_tokens": 2, "pipeline_parallel_size": 2}, "cannot combine"),
@@ -114,14 +112,14 @@ def test_other_versions_are_refused(version):
     ],
 )
 def test_settings_that_cannot_work_are_refused(settings, expected):
-    assert expected in complaint(check_settings, EngineConfig(**settings), V1_2, 512)
+    assert expected in complaint(check_settings, TensorRTConfig(**settings), V1_2, 512)
 
 
 def test_a_prebuilt_engine_must_fit_the_settings(tmp_path):
     built = {"max_seq_len": 256, "max_batch_size": 8}
     config = {"pretrained_config": {"mapping": {"tp_size": 2}}, "build_config": built}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    single = EngineConfig(tensorrt_engine_dir=str(tmp_path))
+    single = TensorRTConfig(tensorrt_engine_dir=str(tmp_path))
     double = single.model_copy(update={"tensor_parallel_size": 2})
 
     assert "tensor_parallel_size=2" in complaint(check_settings, single, V1_2, 256)
@@ -135,11 +133,11 @@ def test_a_prebuilt_engine_must_fit_the_settings(tmp_path):
 def test_prebuilt_engines_in_the_home_folder_are_told_apart_and_need_no_weights(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "config.json").write_text("{}")
-    model, engine = ModelConfig(model=str(tmp_path)), EngineConfig(tensorrt_engine_dir="~")
+    model, engine = ModelConfig(model=str(tmp_path)), TensorRTConfig(tensorrt_engine_dir="~")
     fingerprints = set()
     for content in ("one build", "another"):
         (tmp_path / "rank0.engine").write_text(content)
-        fingerprints.add(_fetch_weights(model, engine))
+        fingerprints.add(launch.fetch_weights(model, engine))
     assert len(fingerprints) == 2
 
 
@@ -189,7 +187,7 @@ def test_the_pass_through_can_undo_nothing_that_we_send(reciter):
     cache = arguments.pop("kv_cache_config")
     del arguments["disable_overlap_scheduler"]  # allowed, and what it rules out is refused by name
     for extra in [{name: 1} for name in arguments] + [{"kv_cache_config": {name: 1}} for name in cache]:
-        assert "cannot set" in complaint(check_settings, EngineConfig(tensorrt_args=extra), V1_2, 512)
+        assert "cannot set" in complaint(check_settings, TensorRTConfig(tensorrt_args=extra), V1_2, 512)
 
 
 def test_a_library_that_takes_plain_speculative_settings_gets_them():

@@ -3,11 +3,18 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from deployments.config import EngineConfig
-from deployments.engine.tensorrt.releases import V1_2, V1_3
-from deployments.engine.tensorrt.support import FIELDS, PUBLIC_NAMES, Setup, Way, find_way, needs_processor
-from deployments.errors import RequestError
-from deployments.messages import Reasoning, Sampling, SequenceRequest
+from stopline.deployments.engine.tensorrt.config import TensorRTConfig
+from stopline.deployments.engine.tensorrt.releases import V1_2, V1_3
+from stopline.deployments.engine.tensorrt.support import (
+    FIELDS,
+    PUBLIC_NAMES,
+    Setup,
+    Way,
+    find_way,
+    needs_processor,
+)
+from stopline.deployments.errors import RequestError
+from stopline.deployments.messages import Reasoning, Sampling, SequenceRequest
 
 PAGE = Path(__file__).parents[4] / "docs" / "tensorrt.md"
 
@@ -44,11 +51,11 @@ LABELS = {
     "logprobs_after_rules": "`beam_width` with any of the above",
 }
 SETUPS = {
-    "1.2": Setup.of(EngineConfig(), V1_2),
-    "1.3": Setup.of(EngineConfig(), V1_3),
-    "1.2, prebuilt": Setup.of(EngineConfig(tensorrt_engine_dir="engines"), V1_2),
-    "1.3, overlap": Setup.of(EngineConfig(tensorrt_args={"disable_overlap_scheduler": False}), V1_3),
-    "Speculative": Setup.of(EngineConfig(prompt_lookup_tokens=3), V1_3),
+    "1.2": Setup.of(TensorRTConfig(), V1_2),
+    "1.3": Setup.of(TensorRTConfig(), V1_3),
+    "1.2, prebuilt": Setup.of(TensorRTConfig(tensorrt_engine_dir="engines"), V1_2),
+    "1.3, overlap": Setup.of(TensorRTConfig(tensorrt_args={"disable_overlap_scheduler": False}), V1_3),
+    "Speculative": Setup.of(TensorRTConfig(prompt_lookup_tokens=3), V1_3),
 }
 
 
@@ -120,4 +127,4 @@ def test_values_without_effect_need_no_processor(fields, setup):
     ],
 )
 def test_the_processor_must_run_on_rank_0s_node(settings, is_blocked):
-    assert bool(Setup.of(EngineConfig(**settings), V1_2).obstacle) == is_blocked
+    assert bool(Setup.of(TensorRTConfig(**settings), V1_2).obstacle) == is_blocked

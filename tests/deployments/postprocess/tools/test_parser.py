@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from deployments.messages import Delta
-from deployments.postprocess.tools import make_tool_parser
+from stopline.deployments.messages import Delta
+from stopline.deployments.postprocess.tools import make_tool_parser
 
 CALL = '{"name": "f", "arguments": {"a": 1}}'
 LLAMA_CALL = CALL.replace("arguments", "parameters")

@@ -1,0 +1,201 @@
+"""The fields that are ours, and have the same name on every API."""
+
+from collections.abc import AsyncGenerator, Iterable, Mapping
+from contextlib import aclosing
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BeforeValidator, Field
+
+from stopline.app.api.http.door import Arrival
+from stopline.app.api.validation import Body, Count, Items, NeutralValues, TokenId
+from stopline.deployments.errors import RequestError
+from stopline.deployments.messages import Delta, Explanation, Finish, Request, Sampling, Stops, Token
+
+MAX_BIAS = 100
+
+# Later stages refuse a request under the names that OpenAI's API has. These other fields feed each of them.
+_SOURCES = {
+    "prompt": ("text_input", "input_ids"),
+    "messages": ("input",),
+    "n": ("num_return_sequences", "beam_width"),
+    "stop": ("stop_words", "stop_words_list", "stop_sequences"),
+    "stop_token_ids": ("end_id",),
+    "bad_words": ("bad_words_list",),
+    "logit_bias": ("embedding_bias", "embedding_bias_words"),
+    "logprobs": ("top_logprobs", "return_log_probs", "return_cumulative_logprob"),
+    "response_format": (
+        *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"),
+        *("text", "output_config", "guided_decoding_guide_type", "guided_decoding_guide"),
+    ),
+}
+
+
+def flatten_words(value: Any) -> list[str]:
+    """A string, a list or a nested list as distinct words. Empty strings and nulls are none."""
+    words: dict[str, None] = {}
+    pending = [value]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, list):
+            pending.extend(reversed(item))
+        elif isinstance(item, str):
+            words[item] = None
+        elif item is not None:
+            raise ValueError("must be a string or a list of strings")
+    return [word for word in words if word]
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+def _check_biases(biases: Any) -> Any:
+    """Stops at the first wrong entry, where pydantic would report each of a million."""
+    for key, bias in biases.items() if isinstance(biases, dict) else ():
+        if not (key.isascii() and key.isdecimal() and len(key) <= 9):
+            raise ValueError(f"must have token ids as keys, not {key[:40]!r}")
+        if type(bias) not in (int, float) or abs(bias) > MAX_BIAS:
+            raise ValueError(f"must have numbers from -{MAX_BIAS} to {MAX_BIAS} as values")
+    return biases
+
+
+LogitBias = Annotated[dict[str, float], BeforeValidator(_check_biases)]
+Words = Annotated[
+    list[str], BeforeValidator(flatten_words, json_schema_input_type=str | list[str] | list[list[str]])
+]
+
+
+class SharedFields(Body):
+    """The base of every API's generation request."""
+
+    stop_regex: Words = Field(default_factory=list)
+    """Patterns that end the answer."""
+    stop_criteria: Annotated[Items[dict[str, Any]], BeforeValidator(_as_list)] = Field(default_factory=list)
+    """Further criteria, each with a `type` and its arguments."""
+    stop_token_ids: Annotated[Items[TokenId], BeforeValidator(_as_list)] = Field(default_factory=list)
+    """Token ids that end the answer, besides the model's own."""
+    include_stop_str_in_output: bool = False
+    """End just after a match, not just before it."""
+    ignore_eos: bool = False
+    """Go on past the model's own end."""
+    min_tokens: Count = 0
+    """The first this many tokens end nothing."""
+    bad_words: Words = Field(default_factory=list)
+    """Text that the answer must not contain."""
+    skip_special_tokens: bool = True
+    """Hide special tokens."""
+    min_p: float = Field(0.0, ge=0, le=1)
+    """Drop tokens less likely than this share of the likeliest."""
+    repetition_penalty: float = Field(1.0, gt=0)
+    """Above 1, tokens of the prompt and the answer become less likely."""
+    max_reasoning_tokens: Count | None = None
+    """Close the model's reasoning after this many tokens, and go on to the answer."""
+    explain: bool = False
+    """Add an `explanation` of why the answer stopped where it did."""
+
+    # What one API takes or refuses, no other may ignore. An API that declares one of these honours it.
+    unsupported: ClassVar[NeutralValues] = {
+        # OpenAI's and vLLM's
+        "add_special_tokens": (True,),
+        "allowed_token_ids": (),
+        "best_of": (1,),
+        "continue_final_message": (False,),
+        "echo": (False,),
+        "logits_processors": (),
+        "logprobs": (False,),
+        "n": (1,),
+        "prompt_embeds": (),
+        "return_token_ids": (False,),
+        "suffix": (),
+        "tool_choice": ("none", "auto"),
+        "tools": (),
+        "top_logprobs": (0,),
+        "truncate_prompt_tokens": (),
+        "use_beam_search": (False,),
+        # Triton's
+        "beam_width": (1,),
+        "embedding_bias": (),
+        "embedding_bias_weights": (),
+        "embedding_bias_words": (),
+        "exclude_input_in_output": (True,),
+        "guided_decoding_guide": (),
+        "guided_decoding_guide_type": (),
+        "lora_task_id": (0,),
+        "min_length": (0,),
+        "no_repeat_ngram_size": (0,),
+        "num_return_sequences": (1,),
+        "return_context_logits": (False,),
+        "return_generation_logits": (False,),
+        "return_log_probs": (False,),
+    }
+
+    # In the three methods below, keywords are further fields of the result, and override ours.
+
+    def make_stops(self, strings: Iterable[str], **more: Any) -> Stops:
+        ours: dict[str, Any] = {
+            "patterns": tuple(self.stop_regex),
+            "criteria": tuple(self.stop_criteria),
+            "token_ids": tuple(self.stop_token_ids),
+            "include_match": self.include_stop_str_in_output,
+            "ignore_eos": self.ignore_eos,
+        }
+        return Stops(strings=tuple(strings), **ours | more)
+
+    def make_sampling(self, **more: Any) -> Sampling:
+        ours: dict[str, Any] = {
+            "min_tokens": self.min_tokens,
+            "min_p": self.min_p,
+            "repetition_penalty": self.repetition_penalty,
+            "bad_words": tuple(self.bad_words),
+        }
+        return Sampling(**ours | more)
+
+    def make_request(self, arrival: Arrival, **more: Any) -> Request:
+        ours: dict[str, Any] = {
+            "max_reasoning_tokens": self.max_reasoning_tokens,
+            "skip_special_tokens": self.skip_special_tokens,
+            "explain": self.explain,
+        }
+        return Request(id=arrival.id, arrived_at=arrival.at, **ours | more)
+
+
+async def in_senders_words(
+    deltas: AsyncGenerator[Delta, None], sent_names: Mapping[str, str]
+) -> AsyncGenerator[Delta, None]:
+    """Makes a refusal name the fields at fault as the client spelled them. `sent_names` is by field."""
+    try:
+        async with aclosing(deltas):
+            async for delta in deltas:
+                yield delta
+    except RequestError as error:
+        field = error.failure.field or ""
+        names = [sent_names[each] for each in (*_SOURCES.get(field, ()), field) if each in sent_names]
+        if names in ([], [field]):
+            raise
+        raise RequestError(f"{' or '.join(names)}: {error}", names[0]) from None
+
+
+def token_text(token: Token) -> str:
+    """A token's own text. Bytes that are only part of a character are spelled `\\xf0`."""
+    return token.piece.decode(errors="backslashreplace")
+
+
+def explanation_json(explanation: Explanation) -> dict[str, Any]:
+    def spell(tokens: list[Token]) -> list[dict[str, Any]]:
+        return [{"id": token.id, "text": token_text(token)} for token in tokens]
+
+    return {
+        "summary": explanation.summary,
+        "prompt_tokens": spell(explanation.prompt_tokens),
+        "tokens": spell(explanation.tokens),
+        "matched_text": explanation.matched_text,
+        "cut_text": explanation.cut_text,
+        "queued_s": explanation.queued_s,
+        "first_token_s": explanation.first_token_s,
+        "total_s": explanation.total_s,
+    }
+
+
+def explanation_field(finish: Finish) -> dict[str, Any]:
+    """To merge into the object that carries a choice's finish. Empty unless it was asked for."""
+    return {"explanation": explanation_json(finish.explanation)} if finish.explanation else {}

@@ -1,0 +1,104 @@
+"""The methods that a `DeploymentHandle` calls.
+
+Callers cannot import our modules, so only plain data and builtin exceptions leave here.
+"""
+
+import json
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+from stopline.app.api.http.answers import write_whole
+from stopline.app.api.http.body import parse_json, run_sized, too_large
+from stopline.app.api.http.door import arrive
+from stopline.app.api.http.errors import to_http_error
+from stopline.app.api.openai.options import translate
+from stopline.app.api.openai.replies import ChatReply, ChoicesReply, CompletionReply
+from stopline.app.api.openai.requests import ChatRequest, ChoicesRequest, CompletionRequest
+from stopline.app.ingress.service import Service
+from stopline.deployments.errors import RequestError
+from stopline.deployments.messages import Delta, Request
+
+Json = dict[str, Any]
+
+
+class _FlatChatReply(ChatReply):
+    def content(self, delta: Delta) -> Json:
+        return {"text": delta.text, **self.reasoning_and_calls(delta)}
+
+
+class _Call:
+    def __init__(self, service: Service, fields: Json) -> None:
+        self._service = service
+        self._fields = fields
+        client_id = fields.get("request_id") if isinstance(fields, dict) else None
+        self._arrival = arrive(client_id if isinstance(client_id, str) else None)
+        self._notes: Json = {"request_id": self._arrival.id}
+
+    async def whole(self) -> Json:
+        body, request, reply = await self._translate(stream=False)
+        whole = await write_whole(body.generate(self._service, request), request, reply.whole)
+        choices = whole["choices"]
+        others = {"choices": choices} if len(choices) > 1 else {}
+        return {**choices[0], **others, "usage": whole["usage"], **self._notes}
+
+    async def chunks(self) -> AsyncGenerator[Json, None]:
+        body, request, reply = await self._translate(stream=True)
+        num_open = len(request.prompts) * request.n
+        async with aclosing(body.generate(self._service, request)) as deltas:
+            async for delta in deltas:
+                if choice := reply.choice(delta):
+                    num_open -= delta.finish is not None
+                    ending = {} if num_open else {"usage": reply.usage.json(), **self._notes}
+                    yield {"stop_reason": None, "usage": None, **choice, **ending}
+
+    def builtin(self, error: Exception) -> Exception:
+        failure = to_http_error(error, self._arrival.id)
+        is_callers_fault = failure.status < 500 and failure.status != 429
+        return ValueError(failure.message) if is_callers_fault else RuntimeError(failure.message)
+
+    async def _translate(self, stream: bool) -> tuple[ChoicesRequest, Request, ChoicesReply]:
+        """By way of JSON, so that a call meets the same checks and limits as a body."""
+        settings, fields = self._service.settings, self._fields
+        if not isinstance(fields, dict):
+            raise RequestError(f"the request must be a dict, not {type(fields).__name__}")
+        is_chat = fields.get("messages") is not None
+        if is_chat == (fields.get("prompt") is not None):
+            raise RequestError("send either prompt or messages")
+        try:
+            data = json.dumps({**fields, "stream": stream}, allow_nan=False, ensure_ascii=False).encode()
+        except (TypeError, ValueError, RecursionError) as error:
+            raise RequestError(f"the request must hold only what JSON can: {error}") from None
+        if len(data) > settings.max_body_size:
+            raise too_large(int(settings.max_body_size))
+        kind: type[ChoicesRequest] = ChatRequest if is_chat else CompletionRequest
+        body, request = await run_sized(
+            len(data), lambda: translate(kind, parse_json(data, settings), self._arrival, settings)
+        )
+        if unknown := body.unknown_fields:
+            self._notes["unknown_fields"] = unknown
+        return body, request, (_FlatChatReply if is_chat else CompletionReply)(body, request, settings.model)
+
+
+# Both raise after their `except` has ended, so that no exception of ours rides along as the context.
+
+
+async def generate(service: Service, request: Json) -> Json:
+    call = _Call(service, request)
+    try:
+        return await call.whole()
+    except Exception as error:
+        failure = call.builtin(error)
+    raise failure
+
+
+async def stream(service: Service, request: Json) -> AsyncGenerator[Json, None]:
+    call = _Call(service, request)
+    try:
+        async with aclosing(call.chunks()) as chunks:
+            async for chunk in chunks:
+                yield chunk
+        return
+    except Exception as error:
+        failure = call.builtin(error)
+    raise failure

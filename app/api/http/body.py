@@ -1,0 +1,128 @@
+"""Reads request bodies within the limits, whatever their Content-Type."""
+
+import asyncio
+import codecs
+import re
+import zlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+from starlette.requests import Request
+
+from stopline.app.api.http.door import warn_unknown
+from stopline.app.api.http.errors import HttpError
+from stopline.app.api.validation import Body, parse
+from stopline.deployments.config import Limits
+from stopline.deployments.errors import RequestError
+
+Result = TypeVar("Result")
+BodyType = TypeVar("BodyType", bound=Body)
+
+INLINE_BYTES = 32 * 2**10  # for less, the hop to a thread costs more than the work
+# Strings, arrays and objects. Each takes many times its size, and the decoder holds the interpreter's lock.
+MAX_PARTS = 250_000
+
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_DEPTH_STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], dtype=np.int8)
+
+
+async def run_sized(size_bytes: int, work: Callable[[], Result]) -> Result:
+    """Runs work that grows with a body's size, off the event loop if the body is big."""
+    return work() if size_bytes <= INLINE_BYTES else await asyncio.to_thread(work)
+
+
+async def read_body(request: Request, limits: Limits) -> bytes:
+    """The body, decompressed. Reading ends as soon as it is known to be too large."""
+    limit = int(limits.max_body_size)
+    encoding = request.headers.get("content-encoding", "").strip().lower()
+    if encoding not in ("", "identity", "gzip", "deflate"):
+        raise HttpError(415, f"Content-Encoding {encoding[:40]!r} is not supported; use gzip or deflate")
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and float(declared) > limit:
+        raise too_large(limit)
+    chunks, size = [], 0
+    async for chunk in request.stream():
+        chunks.append(chunk)
+        size += len(chunk)
+        if size > limit:
+            raise too_large(limit)
+    data = b"".join(chunks)
+    if encoding in ("gzip", "deflate"):
+        return await asyncio.to_thread(_decompress, data, encoding, limit)
+    return data
+
+
+def parse_json(data: bytes, limits: Limits) -> dict[str, Any]:
+    """A JSON object whose every value can cross to another process: valid text, finite 64-bit numbers."""
+    data = data.removeprefix(codecs.BOM_UTF8)
+    if not data.strip():
+        raise RequestError("the body is empty; send a JSON object")
+    _check_structure(data, limits.max_nesting)
+    try:
+        value = msgspec.json.decode(data)
+        msgspec.msgpack.encode(value)
+    except UnicodeDecodeError:
+        raise RequestError("the body is not valid UTF-8") from None
+    except msgspec.DecodeError as error:
+        hint = "; check it for a lone surrogate" if _SURROGATE.search(data) else ""
+        raise RequestError(f"the body is not valid JSON: {error}{hint}") from None
+    except OverflowError:
+        raise RequestError("the body holds an integer that does not fit 64 bits") from None
+    if not isinstance(value, dict):
+        raise RequestError("the body must be a JSON object")
+    return value
+
+
+def parse_embedded(text: str, field: str, limits: Limits) -> dict[str, Any]:
+    """A JSON object that came as the string in `field`."""
+    try:
+        return parse_json(text.encode(), limits)
+    except RequestError as error:
+        raise RequestError(str(error).replace("the body", field, 1), field) from None
+
+
+async def read_json(request: Request, limits: Limits) -> dict[str, Any]:
+    data = await read_body(request, limits)
+    return await run_sized(len(data), lambda: parse_json(data, limits))
+
+
+async def read_request(request: Request, kind: type[BodyType], limits: Limits) -> BodyType:
+    """The body as a `kind`. Its unknown fields are named in the response's `Warning` header."""
+    data = await read_body(request, limits)
+    body = await run_sized(len(data), lambda: parse(kind, parse_json(data, limits)))
+    warn_unknown(request, body.unknown_fields)
+    return body
+
+
+def too_large(limit: int) -> HttpError:
+    return HttpError(413, f"the body is larger than the limit of {limit} bytes (max_body_size)")
+
+
+def _decompress(data: bytes, encoding: str, limit: int) -> bytes:
+    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # takes gzip's header and zlib's
+    try:
+        plain = inflater.decompress(data, limit + 1)
+    except zlib.error as error:
+        raise RequestError(f"the body is not valid {encoding} data: {error}") from None
+    if len(plain) > limit:
+        raise too_large(limit)
+    if not inflater.eof or inflater.unused_data:
+        raise RequestError(f"the body is not one complete {encoding} stream")
+    return plain
+
+
+def _check_structure(data: bytes, max_nesting: int) -> None:
+    """Measures the quotes and the brackets outside them, before the decoder builds anything."""
+    if len(data) <= MAX_PARTS and data.count(b"[") + data.count(b"{") <= max_nesting:
+        return
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), dtype=np.uint8)
+    is_quote = marks == ord('"')
+    steps = _DEPTH_STEPS[marks[~np.logical_xor.accumulate(is_quote)]]
+    if np.count_nonzero(is_quote) // 2 + np.count_nonzero(steps > 0) > MAX_PARTS:
+        raise RequestError(f"the body holds more than {MAX_PARTS} strings, arrays and objects")
+    if steps.cumsum(dtype=np.int32).max(initial=0) > max_nesting:
+        raise RequestError(f"the body is nested deeper than the limit of {max_nesting} (max_nesting)")

@@ -1,0 +1,60 @@
+"""The one mapping from what went wrong to an HTTP status. Each API gives it its own shape."""
+
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from starlette.exceptions import HTTPException
+
+from stopline.app.graph.settings import Settings
+from stopline.deployments.errors import ServingError
+from stopline.deployments.messages import FailureKind
+
+logger = logging.getLogger("ray.serve")
+
+STATUSES: dict[FailureKind, int] = {"invalid": 400, "overloaded": 429, "internal": 500, "unavailable": 503}
+RETRY_AFTER_S = 1
+
+
+class HttpError(Exception):
+    """Raise it, or a `ServingError`, from any route: the door answers in the shape of the route's API."""
+
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        field: str | None = None,
+        *,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.message = message
+        self.field = field
+        self.code = code
+        self.headers = dict(headers or {})
+        if status in (429, 503):
+            self.headers["Retry-After"] = str(RETRY_AFTER_S)
+
+
+ErrorShape = Callable[[HttpError], dict[str, Any]]
+
+
+def to_http_error(error: Exception, request_id: str) -> HttpError:
+    """An unexpected exception goes to the log, and the client learns only where to look."""
+    if isinstance(error, HttpError):
+        return error
+    if isinstance(error, ServingError):
+        return HttpError(STATUSES[error.failure.kind], error.failure.message, error.failure.field)
+    if isinstance(error, HTTPException):
+        return HttpError(error.status_code, error.detail, headers=error.headers)
+    logger.error("request %s failed", request_id, exc_info=error)
+    return HttpError(500, f"internal error; see the server's log for request {request_id}")
+
+
+def check_model(name: str | None, settings: Settings) -> None:
+    """The server has one model, so a request need not name it."""
+    if name and name not in settings.model_names:
+        message = f"model {name[:200]!r} does not exist; this server has {', '.join(settings.model_names)}"
+        raise HttpError(404, message, "model", code="model_not_found")

@@ -1,0 +1,70 @@
+"""Structured output, under OpenAI's names and vLLM's."""
+
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+
+from stopline.app.api.http.body import parse_embedded
+from stopline.app.api.validation import Body, Items, NeutralValues, Strict
+from stopline.deployments.config import Limits
+from stopline.deployments.errors import RequestError
+from stopline.deployments.messages import OutputFormat
+
+Formats = dict[str, OutputFormat]  # by the field that asks for each
+
+
+class JsonSchema(Strict):
+    name: str = ""
+    schema_: dict[str, Any] | None = Field(None, alias="schema")
+
+
+class ResponseFormat(JsonSchema):
+    """Chat nests the schema in `json_schema`; the Responses API and Anthropic's give it beside `type`."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    def formats(self, field: str) -> Formats:
+        if self.type == "text":
+            return {}
+        schema = (self.json_schema or self).schema_
+        if schema is not None:
+            return {field: OutputFormat("json_schema", schema)}
+        if self.type == "json_schema":
+            raise RequestError(f"{field} has the type 'json_schema' but no schema", field)
+        return {field: OutputFormat("json_object")}
+
+
+class StructuredOutputs(Body):
+    json_: dict[str, Any] | str | None = Field(None, alias="json")
+    json_object: bool = False
+    regex: str = ""
+    choice: Items[str] = Field(default_factory=list)
+    grammar: str = ""
+
+    bookkeeping = frozenset({"disable_fallback"})
+    unsupported: ClassVar[NeutralValues] = {
+        "structural_tag": (),
+        "whitespace_pattern": (),
+        "disable_any_whitespace": (False,),
+        "disable_additional_properties": (False,),
+    }
+
+    def formats(self, prefix: str, limits: Limits) -> Formats:
+        schema = self.json_
+        if isinstance(schema, str):
+            schema = parse_embedded(schema, f"{prefix}json", limits) if schema else None
+        asked = {
+            "json": schema is not None and OutputFormat("json_schema", schema),
+            "json_object": self.json_object and OutputFormat("json_object"),
+            "regex": self.regex and OutputFormat("regex", self.regex),
+            "choice": self.choice and OutputFormat("choice", self.choice),
+            "grammar": self.grammar and OutputFormat("grammar", self.grammar),
+        }
+        return {prefix + name: value for name, value in asked.items() if isinstance(value, OutputFormat)}
+
+
+def only_format(formats: Formats) -> OutputFormat | None:
+    if len(formats) > 1:
+        raise RequestError(f"send only one of {' and '.join(formats)}", next(iter(formats)))
+    return next(iter(formats.values()), None)

@@ -1,0 +1,64 @@
+"""Token scores in OpenAI's two forms."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from stopline.app.api.fields import token_text
+from stopline.deployments.messages import Delta, ScoredToken, Token
+
+LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in, as JSON has no minus infinity
+
+
+def chat_logprobs(scores: list[ScoredToken]) -> list[dict[str, Any]]:
+    def entry(token: Token, logprob: float | None) -> dict[str, Any]:
+        return {"token": token_text(token), "logprob": _finite(logprob), "bytes": list(token.piece)}
+
+    return [
+        {**entry(score.token, score.logprob), "top_logprobs": [entry(*pair) for pair in score.top]}
+        for score in scores
+    ]
+
+
+class CompletionLogprobs:
+    """One choice's scores as parallel lists. `text_offset` runs on from one delta to the next."""
+
+    def __init__(self) -> None:
+        self._offset = 0
+
+    def feed(self, delta: Delta) -> dict[str, Any]:
+        prompt, answer = delta.prompt_logprobs or [], delta.logprobs or []
+        offsets = []
+        for piece in [*_echoed_pieces(prompt, delta.text), *(score.token.piece for score in answer)]:
+            offsets.append(self._offset)
+            self._offset += sum(byte & 0xC0 != 0x80 for byte in piece)  # characters that begin in it
+        scores = prompt + answer
+        return {
+            "tokens": [token_text(score.token) for score in scores],
+            "token_logprobs": [_finite(score.logprob) for score in scores],
+            "top_logprobs": [_alternatives(score) for score in scores],
+            "text_offset": offsets,
+        }
+
+
+def _echoed_pieces(prompt: list[ScoredToken], text: str) -> Iterator[bytes]:
+    """Each prompt token's share of the echo, which lacks the BOS and the space that a tokenizer adds."""
+    echo, position = text.encode(), 0
+    for score in prompt:
+        forms = (score.token.piece, score.token.piece.removeprefix(b" "), b"")
+        piece = next(form for form in forms if echo.startswith(form, position))
+        position += len(piece)
+        yield piece
+
+
+def _alternatives(score: ScoredToken) -> dict[str, float | None] | None:
+    """The likeliest tokens and the chosen one. Of two that read the same, the likelier stays."""
+    if score.logprob is None:
+        return None
+    by_text: dict[str, float | None] = {}
+    for token, logprob in [*score.top, (score.token, score.logprob)]:
+        by_text.setdefault(token_text(token), _finite(logprob))
+    return by_text
+
+
+def _finite(logprob: float | None) -> float | None:
+    return None if logprob is None else max(LOWEST_LOGPROB, logprob)

@@ -1,0 +1,117 @@
+"""The generation options of every API that descends from OpenAI's."""
+
+from collections.abc import AsyncGenerator
+from typing import Any, ClassVar, TypeVar
+
+from pydantic import Field
+from starlette.requests import Request as HttpRequest
+
+from stopline.app.api.fields import LogitBias, SharedFields, in_senders_words
+from stopline.app.api.http.body import parse_json, read_body, run_sized
+from stopline.app.api.http.door import Arrival, arrival, warn_unknown
+from stopline.app.api.http.errors import check_model
+from stopline.app.api.openai.formats import Formats, StructuredOutputs, only_format
+from stopline.app.api.validation import Items, NeutralValues, Seed, TopK, parse
+from stopline.app.graph.settings import Settings
+from stopline.app.ingress.service import Service
+from stopline.deployments.config import Limits
+from stopline.deployments.messages import Delta, Request, Sampling
+
+OptionsType = TypeVar("OptionsType", bound="Options")
+
+
+class Options(SharedFields):
+    model: str | None = None
+    """Any of the model's names."""
+    stream: bool = False
+    temperature: float = Field(1.0, ge=0, le=2)
+    """0 is greedy."""
+    top_p: float = Field(1.0, ge=0, le=1)
+    top_k: TopK = 0
+    """0 and -1 keep every token."""
+    seed: Seed | None = None
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    logit_bias: LogitBias = Field(default_factory=dict)
+    """From token ids to what is added to their logits, between -100 and 100."""
+    structured_outputs: StructuredOutputs | None = None
+    """One of `json`, `json_object`, `regex`, `choice` and `grammar`."""
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str = ""
+    guided_choice: Items[str] = Field(default_factory=list)
+    guided_grammar: str = ""
+
+    bookkeeping = SharedFields.bookkeeping | {
+        "store",
+        "service_tier",
+        "safety_identifier",
+        "prompt_cache_key",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+        "request_id",
+        "guided_decoding_backend",
+    }
+    unsupported: ClassVar[NeutralValues] = {
+        **SharedFields.unsupported,
+        "moderation": (),
+        # vLLM's
+        "cache_salt": (),
+        "guided_whitespace_pattern": (),
+        "length_penalty": (0, 1),
+        "priority": (0,),
+        "return_tokens_as_token_ids": (False,),
+        # OpenRouter's
+        "models": (),
+    }
+
+    def to_request(self, arrived: Arrival, limits: Limits) -> Request:
+        raise NotImplementedError
+
+    def generate(self, service: Service, request: Request) -> AsyncGenerator[Delta, None]:
+        """The deltas of the `request` that this body made."""
+        sent = self.model_fields_set & type(self).model_fields.keys()
+        return in_senders_words(service.generate(request), {field: field for field in sent})
+
+    def make_sampling(self, **more: Any) -> Sampling:
+        return super().make_sampling(
+            temperature=self.temperature if self.top_p else 0.0,  # a `top_p` of 0 keeps only the likeliest
+            top_p=self.top_p or 1.0,
+            top_k=max(self.top_k, 0),
+            seed=self.seed,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            logit_bias={int(token_id): bias for token_id, bias in self.logit_bias.items()},
+            **more,
+        )
+
+    def finish_request(self, arrived: Arrival, limits: Limits, formats: Formats, **more: Any) -> Request:
+        """`formats` are those that the API's own fields ask for."""
+        guided = StructuredOutputs.model_construct(
+            json_=self.guided_json,
+            regex=self.guided_regex,
+            choice=self.guided_choice,
+            grammar=self.guided_grammar,
+        )
+        formats = formats | guided.formats("guided_", limits)
+        if self.structured_outputs:
+            formats |= self.structured_outputs.formats("structured_outputs.", limits)
+        return self.make_request(arrived, stream=self.stream, output_format=only_format(formats), **more)
+
+
+def translate(
+    kind: type[OptionsType], fields: dict[str, Any], arrived: Arrival, settings: Settings
+) -> tuple[OptionsType, Request]:
+    body = parse(kind, fields)
+    check_model(body.model, settings)
+    return body, body.to_request(arrived, settings)
+
+
+async def read_generation(
+    http: HttpRequest, kind: type[OptionsType], settings: Settings
+) -> tuple[OptionsType, Request]:
+    data = await read_body(http, settings)
+    body, request = await run_sized(
+        len(data), lambda: translate(kind, parse_json(data, settings), arrival(http), settings)
+    )
+    warn_unknown(http, body.unknown_fields)
+    return body, request

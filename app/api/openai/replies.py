@@ -1,0 +1,165 @@
+"""Deltas as OpenAI's completions and chat completions, whole or in chunks."""
+
+from collections import defaultdict
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+from stopline.app.api.fields import explanation_field
+from stopline.app.api.http.errors import HttpError
+from stopline.app.api.http.responses import event
+from stopline.app.api.openai.logprobs import CompletionLogprobs, chat_logprobs
+from stopline.app.api.openai.requests import ChoicesRequest
+from stopline.deployments.messages import Delta, Request, ToolCallDelta
+
+Json = dict[str, Any]
+
+
+def error_json(error: HttpError) -> Json:
+    kinds = {401: "authentication_error", 429: "rate_limit_error"}
+    kind = kinds.get(error.status, "server_error" if error.status >= 500 else "invalid_request_error")
+    return {"error": {"message": error.message, "type": kind, "param": error.field, "code": error.code}}
+
+
+class Usage:
+    """Adds up a request's choices. A prompt counts once, however many choices it has."""
+
+    def __init__(self, n: int) -> None:
+        self._n = n
+        self._prompt = self._cached = self._completion = self._reasoning = 0
+
+    def add(self, delta: Delta) -> None:
+        if finish := delta.finish:
+            self._completion += finish.completion_tokens
+            self._reasoning += finish.reasoning_tokens
+            if delta.index % self._n == 0:
+                self._prompt += finish.prompt_tokens
+                self._cached += finish.cached_tokens
+
+    def json(self) -> Json:
+        return {
+            "prompt_tokens": self._prompt,
+            "completion_tokens": self._completion,
+            "total_tokens": self._prompt + self._completion,
+            "prompt_tokens_details": {"cached_tokens": self._cached},
+            "completion_tokens_details": {"reasoning_tokens": self._reasoning},
+        }
+
+
+class ChoicesReply:
+    """One request's reply. A subclass says what a choice holds."""
+
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, body: ChoicesRequest, request: Request, model_name: str) -> None:
+        self.usage = Usage(request.n)
+        self._request = request
+        self._has_logprobs = request.sampling.logprobs is not None
+        self._has_token_ids = body.return_token_ids
+        self._streams_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self._head = {
+            "id": f"{self.id_prefix}-{request.id}",
+            "object": self.chunk_object if request.stream else self.whole_object,
+            "created": int(request.arrived_at),
+            "model": model_name,
+        }
+
+    def content(self, delta: Delta) -> Json:
+        raise NotImplementedError
+
+    def logprobs(self, delta: Delta) -> Json:
+        raise NotImplementedError
+
+    def choice(self, delta: Delta) -> Json | None:
+        """None when the delta has nothing to show, as while text is held back."""
+        finish = delta.finish
+        is_scored = self._has_logprobs or self._has_token_ids
+        if not (delta.text or finish or delta.reasoning or delta.tool_calls or is_scored):
+            return None
+        choice = {
+            "index": delta.index,
+            **self.content(delta),
+            "logprobs": self.logprobs(delta) if self._has_logprobs else None,
+            "finish_reason": None,
+        }
+        if self._has_token_ids:
+            choice["token_ids"] = delta.token_ids
+        if finish:
+            self.usage.add(delta)
+            choice |= {"finish_reason": finish.reason, "stop_reason": finish.stop_reason}
+            choice |= explanation_field(finish)
+        return choice
+
+    def whole(self, answers: list[Delta]) -> Json:
+        choices = [self.choice(answer) for answer in answers]
+        return {**self._head, "choices": choices, "usage": self.usage.json()}
+
+    async def events(self, deltas: AsyncGenerator[Delta, None]) -> AsyncGenerator[bytes, None]:
+        chunk: Json = {**self._head, "usage": None} if self._streams_usage else dict(self._head)
+        async with aclosing(deltas):
+            async for delta in deltas:
+                choice = self.choice(delta)
+                chunk["choices"] = (choice,)
+                yield event(chunk) if choice else b""
+        usage = event({**chunk, "choices": [], "usage": self.usage.json()}) if self._streams_usage else b""
+        yield usage + b"data: [DONE]\n\n"
+
+    def error_event(self, error: HttpError) -> bytes:
+        return event(error_json(error))
+
+
+class CompletionReply(ChoicesReply):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, body: ChoicesRequest, request: Request, model_name: str) -> None:
+        super().__init__(body, request, model_name)
+        self._scores: defaultdict[int, CompletionLogprobs] = defaultdict(CompletionLogprobs)
+
+    def content(self, delta: Delta) -> Json:
+        return {"text": delta.text}
+
+    def logprobs(self, delta: Delta) -> Json:
+        return self._scores[delta.index].feed(delta)
+
+
+class ChatReply(ChoicesReply):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, body: ChoicesRequest, request: Request, model_name: str) -> None:
+        super().__init__(body, request, model_name)
+        self._begun: set[int] = set()
+
+    def content(self, delta: Delta) -> Json:
+        message = self.reasoning_and_calls(delta)
+        if not self._request.stream:
+            text = delta.text or (None if delta.tool_calls else "")
+            return {"message": {"role": "assistant", "content": text, "refusal": None, **message}}
+        if delta.index not in self._begun:
+            self._begun.add(delta.index)
+            message |= {"role": "assistant", "content": delta.text}
+        elif delta.text:
+            message["content"] = delta.text
+        return {"delta": message}
+
+    def reasoning_and_calls(self, delta: Delta) -> Json:
+        fields: Json = {}
+        if delta.reasoning:
+            fields["reasoning_content"] = delta.reasoning
+        if delta.tool_calls:
+            fields["tool_calls"] = [self._call(call) for call in delta.tool_calls]
+        return fields
+
+    def logprobs(self, delta: Delta) -> Json:
+        return {"content": chat_logprobs(delta.logprobs or []), "refusal": None}
+
+    def _call(self, call: ToolCallDelta) -> Json:
+        place = {"index": call.index} if self._request.stream else {}
+        if call.id is None:
+            return {**place, "function": {"arguments": call.arguments}}
+        function = {"name": call.name, "arguments": call.arguments}
+        return {**place, "id": call.id, "type": "function", "function": function}

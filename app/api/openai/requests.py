@@ -1,0 +1,118 @@
+"""The bodies of completions and chat, and the `Request` that each means."""
+
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BeforeValidator, Field
+
+from stopline.app.api.fields import Words
+from stopline.app.api.http.door import Arrival
+from stopline.app.api.openai.conversation import Conversation
+from stopline.app.api.openai.formats import ResponseFormat
+from stopline.app.api.openai.options import Options
+from stopline.app.api.validation import Body, Count, Items, NeutralValues, PositiveCount, TokenId
+from stopline.deployments.config import Limits
+from stopline.deployments.errors import RequestError
+from stopline.deployments.messages import Prompt, Request, TextPrompt, TokenPrompt
+
+
+def _false_to_none(value: Any) -> Any:
+    return None if value is False else value
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+
+    bookkeeping = frozenset({"include_obfuscation"})
+
+
+class ChoicesRequest(Options):
+    """What completions and chat have in common."""
+
+    max_tokens: Count | None = None
+    """Unset, all the room that the prompt leaves."""
+    max_completion_tokens: PositiveCount | None = None
+    """The newer name of `max_tokens`. If both are sent, this one counts."""
+    n: PositiveCount = 1
+    best_of: PositiveCount | None = None
+    """Only 1, or the same as `n`."""
+    stop: Words = Field(default_factory=list)
+    response_format: ResponseFormat | None = None
+    stream_options: StreamOptions | None = None
+    return_token_ids: bool = False
+    """Add the counted tokens' ids to each choice, as `token_ids`."""
+
+    unsupported: ClassVar[NeutralValues] = {**Options.unsupported, "prompt_logprobs": ()}
+
+    def choices_request(self, arrived: Arrival, limits: Limits, **more: Any) -> Request:
+        if self.best_of not in (None, 1, self.n):
+            raise RequestError("best_of is not supported unless it equals n", "best_of")
+        return self.finish_request(
+            arrived,
+            limits,
+            self.response_format.formats("response_format") if self.response_format else {},
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            n=self.n,
+            stops=self.make_stops(self.stop),
+            **more,
+        )
+
+
+class CompletionRequest(ChoicesRequest):
+    prompt: str | Items[str] | Items[TokenId] | Items[Items[TokenId]]
+    """A text or a list of token ids, or a list of either."""
+    echo: bool = False
+    """Put the prompt first. With `logprobs`, its tokens are scored too."""
+    logprobs: Annotated[Count | None, BeforeValidator(_false_to_none)] = None
+    """Score each token, with this many alternatives. False, as chat has it, is the same as unset."""
+    add_special_tokens: bool = True
+    """Let the tokenizer add its BOS to a text prompt."""
+
+    def to_request(self, arrived: Arrival, limits: Limits) -> Request:
+        sampling = self.make_sampling(
+            logprobs=self.logprobs, prompt_logprobs=self.logprobs if self.echo else None
+        )
+        prompts = self._prompts(limits)
+        return self.choices_request(arrived, limits, prompts=prompts, sampling=sampling, echo=self.echo)
+
+    def _prompts(self, limits: Limits) -> list[Prompt]:
+        if self.prompt == []:
+            raise RequestError("prompt must not be an empty list", "prompt")
+        is_single = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
+        prompts: Any = [self.prompt] if is_single else self.prompt
+        if len(prompts) > limits.max_prompts:  # here too, so that millions are never built and sent on
+            message = f"prompt has {len(prompts)} prompts; the limit is {limits.max_prompts} (max_prompts)"
+            raise RequestError(message, "prompt")
+        return [
+            TextPrompt(prompt, self.add_special_tokens) if isinstance(prompt, str) else TokenPrompt(prompt)
+            for prompt in prompts
+        ]
+
+
+class ChatRequest(ChoicesRequest, Conversation):
+    max_tokens: PositiveCount | None = None
+    """Unset, all the room that the prompt leaves."""
+    logprobs: bool = False
+    top_logprobs: Count = 0
+    """With `logprobs`, how many alternatives come with each token."""
+
+    unsupported: ClassVar[NeutralValues] = {
+        **ChoicesRequest.unsupported,
+        "add_special_tokens": (False, True),  # a chat has one BOS either way
+        "audio": (),
+        "chat_template": (),
+        "documents": (),
+        "function_call": ("none", "auto"),
+        "functions": (),
+        "modalities": (["text"],),
+        "prediction": (),
+        "verbosity": ("medium",),
+        "web_search_options": (),
+    }
+
+    def to_request(self, arrived: Arrival, limits: Limits) -> Request:
+        if "web_search_options" in (self.model_extra or {}):  # even an empty object asks for a search
+            raise RequestError("web_search_options is not supported; leave it out", "web_search_options")
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+        sampling = self.make_sampling(logprobs=self.top_logprobs if self.logprobs else None)
+        return self.choices_request(arrived, limits, prompts=[self.to_prompt(limits)], sampling=sampling)

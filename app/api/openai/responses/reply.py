@@ -1,0 +1,133 @@
+"""Deltas as a response object and its events."""
+
+import itertools
+from collections.abc import Iterator
+
+from stopline.app.api.blocks import Block, BlockReply, Json
+from stopline.app.api.fields import explanation_field
+from stopline.app.api.http.errors import HttpError
+from stopline.app.api.openai.logprobs import chat_logprobs
+from stopline.app.api.openai.replies import error_json
+from stopline.app.api.openai.responses.request import ResponsesRequest
+from stopline.deployments.messages import Delta, Finish, Request
+
+_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
+_EVENT_NAMES = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+_ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "temperature"}
+_ECHOED |= {"tool_choice", "tools", "top_logprobs", "top_p"}
+
+
+class ResponsesReply(BlockReply):
+    def __init__(self, body: ResponsesRequest, request: Request, model_name: str) -> None:
+        super().__init__()
+        self._request_id = request.id
+        self._sequence_numbers = itertools.count()
+        self._output: list[Json] = []
+        self._unsent_scores: list[Json] = []  # they wait for the next text, since tokens come before theirs
+        self._block_scores: list[Json] = []
+        self._response = {
+            "id": f"resp_{request.id}",
+            "object": "response",
+            "created_at": int(request.arrived_at),
+            "model": model_name,
+            "status": "in_progress",
+            "error": None,
+            "incomplete_details": None,
+            "output": [],
+            "usage": None,
+            "store": False,
+            **body.model_dump(include=_ECHOED),
+        }
+
+    def whole(self, answers: list[Delta]) -> Json:
+        *_, last = self.feed(answers[0])
+        return last["response"]
+
+    def error_event(self, error: HttpError) -> bytes:
+        # OpenAI's client raises on the key `error`; the published event has the same fields flat.
+        nested = error_json(error)
+        return self.encode({**nested["error"], **nested, "type": "error"})
+
+    def encode(self, data: Json) -> bytes:
+        return super().encode({**data, "sequence_number": next(self._sequence_numbers)})
+
+    def feed(self, delta: Delta) -> Iterator[Json]:
+        if delta.logprobs:
+            self._unsent_scores += chat_logprobs(delta.logprobs)
+        return super().feed(delta)
+
+    def started(self, first: Delta) -> Iterator[Json]:
+        yield {"type": "response.created", "response": self._response}
+        yield {"type": "response.in_progress", "response": self._response}
+
+    def opened(self, block: Block) -> Iterator[Json]:
+        self._block_scores = []
+        item = self._item(block, "in_progress", [])
+        yield {"type": "response.output_item.added", "output_index": block.index, "item": item}
+        if not block.call:
+            yield self._event("content_part.added", block, part=self._part(block))
+
+    def grown(self, block: Block, part: str) -> Iterator[Json]:
+        scores = {"logprobs": self._take_scores()} if block.kind == "text" else {}
+        yield self._event(f"{_EVENT_NAMES[block.kind]}.delta", block, delta=part, **scores)
+
+    def closed(self, block: Block, is_cut_short: bool) -> Iterator[Json]:
+        name = f"{_EVENT_NAMES[block.kind]}.done"
+        if block.kind == "text":
+            self._take_scores()
+        part = self._part(block)
+        if block.call:
+            yield self._event(name, block, name=block.call.name, arguments=block.text)
+        else:
+            scores = {"logprobs": self._block_scores} if block.kind == "text" else {}
+            yield self._event(name, block, text=block.text, **scores)
+            yield self._event("content_part.done", block, part=part)
+        self._output.append(self._item(block, "incomplete" if is_cut_short else "completed", [part]))
+        yield {"type": "response.output_item.done", "output_index": block.index, "item": self._output[-1]}
+
+    def finished(self, finish: Finish) -> Iterator[Json]:
+        is_cut_short = finish.reason == "length"
+        status = "incomplete" if is_cut_short else "completed"
+        response = self._response | explanation_field(finish)
+        response |= {
+            "status": status,
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut_short else None,
+            "stop_reason": finish.stop_reason,
+            "output": self._output,
+            "usage": {
+                "input_tokens": finish.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": finish.cached_tokens, "cache_write_tokens": 0},
+                "output_tokens": finish.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": finish.reasoning_tokens},
+                "total_tokens": finish.prompt_tokens + finish.completion_tokens,
+            },
+        }
+        yield {"type": f"response.{status}", "response": response}
+
+    def _take_scores(self) -> list[Json]:
+        scores, self._unsent_scores = self._unsent_scores, []
+        self._block_scores += scores
+        return scores
+
+    def _item_id(self, block: Block) -> str:
+        return f"{_ID_PREFIXES[block.kind]}_{self._request_id}_{block.index}"
+
+    def _event(self, kind: str, block: Block, **fields: object) -> Json:
+        place: Json = {"item_id": self._item_id(block), "output_index": block.index}
+        if not block.call:
+            place["content_index"] = 0
+        return {"type": f"response.{kind}", **place, **fields}
+
+    def _part(self, block: Block) -> Json:
+        if block.kind == "reasoning":
+            return {"type": "reasoning_text", "text": block.text}
+        return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": self._block_scores}
+
+    def _item(self, block: Block, status: str, content: list[Json]) -> Json:
+        item = {"id": self._item_id(block), "status": status}
+        if call := block.call:
+            called = {"call_id": call.id, "name": call.name, "arguments": block.text}
+            return {**item, "type": "function_call", **called}
+        if block.kind == "reasoning":
+            return {**item, "type": "reasoning", "summary": [], "content": content}
+        return {**item, "type": "message", "role": "assistant", "content": content}

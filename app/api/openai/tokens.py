@@ -1,0 +1,72 @@
+"""`/tokenize` and `/detokenize`, in vLLM's form."""
+
+import asyncio
+
+from pydantic import Field
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import BaseRoute, Route
+
+from stopline.app.api.fields import token_text
+from stopline.app.api.http.body import read_request
+from stopline.app.api.http.errors import check_model
+from stopline.app.api.http.openapi import takes
+from stopline.app.api.http.responses import JsonResponse
+from stopline.app.api.openai.conversation import Conversation, Message
+from stopline.app.api.validation import Body, Items, TokenId
+from stopline.app.ingress.service import Service
+from stopline.deployments.config import Limits
+from stopline.deployments.errors import RequestError
+from stopline.deployments.messages import Prompt, TextPrompt
+
+
+class TokenizeRequest(Conversation):
+    model: str | None = None
+    prompt: str | None = None
+    messages: Items[Message] = Field(default_factory=list)
+    add_special_tokens: bool = True
+    """Let the tokenizer add its BOS to `prompt`."""
+    return_token_strs: bool = False
+
+    def text_or_chat(self, limits: Limits) -> Prompt:
+        if (self.prompt is None) != bool(self.messages):
+            raise RequestError("send either prompt or messages", "prompt")
+        if self.prompt is None:
+            return self.to_prompt(limits)
+        return TextPrompt(self.prompt, self.add_special_tokens)
+
+
+class DetokenizeRequest(Body):
+    model: str | None = None
+    tokens: Items[TokenId]
+    skip_special_tokens: bool = False
+
+
+def routes(service: Service) -> list[BaseRoute]:
+    settings = service.settings
+
+    @takes(TokenizeRequest)
+    async def tokenize(http: Request) -> Response:
+        """The tokens that the model would see for a prompt or a chat."""
+        body = await read_request(http, TokenizeRequest, settings)
+        check_model(body.model, settings)
+        tokens = await service.tokenize(await asyncio.to_thread(body.text_or_chat, settings))
+        reply = {
+            "count": len(tokens),
+            "max_model_len": service.model.max_seq_len,
+            "tokens": [token.id for token in tokens],
+            "token_strs": [token_text(token) for token in tokens] if body.return_token_strs else None,
+        }
+        return JsonResponse(reply)
+
+    @takes(DetokenizeRequest)
+    async def detokenize(http: Request) -> Response:
+        """The text of token ids."""
+        body = await read_request(http, DetokenizeRequest, settings)
+        check_model(body.model, settings)
+        return JsonResponse({"prompt": await service.detokenize(body.tokens, body.skip_special_tokens)})
+
+    return [
+        Route("/tokenize", tokenize, methods=["POST"]),
+        Route("/detokenize", detokenize, methods=["POST"]),
+    ]

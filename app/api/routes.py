@@ -1,0 +1,80 @@
+"""Every HTTP API behind one door."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from starlette.datastructures import Headers
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import BaseRoute, Route, Router
+from starlette.types import ASGIApp
+
+from stopline.app.api.anthropic import reply as anthropic_reply
+from stopline.app.api.anthropic import routes as anthropic
+from stopline.app.api.http import openapi
+from stopline.app.api.http.door import Door
+from stopline.app.api.http.errors import ErrorShape, HttpError
+from stopline.app.api.http.responses import JsonResponse
+from stopline.app.api.openai import replies as openai_replies
+from stopline.app.api.openai import routes as openai
+from stopline.app.api.openai import tokens
+from stopline.app.api.triton import http as triton
+from stopline.app.ingress.service import Service
+
+# Health checks, and the playground's own files, which hold no data.
+OPEN_PATHS = frozenset({"/health", "/v2/health/live", "/v2/health/ready", "/"})
+OPEN_PREFIX = "/static/"
+
+
+def make_http_app(
+    service: Service,
+    api_key: str | None,
+    extra_routes: Sequence[BaseRoute] = (),
+    *,
+    proxy_echoes_id: bool = False,
+) -> ASGIApp:
+    """Set `proxy_echoes_id` behind Serve's proxy, which copies a request's `X-Request-Id` to its reply."""
+
+    async def health(http: Request) -> Response:
+        """200 when requests will be answered, else 503."""
+        if not await service.is_ready():
+            raise HttpError(503, "the server is not ready")
+        return JsonResponse({"status": "ok"})
+
+    @cache
+    def document() -> dict[str, Any]:
+        return openapi.describe(routes, needs_key=lambda path: bool(api_key) and not _is_open(path))
+
+    def get_document(http: Request) -> Response:  # Starlette runs a plain function in a thread
+        """This document."""
+        return JsonResponse(document())
+
+    routes: list[BaseRoute] = [
+        *openai.routes(service),
+        *anthropic.routes(service),
+        *triton.routes(service),
+        *tokens.routes(service),
+        Route("/health", health),
+        Route("/openapi.json", get_document),
+        *extra_routes,
+    ]
+    return Door(
+        Router(routes),
+        api_key=api_key,
+        is_open=_is_open,
+        error_shape=_error_shape,
+        proxy_echoes_id=proxy_echoes_id,
+    )
+
+
+def _is_open(path: str) -> bool:
+    return path in OPEN_PATHS or path.startswith(OPEN_PREFIX)
+
+
+def _error_shape(path: str, headers: Headers) -> ErrorShape:
+    if path == "/v2" or path.startswith("/v2/"):
+        return lambda error: {"error": error.message}
+    if path.startswith("/v1/messages") or "anthropic-version" in headers:
+        return anthropic_reply.error_json
+    return openai_replies.error_json

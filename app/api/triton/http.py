@@ -1,0 +1,191 @@
+"""Triton's HTTP routes."""
+
+import re
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from typing import Any, TypeVar
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import BaseRoute, Route
+
+from stopline.app.api.http.body import parse_json, read_body, run_sized
+from stopline.app.api.http.door import arrival, warn_unknown
+from stopline.app.api.http.errors import HttpError
+from stopline.app.api.http.openapi import takes
+from stopline.app.api.http.responses import EventStream, JsonResponse, event
+from stopline.app.api.triton import generate, infer
+from stopline.app.api.triton.inputs import GenerationInputs
+from stopline.app.api.triton.model import Responses
+from stopline.app.api.triton.repository import Call, Invocation, Repository, server_metadata, unsupported
+from stopline.app.api.validation import Strict, parse
+from stopline.app.ingress.service import Service
+
+_VERSIONED = re.compile(r"(.+)/versions/([^/]+)", re.DOTALL)
+_UNSUPPORTED_PATHS = {
+    "/v2/repository/models/{model:path}/unload": "unloading a model",
+    "/v2/systemsharedmemory/{rest:path}": "shared memory",
+    "/v2/cudasharedmemory/{rest:path}": "shared memory",
+    "/v2/trace/setting": "tracing",
+    "/v2/models/{model:path}/trace/setting": "tracing",
+    "/v2/logging": "changing log settings",
+}
+
+
+class _IndexRequest(Strict):
+    ready: bool = False
+
+
+class _LoadRequest(Strict):
+    parameters: dict[str, Any] | None = None
+
+
+Options = TypeVar("Options", bound=Strict)
+
+
+def routes(service: Service) -> list[BaseRoute]:
+    api = _Api(service)
+    model = "/v2/models/{model:path}"  # a name may hold slashes, and may be followed by a version
+    return [
+        Route(f"{model}/generate", api.generate, methods=["POST"]),
+        Route(f"{model}/generate_stream", api.generate_stream, methods=["POST"]),
+        Route(f"{model}/infer", api.infer, methods=["POST"]),
+        Route("/v2/health/live", api.live),
+        Route("/v2/health/ready", api.ready),
+        Route("/v2", api.server_metadata),
+        Route("/v2/repository/index", api.index, methods=["POST"]),
+        Route("/v2/repository/models/{model:path}/load", api.load, methods=["POST"]),
+        *(
+            Route(path, _refuse(feature), methods=["GET", "POST"], include_in_schema=False)
+            for path, feature in _UNSUPPORTED_PATHS.items()
+        ),
+        Route("/v2/models/stats", api.statistics),
+        Route(f"{model}/stats", api.statistics),
+        Route(f"{model}/ready", api.model_ready),
+        Route(f"{model}/config", api.config),
+        Route(model, api.metadata),
+    ]
+
+
+class _Api:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._limits = service.settings
+        self._repository = Repository(service)
+
+    @takes(GenerationInputs)
+    async def generate(self, request: Request) -> Response:
+        """Runs a model on flat JSON inputs, and replies once."""
+        head, call = await self._open_generate(request, can_stream=False)
+        return JsonResponse(generate.write_reply(head, (await call.response()).outputs))
+
+    @takes(GenerationInputs)
+    async def generate_stream(self, request: Request) -> Response:
+        """Runs a model on flat JSON inputs, and replies with an event for each response."""
+        head, call = await self._open_generate(request, can_stream=True)
+        assert call.responses is not None
+        return EventStream(_events(head, call.responses), lambda error: event({"error": error.message}))
+
+    @takes(infer.InferRequest)
+    async def infer(self, request: Request) -> Response:
+        """Runs a model on JSON or binary tensors."""
+        name, version = self._name_and_version(request)
+        body = await read_body(request, self._limits)
+
+        def open_call() -> tuple[infer.InferRequest, Call]:
+            asked, inputs = infer.read_request(body, request.headers.get(infer.HEADER_LENGTH), self._limits)
+            invocation = Invocation(name, version, inputs, [output.name for output in asked.outputs])
+            return asked, self._repository.open(invocation, arrival(request), can_stream=False)
+
+        asked, call = await run_sized(len(body), open_call)
+        warn_unknown(request, call.unknown_fields)
+        outputs = (await call.response()).outputs
+        num_elements = sum(len(tensor.values) for tensor in outputs.values())
+        encodings = request.headers.get("accept-encoding", "")
+        return await run_sized(num_elements, lambda: infer.write_response(asked, name, outputs, encodings))
+
+    async def live(self, request: Request) -> Response:
+        """Whether the server is running."""
+        return Response()
+
+    async def ready(self, request: Request) -> Response:
+        """Whether requests will be answered."""
+        return _readiness(await self._service.is_ready())
+
+    async def model_ready(self, request: Request) -> Response:
+        """Whether the model exists and requests to it will be answered."""
+        return _readiness(await self._repository.is_ready(*self._name_and_version(request)))
+
+    async def server_metadata(self, request: Request) -> Response:
+        """The server's name, version and protocol extensions."""
+        return JsonResponse(server_metadata())
+
+    async def metadata(self, request: Request) -> Response:
+        """The model's inputs and outputs."""
+        name, version = self._name_and_version(request)
+        if name.endswith(("/generate", "/generate_stream", "/infer")) and not self._repository.has(name):
+            raise HttpError(405, "Method Not Allowed", headers={"Allow": "POST"})
+        return JsonResponse(self._repository.metadata(name, version))
+
+    async def config(self, request: Request) -> Response:
+        """The model's configuration."""
+        return JsonResponse(self._repository.config(*self._name_and_version(request)))
+
+    async def statistics(self, request: Request) -> Response:
+        """Counts and durations of the calls that this ingress replica has handled."""
+        return JsonResponse(self._repository.statistics(*self._name_and_version(request)))
+
+    async def index(self, request: Request) -> Response:
+        """The models and their states."""
+        options = await self._read_options(request, _IndexRequest)
+        return JsonResponse(await self._repository.index(only_ready=options.ready))
+
+    async def load(self, request: Request) -> Response:
+        """Succeeds for any model that the server has, since all are always loaded."""
+        options = await self._read_options(request, _LoadRequest)
+        self._repository.load(request.path_params["model"], has_overrides=bool(options.parameters))
+        return Response()
+
+    def _name_and_version(self, request: Request) -> tuple[str, str]:
+        path: str = request.path_params.get("model", "")
+        versioned = None if self._repository.has(path) else _VERSIONED.fullmatch(path)
+        return (versioned[1], versioned[2]) if versioned else (path, "")
+
+    async def _open_generate(self, request: Request, *, can_stream: bool) -> tuple[dict[str, Any], Call]:
+        name, version = self._name_and_version(request)
+        data = await read_body(request, self._limits)
+
+        def open_call() -> tuple[dict[str, Any], Call]:
+            body = parse_json(data, self._limits)
+            head = generate.reply_head(name, body)
+            invocation = Invocation(name, version, generate.read_inputs(body))
+            return head, self._repository.open(invocation, arrival(request), can_stream=can_stream)
+
+        head, call = await run_sized(len(data), open_call)
+        warn_unknown(request, call.unknown_fields)
+        return head, call
+
+    async def _read_options(self, request: Request, kind: type[Options]) -> Options:
+        """The repository's routes need no body."""
+        data = await read_body(request, self._limits)
+        return await run_sized(
+            len(data), lambda: parse(kind, parse_json(data.strip() or b"{}", self._limits))
+        )
+
+
+async def _events(head: dict[str, Any], responses: Responses) -> AsyncGenerator[bytes, None]:
+    async with aclosing(responses):
+        async for response in responses:
+            # Without `is_finished`, LiteLLM passes `stop_reason` on as the finish reason.
+            yield event(generate.write_reply(head, response.outputs) | {"is_finished": response.is_final})
+
+
+def _readiness(is_ready: bool) -> Response:
+    return Response(status_code=200 if is_ready else 400)
+
+
+def _refuse(feature: str) -> Callable[[Request], Awaitable[Response]]:
+    async def refuse(request: Request) -> Response:
+        raise unsupported(feature)
+
+    return refuse

@@ -1,0 +1,86 @@
+"""A model's inputs and outputs as its metadata shows them.
+
+Inputs are declared once, as the fields of an `Inputs` class. A field's type gives the tensor's
+datatype and dims, and a `Wire` annotation says what the type cannot.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+from types import NoneType, UnionType
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Union, get_args, get_origin
+
+from pydantic import AliasChoices, Field
+
+from stopline.app.api.validation import Body
+
+_DATATYPES = {bool: "BOOL", int: "INT32", float: "FP32", str: "BYTES"}
+
+
+class Inputs(Body):
+    """One row of a batch. Every field has a default, so that rows can be validated in part."""
+
+    bookkeeping = Body.bookkeeping | {"sequence_id", "sequence_start", "sequence_end"}
+
+    subjects: ClassVar[tuple[str, ...]]
+    """What the model works on. A request gives one of these, and its rows are the batch."""
+    has_rows: ClassVar[bool] = True
+    """Without rows, every tensor comes whole, as a flat list."""
+
+    @property
+    def cancels(self) -> bool:
+        """Whether this only asks to stop an earlier request."""
+        return False
+
+
+@dataclass(frozen=True)
+class Wire:
+    datatype: str
+    dims: tuple[int, ...] = (1,)
+
+
+class Port(NamedTuple):
+    name: str
+    datatype: str
+    dims: tuple[int, ...] = (1,)  # without the batch axis; -1 is any size
+
+
+class InputPort(NamedTuple):
+    port: Port
+    field: str  # the same for all the names of one input
+    is_list: bool
+    holds_json: bool  # each element is an object, which a tensor gives as its JSON text
+
+
+def named(*names: str) -> Any:
+    """Annotates a field that has gone by several names."""
+    return Field(validation_alias=AliasChoices(*names))
+
+
+@cache
+def input_ports(kind: type[Inputs]) -> dict[str, InputPort]:
+    """Every name that `kind` takes, its subjects first."""
+    ports = {}
+    for field in dict.fromkeys((*kind.subjects, *kind.model_fields)):
+        info = kind.model_fields[field]
+        element = _bare_type(info.annotation)
+        if is_list := get_origin(element) is list:
+            element = _bare_type(get_args(element)[0])
+        implied = Wire(_DATATYPES.get(element, "BYTES"), (-1,) if is_list else (1,))
+        wire = next((mark for mark in info.metadata if isinstance(mark, Wire)), implied)
+        aliases = info.validation_alias
+        for name in map(str, aliases.choices if isinstance(aliases, AliasChoices) else [field]):
+            port = Port(name, wire.datatype, wire.dims)
+            ports[name] = InputPort(port, field, is_list, holds_json=element not in _DATATYPES)
+    return ports
+
+
+def list_inputs(kind: type[Inputs]) -> tuple[Port, ...]:
+    return tuple(described.port for described in input_ports(kind).values())
+
+
+def _bare_type(annotation: Any) -> Any:
+    """The type without constraints; of a union, its first member."""
+    origin = get_origin(annotation)
+    if origin in (Annotated, Union, UnionType):
+        return _bare_type(next(member for member in get_args(annotation) if member is not NoneType))
+    return str if origin is Literal else annotation

@@ -1,0 +1,216 @@
+"""The models that the server has, what it says about them, and the way in for a call to one.
+
+Descriptions are plain dicts with the field names of Triton's protobuf messages, so that they serve
+both transports.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from stopline.app.api.http.door import Arrival
+from stopline.app.api.http.errors import HttpError
+from stopline.app.api.http.openapi import server_version
+from stopline.app.api.triton.batch import Batch, NamedValues
+from stopline.app.api.triton.components import POSTPROCESSING, PREPROCESSING
+from stopline.app.api.triton.generation import ENGINE_MODEL, TEXT_MODEL
+from stopline.app.api.triton.model import Context, Model, Response, Responses
+from stopline.app.api.triton.ports import Port
+from stopline.app.api.triton.statistics import Statistics
+from stopline.app.ingress.service import Service
+from stopline.deployments.errors import RequestError
+
+Json = dict[str, Any]
+
+VERSION = "1"
+MAX_ID_LENGTH = 1024  # every response repeats the id
+PLATFORM = "stopline"
+EXTENSIONS = (
+    "binary_tensor_data",
+    "generate",
+    "model_configuration",
+    "model_repository",
+    "parameters",
+    "statistics",
+)
+_BUILT_IN = {
+    "ensemble": TEXT_MODEL,
+    "tensorrt_llm_bls": TEXT_MODEL,
+    "tensorrt_llm": ENGINE_MODEL,
+    "preprocessing": PREPROCESSING,
+    "postprocessing": POSTPROCESSING,
+}
+# Triton's example clients ask for these by name even when they have not turned them on.
+_ABSENT_OUTPUTS = {"context_logits", "generation_logits"}
+_STATISTICS: WeakKeyDictionary[Service, defaultdict[str, Statistics]] = WeakKeyDictionary()
+
+
+class Invocation(NamedTuple):
+    """An inference request, as any transport has read it."""
+
+    model_name: str
+    model_version: str
+    inputs: NamedValues
+    output_names: Sequence[str] = ()  # none means all
+
+
+@dataclass(frozen=True)
+class Call:
+    """A request that has passed its checks. Nothing runs until its responses are read."""
+
+    responses: Responses | None  # none for a request that only stops another
+    unknown_fields: list[str]
+
+    async def response(self) -> Response:
+        """Of a call that cannot stream."""
+        assert self.responses is not None
+        (response,) = [response async for response in self.responses]
+        return response
+
+
+class Repository:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        aliases = [name for name in service.settings.model_names if name not in _BUILT_IN]
+        self._models = _BUILT_IN | dict.fromkeys(aliases, TEXT_MODEL)
+        # HTTP and gRPC each make a repository, and count together.
+        self._statistics = _STATISTICS.setdefault(service, defaultdict(Statistics))
+
+    def has(self, name: str, version: str = "") -> bool:
+        return name in self._models and version in ("", VERSION)
+
+    def find(self, name: str, version: str = "") -> Model:
+        if self.has(name, version):
+            return self._models[name]
+        if self.has(name):
+            raise HttpError(404, f"model {name!r} has no version {version[:40]!r}, only {VERSION}")
+        raise HttpError(404, f"unknown model {name[:200]!r}; this server has {', '.join(self._models)}")
+
+    def open(
+        self, invocation: Invocation, arrival: Arrival, *, can_stream: bool, can_cancel: bool = False
+    ) -> Call:
+        """Takes time in proportion to the request's size, and may be called from any thread."""
+        model = self.find(invocation.model_name, invocation.model_version)
+        statistics = self._statistics[invocation.model_name]
+        try:
+            wanted = _check_outputs(model, invocation.output_names)
+            batch = Batch(model.kind, invocation.inputs, self._service.settings)
+            if batch.rows[0].cancels:
+                if can_cancel:
+                    return Call(None, batch.unknown_fields)
+                raise RequestError(
+                    "stop cancels a request on the same gRPC stream; to end any other, cancel its call",
+                    "stop",
+                )
+            responses = model.respond(batch, Context(self._service, arrival, can_stream))
+        except RequestError:
+            statistics.record("fail", arrival.at)
+            raise
+        return Call(_observe(responses, wanted, statistics, arrival, len(batch.rows)), batch.unknown_fields)
+
+    def metadata(self, name: str, version: str = "") -> Json:
+        def describe(port: Port) -> Json:
+            return {"name": port.name, "datatype": port.datatype, "shape": [-1, *port.dims]}
+
+        model = self.find(name, version)
+        return {
+            "name": name,
+            "versions": [VERSION],
+            "platform": PLATFORM,
+            "inputs": [describe(port) for port in model.inputs],
+            "outputs": [describe(port) for port in model.outputs],
+        }
+
+    def config(self, name: str, version: str = "") -> Json:
+        def describe(port: Port) -> Json:
+            data_type = "TYPE_STRING" if port.datatype == "BYTES" else f"TYPE_{port.datatype}"
+            return {"name": port.name, "data_type": data_type, "dims": list(port.dims)}
+
+        model, num_running = self.find(name, version), self._service.settings.max_batch_size
+        return {
+            "name": name,
+            "platform": PLATFORM,
+            "backend": PLATFORM,
+            "max_batch_size": self._service.settings.max_prompts,
+            "input": [
+                {**describe(port), "optional": port.name not in model.required, "is_shape_tensor": False}
+                for port in model.inputs
+            ],
+            "output": [{**describe(port), "is_shape_tensor": False} for port in model.outputs],
+            # Ray places the replicas. Clients take `count` times `gpus` for how many requests run at once.
+            "instance_group": [{"name": name, "kind": "KIND_MODEL", "count": num_running, "gpus": [0]}],
+            "model_transaction_policy": {"decoupled": model.is_decoupled},
+        }
+
+    def statistics(self, name: str = "", version: str = "") -> Json:
+        """Of every model, if none is named."""
+        if name:
+            self.find(name, version)
+        return {
+            "model_stats": [
+                {"name": each, "version": VERSION, **self._statistics[each].describe()}
+                for each in ([name] if name else self._models)
+            ]
+        }
+
+    async def is_ready(self, name: str, version: str = "") -> bool:
+        return self.has(name, version) and await self._service.is_ready()
+
+    async def index(self, *, only_ready: bool) -> list[Json]:
+        if await self._service.is_ready():
+            return [{"name": name, "version": VERSION, "state": "READY"} for name in self._models]
+        state = {"version": VERSION, "state": "UNAVAILABLE", "reason": "the server is not ready"}
+        return [] if only_ready else [{"name": name, **state} for name in self._models]
+
+    def load(self, name: str, *, has_overrides: bool) -> None:
+        """Every model is always loaded, so there is only something to refuse."""
+        self.find(name)
+        if has_overrides:
+            raise unsupported("loading a model with another config or other files")
+
+
+def unsupported(feature: str) -> HttpError:
+    return HttpError(501, f"{feature} is not supported")
+
+
+def check_tensor_parameters(names: Iterable[str]) -> None:
+    """Refuses the extensions that would change where a tensor is or what it holds."""
+    for name in names:
+        if name.startswith("shared_memory_") or name == "classification":
+            raise RequestError(f"the tensor parameter {name[:64]} is not supported", name[:64])
+
+
+def server_metadata() -> Json:
+    return {"name": PLATFORM, "version": server_version(), "extensions": list(EXTENSIONS)}
+
+
+def _check_outputs(model: Model, names: Sequence[str]) -> list[str]:
+    known = [port.name for port in model.outputs]
+    wanted = list(dict.fromkeys(names))
+    for name in wanted:
+        if name not in known and name not in _ABSENT_OUTPUTS:
+            raise RequestError(f"unknown output {name[:64]!r}; this model has {', '.join(known)}", "outputs")
+    return wanted
+
+
+async def _observe(
+    responses: Responses, wanted: list[str], statistics: Statistics, arrival: Arrival, batch_size: int
+) -> Responses:
+    """Keeps the outputs that were asked for, and counts the call once its outcome is known."""
+    is_counted = False
+    try:
+        async with aclosing(responses):
+            async for outputs, is_final in responses:
+                if is_final:
+                    is_counted = True
+                    statistics.record("success", arrival.at, batch_size)
+                if wanted:
+                    outputs = {name: outputs[name] for name in wanted if name in outputs}
+                yield Response(outputs, is_final)
+    except BaseException:  # like Triton, count a cancelled call as failed
+        if not is_counted:
+            statistics.record("fail", arrival.at)
+        raise

@@ -1,0 +1,188 @@
+"""Strict request types with short errors, and what becomes of fields that a type does not declare."""
+
+import difflib
+from collections.abc import Collection, Mapping
+from itertools import islice
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from stopline.deployments.errors import RequestError
+
+Item = TypeVar("Item")
+ModelType = TypeVar("ModelType", bound=BaseModel)
+NeutralValues = Mapping[str, tuple[Any, ...]]
+
+MAX_FIELDS = 256  # in one object, which bounds the search for near misses
+NEAR_MISS_RATIO = 0.85  # `stop_word` is near `stop_words`; `top_a` is not near `top_p`
+
+# One meaning under several servers' names. Ignoring such a field would change the answer unnoticed.
+SYNONYMS = (
+    ("stop_words", "stop_sequences", "stop", "stop_words_list", "stop_strings"),
+    ("max_tokens", "max_output_tokens", "max_completion_tokens", "max_new_tokens"),
+    ("min_tokens", "min_length", "min_new_tokens"),
+    ("stop_token_ids", "end_id", "eos_token_id"),
+    ("bad_words", "bad_words_list"),
+    ("include_stop_str_in_output", "include_stop_str", "include_stop"),
+    ("seed", "random_seed"),
+    ("n", "num_return_sequences"),
+)
+
+
+def _whole_float_to_int(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+# Goes after a field's bounds, so that they reach its JSON schema.
+Whole = BeforeValidator(_whole_float_to_int)
+Int = Annotated[int, Field(ge=-(2**31), lt=2**31), Whole]
+Count = Annotated[int, Field(ge=0, lt=2**63), Whole]
+PositiveCount = Annotated[int, Field(ge=1, lt=2**63), Whole]
+TokenId = Annotated[int, Field(ge=0, lt=2**31), Whole]
+TopK = Annotated[int, Field(ge=-1, lt=2**31), Whole]
+Seed = Annotated[int, Field(ge=-(2**63), lt=2**64), Whole]
+Items = Annotated[list[Item], Field(fail_fast=True)]  # a million wrong items make one error
+
+
+class Strict(BaseModel):
+    """An object in a request. It takes no "5" for 5 and no true for 1, but null means unset."""
+
+    model_config = ConfigDict(
+        strict=True, allow_inf_nan=False, protected_namespaces=(), use_attribute_docstrings=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        if len(data) > MAX_FIELDS:
+            raise ValueError(f"has more than {MAX_FIELDS} fields")
+        return {name: value for name, value in data.items() if value is not None}
+
+
+class Body(Strict):
+    """A request, or a group of its options, in which no field is dropped silently."""
+
+    model_config = ConfigDict(extra="allow")
+
+    bookkeeping: ClassVar[frozenset[str]] = frozenset({"user", "metadata", "pad_id"})
+    """Fields that cannot change the answer. They pass with any value."""
+    unsupported: ClassVar[NeutralValues] = {}
+    """Fields that we cannot honour, each with its neutral values. Empty values are neutral too."""
+
+    @model_validator(mode="after")
+    def _check_undeclared(self) -> "Body":
+        known = type(self).model_fields
+        for name, value in (self.model_extra or {}).items():
+            if name in self.unsupported:
+                _refuse_unless_neutral(name, value, self.unsupported[name], known)
+            elif name not in self.bookkeeping:
+                refuse_near_miss(name, value, known, self.unsupported)
+        return self
+
+    @property
+    def unknown_fields(self) -> list[str]:
+        extra = self.model_extra or {}
+        names = [name for name in extra if name not in self.bookkeeping and name not in self.unsupported]
+        for outer, value in vars(self).items():
+            if isinstance(value, Body):
+                names += [f"{outer}.{name}" for name in value.unknown_fields]
+        return names
+
+
+def _synonyms(known: Collection[str]) -> dict[str, str]:
+    """From each name of a meaning to the one that `known` has for it."""
+    meanings: dict[str, str] = {}
+    for group in SYNONYMS:
+        if ours := next((field for field in group if field in known), None):
+            meanings |= dict.fromkeys(group, ours)
+    return meanings
+
+
+def _refuse_unless_neutral(name: str, value: Any, neutral: tuple[Any, ...], known: Collection[str]) -> None:
+    if not _is_empty(value) and value not in neutral:
+        ours = _synonyms(known).get(name)
+        advice = f"did you mean {ours!r}?" if ours else "leave it out"
+        raise RequestError(f"{name} is not supported; {advice}", name)
+
+
+def refuse_near_miss(
+    name: str, value: Any, known: Collection[str], unsupported: Collection[str] = ()
+) -> None:
+    """Raises `RequestError` if the unknown field `name` looks meant for one of `known` or `unsupported`."""
+    meanings = {_squash(field): field for field in known}
+    if not _is_empty(value):
+        others = {field: field for field in unsupported} | _synonyms(known)
+        meanings = {_squash(other): meant for other, meant in others.items()} | meanings
+    typed = _squash(name[:64])
+    guesses = difflib.get_close_matches(typed, meanings, n=1, cutoff=NEAR_MISS_RATIO)
+    letters = sorted(typed)
+    guesses += [field for field in meanings if sorted(field) == letters]  # swapped, as in `sotp`
+    if guesses:
+        raise RequestError(f"unknown field {name[:64]!r}; did you mean {meanings[guesses[0]]!r}?", name[:64])
+
+
+def parse(kind: type[ModelType], data: Mapping[str, Any]) -> ModelType:
+    """Raises `RequestError` with one line that names the first wrong field."""
+    try:
+        return kind.model_validate(data)
+    except ValidationError as error:
+        problems = error.errors(include_url=False, include_context=False)
+    located = [
+        (_locate(data, problem["loc"], problem["type"] == "missing"), problem)
+        for problem in islice(problems, 32)
+        if problem["loc"][:1] == problems[0]["loc"][:1]
+    ]
+    # Each branch of a union reports. The one that got furthest is the one that was meant.
+    path = max((path for path, _ in located), key=_progress)
+    deepest = [problem for other, problem in located if other == path]
+    reasons = dict.fromkeys(_reword(problem["msg"]) for problem in deepest)
+    field = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:64]}" for step in path).lstrip(".")
+    reason = " or ".join(reasons).replace(" or must be ", " or ")
+    if deepest[0]["type"] == "literal_error" and isinstance(sent := deepest[0]["input"], str):
+        reason += f", not {sent[:40]!r}"
+    raise RequestError(f"{field or 'the body'} {reason[:300]}", field or None)
+
+
+def _locate(data: Any, steps: tuple[int | str, ...], is_missing: bool) -> list[int | str]:
+    """The steps that lead through the user's data, without pydantic's names for a union's branches."""
+    path = []
+    for step in steps[:-1] if is_missing else steps:
+        is_index = isinstance(data, list) and isinstance(step, int) and step < len(data)
+        if is_index or (isinstance(data, dict) and step in data):
+            data = data[step]
+            path.append(step)
+    return [*path, steps[-1]] if is_missing else path
+
+
+def _progress(path: list[int | str]) -> tuple[int, list[int]]:
+    return len(path), [step for step in path if isinstance(step, int)]
+
+
+def _reword(message: str) -> str:
+    if message.startswith("Input should be a valid dictionary"):
+        return "must be an object"
+    for pydantic_words, ours in (
+        ("Value error, ", ""),
+        ("Field required", "is required"),
+        ("Extra inputs are not permitted", "is not supported"),
+        ("Input should be a valid integer", "must be an integer"),
+        ("Input should be a valid", "must be a"),
+        ("Input should", "must"),
+        ("List should", "must"),
+        ("String should", "must"),
+        ("Dictionary should", "must"),
+        ("Input tag", "has the type"),
+        (" after validation", ""),
+    ):
+        message = message.replace(pydantic_words, ours)
+    return message
+
+
+def _squash(name: str) -> str:
+    return name.lower().replace("_", "").replace("-", "")
+
+
+def _is_empty(value: Any) -> bool:
+    return all(map(_is_empty, value)) if isinstance(value, list) else value in (None, "", {})

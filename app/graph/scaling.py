@@ -1,0 +1,105 @@
+"""Each stage's Serve options. Serve's defaults suit short calls, so all that matter are set here."""
+
+from typing import Any
+
+from ray.serve.config import RequestRouterConfig
+
+from stopline.app.graph.settings import Settings
+from stopline.deployments.preprocess.stage import MAX_AT_ONCE
+from stopline.deployments.serving.router import PrefixRouter
+
+Options = dict[str, Any]
+
+# Open requests per replica at which a stage grows. A stream costs the ingress and the postprocessor a little
+# CPU for each token; a prompt holds the preprocessor for milliseconds.
+_TARGET_STREAMS = 128
+_TARGET_PROMPTS = 8
+
+_REPLICA_ENVIRONMENT = {
+    # No stage blocks its event loop, so Serve's extra threads would only add a hop to each call and token.
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
+    # Where calls use gRPC, its 4 MiB would refuse a large request or answer that our own limits admit.
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**30),
+}
+
+# Ray leaves a bundle that reserves nothing out of its placement group.
+_TOKEN_CPUS = 0.001
+
+
+def ingress_options(settings: Settings) -> Options:
+    # The ingress turns away what is beyond `max_open_requests` itself, in each API's own shape. The
+    # headroom lets those requests, and health checks, reach it.
+    return {
+        **_stage_options(settings, _TARGET_STREAMS, max_ongoing=settings.max_open_requests * 2 + 64),
+        "max_queued_requests": settings.max_open_requests,
+    }
+
+
+def preprocessor_options(settings: Settings) -> Options:
+    return _stage_options(settings, _TARGET_PROMPTS, max_ongoing=MAX_AT_ONCE)
+
+
+def postprocessor_options(settings: Settings) -> Options:
+    return _stage_options(settings, _TARGET_STREAMS, max_ongoing=settings.max_open_requests)
+
+
+def engine_options(settings: Settings) -> Options:
+    ranks_per_node = settings.ranks_per_node or settings.num_ranks
+    num_nodes = settings.num_ranks // ranks_per_node
+    cpus = settings.cpus_per_rank * ranks_per_node
+    gpus = ranks_per_node if settings.device == "cuda" else 0
+    options = _options(
+        settings,
+        replicas=(settings.min_replicas, settings.max_replicas or max(1, settings.min_replicas)),
+        target=settings.target_requests or max(1, settings.max_batch_size * 3 / 4),
+        # One batch runs and one waits. The rest stay with the routers, free to go to a new group.
+        max_ongoing=settings.max_batch_size * 2,
+        resources={"num_cpus": cpus, "num_gpus": gpus},
+    )
+    if (
+        settings.prefix_routing
+        and settings.prefix_caching
+        and (settings.max_replicas or settings.min_replicas) > 1
+    ):
+        options["request_router_config"] = RequestRouterConfig(request_router_class=PrefixRouter)  # type: ignore[arg-type]
+    if num_nodes > 1:
+        bundle = {"CPU": max(cpus, _TOKEN_CPUS), **({"GPU": gpus} if gpus else {})}
+        options |= {
+            "placement_group_bundles": [bundle] * num_nodes,
+            "placement_group_strategy": "STRICT_SPREAD",
+        }
+    return options
+
+
+def _stage_options(settings: Settings, target: float, max_ongoing: int) -> Options:
+    replicas = (settings.min_stage_replicas, settings.max_stage_replicas)
+    return _options(settings, replicas, target, max_ongoing, {"num_cpus": settings.stage_cpus})
+
+
+def _options(
+    settings: Settings, replicas: tuple[int, int], target: float, max_ongoing: int, resources: Options
+) -> Options:
+    # Load is averaged over a window no longer than it must last to count.
+    window_s = min(max(settings.upscale_delay_s, 2), 30)
+    return {
+        "autoscaling_config": {
+            "min_replicas": replicas[0],
+            "max_replicas": replicas[1],
+            "target_ongoing_requests": target,
+            "upscale_delay_s": settings.upscale_delay_s,
+            "downscale_delay_s": settings.downscale_delay_s,
+            "look_back_period_s": window_s,
+            "metrics_interval_s": window_s / 4,
+        },
+        "max_ongoing_requests": max_ongoing,
+        "ray_actor_options": {**resources, "runtime_env": {"env_vars": dict(_REPLICA_ENVIRONMENT)}},
+        "graceful_shutdown_timeout_s": settings.drain_timeout_s,
+        "graceful_shutdown_wait_loop_s": 0.5,
+        "health_check_period_s": 2,
+        "health_check_timeout_s": settings.health_check_timeout_s,
+        # On one machine a failed start should be reported soon. A cluster may just have met a bad node.
+        "max_constructor_retry_count": 20 if settings.wait_for_gpus else 2,
+        "logging_config": {"enable_access_log": False},  # each stage logs a line with our own request id
+    }

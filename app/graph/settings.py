@@ -1,0 +1,144 @@
+"""Every setting of the server, in the flat form that `serve run`, config files and flags give."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeVar, cast
+
+from pydantic import Field, ValidationError, model_validator
+from pydantic.fields import FieldInfo
+
+from stopline.deployments.config import (
+    Config,
+    EngineConfig,
+    FromCommas,
+    Limits,
+    ModelConfig,
+    RecoveryConfig,
+    StopConfig,
+)
+from stopline.deployments.engine.launchers import CONFIGS
+from stopline.deployments.engine.pytorch.config import PyTorchConfig
+from stopline.deployments.engine.tensorrt.config import TensorRTConfig
+from stopline.deployments.errors import StartupError
+
+API_KEY_VARIABLE = "STOPLINE_API_KEY"  # not a setting, because Serve logs its arguments
+
+Part = TypeVar("Part", bound=Config)
+
+
+class ApiConfig(Config):
+    served_model_names: Annotated[tuple[str, ...], FromCommas] = ()
+    """More names for the model, on every API. The first is the one that replies carry."""
+    triton_defaults: bool = False
+    """On the Triton routes, restore Triton's echo, kept stop word, `end_id` and greedy temperature."""
+    grpc_local_only: bool = False
+    """Refuse gRPC calls from other machines. Serve's gRPC port listens on every interface."""
+    log_prompts: bool = False
+    """Write each request's prompts to the log."""
+
+
+class ScalingConfig(Config):
+    min_replicas: int = Field(1, ge=0)
+    """Fewest engine groups. With 0, the first request after a quiet spell waits for one to start."""
+    max_replicas: int | None = Field(None, ge=1)
+    """Most engine groups. Unset, `min_replicas`, or 1 if that is 0."""
+    target_requests: float | None = Field(None, gt=0)
+    """Running and waiting requests per group that scaling aims for. Unset, 3/4 of `max_batch_size`."""
+    upscale_delay_s: float = Field(10, ge=0)
+    """How long load must stay high before a stage grows."""
+    downscale_delay_s: float = Field(300, ge=0)
+    """How long load must stay low before a stage shrinks."""
+    drain_timeout_s: float = Field(600, ge=0)
+    """How long a replica that is leaving may take to finish its requests."""
+    health_check_timeout_s: float = Field(15, gt=0)
+    """How long a replica may take over a health check. After three misses it is replaced."""
+    min_stage_replicas: int = Field(1, ge=1)
+    """Fewest replicas of the ingress, the preprocessor and the postprocessor, each."""
+    max_stage_replicas: int = Field(4, ge=1)
+    """Most replicas of each of those stages."""
+    stage_cpus: float = Field(0, ge=0)
+    """CPUs that each such replica reserves from Ray. On a cluster use 1, so that nodes are added for them."""
+    cpus_per_rank: float = Field(0, ge=0)
+    """CPUs that each rank reserves from Ray."""
+    wait_for_gpus: bool = False
+    """The cluster adds GPU nodes on demand: leave checking for GPUs and the backend to the engine's node."""
+    prefix_routing: bool = True
+    """Send a request to the group that has the start of its prompt cached, unless that one is overloaded."""
+    max_open_requests: int = Field(2048, ge=1)
+    """Requests that one ingress replica holds, running or waiting. Further ones get a 429."""
+
+    @model_validator(mode="after")
+    def _check_ranges(self) -> "ScalingConfig":
+        if self.max_replicas is not None and self.max_replicas < self.min_replicas:
+            raise ValueError("max_replicas must be at least min_replicas")
+        if self.max_stage_replicas < self.min_stage_replicas:
+            raise ValueError("max_stage_replicas must be at least min_stage_replicas")
+        return self
+
+
+class Settings(
+    Limits, RecoveryConfig, ScalingConfig, ApiConfig, StopConfig, TensorRTConfig, PyTorchConfig, ModelConfig
+):
+    @classmethod
+    def parse(cls, args: Mapping[str, Any]) -> "Settings":
+        """Raises `StartupError` with one line on the first wrong key or value."""
+        try:
+            return cls.model_validate(dict(args))
+        except ValidationError as error:
+            problem = error.errors()[0]
+            reason = problem["msg"].removeprefix("Value error, ")
+            if not problem["loc"]:
+                raise StartupError(reason) from None
+            key = str(problem["loc"][0])
+            if key == "api_key":
+                raise StartupError(
+                    f"set the API key in {API_KEY_VARIABLE}: Serve logs its arguments"
+                ) from None
+            if problem["type"] == "extra_forbidden":
+                guesses = difflib.get_close_matches(key, cls.model_fields, n=1)
+                hint = f"; did you mean {guesses[0]!r}?" if guesses else "; see docs/settings.md"
+                raise StartupError(f"unknown setting {key!r}{hint}") from None
+            raise StartupError(f"setting {key}={args[key]!r}: {reason}") from None
+
+    def part(self, kind: type[Part]) -> Part:
+        """The settings that one stage reads, in a type that it can load without `app`."""
+        return cast(Part, kind.model_construct(**{name: getattr(self, name) for name in kind.model_fields}))
+
+    def backend_part(self) -> EngineConfig:
+        """The settings of the backend, which must be settled. Raises `StartupError` for another's."""
+        own = CONFIGS[self.engine]
+        for engine, kind in CONFIGS.items():
+            for name, field in kind.model_fields.items():
+                if name not in own.model_fields and getattr(self, name) != field.default:
+                    raise StartupError(
+                        f"{name} is not a setting of engine={self.engine}: remove it, or set engine={engine}"
+                    )
+        return self.part(own)
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        """Every name of the model, the one to show first."""
+        return tuple(dict.fromkeys((*self.served_model_names, self.model)))
+
+
+def _own_fields(kind: type[Config]) -> dict[str, FieldInfo]:
+    return {name: field for name, field in kind.model_fields.items() if name in kind.__annotations__}
+
+
+# How the command line's help and the settings page arrange them.
+GROUPS = {
+    "Model": _own_fields(ModelConfig),
+    "Engine": _own_fields(EngineConfig),
+    "PyTorch backend": _own_fields(PyTorchConfig),
+    "TensorRT-LLM backend": _own_fields(TensorRTConfig),
+    "Stops": _own_fields(StopConfig),
+    "APIs": _own_fields(ApiConfig),
+    "Scaling": _own_fields(ScalingConfig),
+    "Recovery": _own_fields(RecoveryConfig),
+    "Limits": _own_fields(Limits),
+}
+
+
+def read_api_key() -> str | None:
+    return os.environ.get(API_KEY_VARIABLE, "").strip() or None

@@ -1,0 +1,145 @@
+"""The ingress's logic: takes a request through the stages, and hands its deltas to an API."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol, TypeVar
+
+from stopline.app.graph.settings import Settings
+from stopline.deployments.channel import Inbox
+from stopline.deployments.errors import ReplicaLostError, ServingError
+from stopline.deployments.messages import Delta, Done, Failure, Job, ModelInfo, Prompt, Request, Route, Token
+
+logger = logging.getLogger("ray.serve")
+
+Result = TypeVar("Result")
+
+MAX_ATTEMPTS = 3  # on a stage whose replica dies before the client has seen anything
+
+
+class Preprocessor(Protocol):
+    async def prepare(self, request: Request) -> Job | Failure: ...
+
+    async def tokenize(self, prompt: Prompt) -> list[Token] | Failure: ...
+
+    async def detokenize(self, token_ids: list[int], skip_special_tokens: bool) -> str | Failure: ...
+
+
+class Postprocessor(Protocol):
+    async def answer(self, job: Job, route: Route) -> Done | Failure: ...
+
+
+class Pipeline:
+    """The `Service` behind every API."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        model: ModelInfo,
+        preprocessor: Preprocessor,
+        postprocessor: Postprocessor,
+        is_ready: Callable[[], Awaitable[bool]],
+        host: str,
+    ) -> None:
+        self.settings = settings
+        self.model = model
+        self._preprocessor = preprocessor
+        self._postprocessor = postprocessor
+        self._is_ready = is_ready
+        self._inbox = Inbox(Delta, host, "Postprocessor")
+        self._num_open = 0
+
+    async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
+        with self._admit():
+            if self.settings.log_prompts:
+                logger.info("request %s: accepted %a", request.id, request.prompts)
+            else:
+                logger.info("request %s: accepted", request.id)
+            job = await _ask(self._preprocessor.prepare, request)
+            backlog = _Backlog()
+            if not request.stream:
+                for answer in (await _ask(self._answer, job, backlog)).answers:
+                    yield answer
+                return
+            streaming = asyncio.create_task(_ask(self._answer, job, backlog))
+            streaming.add_done_callback(lambda _: backlog.wake())
+            try:
+                while backlog.deltas or not streaming.done():
+                    if backlog.deltas:
+                        yield backlog.pop()
+                    else:
+                        await backlog.wait()
+                streaming.result()
+            finally:
+                if not streaming.cancel() and not streaming.cancelled():
+                    streaming.exception()  # seen, even if the client left first
+
+    async def tokenize(self, prompt: Prompt) -> list[Token]:
+        with self._admit():
+            return await _ask(self._preprocessor.tokenize, prompt)
+
+    async def detokenize(self, token_ids: list[int], skip_special_tokens: bool = True) -> str:
+        with self._admit():
+            return await _ask(self._preprocessor.detokenize, token_ids, skip_special_tokens)
+
+    async def is_ready(self) -> bool:
+        return await self._is_ready()
+
+    def close(self) -> None:
+        self._inbox.close()
+
+    @contextmanager
+    def _admit(self) -> Iterator[None]:
+        if self._num_open >= self.settings.max_open_requests:
+            raise ServingError("overloaded", f"the server is full, with {self._num_open} open requests")
+        self._num_open += 1
+        try:
+            yield
+        finally:
+            self._num_open -= 1
+
+    async def _answer(self, job: Job, backlog: "_Backlog") -> Done:
+        with self._inbox.subscribe(backlog.add) as subscription:
+            try:
+                return await subscription.follow(self._postprocessor.answer(job, subscription.route))
+            except ReplicaLostError as error:
+                if subscription.num_rows:  # text has gone out, and the answer's state is lost: no retry
+                    raise ServingError.from_failure(error.failure) from None
+                raise
+
+
+async def _ask(stage: Callable[..., Awaitable[Result | Failure]], *arguments: Any) -> Result:
+    for attempts_left in reversed(range(MAX_ATTEMPTS)):
+        try:
+            result = await stage(*arguments)
+            break
+        except ReplicaLostError:
+            if not attempts_left:
+                raise
+    if isinstance(result, Failure):
+        raise ServingError.from_failure(result)
+    return result
+
+
+class _Backlog:
+    """Deltas that the API has yet to take. While a reader lags, each choice's are merged into one."""
+
+    def __init__(self) -> None:
+        self.deltas: dict[int, Delta] = {}
+        self._waiter: asyncio.Future[None] | None = None
+
+    def add(self, delta: Delta) -> None:
+        delta.merge_into(self.deltas)
+        self.wake()
+
+    def pop(self) -> Delta:
+        return self.deltas.pop(next(iter(self.deltas)))
+
+    def wait(self) -> Awaitable[None]:
+        self._waiter = asyncio.get_running_loop().create_future()
+        return self._waiter
+
+    def wake(self) -> None:
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)

@@ -1,0 +1,29 @@
+"""All that an API sees of the server."""
+
+from collections.abc import AsyncGenerator
+from typing import Protocol
+
+from stopline.app.graph.settings import Settings
+from stopline.deployments.messages import Delta, ModelInfo, Prompt, Request, Token
+
+
+class Service(Protocol):
+    """Every method raises `ServingError`, and `RequestError` when the request is at fault."""
+
+    settings: Settings
+    model: ModelInfo
+
+    def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
+        """Yields the choices' deltas; when `request.stream` is off, one whole delta a choice, in order.
+
+        Any refusal is raised before the first delta, so await that before sending a status. Closing the
+        generator, or cancelling the task that waits on it, frees the request's place in the engine.
+        """
+
+    async def tokenize(self, prompt: Prompt) -> list[Token]:
+        """The tokens that the model would see."""
+
+    async def detokenize(self, token_ids: list[int], skip_special_tokens: bool = True) -> str: ...
+
+    async def is_ready(self) -> bool:
+        """Whether requests will be answered. True with no engine running; starts none."""

@@ -1,0 +1,31 @@
+"""Stopline's public names. Everything below this module is internal.
+
+The code lives in the folders `app/` and `deployments/`. This package links to them, and a wheel holds them
+in place of the links, so it is always imported as `stopline.app` and `stopline.deployments`. That leaves the
+two common names free for your own project.
+"""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from stopline.deployments.errors import StartupError
+from stopline.deployments.stop import Criterion, Piece, Stop
+
+if TYPE_CHECKING:
+    from ray.serve import Application
+
+__all__ = ["Criterion", "Piece", "StartupError", "Stop", "add_triton_servicer", "build"]
+
+
+def build(args: Mapping[str, Any]) -> "Application":
+    """The Serve application. `args` holds the settings, as strings or as values; see docs/settings.md."""
+    from stopline.app.graph import application  # Ray is slow to import, and the ranks may not have it
+
+    return application.build(args)
+
+
+def add_triton_servicer(servicer: Any, server: Any) -> None:
+    """Name this in Serve's `grpc_servicer_functions` to serve Triton's gRPC protocol."""
+    from stopline.app.api.triton import grpc
+
+    grpc.add_servicer(servicer, server)

@@ -1,0 +1,182 @@
+"""The playground in headless Chromium, against the real API and pipeline in this process."""
+
+import asyncio
+import json
+import os
+import shutil
+
+import pytest
+
+from stopline.app.api.web.routes import routes
+from stopline.deployments.errors import ServingError
+from stopline.deployments.messages import Delta
+from tests.support.api import HANG, ScriptedService, serving
+from tests.support.waiting import eventually
+
+playwright = pytest.importorskip("playwright.async_api")
+expect = playwright.expect
+expect.set_options(timeout=30_000)
+
+MARKUP = "<img src=x onerror=alert(1)></textarea><script>alert(2)</script>"
+
+
+@pytest.fixture(scope="module")
+async def browser():
+    async with playwright.async_playwright() as driver:
+        path = shutil.which("chromium") or shutil.which("google-chrome") or driver.chromium.executable_path
+        if not shutil.which(path):
+            pytest.skip("needs Chromium: put it on PATH, or run `playwright install chromium`")
+        yield await driver.chromium.launch(executable_path=path)
+
+
+@pytest.fixture(scope="module")
+async def site(api):
+    async with serving(api.service, extra_routes=routes()) as site:
+        yield site
+
+
+@pytest.fixture
+async def visit(browser):
+    """Opens the page. A script error, a breach of the policy or a request elsewhere fails the test."""
+    faults = []
+    async with await browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
+
+        async def visit(site):
+            page = await context.new_page()
+            page.on("pageerror", lambda error: faults.append(error))
+            page.on("dialog", lambda dialog: faults.append(dialog))
+            page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line))
+            page.on("request", lambda request: request.url.startswith(site.url) or faults.append(request))
+            await page.goto(site.url)
+            return page
+
+        yield visit
+    assert faults == []
+
+
+async def run(page, prompt, **fields):
+    """Returns the body that the page sent."""
+    await page.fill("#prompt", prompt)
+    for name, value in fields.items():
+        await page.fill(f"[name={name}], #{name}", value)
+    async with page.expect_request("**/completions") as sent:
+        await page.press("#prompt", "Control+Enter")
+    await expect(page.locator("#run")).to_be_enabled()
+    return (await sent.value).post_data_json
+
+
+async def facts(page):
+    return dict(zip(*[await page.locator(tag).all_text_contents() for tag in ("dt", "dd")], strict=True))
+
+
+async def test_it_shows_why_an_answer_stopped(visit, site):
+    page = await visit(site)
+    await expect(page.locator("#model")).to_have_text("reciter")
+    await run(page, "1", stop="ch o")
+    assert await page.text_content("#answer") == " Oaks have a bran"
+    assert await page.text_content("#summary") == 'Token 5 completed the stop string "ch o".'
+    shown = await facts(page)
+    assert (shown["Finish reason"], shown["Matched"], shown["Cut"]) == ("stop", '"ch o"', '"ch or"')
+    assert shown["Total"].endswith("s")
+    assert await page.locator("#tokens bdi").all_text_contents() == ["·Oaks", "·have", "·a", "·branch", "·or"]
+    assert await page.locator("#tokens del").all_text_contents() == ["ch", "·or"]
+    assert await page.text_content("#tokens .line + del") == "ch"
+    assert await page.locator("#prompt-tokens .token > *").all_text_contents() == [
+        "<s>",
+        "1",
+        *await space_and_one(site),
+    ]
+
+    await run(page, "5", stop="🐈 p")
+    cut = await page.locator("#tokens del").all_text_contents()
+    assert cut == ["\\xf0", "\\x9f", "\\x90", "\\x88", "<|aside|>", "·purrs"]
+    await run(page, "2", stop="\\n")
+    assert await page.locator("#tokens del").all_text_contents() == ["↵"]
+
+    await page.set_viewport_size({"width": 340, "height": 700})
+    assert await page.evaluate("document.documentElement.scrollWidth") == 340
+
+
+async def space_and_one(site):
+    ids = (await site.http.post("/tokenize", json={"prompt": "1"})).json()["tokens"]
+    return ["·", str(ids[1]), "1", str(ids[2])]
+
+
+async def test_settings_and_criteria_are_sent_and_refusals_shown(visit, site):
+    page = await visit(site)
+    await page.check("#json")
+    sent = await run(page, "8", top_k=" 5 ", stop_token_ids="[7, 8]", stop_regex="\\d{9}", deadline="60")
+    assert (sent["top_k"], sent["stop_token_ids"], sent["stop_regex"]) == (5, [7, 8], ["\\d{9}"])
+    assert sent["stop_criteria"] == [{"type": "json"}, {"type": "deadline", "seconds": 60}]
+    assert await page.text_content("#answer") == ' {"a":[1]}'
+
+    await run(page, "8", temperature="9")
+    await expect(page.get_by_role("alert")).to_contain_text("temperature")
+    await page.fill("[name=seed]", "abc")
+    await page.click("#run")
+    await expect(page.get_by_role("alert")).to_have_text('Seed: "abc" is not a number.')
+
+
+async def test_chat_keeps_its_history_and_text_stays_text(visit, site):
+    page = await visit(site)
+    await page.get_by_text("Chat", exact=True).click()
+    await run(page, f"{MARKUP}7", system="Be brief")
+    assert (await page.text_content("#reasoning"), await page.text_content("#answer")) == (
+        "hmm; right",
+        "Sure; done",
+    )
+    assert len((await run(page, ""))["messages"]) == 2  # the same turn again
+    sent = await run(page, "9", stop=MARKUP)
+    assert [message["content"] for message in sent["messages"]] == [
+        "Be brief",
+        f"{MARKUP}7",
+        "Sure; done",
+        "9",
+    ]
+    assert await page.locator("#history li").all_text_contents() == [f"{MARKUP}7", "Sure; done", "9"]
+    assert (await page.text_content("#answer")).startswith("<tool_call>")
+    assert await page.locator("main img, main script, tool_call").count() == 0
+
+
+async def test_the_key_is_asked_for_and_the_copied_curl_works(visit, api, tmp_path):
+    async with serving(api.service, "sésame", extra_routes=routes()) as site:
+        page = await visit(site)
+        await expect(page.get_by_role("alert")).to_contain_text("API key")
+        await page.fill("#key", "sésame")
+        await run(page, 'it\'s $(touch pwned) `touch pwned` \\ "é"\n1', stop="branch")
+        await page.click("#copy")
+        await expect(page.get_by_role("status")).to_have_text("Copied")
+        command = await page.evaluate("navigator.clipboard.readText()")
+        assert "sésame" not in command
+        shell = await asyncio.create_subprocess_shell(
+            command,
+            cwd=tmp_path,
+            env={"PATH": os.environ["PATH"], "STOPLINE_API_KEY": "sésame"},
+            stdout=asyncio.subprocess.PIPE,
+        )
+        reply = json.loads((await shell.communicate())[0])
+    assert reply["choices"][0]["text"] == await page.text_content("#answer") == " Oaks have a "
+    assert list(tmp_path.iterdir()) == []
+
+
+async def test_text_streams_in_until_a_cancel_or_a_failure(visit):
+    service = ScriptedService(Delta(0, text=MARKUP), HANG)
+    async with serving(service, extra_routes=routes()) as site:
+        page = await visit(site)
+        await page.click("#run")
+        await expect(page.locator("#answer")).to_have_text(MARKUP)
+        assert service.num_open == 1
+        await page.click("#cancel")
+        await expect(page.get_by_role("status")).to_have_text("Cancelled")
+        await eventually(lambda: service.num_open == 0)
+
+        service.script = [Delta(0, text="so far"), ServingError("unavailable", "the engine failed")]
+        await run(page, "again")
+        await expect(page.get_by_role("alert")).to_contain_text("failed")
+
+
+async def test_the_policy_is_strict_and_only_the_pages_files_are_served(site):
+    policy = (await site.http.get("/")).headers["content-security-policy"]
+    assert policy.startswith("default-src 'none'")
+    assert "unsafe" not in policy
+    assert (await site.http.get("/static/%2e%2e/routes.py")).status_code == 404
