@@ -39,3 +39,8 @@ class ReplicaLostError(ServingError):
 class NoReplicaError(ServingError):
     def __init__(self, message: str) -> None:
         super().__init__("unavailable", message)
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote in one of ours."""
+    return " ".join(str(error).split())[:300] or type(error).__name__

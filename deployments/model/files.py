@@ -1,45 +1,48 @@
 """Finds a model's files, in a folder or on the hub. Imports neither torch nor transformers."""
 
+import fnmatch
 import hashlib
 import json
+import re
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import (
-    GatedRepoError,
-    HFValidationError,
-    LocalEntryNotFoundError,
-    RepositoryNotFoundError,
-    RevisionNotFoundError,
-)
-from huggingface_hub.utils import tqdm
-
 from stopline.deployments.config import ModelConfig
 from stopline.deployments.errors import StartupError
+from stopline.deployments.errors import one_line as one_line
+from stopline.deployments.model.hub import Snapshot, open_snapshot
 
-_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.model.v*", "*.tiktoken"]
 _WEIGHTS, _WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"
+_MODULES = "modules.json"  # sentence-transformers' list of what follows the model
+_SMALL_FILES = (
+    *("config.json", "generation_config.json", _WEIGHT_INDEX),
+    *("quantize_config.json", "quant_config.json", "hf_quant_config.json"),
+    *("tokenizer_config.json", "tokenizer.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "merges.txt", "vocab.txt", "tekken.json"),
+    *("tokenizer.model", "spiece.model", "spm.model", "sentencepiece.bpe.model", "tiktoken.model"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja"),
+    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
+    *(_MODULES, "sentence_bert_config.json", "config_sentence_transformers.json"),
+)
+# Where the hub lists its files, these find the ones with unusual names as well.
+_SMALL_PATTERNS = ("*.json", "*.txt", "*.jinja", "*.model", "*.model.v*", "*.tiktoken")
+_CODE_MAPS = ("config.json", "tokenizer_config.json", "processor_config.json", "preprocessor_config.json")
+_CLASS_IN_MODULE = re.compile(r'"(\w+)\.\w+"')
+_SIBLING_IMPORT = re.compile(r"^\s*from \.(?: import )?(\w+)", re.MULTILINE)
+_QUOTED_FILE = re.compile(r"""["']([\w.-]+\.(?:json|txt|model|tiktoken))["']""")
 _NUM_SAMPLES, _SAMPLE_BYTES = 256, 4096
-
-
-class _HiddenBar(tqdm):
-    """Every process looks for the small files, and each look would print a bar."""
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"disable": True})
 
 
 def locate(config: ModelConfig, *, weights: bool) -> Path:
     """The folder with the model's configuration and, if asked, its safetensors."""
-    folder = _fetch("model", config.model, config.revision, _small_files(config))
+    snapshot = open_snapshot("model", config.model, config.revision, ["config.json"])
+    folder = snapshot.folder
     if not (folder / "config.json").is_file():
         raise StartupError(f"model {config.model!r} has no config.json")
+    _fetch_small_files(snapshot, config.trust_remote_code)
     if weights:
-        names = _weight_names(folder)
-        if not all((folder / name).is_file() for name in names):
-            _fetch("model", config.model, resolved_revision(config, folder), names, bar=None)
-        for name in names:
+        snapshot.fetch([*_weight_names(folder), *_module_files(folder, _WEIGHTS)])
+        for name in _weight_names(folder):
             if not (folder / name).is_file():
                 raise StartupError(
                     f"model {config.model!r} has no {name} here: weights must be safetensors, "
@@ -52,7 +55,10 @@ def locate_tokenizer(config: ModelConfig) -> Path:
     """The tokenizer's folder. `revision` belongs to the model, so another repository's is not pinned."""
     if config.tokenizer in (None, config.model):
         return locate(config, weights=False)
-    return _fetch("tokenizer", str(config.tokenizer), None, _small_files(config))
+    marks = ["tokenizer_config.json", "tokenizer.json", "config.json"]
+    snapshot = open_snapshot("tokenizer", str(config.tokenizer), None, marks)
+    _fetch_small_files(snapshot, config.trust_remote_code)
+    return snapshot.folder
 
 
 def resolved_revision(config: ModelConfig, folder: Path) -> str | None:
@@ -81,53 +87,62 @@ def fingerprint_files(paths: list[Path]) -> str:
 
 def read_json(path: Path) -> dict[str, Any]:
     """One of a model's JSON files. Most are optional, so a missing one is empty."""
-    if not path.is_file():
-        return {}
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise StartupError(f"cannot read {path}: {one_line(error)}") from None
+    content = _parse(path) if path.is_file() else {}
     if not isinstance(content, dict):
         raise StartupError(f"cannot read {path}: it is not a JSON object")
     return content
 
 
-def one_line(error: Exception) -> str:
-    return " ".join(str(error).split())[:300] or type(error).__name__
+def read_modules(folder: Path) -> list[dict[str, Any]]:
+    """The steps of a sentence-transformers checkpoint, each with its `type` and `path`. Others have none."""
+    path = folder / _MODULES
+    modules = _parse(path) if path.is_file() else []
+    if not isinstance(modules, list) or not all(
+        isinstance(module, dict) and all(isinstance(module.get(key), str) for key in ("type", "path"))
+        for module in modules
+    ):
+        raise StartupError(f"cannot read {path}: it is not a list of modules, each with a type and a path")
+    return modules
 
 
-def _small_files(config: ModelConfig) -> list[str]:
-    return [*_SMALL_FILES, "*.py"] if config.trust_remote_code else _SMALL_FILES
+def _parse(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read {path}: {one_line(error)}") from None
+
+
+def _fetch_small_files(snapshot: Snapshot, trust_remote_code: bool) -> None:
+    if snapshot.repository is None:
+        return
+    patterns = (*_SMALL_PATTERNS, "*.py") if trust_remote_code else _SMALL_PATTERNS
+    on_top = [name for name in snapshot.listing or () if "/" not in name]
+    snapshot.fetch([*_SMALL_FILES, *(name for each in patterns for name in fnmatch.filter(on_top, each))])
+    snapshot.fetch(_module_files(snapshot.folder, "config.json"))
+    if trust_remote_code and snapshot.listing is None:
+        _fetch_code(snapshot)
+
+
+def _fetch_code(snapshot: Snapshot) -> None:
+    """The modules that the configuration names, those that they import, and the files that they name."""
+    maps = json.dumps([read_json(snapshot.folder / name).get("auto_map") for name in _CODE_MAPS])
+    pending, seen = {f"{module}.py" for module in _CLASS_IN_MODULE.findall(maps)}, set[str]()
+    while pending:
+        snapshot.fetch(pending)
+        seen |= pending
+        paths = [snapshot.folder / name for name in pending if name.endswith(".py")]
+        code = "\n".join(path.read_text("utf-8", "replace") for path in paths if path.is_file())
+        pending = {
+            *(f"{name}.py" for name in _SIBLING_IMPORT.findall(code)),
+            *_QUOTED_FILE.findall(code),
+        } - seen
+
+
+def _module_files(folder: Path, name: str) -> list[str]:
+    return [f"{module['path']}/{name}" for module in read_modules(folder) if module["path"]]
 
 
 def _weight_names(folder: Path) -> list[str]:
     """Repositories often hold the same weights twice, so take only what transformers would load."""
     shards = read_json(folder / _WEIGHT_INDEX).get("weight_map")
     return sorted(set(shards.values())) if shards and not (folder / _WEIGHTS).is_file() else [_WEIGHTS]
-
-
-def _fetch(setting: str, name: str, revision: str | None, patterns: list[str], bar: Any = _HiddenBar) -> Path:
-    path = Path(name).expanduser()
-    if path.is_dir():
-        return path.absolute()
-    if path.exists() or name.startswith(("/", ".", "~")):
-        raise StartupError(f"{setting} {name!r} is not a folder")
-    try:
-        return Path(
-            snapshot_download(
-                name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*", tqdm_class=bar
-            )
-        )
-    except HFValidationError:
-        problem = "is neither a folder nor a hub id"
-    except GatedRepoError:
-        problem = "is gated: accept its terms on the hub and set HF_TOKEN"
-    except RepositoryNotFoundError:
-        problem = "is neither a folder nor on the hub: check the spelling, or set HF_TOKEN if it is private"
-    except RevisionNotFoundError:
-        problem = f"has no revision {revision!r}"
-    except LocalEntryNotFoundError:
-        problem = "is not a folder, not cached and not to be had from the hub: check the name and the network"
-    except Exception as error:  # the hub's HTTP library, and so its errors, vary by version
-        problem = f"could not be downloaded: {one_line(error)}"
-    raise StartupError(f"{setting} {name!r} {problem}")

@@ -1,57 +1,119 @@
-import fnmatch
+import hashlib
+import http.server
+import json
 import shutil
+import threading
 
 import pytest
 from huggingface_hub import constants
 
 from stopline.deployments.config import ModelConfig
 from stopline.deployments.errors import StartupError
-from stopline.deployments.model import files
 from stopline.deployments.model.files import fingerprint_weights, locate, locate_tokenizer, resolved_revision
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+COMMIT = "c0ffee" + "0" * 34
+NEEDED = {
+    "config.json": "{}",
+    "generation_config.json": "{}",
+    "tokenizer_config.json": '{"auto_map": {"AutoTokenizer": ["words.Words", null]}}',
+    "chat_template.jinja": "",
+    "modules.json": '[{"type": "Transformer", "path": ""}, {"type": "Dense", "path": "2_Dense"}]',
+    "2_Dense/config.json": "{}",
+    "2_Dense/model.safetensors": "",
+    "model.safetensors.index.json": '{"weight_map": {"a": "one.safetensors", "b": "two.safetensors"}}',
+    "one.safetensors": "",
+    "two.safetensors": "",
+}
+CODE = {"words.py": "from .tables import X", "tables.py": "X = 'odd.tiktoken'", "odd.tiktoken": ""}
+SPARE = {"consolidated.safetensors": "", "a.bin": "", "onnx/config.json": "{}"}
+
+
+class Mirror(http.server.BaseHTTPRequestHandler):
+    """Serves one repository under any name. Its errors are bare statuses, without the hub's headers."""
+
+    def do_HEAD(self):
+        state = self.server
+        state.asked.append(self.path)
+        name = self.path.split("/", 5)[-1]
+        if self.path.startswith("/api/"):
+            status = state.listing_status
+            content = json.dumps({"id": "a/b", "siblings": [{"rfilename": name} for name in state.files]})
+        else:
+            status = state.statuses.get(name, 200 if name in state.files else state.absent_status)
+            content = state.files.get(name, "") + "\n"
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(content)))
+        self.send_header("ETag", hashlib.sha1(name.encode()).hexdigest())
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.end_headers()
+        return content
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD().encode())
+
+    def log_message(self, *_):
+        pass
 
 
 @pytest.fixture
-def downloads(monkeypatch, tmp_path):
-    """Stands in for a hub repository that holds its weights three times, and lists what is fetched."""
-    index = '{"weight_map": {"a": "model-1.safetensors", "b": "model-2.safetensors"}}'
-    names = [
-        "config.json",
-        "model-1.safetensors",
-        "model-2.safetensors",
-        "consolidated.safetensors",
-        "a.bin",
-        "a.py",
-    ]
-    repository = dict.fromkeys(names, "{}") | {"model.safetensors.index.json": index}
-    (snapshot := tmp_path / "c0ffee").mkdir()
-    fetched = []
-
-    def download(name, revision, allow_patterns, **_):
-        for file, content in repository.items():
-            if any(fnmatch.fnmatch(file, pattern) for pattern in allow_patterns):
-                (snapshot / file).write_text(content)
-                fetched.append((name, revision, file))
-        return str(snapshot)
-
-    monkeypatch.setattr(files, "snapshot_download", download)
-    return fetched
+def mirror(monkeypatch, tmp_path):
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Mirror)
+    server.socket.listen(64)
+    server.files, server.statuses, server.asked = NEEDED | CODE | SPARE, {}, []
+    server.listing_status = server.absent_status = 404
+    endpoint = f"http://127.0.0.1:{server.server_port}"
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
 
 
-def test_fetches_only_the_needed_weights_from_the_same_commit(downloads):
-    locate(ModelConfig(model="a/b", revision="v1"), weights=True)
-    assert [entry[1:] for entry in downloads] == [
-        ("v1", "config.json"),
-        ("v1", "model.safetensors.index.json"),
-        ("c0ffee", "model-1.safetensors"),
-        ("c0ffee", "model-2.safetensors"),
-    ]
+def names_in(folder):
+    return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
 
 
-def test_revision_is_not_applied_to_a_separate_tokenizer(downloads):
-    locate_tokenizer(ModelConfig(model="a/b", revision="v1", tokenizer="c/d"))
-    assert {entry[:2] for entry in downloads} == {("c/d", None)}
+@pytest.mark.parametrize(("listing", "absent"), [(200, 404), (404, 404), (501, 404), (403, 403)])
+def test_fetches_only_what_is_needed_from_one_commit(mirror, listing, absent):
+    mirror.listing_status, mirror.absent_status = listing, absent
+    folder = locate(ModelConfig(model="a/b", revision="v1"), weights=True)
+    assert names_in(folder) - {"odd.tiktoken"} == set(NEEDED)
+    unpinned = {path for path in mirror.asked if "/a/b/" in path and COMMIT not in path}
+    assert unpinned == {"/a/b/resolve/v1/config.json"}
+    trusting = ModelConfig(model="a/b", revision="v1", trust_remote_code=True)
+    assert names_in(locate(trusting, weights=False)) == {*NEEDED, *CODE}
+
+
+def test_a_failed_download_does_not_pass_for_an_absent_file(mirror):
+    mirror.statuses["generation_config.json"] = 400
+    with pytest.raises(StartupError, match=r"cannot download generation_config\.json"):
+        locate(ModelConfig(model="a/b"), weights=False)
+
+
+def test_a_model_that_the_mirror_lacks(mirror):
+    mirror.files = {}
+    with pytest.raises(StartupError, match=r"no config\.json for it \(HTTP 404\)"):
+        locate(ModelConfig(model="a/b"), weights=False)
+
+
+def test_a_cached_model_outlives_the_mirror(mirror):
+    folder = locate(ModelConfig(model="a/b"), weights=True)
+    mirror.statuses["config.json"] = 503
+    mirror.asked.clear()
+    assert locate(ModelConfig(model="a/b"), weights=True) == folder
+    assert len(mirror.asked) == 1
+
+
+def test_revision_is_not_applied_to_a_separate_tokenizer(mirror):
+    mirror.files = {"tokenizer.json": "{}"}
+    folder = locate_tokenizer(ModelConfig(model="a/b", revision="v1", tokenizer="c/d"))
+    assert names_in(folder) == {"tokenizer.json"}
+    assert "/c/d/resolve/main/tokenizer.json" in mirror.asked
 
 
 def test_offline_with_the_resolved_commit(monkeypatch):
