@@ -4,8 +4,8 @@ Callers cannot import our modules, so only plain data and builtin exceptions lea
 """
 
 import json
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
 from typing import Any
 
 from stopline.app.api.http.answers import write_whole
@@ -18,6 +18,7 @@ from stopline.app.api.openai.requests import ChatRequest, ChoicesRequest, Comple
 from stopline.app.ingress.service import Service
 from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import Delta, Request
+from stopline.deployments.notices import collecting
 
 Json = dict[str, Any]
 
@@ -36,26 +37,38 @@ class _Call:
         self._notes: Json = {"request_id": self._arrival.id}
 
     async def whole(self) -> Json:
-        body, request, reply = await self._translate(stream=False)
-        whole = await write_whole(body.generate(self._service, request), request, reply.whole)
+        with self._noting_warnings():
+            body, request, reply = await self._translate(stream=False)
+            whole = await write_whole(body.generate(self._service, request), request, reply.whole)
         choices = whole["choices"]
         others = {"choices": choices} if len(choices) > 1 else {}
         return {**choices[0], **others, "usage": whole["usage"], **self._notes}
 
     async def chunks(self) -> AsyncGenerator[Json, None]:
-        body, request, reply = await self._translate(stream=True)
+        with self._noting_warnings():  # not across a `yield`, after which the context may be another
+            body, request, reply = await self._translate(stream=True)
+            deltas = body.generate(self._service, request)
+            delta = await anext(deltas, None)
         num_open = len(request.prompts) * request.n
-        async with aclosing(body.generate(self._service, request)) as deltas:
-            async for delta in deltas:
+        async with aclosing(deltas):
+            while delta is not None:
                 if choice := reply.choice(delta):
                     num_open -= delta.finish is not None
                     ending = {} if num_open else {"usage": reply.usage.json(), **self._notes}
                     yield {"stop_reason": None, "usage": None, **choice, **ending}
+                delta = await anext(deltas, None)
 
     def builtin(self, error: Exception) -> Exception:
         failure = to_http_error(error, self._arrival.id)
         is_callers_fault = failure.status < 500 and failure.status != 429
         return ValueError(failure.message) if is_callers_fault else RuntimeError(failure.message)
+
+    @contextmanager
+    def _noting_warnings(self) -> Iterator[None]:
+        with collecting(self._arrival.id) as warnings:
+            yield
+        if warnings:
+            self._notes["warnings"] = warnings
 
     async def _translate(self, stream: bool) -> tuple[ChoicesRequest, Request, ChoicesReply]:
         """By way of JSON, so that a call meets the same checks and limits as a body."""

@@ -1,19 +1,21 @@
 """Strict request types with short errors, and what becomes of fields that a type does not declare."""
 
 import difflib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from itertools import islice
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from stopline.deployments.errors import RequestError
+from stopline.deployments.notices import warn
 
 Item = TypeVar("Item")
 ModelType = TypeVar("ModelType", bound=BaseModel)
 NeutralValues = Mapping[str, tuple[Any, ...]]
 
 MAX_FIELDS = 256  # in one object, which bounds the search for near misses
+MAX_LISTED_NAMES = 16
 NEAR_MISS_RATIO = 0.85  # `stop_word` is near `stop_words`; `top_a` is not near `top_p`
 
 # One meaning under several servers' names. Ignoring such a field would change the answer unnoticed.
@@ -89,6 +91,17 @@ class Body(Strict):
             if isinstance(value, Body):
                 names += [f"{outer}.{name}" for name in value.unknown_fields]
         return names
+
+
+def warn_unknown(names: Sequence[str]) -> None:
+    if names:
+        warn(f"unknown fields ignored: {list_names(names)}")
+
+
+def list_names(names: Sequence[str]) -> str:
+    """Short, however many and long they are."""
+    more = f" and {len(names) - MAX_LISTED_NAMES} more" if len(names) > MAX_LISTED_NAMES else ""
+    return ", ".join(name[:40] for name in names[:MAX_LISTED_NAMES]) + more
 
 
 def _synonyms(known: Collection[str]) -> dict[str, str]:

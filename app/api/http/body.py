@@ -11,9 +11,8 @@ import msgspec
 import numpy as np
 from starlette.requests import Request
 
-from stopline.app.api.http.door import warn_unknown
 from stopline.app.api.http.errors import HttpError
-from stopline.app.api.validation import Body, parse
+from stopline.app.api.validation import Body, parse, warn_unknown
 from stopline.deployments.config import Limits
 from stopline.deployments.errors import RequestError
 
@@ -93,7 +92,7 @@ async def read_request(request: Request, kind: type[BodyType], limits: Limits) -
     """The body as a `kind`. Its unknown fields are named in the response's `Warning` header."""
     data = await read_body(request, limits)
     body = await run_sized(len(data), lambda: parse(kind, parse_json(data, limits)))
-    warn_unknown(request, body.unknown_fields)
+    warn_unknown(body.unknown_fields)
     return body
 
 

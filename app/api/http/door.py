@@ -1,4 +1,4 @@
-"""What happens to every HTTP request: its id, the API key, hang-ups and error replies."""
+"""What happens to every HTTP request: its id, the API key, warnings, hang-ups and error replies."""
 
 import asyncio
 import hashlib
@@ -16,8 +16,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from stopline.app.api.http.errors import ErrorShape, HttpError, to_http_error
 from stopline.app.api.http.responses import JsonResponse
+from stopline.deployments.notices import collecting
 
-MAX_WARNED_FIELDS = 16
+MAX_WARNING_BYTES = 2048
 _PLAIN_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:-]{0,63}")
 
 
@@ -36,12 +37,16 @@ def arrival(request: Request) -> Arrival:
     return Arrival(request.state.request_id, request.state.arrived_at)
 
 
-def warn_unknown(request: Request, names: Sequence[str]) -> None:
-    """Names fields in the response's `Warning` header, percent-encoded so that they stay text."""
-    if names:
-        shown = [quote(name[:40], safe="") for name in names[:MAX_WARNED_FIELDS]]
-        more = f" and {len(names) - len(shown)} more" if len(names) > len(shown) else ""
-        request.state.warning = f'299 stopline "unknown fields ignored: {", ".join(shown)}{more}"'
+def warning_header(warnings: Sequence[str]) -> bytes:
+    """Percent-encoded, so that the user's text stays text, and short enough for a proxy's buffer."""
+    values, room = [], MAX_WARNING_BYTES
+    for warning in warnings:
+        if room <= 0:
+            values.append(f"and {len(warnings) - len(values)} more in the server's log")
+            break
+        values.append(quote(warning, safe=" !#$&'()*+,/:;=?@[]^{|}")[:1024])
+        room -= len(values[-1])
+    return ", ".join(f'299 stopline "{value}"' for value in values).encode()
 
 
 def holds_key(api_key: str, authorization: str | None, x_api_key: str | None) -> bool:
@@ -80,7 +85,7 @@ class Door:
         headers = Headers(scope=scope)
         client_id = headers.get("x-request-id")
         request_id, arrived_at = arrive(client_id)
-        state = scope["state"] = {"request_id": request_id, "arrived_at": arrived_at}
+        scope["state"] = {"request_id": request_id, "arrived_at": arrived_at}
         scope["app"] = self._app  # with it, Starlette's router raises its 404 and 405 for us to render
         path = scope["path"].removeprefix(scope.get("root_path", "")) or "/"
         has_started = False
@@ -92,13 +97,14 @@ class Door:
                 added = message["headers"] = list(message.get("headers", ()))
                 if not (self._proxy_echoes_id and request_id == client_id):
                     added.append((b"x-request-id", request_id.encode()))
-                if "warning" in state:
-                    added.append((b"warning", str(state["warning"]).encode()))
+                if warnings:
+                    added.append((b"warning", warning_header(warnings)))
             await send(message)
 
         try:
-            self._check_key(path, headers)
-            await _run_until_hangup(self._app, scope, receive, send_with_headers)
+            with collecting(request_id) as warnings:
+                self._check_key(path, headers)
+                await _run_until_hangup(self._app, scope, receive, send_with_headers)
         except ClientDisconnect:
             pass
         except Exception as error:

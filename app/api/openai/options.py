@@ -8,10 +8,10 @@ from starlette.requests import Request as HttpRequest
 
 from stopline.app.api.fields import LogitBias, SharedFields, in_senders_words
 from stopline.app.api.http.body import parse_json, read_body, run_sized
-from stopline.app.api.http.door import Arrival, arrival, warn_unknown
+from stopline.app.api.http.door import Arrival, arrival
 from stopline.app.api.http.errors import check_model
 from stopline.app.api.openai.formats import Formats, StructuredOutputs, only_format
-from stopline.app.api.validation import Items, NeutralValues, Seed, TopK, parse
+from stopline.app.api.validation import Items, NeutralValues, Seed, TopK, parse, warn_unknown
 from stopline.app.graph.settings import Settings
 from stopline.app.ingress.service import Service
 from stopline.deployments.config import Limits
@@ -103,6 +103,7 @@ def translate(
 ) -> tuple[OptionsType, Request]:
     body = parse(kind, fields)
     check_model(body.model, settings)
+    warn_unknown(body.unknown_fields)
     return body, body.to_request(arrived, settings)
 
 
@@ -110,8 +111,6 @@ async def read_generation(
     http: HttpRequest, kind: type[OptionsType], settings: Settings
 ) -> tuple[OptionsType, Request]:
     data = await read_body(http, settings)
-    body, request = await run_sized(
+    return await run_sized(
         len(data), lambda: translate(kind, parse_json(data, settings), arrival(http), settings)
     )
-    warn_unknown(http, body.unknown_fields)
-    return body, request

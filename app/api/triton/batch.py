@@ -9,7 +9,7 @@ import msgspec
 from stopline.app.api.http.body import parse_embedded
 from stopline.app.api.triton.ports import InputPort, Inputs, input_ports
 from stopline.app.api.triton.tensors import Tensor, flatten
-from stopline.app.api.validation import MAX_FIELDS, parse, refuse_near_miss
+from stopline.app.api.validation import MAX_FIELDS, parse, refuse_near_miss, warn_unknown
 from stopline.deployments.config import Limits
 from stopline.deployments.errors import RequestError
 
@@ -37,13 +37,13 @@ class Batch(Generic[Row]):
         first = parse(kind, others | {name: column[0] for name, column in columns.items()})
         for name in first.unknown_fields:
             refuse_near_miss(name, others[name], ports)
+        warn_unknown(first.unknown_fields)
         if not first.cancels and sum(getattr(first, name) is not None for name in kind.subjects) != 1:
             raise RequestError(f"the request needs one input {' or '.join(kind.subjects)}", kind.subjects[0])
 
         varying = {name: column for name, column in columns.items() if len(column) > 1}
         self.varying_fields = {ports[name].field for name in varying}
         self.sent_names = {ports[name].field: name for name in columns}
-        self.unknown_fields = first.unknown_fields
         self.rows = [first]
         for index in range(1, size):
             own = parse(kind, {name: column[index] for name, column in varying.items()})

@@ -23,6 +23,7 @@ from stopline.app.api.triton import protobuf
 from stopline.app.api.triton.repository import Call, Json, Repository, server_metadata, unsupported
 from stopline.app.api.triton.stream import InferStream
 from stopline.app.ingress.service import Service
+from stopline.deployments.notices import collecting
 
 SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 OPEN_RPCS = ("ServerLive", "ServerReady")
@@ -143,8 +144,9 @@ class TritonRpcs:
             invocation = protobuf.read_invocation(request, self.service.settings)
             return self._repository.open(invocation, arrival, can_stream=False)
 
-        call = await run_sized(request.ByteSize(), open_call)
-        return await protobuf.write_response(request, await call.response(), call.unknown_fields)
+        with collecting(arrival.id) as warnings:
+            call = await run_sized(request.ByteSize(), open_call)
+            return await protobuf.write_response(request, await call.response(), warnings)
 
     async def ModelStreamInfer(
         self, messages: AsyncIterator[bytes], grpc_context: Context

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
 from stopline.app.api.http.body import parse_json, read_body, run_sized
-from stopline.app.api.http.door import arrival, warn_unknown
+from stopline.app.api.http.door import arrival
 from stopline.app.api.http.errors import HttpError
 from stopline.app.api.http.openapi import takes
 from stopline.app.api.http.responses import EventStream, JsonResponse, event
@@ -98,7 +98,6 @@ class _Api:
             return asked, self._repository.open(invocation, arrival(request), can_stream=False)
 
         asked, call = await run_sized(len(body), open_call)
-        warn_unknown(request, call.unknown_fields)
         outputs = (await call.response()).outputs
         num_elements = sum(len(tensor.values) for tensor in outputs.values())
         encodings = request.headers.get("accept-encoding", "")
@@ -161,9 +160,7 @@ class _Api:
             invocation = Invocation(name, version, generate.read_inputs(body))
             return head, self._repository.open(invocation, arrival(request), can_stream=can_stream)
 
-        head, call = await run_sized(len(data), open_call)
-        warn_unknown(request, call.unknown_fields)
-        return head, call
+        return await run_sized(len(data), open_call)
 
     async def _read_options(self, request: Request, kind: type[Options]) -> Options:
         """The repository's routes need no body."""

@@ -86,15 +86,14 @@ def _read_contents(name: str, given: pb.ModelInferRequest.InferInputTensor, max_
 
 
 async def write_response(
-    request: pb.ModelInferRequest, response: Response, unknown_fields: Sequence[str] = ()
+    request: pb.ModelInferRequest, response: Response, warnings: Sequence[str] = ()
 ) -> pb.ModelInferResponse:
     message = pb.ModelInferResponse(
         model_name=request.model_name[:MAX_ID_LENGTH], model_version=VERSION, id=request.id[:MAX_ID_LENGTH]
     )
     message.parameters["triton_final_response"].bool_param = response.is_final
-    if unknown_fields:
-        names = ", ".join(name[:40] for name in unknown_fields)
-        message.parameters["warning"].string_param = f"unknown fields ignored: {names}"
+    if warnings:
+        message.parameters["warning"].string_param = "; ".join(warnings)
     for name, tensor in response.outputs.items():
         message.outputs.add(name=name, datatype=tensor.datatype, shape=tensor.shape)
         message.raw_output_contents.append(

@@ -62,7 +62,6 @@ class Call:
     """A request that has passed its checks. Nothing runs until its responses are read."""
 
     responses: Responses | None  # none for a request that only stops another
-    unknown_fields: list[str]
 
     async def response(self) -> Response:
         """Of a call that cannot stream."""
@@ -100,7 +99,7 @@ class Repository:
             batch = Batch(model.kind, invocation.inputs, self._service.settings)
             if batch.rows[0].cancels:
                 if can_cancel:
-                    return Call(None, batch.unknown_fields)
+                    return Call(None)
                 raise RequestError(
                     "stop cancels a request on the same gRPC stream; to end any other, cancel its call",
                     "stop",
@@ -109,7 +108,7 @@ class Repository:
         except RequestError:
             statistics.record("fail", arrival.at)
             raise
-        return Call(_observe(responses, wanted, statistics, arrival, len(batch.rows)), batch.unknown_fields)
+        return Call(_observe(responses, wanted, statistics, arrival, len(batch.rows)))
 
     def metadata(self, name: str, version: str = "") -> Json:
         def describe(port: Port) -> Json:

@@ -15,6 +15,7 @@ from stopline.app.api.triton.model import Response
 from stopline.app.api.triton.repository import Call, Repository
 from stopline.app.graph.settings import Settings
 from stopline.deployments.errors import RequestError
+from stopline.deployments.notices import collecting
 
 OUTBOX_SIZE = 32  # beyond it a slow reader holds its requests' deltas back, and they merge
 
@@ -61,11 +62,12 @@ class InferStream:
         request = await run_sized(len(data), parse)
         arrival = arrive()
         try:
-            call = await run_sized(len(data), partial(self._open, request, arrival))
-            if call.responses is None:
-                await self._stop(request)
-            else:
-                self._start(request, call, arrival)
+            with collecting(arrival.id) as warnings:
+                call = await run_sized(len(data), partial(self._open, request, arrival))
+                if call.responses is None:
+                    await self._stop(request)
+                else:
+                    self._start(request, call, arrival, warnings)
         except Exception as error:
             await self._fail(request, error, arrival)
 
@@ -73,24 +75,27 @@ class InferStream:
         invocation = protobuf.read_invocation(request, self._settings)
         return self._repository.open(invocation, arrival, can_stream=True, can_cancel=True)
 
-    def _start(self, request: pb.ModelInferRequest, call: Call, arrival: Arrival) -> None:
+    def _start(
+        self, request: pb.ModelInferRequest, call: Call, arrival: Arrival, warnings: list[str]
+    ) -> None:
         if len(self._tasks) >= (limit := self._settings.max_open_requests):
             raise HttpError(429, f"the stream has {limit} open requests (max_open_requests); retry later")
-        task = asyncio.create_task(self._answer(request, call, arrival))
+        task = asyncio.create_task(self._answer(request, call, arrival, warnings))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         self._unfinished.setdefault(request.id, {})[task] = request
 
-    async def _answer(self, request: pb.ModelInferRequest, call: Call, arrival: Arrival) -> None:
+    async def _answer(
+        self, request: pb.ModelInferRequest, call: Call, arrival: Arrival, warnings: list[str]
+    ) -> None:
         assert call.responses is not None
-        unknown_fields = call.unknown_fields
         try:
             async with aclosing(call.responses) as responses:
                 async for response in responses:
                     if response.is_final:
                         self._mark_finished(request)
-                    await self._send(request, response, unknown_fields)
-                    unknown_fields = []
+                    await self._send(request, response, warnings)
+                    warnings = []
         except Exception as error:
             self._mark_finished(request)
             await self._fail(request, error, arrival)
@@ -113,9 +118,9 @@ class InferStream:
             await self._send(ended, Response({}))
 
     async def _send(
-        self, request: pb.ModelInferRequest, response: Response, unknown_fields: Sequence[str] = ()
+        self, request: pb.ModelInferRequest, response: Response, warnings: Sequence[str] = ()
     ) -> None:
-        message = await protobuf.write_response(request, response, unknown_fields)
+        message = await protobuf.write_response(request, response, warnings)
         await self._outbox.put(pb.ModelStreamInferResponse(infer_response=message))
 
     async def _fail(self, request: pb.ModelInferRequest, error: Exception, arrival: Arrival) -> None:

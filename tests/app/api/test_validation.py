@@ -104,7 +104,7 @@ async def test_unknown_fields_are_named_in_a_header_that_stays_text(scripted):
     body = {"prompt": "a", "colour": 1, 'x"\r\nSet-Cookie: é': 1, "stream_options": {"shape": 1}}
     reply = await scripted.http.post("/v1/completions", json=body)
     assert reply.status_code == 200
-    names = "colour, x%22%0D%0ASet-Cookie%3A%20%C3%A9, stream_options.shape"
+    names = "colour, x%22%0D%0ASet-Cookie: %C3%A9, stream_options.shape"
     assert reply.headers["warning"] == f'299 stopline "unknown fields ignored: {names}"'
 
 
