@@ -3,14 +3,21 @@
     ingress -- Request --> preprocessor -- Job --> postprocessor -- EngineCall --> engine -- Submit --> rank 0
     ingress <------------- Delta ----------------- postprocessor <-- Output ------ engine <-- Step ---- rank 0
 
+Where one message passes fields on to the next, both have them from one base, and `carry` copies them.
 Requests travel as Serve calls. `Delta` and `Output` rows travel in frames over the `channel`.
 """
 
 from typing import Any, Literal
 
-from msgspec import Struct, field
+from msgspec import Raw, Struct, field
+from msgspec.structs import replace
 
 FailureKind = Literal["invalid", "overloaded", "unavailable", "internal"]
+
+
+def carry(base: type[Struct], message: Struct, **changes: Any) -> dict[str, Any]:
+    """The fields that `message` has from `base`, as arguments for another message with that base."""
+    return {name: getattr(message, name) for name in base.__struct_fields__} | changes
 
 
 class Failure(Struct, frozen=True):
@@ -38,7 +45,21 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
 # What the user asked for.
 
 
-class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class LogitEdits(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The sampling fields that edit logits before the draw. Each has its rule in `engine/logits`."""
+
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    bad_words: tuple[str, ...] = ()
+    bad_token_sequences: tuple[tuple[int, ...], ...] = ()
+
+
+_NO_EDITS = carry(LogitEdits, LogitEdits())
+
+
+class Sampling(LogitEdits, frozen=True, kw_only=True):
     """How tokens are chosen and scored. Every default is neutral."""
 
     temperature: float = 1.0  # 0 is greedy
@@ -47,12 +68,6 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     min_p: float = 0.0
     seed: int | None = None  # any integer that fits 64 bits, signed or not
     min_tokens: int = 0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: dict[int, float] = field(default_factory=dict)
-    bad_words: tuple[str, ...] = ()
-    bad_token_sequences: tuple[tuple[int, ...], ...] = ()
     logprobs: int | None = None  # how many alternatives come with each new token's logprob
     prompt_logprobs: int | None = None  # likewise for the prompt's tokens
     logprobs_after_rules: bool = False  # for beams: penalties count, and masked tokens are left out
@@ -107,24 +122,29 @@ class ChatPrompt(Struct, frozen=True, kw_only=True):
 Prompt = TextPrompt | TokenPrompt | ChatPrompt
 
 
-class Request(Struct, frozen=True, kw_only=True):
-    """What every API translates to. Choice `i` of prompt `p` has the index `p * n + i`."""
+class Options(Struct, frozen=True, kw_only=True):
+    """What holds for all of a request, from its API to the postprocessor."""
 
     id: str
     arrived_at: float  # Unix time
-    prompts: list[Prompt]
-    max_tokens: int | None = None
     n: int = 1  # with `beams`, how many of the best beams come back, best first
     beams: Beams | None = None
     sampling: Sampling = field(default_factory=Sampling)
-    word_bias: dict[str, float] = field(default_factory=dict)  # biases each token of each word
     stops: Stops = field(default_factory=Stops)
-    output_format: OutputFormat | None = None
-    max_reasoning_tokens: int | None = None
-    echo: bool = False
     skip_special_tokens: bool = True
     stream: bool = False
     explain: bool = False
+
+
+class Request(Options, frozen=True, kw_only=True):
+    """What every API translates to. Choice `i` of prompt `p` has the index `p * n + i`."""
+
+    prompts: list[Prompt]
+    max_tokens: int | None = None
+    word_bias: dict[str, float] = field(default_factory=dict)  # biases each token of each word
+    output_format: OutputFormat | None = None
+    max_reasoning_tokens: int | None = None
+    echo: bool = False
 
 
 # The request, made ready for an engine.
@@ -142,32 +162,46 @@ THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 ToolFormat = Literal["hermes", "llama3"]
 
 
-class PreparedPrompt(Struct, frozen=True, kw_only=True):
+class Conditions(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What holds for every sequence of one prompt, from the preprocessor to the engine."""
+
+    grammar: str | None = None  # in llguidance's form, already validated
+    reasoning: Reasoning | None = None
+    strips_leading_space: bool = False  # of the answer; it is then no part of a bad word
+
+
+class PreparedPrompt(Conditions, frozen=True, kw_only=True):
     token_ids: list[int]
     max_tokens: int  # already lowered to the room left
     echo: str = ""
-    strip_leading_space: bool = False
-    reasoning: Reasoning | None = None
     tool_format: ToolFormat | None = None
     parallel_tool_calls: bool = True  # if not, calls after the first are dropped
-    grammar: str | None = None  # in llguidance's form, already validated
 
 
-class Job(Struct, frozen=True, kw_only=True):
+class Job(Options, frozen=True, kw_only=True):
     """A tokenized request. Its `sampling` and `stops` include word biases and the server's defaults."""
 
-    id: str
-    arrived_at: float
     model_identity: str
     prompts: list[PreparedPrompt]
-    n: int = 1
-    beams: Beams | None = None
-    sampling: Sampling = field(default_factory=Sampling)
-    stops: Stops = field(default_factory=Stops)
     eos_token_ids: tuple[int, ...] = ()  # the model's; empty under `ignore_eos`
-    skip_special_tokens: bool = True
-    stream: bool = False
-    explain: bool = False
+
+    @property
+    def ending_ids(self) -> tuple[int, ...]:
+        return tuple(sorted({*self.eos_token_ids, *self.stops.token_ids}))
+
+    def sequence(
+        self, prompt: PreparedPrompt, output_ids: list[int], max_tokens: int, **sampling: Any
+    ) -> "SequenceRequest":
+        """What an engine needs to go on from `output_ids`, with these changes to the job's sampling."""
+        return SequenceRequest(
+            prompt_ids=prompt.token_ids,
+            output_ids=output_ids,
+            max_tokens=max_tokens,
+            ending_ids=self.ending_ids,
+            sampling=replace(self.sampling, **sampling),
+            skip_special_tokens=self.skip_special_tokens,
+            **carry(Conditions, prompt),
+        )
 
 
 # Between the postprocessor and an engine.
@@ -181,7 +215,7 @@ class Route(Struct, frozen=True):
     subscription: int
 
 
-class SequenceRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class SequenceRequest(Conditions, frozen=True, kw_only=True):
     """One run of token ids for an engine to extend.
 
     An engine goes on from `output_ids` exactly as if it had just made them itself: they count towards
@@ -194,10 +228,24 @@ class SequenceRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_tokens: int  # may be 0, to score the prompt
     ending_ids: tuple[int, ...] = ()
     sampling: Sampling = field(default_factory=Sampling)
-    grammar: str | None = None
-    reasoning: Reasoning | None = None
     skip_special_tokens: bool = True  # a bad word passes over hidden tokens
-    strips_leading_space: bool = False  # which is then no part of a bad word
+
+    @property
+    def logit_edits(self) -> list[str]:
+        """The fields that change which token is likeliest, `min_tokens` aside."""
+        names = [name for name, neutral in _NO_EDITS.items() if getattr(self.sampling, name) != neutral]
+        if self.grammar is not None:
+            names.append("grammar")
+        if self.reasoning is not None and self.reasoning.max_tokens is not None:
+            names.append("max_reasoning_tokens")
+        return names
+
+
+class Packed(Struct, frozen=True, array_like=True):
+    """Sequences as `packing` writes them."""
+
+    values: dict[int, tuple[str, Raw]]  # a field's name and its value, by number
+    sequences: dict[int, list[int]]  # the numbers of each one's values
 
 
 class EngineCall(Struct, frozen=True, kw_only=True):
@@ -206,6 +254,7 @@ class EngineCall(Struct, frozen=True, kw_only=True):
     weights: str | None  # once some tokens are made, the weights that made them
     sequences: dict[int, SequenceRequest]  # the keys come back as `Output.sequence`
     is_retry: bool = False  # the group that the prompt's prefix leads to may be the one that just failed it
+    has_rounds: bool = False  # the call stays open for a `Round` once its sequences have ended
 
 
 class Logprob(Struct, frozen=True, array_like=True):
@@ -235,18 +284,27 @@ class Output(Struct, array_like=True, omit_defaults=True):
     weights: str | None = None  # the replica adds this to the first output
 
 
-class Cancel(Struct, frozen=True, array_like=True):
+class Cancel(Struct, frozen=True, array_like=True, tag=True):
     """Sent back against the flow of outputs: the answer has ended, and the engine does not know it."""
 
     sequence: int
     num_tokens: int  # how many of its tokens counted
 
 
+class Round(Struct, frozen=True, array_like=True, tag=True):
+    """Sent back likewise: the call's next sequences. With none, the call ends."""
+
+    packed: Packed
+
+
+Feedback = Cancel | Round
+
+
 # Between an engine replica and its rank 0.
 
 
 class Submit(Struct, frozen=True, tag=True):
-    sequences: dict[int, SequenceRequest]
+    packed: Packed
 
 
 class Abort(Struct, frozen=True, tag=True):

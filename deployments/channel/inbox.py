@@ -11,7 +11,7 @@ import zmq
 
 from stopline.deployments.channel.wire import Reader, Reply, open_socket
 from stopline.deployments.errors import ReplicaLostError, ServingError
-from stopline.deployments.messages import Cancel, Done, Failure, Route
+from stopline.deployments.messages import Done, Failure, Feedback, Route
 
 Row = TypeVar("Row")
 
@@ -60,10 +60,10 @@ class Subscription(Generic[Row]):
             raise _lost_rows()
         return done
 
-    def cancel(self, cancel: Cancel) -> None:
-        """Passes `cancel` to the sender, once it has sent a row."""
+    def tell(self, feedback: Feedback) -> None:
+        """Passes `feedback` to the sender, once it has sent a row."""
         if self._execution is not None:
-            self._reply(self._peer, (self._execution, cancel))
+            self._reply(self._peer, (self._execution, feedback))
 
     def fail(self, error: Exception) -> None:
         """Stops the rows, and has `follow` raise `error`."""

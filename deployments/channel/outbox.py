@@ -9,7 +9,7 @@ import msgspec
 import zmq
 
 from stopline.deployments.channel.wire import SILENCE_MS, Reader, Reply, open_socket
-from stopline.deployments.messages import Cancel, Route
+from stopline.deployments.messages import Feedback, Route
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode_reply = msgspec.msgpack.Decoder(Reply).decode
@@ -62,12 +62,12 @@ class _Connection:
         self._reader.recheck()
 
     def _receive(self, message: list[bytes]) -> None:
-        execution, cancel = _decode_reply(message[0])
+        execution, feedback = _decode_reply(message[0])
         if sender := self.senders.get(execution):
-            if cancel is None:
+            if feedback is None:
                 sender.on_abandoned()
             else:
-                sender.on_cancel(cancel)
+                sender.on_feedback(feedback)
 
 
 class Sender:
@@ -78,12 +78,12 @@ class Sender:
         connection: _Connection,
         subscription: int,
         on_abandoned: Callable[[], None],
-        on_cancel: Callable[[Cancel], None],
+        on_feedback: Callable[[Feedback], None],
     ) -> None:
         self.execution = secrets.randbits(63)
         self.num_rows = 0
         self.on_abandoned = on_abandoned
-        self.on_cancel = on_cancel
+        self.on_feedback = on_feedback
         self._connection = connection
         self._subscription = subscription
         connection.add((subscription, self.execution, 0, None))  # tells the inbox whom to watch
@@ -103,14 +103,14 @@ class Outbox:
         self,
         route: Route,
         on_abandoned: Callable[[], None],
-        on_cancel: Callable[[Cancel], None] = lambda _: None,
+        on_feedback: Callable[[Feedback], None] = lambda _: None,
     ) -> Iterator[Sender]:
         """`on_abandoned` is called, maybe more than once, if the inbox is gone or has stopped listening."""
         connection = self._connections.get(route.key)
         if connection is None:
             connection = _Connection(route, lambda: self._connections.pop(route.key))
             self._connections[route.key] = connection
-        sender = Sender(connection, route.subscription, on_abandoned, on_cancel)
+        sender = Sender(connection, route.subscription, on_abandoned, on_feedback)
         connection.senders[sender.execution] = sender
         try:
             yield sender

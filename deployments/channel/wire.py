@@ -10,12 +10,12 @@ from collections.abc import Callable
 
 import zmq
 
-from stopline.deployments.messages import Cancel
+from stopline.deployments.messages import Feedback
 
 # A frame is a list of (subscription, execution, offset, row). Serve may run one call twice; `execution`
 # tells the runs apart, and `offset` counts the rows of each. A run opens with a row of None.
-# A reply is (execution, cancel). None in place of a `Cancel` means that nobody listens to that execution.
-Reply = tuple[int, Cancel | None]
+# A reply is (execution, feedback). None for the feedback means that nobody listens to that execution.
+Reply = tuple[int, Feedback | None]
 
 HEARTBEAT_MS = 2_000
 SILENCE_MS = 15_000  # a peer that answers no heartbeat for this long is gone

@@ -17,6 +17,7 @@ from stopline.deployments.engine.link import Link, Report
 from stopline.deployments.engine.worker import SPEC_VARIABLE
 from stopline.deployments.errors import StartupError
 from stopline.deployments.messages import Abort, Fatal, Ready, SequenceRequest, Step, Submit
+from stopline.deployments.packing import Packer
 
 _LAST_WORDS_S = 0.2  # a failing rank's reason races the closing of its socket
 
@@ -77,7 +78,7 @@ class EngineGroup:
     def submit(self, sequences: dict[int, SequenceRequest]) -> None:
         assert self._link is not None
         self._open.update(sequences)
-        self._link.send(Submit(sequences))
+        self._link.send(Submit(Packer().pack(sequences)))
 
     def abort(self, sequence_ids: Iterable[int]) -> None:
         """Outputs that are already on their way still arrive."""

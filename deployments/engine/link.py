@@ -31,6 +31,7 @@ class Link(asyncio.Protocol):
         self._on_message = on_message
         self._on_close = on_close
         self._buffer = bytearray()
+        self._has_read = asyncio.Event()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -44,10 +45,17 @@ class Link(asyncio.Protocol):
                 return
             message = self._decode(buffer[_LENGTH.size : end])
             del buffer[:end]
+            self._has_read.set()
             self._on_message(message)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._on_close()
+
+    async def finish_message(self) -> None:
+        """Waits for the rest of a message that has begun. A busy loop would read just one buffer a pass."""
+        if self._buffer:
+            self._has_read.clear()
+            await self._has_read.wait()
 
     def send(self, message: Command | Report) -> None:
         if not self._transport.is_closing():

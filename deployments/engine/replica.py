@@ -5,12 +5,23 @@ import itertools
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Protocol
 
 from stopline.deployments import metrics
 from stopline.deployments.channel import Outbox, Sender
 from stopline.deployments.engine.gauges import StepGauges
-from stopline.deployments.messages import Cancel, Done, EngineCall, Failure, Route, SequenceRequest, Step
+from stopline.deployments.messages import (
+    Cancel,
+    Done,
+    EngineCall,
+    Failure,
+    Feedback,
+    Route,
+    SequenceRequest,
+    Step,
+)
+from stopline.deployments.packing import Unpacker
 
 logger = logging.getLogger("ray.serve")
 
@@ -23,9 +34,11 @@ class Group(Protocol):
     def abort(self, sequence_ids: Iterable[int]) -> None: ...
 
 
-@dataclass
+@dataclass(eq=False)
 class _Call:
     ended: asyncio.Future[Failure | None]
+    rounds: Unpacker | None
+    sender: Sender = field(init=False)
     open: dict[int, int] = field(default_factory=dict)  # the caller's key of a sequence -> the group's id
 
     def end(self, failure: Failure | None = None) -> None:
@@ -34,14 +47,13 @@ class _Call:
 
     def close_sequence(self, key: int) -> None:
         del self.open[key]
-        if not self.open:
+        if not self.open and self.rounds is None:
             self.end()
 
 
 @dataclass(slots=True)
 class _Sequence:
     call: _Call
-    sender: Sender
     key: int
     num_tokens: int
 
@@ -63,6 +75,7 @@ class Replica:
         self._outbox = Outbox()
         self._ids = itertools.count()
         self._sequences: dict[int, _Sequence] = {}
+        self._calls: set[_Call] = set()
 
     async def generate(self, request: EngineCall, route: Route) -> Done | Failure:
         if self.broken_by:
@@ -70,16 +83,15 @@ class Replica:
         if request.model_identity != self._model_identity or request.weights not in (None, self._weights):
             return Failure("overloaded", "no engine group has the weights that this request began on")
         logger.info("request %s: engine takes %d sequence(s)", request.request_id, len(request.sequences))
-        call = _Call(asyncio.get_running_loop().create_future())
+        call = _Call(asyncio.get_running_loop().create_future(), Unpacker() if request.has_rounds else None)
         abandoned = Failure("unavailable", "the engine lost its connection to the postprocessor")
-        with self._outbox.open(route, lambda: call.end(abandoned), lambda c: self._cancel(call, c)) as sender:
-            for key, sequence in request.sequences.items():
-                call.open[key] = sequence_id = next(self._ids)
-                self._sequences[sequence_id] = _Sequence(call, sender, key, len(sequence.output_ids))
+        with self._outbox.open(route, partial(call.end, abandoned), partial(self._obey, call)) as call.sender:
+            self._calls.add(call)
             try:
-                self.group.submit({call.open[key]: sequence for key, sequence in request.sequences.items()})
-                return await call.ended or Done(sender.num_rows)
+                self._submit(call, request.sequences)
+                return await call.ended or Done(call.sender.num_rows)
             finally:
+                self._calls.remove(call)
                 self.group.abort(call.open.values())
                 for sequence_id in call.open.values():
                     del self._sequences[sequence_id]
@@ -96,7 +108,7 @@ class Replica:
             output.sequence = sequence.key
             if output.admission:
                 output.weights = self._weights
-            sequence.sender.send(output)
+            sequence.call.sender.send(output)
             if output.finished or output.failure:
                 del self._sequences[sequence_id]
                 sequence.call.close_sequence(sequence.key)
@@ -105,12 +117,26 @@ class Replica:
     def on_broken(self, reason: str) -> None:
         logger.error("The engine group failed: %s", reason)
         self.broken_by = reason
-        for sequence in self._sequences.values():
-            sequence.call.end(Failure("unavailable", f"the engine group failed: {reason}"))
+        for call in self._calls:
+            call.end(Failure("unavailable", f"the engine group failed: {reason}"))
         self._notify_broken()
 
     def close(self) -> None:
         self._outbox.close()
+
+    def _submit(self, call: _Call, sequences: dict[int, SequenceRequest]) -> None:
+        for key, sequence in sequences.items():
+            call.open[key] = sequence_id = next(self._ids)
+            self._sequences[sequence_id] = _Sequence(call, key, len(sequence.output_ids))
+        self.group.submit({call.open[key]: sequence for key, sequence in sequences.items()})
+
+    def _obey(self, call: _Call, feedback: Feedback) -> None:
+        if isinstance(feedback, Cancel):
+            self._cancel(call, feedback)
+        elif call.rounds is not None and (sequences := dict(call.rounds.unpack(feedback.packed))):
+            self._submit(call, sequences)
+        else:
+            call.end()
 
     def _cancel(self, call: _Call, cancel: Cancel) -> None:
         if (sequence_id := call.open.get(cancel.sequence)) is not None:

@@ -8,9 +8,10 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from stopline.deployments.engine.backend import Backend, GroupSpec
+from stopline.deployments.engine.intake import Intake
 from stopline.deployments.engine.link import Command, Link, pack
 from stopline.deployments.errors import ServingError, StartupError
-from stopline.deployments.messages import Abort, EngineStats, Fatal, Output, Ready, Step
+from stopline.deployments.messages import Abort, EngineStats, Fatal, Output, Ready, SequenceRequest, Step
 
 SPEC_VARIABLE = "STOPLINE_GROUP_SPEC"
 
@@ -49,6 +50,7 @@ class _Worker:
         self._backend = backend
         self._stats = EngineStats()
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._intake = Intake(self._submit)
         self._link = Link(Command, self._obey, self._end)
 
     async def run(self, link_path: str) -> None:
@@ -79,22 +81,25 @@ class _Worker:
                 # us ahead of the commands that it found; the second lets them count for the next step.
                 await asyncio.sleep(0)
                 await asyncio.sleep(0)
+                await self._link.finish_message()
         except Exception as error:
             self._end(error)
 
     def _obey(self, command: Command) -> None:
         try:
             if isinstance(command, Abort):
+                self._intake.discard(command.sequences)
                 for sequence_id in command.sequences:
                     self._backend.abort(sequence_id)
-                return
-            refused = []
-            for sequence_id, request in command.sequences.items():
-                try:
-                    self._backend.submit(sequence_id, request)
-                except ServingError as error:
-                    refused.append(Output(sequence_id, [], failure=error.failure))
-            if refused:
-                self._link.send(Step(refused, self._stats))
+            else:
+                self._intake.add(command.packed)
+        except Exception as error:
+            self._end(error)
+
+    def _submit(self, sequence_id: int, request: SequenceRequest) -> None:
+        try:
+            self._backend.submit(sequence_id, request)
+        except ServingError as error:
+            self._link.send(Step([Output(sequence_id, [], failure=error.failure)], self._stats))
         except Exception as error:
             self._end(error)

@@ -10,7 +10,6 @@ import time
 from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from stopline.deployments.errors import RequestError, ServingError
 from stopline.deployments.messages import (
@@ -64,6 +63,7 @@ class _Search:
             job.stops.strings or job.stops.patterns or job.stops.criteria or job.stops.token_sequences
         )
         self._num_candidates = beams.width * (2 if has_text_stops else 1) + len(self._ending_ids)
+        self._has_edits = bool(job.sequence(self._prompt, [], 0).logit_edits)
         self._admission: Admission | None = None
         self._first_token_at: float | None = None
         self._live = [root]
@@ -74,36 +74,15 @@ class _Search:
     def request(self, beam: _Beam) -> SequenceRequest:
         prompt, sampling = self._prompt, self._sampling
         max_tokens = min(len(beam.token_ids) + 1, prompt.max_tokens)
-        return SequenceRequest(
-            prompt_ids=prompt.token_ids,
-            output_ids=beam.token_ids,
-            max_tokens=max_tokens,
-            ending_ids=tuple(sorted(self._ending_ids)),
-            sampling=replace(
-                sampling,
-                temperature=0.0,
-                min_tokens=min(sampling.min_tokens, max_tokens),
-                logprobs=max(self._num_candidates, sampling.logprobs or 0),
-                logprobs_after_rules=self._needs_engine_rules(),
-                prompt_logprobs=None if self._admission else sampling.prompt_logprobs,
-            ),
-            grammar=prompt.grammar,
-            reasoning=prompt.reasoning,
-            strips_leading_space=prompt.strip_leading_space,
-            skip_special_tokens=self._job.skip_special_tokens,
-        )
-
-    def _needs_engine_rules(self) -> bool:
-        sampling, reasoning = self._sampling, self._prompt.reasoning
-        return bool(
-            sampling.repetition_penalty != 1
-            or sampling.presence_penalty
-            or sampling.frequency_penalty
-            or sampling.logit_bias
-            or sampling.bad_words
-            or sampling.bad_token_sequences
-            or self._prompt.grammar
-            or (reasoning and reasoning.max_tokens is not None)
+        return self._job.sequence(
+            prompt,
+            beam.token_ids,
+            max_tokens,
+            temperature=0.0,
+            min_tokens=min(sampling.min_tokens, max_tokens),
+            logprobs=max(self._num_candidates, sampling.logprobs or 0),
+            logprobs_after_rules=self._has_edits,
+            prompt_logprobs=None if self._admission else sampling.prompt_logprobs,
         )
 
     def feed(self, output: Output) -> None:
@@ -186,6 +165,8 @@ class _Search:
 
 
 class BeamSearch:
+    has_rounds = True
+
     def __init__(self, job: Job, beams: Beams, choices: Sequence[Choice], timeout: Timeout | None) -> None:
         _refuse_random_draws(job.sampling)
         keys = itertools.count()

@@ -42,9 +42,9 @@ class Chain:
         self._table = table
         self._watchers = watchers
         self._detokenizer = Detokenizer(table, prompt.token_ids)
-        self._opening = Opening(prompt) if prompt.reasoning or prompt.strip_leading_space else None
+        self._opening = Opening(prompt) if prompt.reasoning or prompt.strips_leading_space else None
         self._eos_ids = job.eos_token_ids
-        self.ending_ids = frozenset((*job.eos_token_ids, *job.stops.token_ids))
+        self.ending_ids = frozenset(job.ending_ids)
         self._min_tokens = job.sampling.min_tokens
         self._max_tokens = prompt.max_tokens
         self._includes_match = job.stops.include_match

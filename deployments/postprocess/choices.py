@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Sequence
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from stopline.deployments.errors import ServingError
 from stopline.deployments.messages import Delta, Job, Output, SequenceRequest
@@ -24,6 +23,8 @@ def _derive_seed(seed: int | None, number: int) -> int | None:
 
 
 class Choices:
+    has_rounds = False
+
     def __init__(self, job: Job, choices: Sequence[Choice], timeout: Timeout | None) -> None:
         self._job = job
         self._open = dict(enumerate(choices))
@@ -35,20 +36,12 @@ class Choices:
 
     def _request(self, index: int, choice: Choice) -> SequenceRequest:
         sampling = self._job.sampling
-        return SequenceRequest(
-            prompt_ids=choice.prompt.token_ids,
-            output_ids=choice.token_ids.copy(),
-            max_tokens=choice.prompt.max_tokens,
-            ending_ids=tuple(sorted(choice.chain.ending_ids)),
-            sampling=replace(
-                sampling,
-                seed=_derive_seed(sampling.seed, index % self._job.n),
-                prompt_logprobs=None if choice.admission else sampling.prompt_logprobs,
-            ),
-            grammar=choice.prompt.grammar,
-            reasoning=choice.prompt.reasoning,
-            strips_leading_space=choice.prompt.strip_leading_space,
-            skip_special_tokens=self._job.skip_special_tokens,
+        return self._job.sequence(
+            choice.prompt,
+            choice.token_ids.copy(),
+            choice.prompt.max_tokens,
+            seed=_derive_seed(sampling.seed, index % self._job.n),
+            prompt_logprobs=None if choice.admission else sampling.prompt_logprobs,
         )
 
     def feed(self, output: Output) -> list[Delta]:

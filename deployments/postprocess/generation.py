@@ -8,10 +8,11 @@ from stopline.deployments.messages import Delta, Output, SequenceRequest
 class Generation(Protocol):
     """Turns one job's engine outputs into its answers. Synchronous; it does no I/O.
 
-    The loop sends `pending()` to an engine, feeds it the outputs, and asks again once that call has
-    ended, however it ended. That one rule gives both recovery and the rounds of a beam search.
+    The loop sends `pending()` to an engine, feeds it the outputs, and asks again once those
+    sequences have ended or their call has failed. That one rule gives both recovery and beam search.
     """
 
+    has_rounds: bool  # more may be pending after sequences that ended well
     deadline_at: float | None  # Unix time at which to call `expire`
 
     def pending(self) -> dict[int, SequenceRequest]:

@@ -21,7 +21,7 @@ class Opening:
     """
 
     def __init__(self, prompt: PreparedPrompt) -> None:
-        self._strips_space = prompt.strip_leading_space
+        self._strips_space = prompt.strips_leading_space
         self._phase = self._answer_phase()
         self._cutting_ids: tuple[int, ...] = ()
         if reasoning := prompt.reasoning:

@@ -9,7 +9,19 @@ from stopline.deployments import metrics
 from stopline.deployments.channel import Inbox, Subscription
 from stopline.deployments.config import RecoveryConfig
 from stopline.deployments.errors import NoReplicaError, ServingError
-from stopline.deployments.messages import Cancel, Delta, Done, EngineCall, Failure, Finish, Job, Output, Route
+from stopline.deployments.messages import (
+    Cancel,
+    Delta,
+    Done,
+    EngineCall,
+    Failure,
+    Finish,
+    Job,
+    Output,
+    Round,
+    Route,
+)
+from stopline.deployments.packing import Packer
 from stopline.deployments.postprocess.generation import Generation
 
 logger = logging.getLogger("ray.serve")
@@ -41,7 +53,10 @@ class Session:
         self._recovery = recovery
         self._meter = meter
         self._weights: str | None = None
+        # Of the call under way.
         self._subscription: Subscription[Output]
+        self._packer: Packer
+        self._awaited: set[int]
 
     async def run(self) -> None:
         """Emits every choice to its finish, or raises `ServingError`."""
@@ -84,11 +99,13 @@ class Session:
                     weights=self._weights,
                     sequences=sequences,
                     is_retry=failure is not None,
+                    has_rounds=self._generation.has_rounds,
                 )
             )
 
     async def _attempt(self, call: EngineCall) -> ServingError | None:
         """Returns a failure that another engine might not have, and raises any other."""
+        self._packer, self._awaited = Packer(), set(call.sequences)
         with self._inbox.subscribe(self._on_output) as self._subscription:
             try:
                 await self._subscription.follow(self._call_engine(call, self._subscription.route))
@@ -111,10 +128,19 @@ class Session:
             self._meter.record(metrics.QUEUE_TIME, output.admission.queued_s)
             self._meter.record(metrics.FIRST_TOKEN, time.time() - self._job.arrived_at)
         deltas = generation.feed(output)
-        if not (output.finished or output.failure or generation.wants(sequence)):
-            finish = deltas[-1].finish if deltas else None
-            self._subscription.cancel(Cancel(sequence, finish.completion_tokens if finish else 0))
+        if not generation.wants(sequence):
+            if not (output.finished or output.failure):
+                finish = deltas[-1].finish if deltas else None
+                self._subscription.tell(Cancel(sequence, finish.completion_tokens if finish else 0))
+            self._awaited.remove(sequence)
+            if generation.has_rounds and not self._awaited:
+                self._begin_round()
         self._pass_on(deltas)
+
+    def _begin_round(self) -> None:
+        sequences = self._generation.pending()
+        self._awaited.update(sequences)
+        self._subscription.tell(Round(self._packer.pack(sequences)))
 
     def _pass_on(self, deltas: list[Delta]) -> None:
         for delta in deltas:

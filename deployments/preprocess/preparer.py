@@ -9,6 +9,7 @@ from stopline.deployments.messages import (
     ChatPrompt,
     Job,
     ModelInfo,
+    Options,
     PreparedPrompt,
     Prompt,
     Reasoning,
@@ -18,6 +19,7 @@ from stopline.deployments.messages import (
     TextPrompt,
     Token,
     TokenPrompt,
+    carry,
 )
 from stopline.deployments.model.tokenizer import load_tokenizer
 from stopline.deployments.model.vocabulary import Vocabulary
@@ -55,19 +57,12 @@ class Preparer:
             else self._prepare_plain(request, prompt, grammar)
             for prompt in request.prompts
         ]
+        sampling = self._add_word_bias(request.sampling, request.word_bias)
         return Job(
-            id=request.id,
-            arrived_at=request.arrived_at,
             model_identity=self._info.identity,
             prompts=prompts,
-            n=request.n,
-            beams=request.beams,
-            sampling=self._add_word_bias(request.sampling, request.word_bias),
-            stops=self._add_default_stops(request.stops),
             eos_token_ids=() if request.stops.ignore_eos else self._info.eos_token_ids,
-            skip_special_tokens=request.skip_special_tokens,
-            stream=request.stream,
-            explain=request.explain,
+            **carry(Options, request, sampling=sampling, stops=self._add_default_stops(request.stops)),
         )
 
     def tokenize(self, prompt: Prompt) -> list[Token]:
@@ -116,7 +111,7 @@ class Preparer:
         return PreparedPrompt(
             token_ids=ids,
             max_tokens=max_tokens,
-            strip_leading_space=not prompt.continue_final_message,
+            strips_leading_space=not prompt.continue_final_message,
             reasoning=reasoning,
             tool_format=tool_format,
             parallel_tool_calls=prompt.parallel_tool_calls,

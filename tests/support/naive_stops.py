@@ -69,7 +69,7 @@ def split_opening(text, prompt):
         thinks_from = 0 if prompt.reasoning.is_open else opened.end()
         thinks_to = (text + "</think>").index("</think>", thinks_from)
         start = thinks_to + len("</think>")
-    if prompt.strip_leading_space and start <= len(text):
+    if prompt.strips_leading_space and start <= len(text):
         return thinks_from, thinks_to, start, len(text) - len(text[start:].lstrip())
     return thinks_from, thinks_to, start, start
 

@@ -1,8 +1,9 @@
 """Turns a request into the rules that edit its logits."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, lru_cache
+from typing import Any
 
 import torch
 from llguidance import LLMatcher, LLTokenizer
@@ -20,7 +21,7 @@ from stopline.deployments.messages import Failure, SequenceRequest
 from stopline.deployments.model.vocabulary import Vocabulary, load_vocabulary
 
 _VALID_UTF8 = LLMatcher.grammar_from_regex("(?s:.*)")
-_NUM_CACHED = 32  # compiled grammars, and word lists: choices, beams and repeated requests share them
+_NUM_CACHED = 32  # compiled grammars, biases and word lists: choices, beams and repeated requests share them
 
 
 class Rules:
@@ -68,6 +69,19 @@ def _needs_gate(request: SequenceRequest) -> bool:
     )
 
 
+class _Same:
+    """A cache key that is equal only for the very same object, as a request's choices hold."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.value is self.value
+
+
 class _Tables:
     """What rules need to know of the vocabulary, each part made when it is first needed."""
 
@@ -100,6 +114,7 @@ class RuleFactory:
         self._tables = _Tables(model, vocab_size)
         self._tables_lock = threading.Lock()
         self._compile = lru_cache(_NUM_CACHED)(self._compile_afresh)
+        self._bias = lru_cache(_NUM_CACHED)(self._bias_afresh)
         self._list_words = lru_cache(_NUM_CACHED)(self._list_words_afresh)
 
     def build(self, request: SequenceRequest) -> Rules | None:
@@ -110,7 +125,7 @@ class RuleFactory:
         # Shifts come before masks, which they would otherwise make finite again.
         rules: list[Rule] = []
         if sampling.logit_bias:
-            rules.append(LogitBias(sampling.logit_bias))
+            rules.append(self._bias(_Same(sampling.logit_bias)))
         if sampling.repetition_penalty != 1:
             rules.append(RepetitionPenalty(sampling.repetition_penalty, request.prompt_ids))
         if sampling.presence_penalty or sampling.frequency_penalty:
@@ -153,11 +168,17 @@ class RuleFactory:
             ("prompt", request.prompt_ids),
             ("prompt", request.output_ids),
             ("stop_token_ids", request.ending_ids),
-            ("logit_bias", sampling.logit_bias),
             *(("bad_words", sequence) for sequence in sampling.bad_token_sequences),
         ):
-            if token_ids and not 0 <= min(token_ids) <= max(token_ids) < self._vocab_size:
-                raise RequestError(f"Token ids in {field} must be from 0 to {self._vocab_size - 1}.", field)
+            self._check_range(field, token_ids)
+
+    def _check_range(self, field: str, token_ids: Collection[int]) -> None:
+        if token_ids and not 0 <= min(token_ids) <= max(token_ids) < self._vocab_size:
+            raise RequestError(f"Token ids in {field} must be from 0 to {self._vocab_size - 1}.", field)
+
+    def _bias_afresh(self, biases: _Same) -> LogitBias:
+        self._check_range("logit_bias", biases.value)
+        return LogitBias(biases.value)
 
     def _make_gate(self, request: SequenceRequest, constraints: list[Constraint]) -> ReasoningGate | None:
         if request.reasoning is None or not _needs_gate(request):

@@ -111,7 +111,15 @@ async def test_an_answer_resumes_as_if_nothing_had_happened(service, stream, fie
     await service.group.wait_until_idle()
     break_engine_after(service, 2, times=2)
     assert essence(await answer(service, request)) == essence(undisturbed)
-    assert service.meter.values[metrics.RESUMES] or "beams" in fields
+    assert service.meter.values[metrics.RESUMES]
+
+
+async def test_a_beam_search_is_one_engine_call(service):
+    calls, generate = [], service.replica.generate
+    service.replica.generate = lambda *call: calls.append(call) or generate(*call)
+    [choice] = await answer(service, make_request(ENDLESS, max_tokens=6, beams=Beams(2)))
+    assert (choice.text, len(calls)) == (" tick tock" * 3, 1)
+    await service.group.wait_until_idle()
 
 
 @both_ways

@@ -101,7 +101,7 @@ async def test_a_receiver_that_raises_cancels_its_own_call_alone(inbox, outbox):
 async def test_a_cancel_reaches_the_sender(inbox, outbox):
     cancels = []
     with (
-        inbox.subscribe(lambda _: subscription.cancel(Cancel(3, 7))) as subscription,
+        inbox.subscribe(lambda _: subscription.tell(Cancel(3, 7))) as subscription,
         outbox.open(subscription.route, print, cancels.append) as sender,
     ):
         sender.send("a")

@@ -3,7 +3,7 @@ import pytest
 from stopline.deployments.messages import Reasoning
 from tests.support.answers import Script, answer, chunks, outcome
 
-CHAT = {"strip_leading_space": True, "reasoning": Reasoning(is_open=False)}
+CHAT = {"strips_leading_space": True, "reasoning": Reasoning(is_open=False)}
 THINKING = ["\n", "<think>", "\nmaybe#", " so\n", "</think>", "\n\n", "Yes", "#", "</s>"]
 
 

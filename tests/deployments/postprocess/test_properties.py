@@ -59,7 +59,7 @@ def make_case(rng):
     job = script.job(
         prompt={
             "max_tokens": rng.choice([len(ids), len(ids), rng.randint(1, len(ids))]),
-            "strip_leading_space": rng.random() < 0.5,
+            "strips_leading_space": rng.random() < 0.5,
             "reasoning": rng.choice([None, Reasoning(is_open=False), Reasoning(is_open=rng.random() < 0.5)]),
         },
         sampling={"min_tokens": min_tokens, "logprobs": 0},

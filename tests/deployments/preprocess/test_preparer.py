@@ -120,7 +120,7 @@ def test_where_the_prompt_leaves_the_reasoning(begun, think, is_open):
     messages += [] if begun is None else [{"role": "assistant", "content": begun}]
     prompt = chat(*messages, continue_final_message=begun is not None, template_kwargs={"think": think})
     prepared, decode = prepare(prompt, max_reasoning_tokens=7), make_preparer("byte_level").detokenize
-    assert prepared.strip_leading_space is (begun is None)
+    assert prepared.strips_leading_space is (begun is None)
     assert decode(prepared.token_ids).endswith(begun or "")
     if is_open is None:
         assert prepared.reasoning is None
