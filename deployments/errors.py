@@ -9,26 +9,30 @@ ServingError         one request failed; crosses processes as a `Failure` value
 
 from stopline.deployments.messages import Failure, FailureKind
 
+CONTEXT_OVERFLOW = "context_length_exceeded"  # the code on which agents shorten their history
+
 
 class StartupError(Exception):
     """A setting, the model or the machine rules out serving."""
 
 
 class ServingError(Exception):
-    def __init__(self, kind: FailureKind, message: str, field: str | None = None) -> None:
+    def __init__(
+        self, kind: FailureKind, message: str, field: str | None = None, code: str | None = None
+    ) -> None:
         super().__init__(message)
-        self.failure = Failure(kind, message, field)
+        self.failure = Failure(kind, message, field, code)
 
     @staticmethod
     def from_failure(failure: Failure) -> "ServingError":
         if failure.kind == "invalid":
-            return RequestError(failure.message, failure.field)
-        return ServingError(failure.kind, failure.message, failure.field)
+            return RequestError(failure.message, failure.field, failure.code)
+        return ServingError(failure.kind, failure.message, failure.field, failure.code)
 
 
 class RequestError(ServingError):
-    def __init__(self, message: str, field: str | None = None) -> None:
-        super().__init__("invalid", message, field)
+    def __init__(self, message: str, field: str | None = None, code: str | None = None) -> None:
+        super().__init__("invalid", message, field, code)
 
 
 class ReplicaLostError(ServingError):

@@ -30,6 +30,7 @@ class Failure(Struct, frozen=True):
     kind: FailureKind
     message: str
     field: str | None = None
+    code: str | None = None  # for programs, such as "context_length_exceeded"
 
 
 class ModelInfo(Struct, frozen=True, kw_only=True):
@@ -52,6 +53,7 @@ class LogitEdits(Struct, frozen=True, kw_only=True, omit_defaults=True):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: dict[int, float] = field(default_factory=dict)
+    allowed_token_ids: tuple[int, ...] = ()  # none allows all
     bad_words: tuple[str, ...] = ()
     bad_token_sequences: tuple[tuple[int, ...], ...] = ()
 
@@ -100,6 +102,7 @@ class OutputFormat(Struct, frozen=True):
 class TextPrompt(Struct, frozen=True):
     text: str
     add_special_tokens: bool = True
+    suffix: str = ""  # the answer is to go between `text` and this
 
 
 class TokenPrompt(Struct, frozen=True):
@@ -117,6 +120,11 @@ class ChatPrompt(Struct, frozen=True, kw_only=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def prefill(self) -> str:
+        """The text that the answer continues."""
+        return self.messages[-1].get("content") or "" if self.continue_final_message else ""
 
 
 Prompt = TextPrompt | TokenPrompt | ChatPrompt
@@ -145,6 +153,7 @@ class Request(Options, frozen=True, kw_only=True):
     output_format: OutputFormat | None = None
     max_reasoning_tokens: int | None = None
     echo: bool = False
+    truncate_prompt_tokens: int | None = None  # keep only the last so many; -1 is as many as fit
 
 
 # The request, made ready for an engine.
@@ -166,14 +175,23 @@ class Conditions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What holds for every sequence of one prompt, from the preprocessor to the engine."""
 
     grammar: str | None = None  # in llguidance's form, already validated
+    grammar_prefix: str = ""  # the start of its sentence, which the prompt already holds
     reasoning: Reasoning | None = None
     strips_leading_space: bool = False  # of the answer; it is then no part of a bad word
+
+
+class Checks(Struct, frozen=True, kw_only=True):
+    """The JSON schemas that a grammar enforces only in part. The finished answer is held to them."""
+
+    answer: dict[str, Any] | None = None
+    calls: dict[str, dict[str, Any]] = field(default_factory=dict)  # by the tool's name
 
 
 class PreparedPrompt(Conditions, frozen=True, kw_only=True):
     token_ids: list[int]
     max_tokens: int  # already lowered to the room left
     echo: str = ""
+    checks: Checks | None = None
     tool_format: ToolFormat | None = None
     parallel_tool_calls: bool = True  # if not, calls after the first are dropped
 
@@ -184,6 +202,7 @@ class Job(Options, frozen=True, kw_only=True):
     model_identity: str
     prompts: list[PreparedPrompt]
     eos_token_ids: tuple[int, ...] = ()  # the model's; empty under `ignore_eos`
+    warnings: tuple[str, ...] = ()
 
     @property
     def ending_ids(self) -> tuple[int, ...]:

@@ -10,6 +10,7 @@ from stopline.app.graph.settings import Settings
 from stopline.deployments.channel import Inbox
 from stopline.deployments.errors import ReplicaLostError, ServingError
 from stopline.deployments.messages import Delta, Done, Failure, Job, ModelInfo, Prompt, Request, Route, Token
+from stopline.deployments.notices import warn
 
 logger = logging.getLogger("ray.serve")
 
@@ -57,6 +58,8 @@ class Pipeline:
             else:
                 logger.info("request %s: accepted", request.id)
             job = await _ask(self._preprocessor.prepare, request)
+            for warning in job.warnings:
+                warn(warning)
             backlog = _Backlog()
             if not request.stream:
                 for answer in (await _ask(self._answer, job, backlog)).answers:

@@ -43,6 +43,21 @@ class Encoder:
             raise TooManyTokens(f"{len(ids)} tokens")
         return ids
 
+    def encode_end(self, text: str, *, add_start: bool, count: int) -> list[int]:
+        """The last `count` tokens of the prompt, or all that it has. A BOS stays first, and counts."""
+        start = self._start_ids if add_start else []
+        num_chars = max(_CHUNK_CHARS, 4 * count)
+        while True:
+            end = text[-num_chars:]
+            ids = self._encode_with_start(end) if start else self.encode(end)
+            if len(end) == len(text) or len(ids) > count + _MAX_TOKENS_ADDED_BY_A_CUT:
+                break
+            num_chars *= 2
+        if len(ids) <= count:
+            return ids
+        start = start[: count - 1]  # the last token always stays
+        return start + ids[len(start) - count :]
+
     def _encode_with_start(self, text: str) -> list[int]:
         start, size = self._start_ids, len(self._start_ids)
         is_spelled = bool(self._start_text) and text.lstrip().startswith(self._start_text)

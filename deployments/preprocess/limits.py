@@ -19,6 +19,7 @@ def check_request(request: Request, limits: Limits, vocab_size: int) -> None:
     check_ids("stop_words_list", list(chain(*stops.token_sequences)), vocab_size)
     check_ids("bad_words_list", list(chain(*sampling.bad_token_sequences)), vocab_size)
     check_ids("logit_bias", sampling.logit_bias, vocab_size)
+    check_ids("allowed_token_ids", sampling.allowed_token_ids, vocab_size)
     _at_most("logprobs", sampling.logprobs or 0, "alternatives", limits, "max_logprobs")
     _at_most("prompt_logprobs", sampling.prompt_logprobs or 0, "alternatives", limits, "max_logprobs")
     if request.output_format is not None:
@@ -77,8 +78,8 @@ def _check_lists(request: Request, limits: Limits) -> None:
 
 def _check_prompt_kind(request: Request, prompt: Prompt) -> None:
     if isinstance(prompt, ChatPrompt):
-        if request.echo:
-            raise RequestError("chat has no echo", "echo")
+        if request.echo and not prompt.continue_final_message:
+            raise RequestError("in chat, echo needs a last message that is continued", "echo")
     elif request.max_reasoning_tokens is not None:
         raise RequestError("max_reasoning_tokens applies only to chat", "max_reasoning_tokens")
 

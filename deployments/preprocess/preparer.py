@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from stopline.deployments.config import Limits, ModelConfig, StopConfig
-from stopline.deployments.errors import RequestError
+from stopline.deployments.errors import CONTEXT_OVERFLOW, RequestError
 from stopline.deployments.messages import (
     THINK_CLOSE,
     ChatPrompt,
@@ -23,9 +23,11 @@ from stopline.deployments.messages import (
 )
 from stopline.deployments.model.tokenizer import load_tokenizer
 from stopline.deployments.model.vocabulary import Vocabulary
+from stopline.deployments.notices import collecting
 from stopline.deployments.preprocess.chat import ChatTemplate, find_thinking
 from stopline.deployments.preprocess.encoder import Encoder, TooManyTokens
 from stopline.deployments.preprocess.grammar import GrammarWriter
+from stopline.deployments.preprocess.infill import Infill
 from stopline.deployments.preprocess.limits import check_ids, check_request, check_tools
 
 # Clients tokenize a text to learn by how much it is too long, so that goes well beyond the context.
@@ -42,12 +44,18 @@ class Preparer:
         self._limits = limits
         self._vocabulary = Vocabulary.from_tokenizer(tokenizer)
         self._encoder = Encoder(tokenizer, self._vocabulary)
+        self._infill = Infill(tokenizer.get_added_vocab())
         self._template = ChatTemplate(tokenizer, model.tool_call_format)
         self._grammars = GrammarWriter(self._vocabulary)
         self._think_closing_ids = self._spell_think_close()
         self._tokenize_limit = max(_MIN_TOKENIZE_LIMIT, 2 * info.max_seq_len)
 
     def prepare(self, request: Request) -> Job:
+        with collecting() as warnings:
+            job = self._prepare(request)
+        return replace(job, warnings=tuple(warnings))
+
+    def _prepare(self, request: Request) -> Job:
         check_request(request, self._limits, self._info.vocab_size)
         output_format = request.output_format
         grammar = None if output_format is None else self._grammars.for_format(output_format)
@@ -61,7 +69,7 @@ class Preparer:
         return Job(
             model_identity=self._info.identity,
             prompts=prompts,
-            eos_token_ids=() if request.stops.ignore_eos else self._info.eos_token_ids,
+            eos_token_ids=() if request.stops.ignore_eos else self._eos_ids(request.prompts[0]),
             **carry(Options, request, sampling=sampling, stops=self._add_default_stops(request.stops)),
         )
 
@@ -88,9 +96,11 @@ class Preparer:
     def _prepare_plain(
         self, request: Request, prompt: TextPrompt | TokenPrompt, grammar: str | None
     ) -> PreparedPrompt:
-        ids, max_tokens = self._fit(prompt, request.max_tokens, "prompt")
+        if isinstance(prompt, TextPrompt) and prompt.suffix:
+            prompt = TextPrompt(self._infill.lay_out(prompt.text, prompt.suffix), prompt.add_special_tokens)
+        ids, max_tokens = self._fit(prompt, request, "prompt")
         echo = ""
-        if request.echo and isinstance(prompt, TextPrompt):
+        if request.echo and isinstance(prompt, TextPrompt) and len(ids) != self._num_kept(request):
             echo = prompt.text
         elif request.echo:
             echo = self._vocabulary.decode(ids, request.skip_special_tokens)
@@ -98,7 +108,7 @@ class Preparer:
 
     def _prepare_chat(self, request: Request, prompt: ChatPrompt, grammar: str | None) -> PreparedPrompt:
         rendered = self._render(prompt)
-        ids, max_tokens = self._fit(rendered, request.max_tokens, "messages")
+        ids, max_tokens = self._fit(rendered, request, "messages")
         if tool_format := self._template.tool_format(prompt):
             grammar = self._grammars.for_tools(prompt, tool_format, request.output_format)
         reasoning = None
@@ -111,6 +121,7 @@ class Preparer:
         return PreparedPrompt(
             token_ids=ids,
             max_tokens=max_tokens,
+            echo=prompt.prefill if request.echo else "",
             strips_leading_space=not prompt.continue_final_message,
             reasoning=reasoning,
             tool_format=tool_format,
@@ -122,11 +133,11 @@ class Preparer:
         check_tools(prompt, self._limits)
         return TextPrompt(self._template.render(prompt))
 
-    def _fit(
-        self, prompt: TextPrompt | TokenPrompt, max_tokens: int | None, field: str
-    ) -> tuple[list[int], int]:
+    def _fit(self, prompt: TextPrompt | TokenPrompt, request: Request, field: str) -> tuple[list[int], int]:
         """The prompt's ids, and how many tokens may follow them."""
-        context = self._info.max_seq_len
+        context, max_tokens = self._info.max_seq_len, request.max_tokens
+        if (num_kept := self._num_kept(request)) is not None:
+            prompt = self._truncate(prompt, min(num_kept, context))
         try:
             ids = self._encode(prompt, limit=context - 1)
         except TooManyTokens as error:
@@ -134,6 +145,7 @@ class Preparer:
                 f"the prompt has {error.size}, which leaves no room for an answer: "
                 f"this model's maximum context length is {context} tokens",  # LiteLLM matches these words
                 field,
+                CONTEXT_OVERFLOW,
             ) from None
         if not ids:
             raise RequestError(
@@ -141,6 +153,24 @@ class Preparer:
             )
         room = context - len(ids)
         return ids, room if max_tokens is None else min(max_tokens, room)
+
+    def _num_kept(self, request: Request) -> int | None:
+        if request.truncate_prompt_tokens == -1:
+            return max(1, self._info.max_seq_len - (request.max_tokens or 1))
+        return request.truncate_prompt_tokens
+
+    def _truncate(self, prompt: TextPrompt | TokenPrompt, count: int) -> TokenPrompt:
+        if isinstance(prompt, TokenPrompt):
+            return TokenPrompt(prompt.token_ids[-count:])
+        return TokenPrompt(
+            self._encoder.encode_end(prompt.text, add_start=prompt.add_special_tokens, count=count)
+        )
+
+    def _eos_ids(self, prompt: Prompt) -> tuple[int, ...]:
+        if isinstance(prompt, TextPrompt) and prompt.suffix:
+            ids = self._infill.ending_ids.union(self._info.eos_token_ids)
+            return tuple(sorted(each for each in ids if each < self._info.vocab_size))
+        return self._info.eos_token_ids
 
     def _encode(self, prompt: TextPrompt | TokenPrompt, limit: int) -> list[int]:
         if isinstance(prompt, TextPrompt):

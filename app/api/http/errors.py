@@ -46,7 +46,8 @@ def to_http_error(error: Exception, request_id: str) -> HttpError:
     if isinstance(error, HttpError):
         return error
     if isinstance(error, ServingError):
-        return HttpError(STATUSES[error.failure.kind], error.failure.message, error.failure.field)
+        failure = error.failure
+        return HttpError(STATUSES[failure.kind], failure.message, failure.field, code=failure.code)
     if isinstance(error, HTTPException):
         return HttpError(error.status_code, error.detail, headers=error.headers)
     logger.error("request %s failed", request_id, exc_info=error)

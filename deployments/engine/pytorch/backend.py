@@ -16,7 +16,7 @@ from stopline.deployments.engine.pytorch.sampler import sample
 from stopline.deployments.engine.pytorch.scheduler import Scheduler
 from stopline.deployments.engine.pytorch.sequence import Sequence
 from stopline.deployments.engine.pytorch.speculation import PromptLookup
-from stopline.deployments.errors import RequestError, ServingError
+from stopline.deployments.errors import CONTEXT_OVERFLOW, RequestError, ServingError
 from stopline.deployments.messages import Failure, Output, SequenceRequest, Step
 
 logger = logging.getLogger(__name__)
@@ -84,6 +84,7 @@ class PyTorchBackend:
             raise RequestError(
                 f"The prompt and max_tokens come to {length} tokens; the engine holds {self._max_length}.",
                 "max_tokens",
+                CONTEXT_OVERFLOW,
             )
 
     def _finish_build(self, sequence: Sequence, build: "asyncio.Future[Rules | None]") -> None:

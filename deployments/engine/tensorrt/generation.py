@@ -17,7 +17,7 @@ from stopline.deployments.engine.tensorrt.gate import Gate
 from stopline.deployments.engine.tensorrt.processor import Processor, Site
 from stopline.deployments.engine.tensorrt.reports import Mailbox
 from stopline.deployments.engine.tensorrt.support import is_greedy, needs_processor, refusal
-from stopline.deployments.errors import RequestError, ServingError
+from stopline.deployments.errors import CONTEXT_OVERFLOW, RequestError, ServingError
 from stopline.deployments.messages import Admission, Logprob, Output, SequenceRequest
 
 # An aborted request may stay for another step, and the library need not say when it has gone.
@@ -64,12 +64,14 @@ class Generation:
                 f"The prompt has {length} tokens, but the KV cache holds {engine.max_seq_len} "
                 "for prompt and answer together.",
                 "prompt",
+                CONTEXT_OVERFLOW,
             )
         if engine.max_prompt_tokens is not None and length > engine.max_prompt_tokens:
             raise RequestError(
                 f"The prompt has {length} tokens, but without chunked_prefill this server takes "
                 f"{engine.max_prompt_tokens} (max_batch_tokens).",
                 "prompt",
+                CONTEXT_OVERFLOW,
             )
         if request.sampling.prompt_logprobs is not None:
             scores.check_prompt(engine, request.prompt_ids)

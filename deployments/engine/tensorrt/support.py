@@ -98,12 +98,14 @@ FIELDS: dict[str, Callable[[SequenceRequest, Setup], Way]] = {
     "presence_penalty": _processor_if(lambda r: r.sampling.presence_penalty),
     "frequency_penalty": _processor_if(lambda r: r.sampling.frequency_penalty),
     "logit_bias": _processor_if(lambda r: any(r.sampling.logit_bias.values())),
+    "allowed_token_ids": _processor_if(lambda r: r.sampling.allowed_token_ids),
     "bad_words": _processor_if(lambda r: r.sampling.bad_words),
     "bad_token_sequences": _processor_if(lambda r: r.sampling.bad_token_sequences),
     "grammar": _processor_if(lambda r: r.grammar is not None),
     "reasoning": _processor_if(lambda r: r.reasoning is not None and r.reasoning.max_tokens is not None),
     "skip_special_tokens": _native,  # it only qualifies bad words
     "strips_leading_space": _native,  # likewise
+    "grammar_prefix": _native,  # it only qualifies a grammar
     "logprobs": _logprobs,
     "logprobs_after_rules": _processor_if(lambda r: r.sampling.logprobs_after_rules),
     "prompt_logprobs": _prompt_logprobs,

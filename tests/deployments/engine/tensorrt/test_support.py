@@ -36,16 +36,18 @@ EXAMPLES = {
     "presence_penalty": -1,
     "frequency_penalty": 1,
     "logit_bias": {1: 5},
+    "allowed_token_ids": (1,),
     "bad_words": ("a",),
     "bad_token_sequences": ((1, 2),),
     "grammar": 'start: "a"',
+    "grammar_prefix": "a",
     "reasoning": Reasoning(is_open=True, max_tokens=0),
     "logprobs": 0,
     "logprobs_after_rules": True,
     "prompt_logprobs": 0,
 }
 # Users do not choose these for the engine.
-UNLISTED = {"prompt_ids", "output_ids", "skip_special_tokens", "strips_leading_space"}
+UNLISTED = {"prompt_ids", "output_ids", "skip_special_tokens", "strips_leading_space", "grammar_prefix"}
 LABELS = {
     "ending_ids": "EOS, `stop_token_ids`",
     "logprobs_after_rules": "`beam_width` with any of the above",
