@@ -10,10 +10,9 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
 
 import numpy as np
-import torch
 
+from stopline.deployments.engine.logits.edits import Edits
 from stopline.deployments.engine.logits.pieces import PieceIndex
-from stopline.deployments.engine.logits.rule import ban
 from stopline.deployments.model.vocabulary import Vocabulary
 
 
@@ -72,13 +71,13 @@ class BadWords:
         self._strips_leading_space = strips_leading_space
         self.restart()
 
-    def apply(self, logits: torch.Tensor) -> None:
+    def apply(self, edits: Edits) -> None:
         if self._is_stripping:
-            ban(logits, self._words.banned_ids_when_stripped)
+            edits.ban(self._words.banned_ids_when_stripped)
             return
-        ban(logits, self._words.always_banned_ids)
+        edits.ban(self._words.always_banned_ids)
         suffixes = (self._tail[start:] for start in range(len(self._tail)))
-        ban(logits, self._words.completing_ids(filter(self._words.begins_word, suffixes)))
+        edits.ban(self._words.completing_ids(filter(self._words.begins_word, suffixes)))
 
     def advance(self, token_id: int) -> None:
         tail = self._tail + self._words.visible_piece(token_id)

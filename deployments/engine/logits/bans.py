@@ -3,9 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-import torch
-
-from stopline.deployments.engine.logits.rule import ban
+from stopline.deployments.engine.logits.edits import Edits
 
 
 class MinTokens:
@@ -17,9 +15,9 @@ class MinTokens:
     def is_met(self) -> bool:
         return self._num_left <= 0
 
-    def apply(self, logits: torch.Tensor) -> None:
+    def apply(self, edits: Edits) -> None:
         if not self.is_met:
-            ban(logits, self._ending_ids)
+            edits.ban(self._ending_ids)
 
     def advance(self, token_id: int) -> None:
         self._num_left -= 1
@@ -38,10 +36,10 @@ class BadTokenSequences:
             else:
                 self._always.append(last)
 
-    def apply(self, logits: torch.Tensor) -> None:
+    def apply(self, edits: Edits) -> None:
         answer = self._answer
         begun = self._by_last_but_one.get(answer[-1], []) if answer else []
-        ban(logits, self._always + [last for start, last in begun if answer[-len(start) :] == start])
+        edits.ban(self._always + [last for start, last in begun if answer[-len(start) :] == start])
 
     def advance(self, token_id: int) -> None:
         self._answer.append(token_id)

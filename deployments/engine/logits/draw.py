@@ -11,7 +11,7 @@ from stopline.deployments.messages import Sampling
 
 NO_TOKEN = -1
 
-_GROUP_SIZE = 256
+GROUP_SIZE = 256
 # Within these bounds scaling cannot make NaN (0 * inf), and beyond them nothing changes in float32.
 _MIN_TEMPERATURE, _MAX_TEMPERATURE = 1e-30, 1e30
 _unseeded = np.random.default_rng()
@@ -25,7 +25,7 @@ def draw(logits: torch.Tensor, samplings: Sequence[Sampling], positions: Sequenc
     """
     logits = logits.float()
     peaks, token_ids = _find_peaks(logits)
-    rows = [row for row, sampling in enumerate(samplings) if sampling.temperature > 0 and sampling.top_k != 1]
+    rows = [row for row, sampling in enumerate(samplings) if is_random(sampling)]
     if rows:
         chosen = slice(None) if len(rows) == len(samplings) else rows  # a slice copies nothing
         samplings = [samplings[row] for row in rows]
@@ -33,6 +33,23 @@ def draw(logits: torch.Tensor, samplings: Sequence[Sampling], positions: Sequenc
         drawn = _race(weights, samplings, [positions[row] for row in rows])
         token_ids[chosen] = drawn.masked_fill_(token_ids[chosen] == NO_TOKEN, NO_TOKEN)
     return token_ids
+
+
+def is_random(sampling: Sampling) -> bool:
+    return sampling.temperature > 0 and sampling.top_k != 1
+
+
+def find_scale(sampling: Sampling) -> float:
+    """A token's weight is 2 to the power of its logit times this."""
+    return math.log2(math.e) / min(max(sampling.temperature, _MIN_TEMPERATURE), _MAX_TEMPERATURE)
+
+
+def make_noise(samplings: Sequence[Sampling], positions: Sequence[int], num_groups: int) -> np.ndarray:
+    """For each row, an Exp(1) number for each group of tokens and then for each place in a group."""
+    times = np.empty((len(samplings), num_groups + GROUP_SIZE))
+    for row, sampling, position in zip(times, samplings, positions, strict=True):
+        _generator(sampling.seed, position).standard_exponential(out=row)
+    return times
 
 
 def _find_peaks(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -49,15 +66,14 @@ def _find_peaks(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _weigh(logits: torch.Tensor, peaks: torch.Tensor, samplings: Sequence[Sampling]) -> torch.Tensor:
-    """Probabilities relative to the likeliest token's, as `[rows, groups, _GROUP_SIZE]` padded with zeros."""
+    """Probabilities relative to the likeliest token's, as `[rows, groups, GROUP_SIZE]` padded with zeros."""
     num_rows, vocab_size = logits.shape
-    padded = logits.new_empty(num_rows, math.ceil(vocab_size / _GROUP_SIZE) * _GROUP_SIZE)
+    padded = logits.new_empty(num_rows, math.ceil(vocab_size / GROUP_SIZE) * GROUP_SIZE)
     padded[:, vocab_size:] = 0
-    temperatures = [min(max(each.temperature, _MIN_TEMPERATURE), _MAX_TEMPERATURE) for each in samplings]
-    scales = logits.new_tensor([[math.log2(math.e) / temperature] for temperature in temperatures])
+    scales = logits.new_tensor([[find_scale(sampling)] for sampling in samplings])
     weights = torch.sub(logits, peaks[:, None], out=padded[:, :vocab_size]).mul_(scales).exp2_()
     truncate(weights, logits, samplings)
-    return padded.view(num_rows, -1, _GROUP_SIZE)
+    return padded.view(num_rows, -1, GROUP_SIZE)
 
 
 def _race(weights: torch.Tensor, samplings: Sequence[Sampling], positions: Sequence[int]) -> torch.Tensor:
@@ -67,13 +83,10 @@ def _race(weights: torch.Tensor, samplings: Sequence[Sampling], positions: Seque
     the cumulative sum, it is all but immune to the rounding by which logits differ between batches.
     """
     num_rows, num_groups, _ = weights.shape
-    times = np.empty((num_rows, num_groups + _GROUP_SIZE))
-    for row, sampling, position in zip(times, samplings, positions, strict=True):
-        _generator(sampling.seed, position).standard_exponential(out=row)
-    noise = torch.from_numpy(times).to(weights.device)
+    noise = torch.from_numpy(make_noise(samplings, positions, num_groups)).to(weights.device)
     groups = (weights.sum(-1) / noise[:, :num_groups]).argmax(-1)
     members = weights[torch.arange(num_rows, device=weights.device), groups]
-    return groups * _GROUP_SIZE + (members / noise[:, num_groups:]).argmax(-1)
+    return groups * GROUP_SIZE + (members / noise[:, num_groups:]).argmax(-1)
 
 
 def _generator(seed: int | None, position: int) -> np.random.Generator:

@@ -1,12 +1,11 @@
 """Structured output: only the tokens that an llguidance grammar allows."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
+from stopline.deployments.engine.logits.edits import Edits, pack_bits
 from stopline.deployments.errors import RequestError
 from stopline.deployments.model.vocabulary import Vocabulary
 
@@ -75,7 +74,7 @@ class Grammar:
     def __init__(self, compiled: LLMatcher, vocab_size: int, ending_ids: Sequence[int]) -> None:
         self._compiled = compiled  # shared, so never advanced
         self._vocab_size = vocab_size
-        self._ending_ids = list(ending_ids)
+        self._ending_bits = pack_bits(ending_ids, vocab_size)
         self.restart()
 
     @property
@@ -83,15 +82,13 @@ class Grammar:
         """The text is valid, and nothing may follow it."""
         return self._matcher.is_stopped() and self._matcher.is_accepting()
 
-    def apply(self, logits: torch.Tensor) -> None:
-        allowed = np.zeros(len(logits), np.uint8)
+    def apply(self, edits: Edits) -> None:
+        allowed = np.zeros_like(self._ending_bits)
         if not self._matcher.is_stopped():
-            bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-            allowed[: self._vocab_size] = np.unpackbits(bits, count=self._vocab_size, bitorder="little")
+            allowed |= np.frombuffer(self._matcher.compute_bitmask(), np.uint8, len(allowed))
+            allowed[-1] &= 0xFF >> -self._vocab_size % 8  # llguidance's own end token
         _check(self._matcher)
-        if self._matcher.is_accepting():
-            allowed[self._ending_ids] = 1
-        logits.masked_fill_(torch.from_numpy(allowed == 0).to(logits.device), -math.inf)
+        edits.allow_bits(allowed | self._ending_bits if self._matcher.is_accepting() else allowed)
 
     def advance(self, token_id: int) -> None:
         # An error stays in the matcher for `apply` to raise. One caused by an ending id is never seen.

@@ -1,17 +1,11 @@
-"""Rules that shift logits. However extreme the request's numbers, the logits stay finite."""
+"""Rules that shift logits."""
 
 from array import array
 from collections.abc import Iterable
 
 import numpy as np
-import torch
 
-from stopline.deployments.engine.logits.rule import as_index
-
-
-def _store(logits: torch.Tensor, index: torch.Tensor, values: torch.Tensor) -> None:
-    limit = torch.finfo(logits.dtype).max / 2  # so that the difference of any two is finite as well
-    logits[index] = values.clamp_(-limit, limit).to(logits.dtype)
+from stopline.deployments.engine.logits.edits import Edits
 
 
 class _Tally:
@@ -33,11 +27,10 @@ class _Tally:
 class LogitBias:
     def __init__(self, biases: dict[int, float]) -> None:
         self._token_ids = np.fromiter(biases.keys(), np.int64)
-        self._biases = torch.from_numpy(np.fromiter(biases.values(), np.float64))
+        self._biases = np.fromiter(biases.values(), np.float64)
 
-    def apply(self, logits: torch.Tensor) -> None:
-        index = as_index(self._token_ids, logits)
-        _store(logits, index, logits[index] + self._biases.to(logits.device))
+    def apply(self, edits: Edits) -> None:
+        edits.shift(self._token_ids, self._biases)
 
     def advance(self, token_id: int) -> None:
         pass
@@ -50,10 +43,8 @@ class RepetitionPenalty:
         self._penalty = penalty
         self._seen = _Tally(prompt_ids)
 
-    def apply(self, logits: torch.Tensor) -> None:
-        index = as_index(self._seen.token_ids, logits)
-        values = logits[index].double()
-        _store(logits, index, torch.where(values > 0, values / self._penalty, values * self._penalty))
+    def apply(self, edits: Edits) -> None:
+        edits.penalize(self._seen.token_ids, self._penalty)
 
     def advance(self, token_id: int) -> None:
         self._seen.add(token_id)
@@ -67,10 +58,10 @@ class CountPenalty:
         self._frequency = frequency
         self._seen = _Tally()
 
-    def apply(self, logits: torch.Tensor) -> None:
-        index = as_index(self._seen.token_ids, logits)
-        counts = torch.from_numpy(np.array(self._seen.counts)).to(logits.device)
-        _store(logits, index, logits[index] - (counts * self._frequency + self._presence))
+    def apply(self, edits: Edits) -> None:
+        with np.errstate(over="ignore"):
+            penalties = np.array(self._seen.counts) * self._frequency + self._presence
+        edits.shift(self._seen.token_ids, -penalties)
 
     def advance(self, token_id: int) -> None:
         self._seen.add(token_id)

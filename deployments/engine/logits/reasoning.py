@@ -5,10 +5,9 @@ from collections import deque
 from collections.abc import Sequence
 from enum import Enum, auto
 
-import torch
-
+from stopline.deployments.engine.logits.edits import Edits
 from stopline.deployments.engine.logits.pieces import PieceIndex
-from stopline.deployments.engine.logits.rule import Constraint, as_index, ban
+from stopline.deployments.engine.logits.rule import Constraint
 from stopline.deployments.messages import THINK_CLOSE, THINK_OPEN, Reasoning
 from stopline.deployments.model.vocabulary import Vocabulary
 
@@ -89,22 +88,21 @@ class ReasoningGate:
     def is_answering(self) -> bool:
         return self._stage is not _Stage.REASONING and not self._forced_ids
 
-    def apply(self, logits: torch.Tensor) -> None:
+    def apply(self, edits: Edits) -> None:
         if self._forced_ids:
-            forced = logits[self._forced_ids[0]].clone()
-            logits.fill_(-math.inf)[self._forced_ids[0]] = forced
+            edits.allow_only([self._forced_ids[0]])
         elif self._stage is _Stage.START:
             # Only a token that completes the tag is exempt: a mere "<" may be the start of an answer.
-            self._constrain(logits, self._tags.opening_ids[len(self._pending)])
+            self._constrain(edits, self._tags.opening_ids[len(self._pending)])
         elif self._stage is _Stage.REASONING:
-            ban(logits, self._premature_ids)
+            edits.ban(self._premature_ids)
             if self._constraints:
                 # The answer must start with a token of its own, which the constraints can judge.
-                ban(logits, self._overshooting_ids[len(self._pending)])
+                edits.ban(self._overshooting_ids[len(self._pending)])
         elif self._stage is _Stage.GAP:
-            self._constrain(logits, self._tags.gap_ids)
+            self._constrain(edits, self._tags.gap_ids)
         else:
-            self._constrain(logits, [])
+            self._constrain(edits, [])
 
     def advance(self, token_id: int) -> None:
         piece = self._tags.vocabulary.piece(token_id)
@@ -154,9 +152,7 @@ class ReasoningGate:
         for constraint in self._constraints:
             constraint.advance(token_id)
 
-    def _constrain(self, logits: torch.Tensor, exempt_ids: Sequence[int]) -> None:
-        index = as_index(exempt_ids, logits)
-        exempt = logits[index]
-        for constraint in self._constraints:
-            constraint.apply(logits)
-        logits[index] = exempt
+    def _constrain(self, edits: Edits, exempt_ids: Sequence[int]) -> None:
+        with edits.exempting(exempt_ids):
+            for constraint in self._constraints:
+                constraint.apply(edits)

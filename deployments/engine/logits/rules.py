@@ -11,6 +11,7 @@ from llguidance import LLMatcher, LLTokenizer
 from stopline.deployments.config import ModelConfig
 from stopline.deployments.engine.logits.bad_words import BadWords, WordList
 from stopline.deployments.engine.logits.bans import BadTokenSequences, MinTokens
+from stopline.deployments.engine.logits.edits import Edits
 from stopline.deployments.engine.logits.grammar import Grammar, compile_grammar, make_tokenizer
 from stopline.deployments.engine.logits.penalties import CountPenalty, LogitBias, RepetitionPenalty
 from stopline.deployments.engine.logits.pieces import PieceIndex
@@ -23,11 +24,17 @@ from stopline.deployments.model.vocabulary import Vocabulary, load_vocabulary
 _VALID_UTF8 = LLMatcher.grammar_from_regex("(?s:.*)")
 _NUM_CACHED = 32  # compiled grammars, biases and word lists: choices, beams and repeated requests share them
 
+ALL_MASKED = Failure(
+    "invalid", "No token is left that bad_words, min_tokens and the output format all allow."
+)
+NOT_FINITE = Failure("internal", "The model's logits are not finite. Its dtype may be too narrow for it.")
+
 
 class Rules:
     """All the rules of one sequence. A `RequestError` from one of them fails it alone."""
 
-    def __init__(self, rules: Sequence[Rule], is_complete: Callable[[], bool]) -> None:
+    def __init__(self, rules: Sequence[Rule], is_complete: Callable[[], bool], vocab_size: int) -> None:
+        self._vocab_size = vocab_size
         self._rules = rules
         self._is_complete = is_complete
 
@@ -36,10 +43,16 @@ class Rules:
         """The grammar is done and the request has no ending id to say so: the sequence must finish here."""
         return self._is_complete()
 
+    def describe(self) -> Edits:
+        """What is to be done to the next token's logits."""
+        edits = Edits(self._vocab_size)
+        for rule in self._rules:
+            rule.apply(edits)
+        return edits
+
     def apply(self, logits: torch.Tensor) -> None:
         """Edits the next token's logits, `[vocab_size]`, in place."""
-        for rule in self._rules:
-            rule.apply(logits)
+        self.describe().apply(logits)
 
     def advance(self, token_id: int) -> None:
         for rule in self._rules:
@@ -48,11 +61,7 @@ class Rules:
 
 def no_token_failure(logits: torch.Tensor) -> Failure:
     """Why `draw` found no token in this row."""
-    if logits.isneginf().all():
-        return Failure(
-            "invalid", "No token is left that bad_words, min_tokens and the output format all allow."
-        )
-    return Failure("internal", "The model's logits are not finite. Its dtype may be too narrow for it.")
+    return ALL_MASKED if logits.isneginf().all() else NOT_FINITE
 
 
 def is_slow_to_build(request: SequenceRequest) -> bool:
@@ -122,7 +131,6 @@ class RuleFactory:
         self._check_ids(request)
         sampling, ending_ids = request.sampling, request.ending_ids
 
-        # Shifts come before masks, which they would otherwise make finite again.
         rules: list[Rule] = []
         if sampling.logit_bias:
             rules.append(self._bias(_Same(sampling.logit_bias)))
@@ -157,7 +165,7 @@ class RuleFactory:
                 return False
             return grammar.is_exhausted and (gate is None or gate.is_answering)
 
-        built = Rules(rules, is_complete)
+        built = Rules(rules, is_complete, self._vocab_size)
         for token_id in request.output_ids:
             built.advance(token_id)
         return built
