@@ -130,6 +130,15 @@ class ChatPrompt(Struct, frozen=True, kw_only=True):
 Prompt = TextPrompt | TokenPrompt | ChatPrompt
 
 
+class Claim(Struct, frozen=True, array_like=True):
+    """A request's standing in every queue; `fairness` has the order."""
+
+    tenant: str = ""
+    priority: int = 0
+    arrived_at: float = 0.0
+    request_id: str = ""
+
+
 class Options(Struct, frozen=True, kw_only=True):
     """What holds for all of a request, from its API to the postprocessor."""
 
@@ -142,6 +151,14 @@ class Options(Struct, frozen=True, kw_only=True):
     skip_special_tokens: bool = True
     stream: bool = False
     explain: bool = False
+    tenant: str = ""  # the name of its API key
+    priority: int = 0  # lower is sooner
+    cache_salt: str = ""
+    traceparent: str | None = None  # the span that the stages' own belong to
+
+    @property
+    def claim(self) -> Claim:
+        return Claim(self.tenant, self.priority, self.arrived_at, self.id)
 
 
 class Request(Options, frozen=True, kw_only=True):
@@ -178,6 +195,7 @@ class Conditions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     grammar_prefix: str = ""  # the start of its sentence, which the prompt already holds
     reasoning: Reasoning | None = None
     strips_leading_space: bool = False  # of the answer; it is then no part of a bad word
+    cache_seed: bytes = b""  # from all but the ids that changes the KV, or who may reuse it; see `mix_seed`
 
 
 class Checks(Struct, frozen=True, kw_only=True):
@@ -219,6 +237,7 @@ class Job(Options, frozen=True, kw_only=True):
             ending_ids=self.ending_ids,
             sampling=replace(self.sampling, **sampling),
             skip_special_tokens=self.skip_special_tokens,
+            claim=self.claim,
             **carry(Conditions, prompt),
         )
 
@@ -248,6 +267,7 @@ class SequenceRequest(Conditions, frozen=True, kw_only=True):
     ending_ids: tuple[int, ...] = ()
     sampling: Sampling = field(default_factory=Sampling)
     skip_special_tokens: bool = True  # a bad word passes over hidden tokens
+    claim: Claim = Claim()
 
     @property
     def logit_edits(self) -> list[str]:

@@ -7,11 +7,12 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BeforeValidator, Field
 
 from stopline.app.api.http.door import Arrival
-from stopline.app.api.validation import Body, Count, Items, NeutralValues, TokenId
+from stopline.app.api.validation import Body, Count, Int, Items, NeutralValues, TokenId
 from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import Delta, Explanation, Finish, Request, Sampling, Stops, Token
 
 MAX_BIAS = 100
+MAX_SALT_LENGTH = 1024
 
 # Later stages refuse a request under the names that OpenAI's API has. These other fields feed each of them.
 _SOURCES = {
@@ -92,6 +93,10 @@ class SharedFields(Body):
     """Close the model's reasoning after this many tokens, and go on to the answer."""
     explain: bool = False
     """Add an `explanation` of why the answer stopped where it did."""
+    cache_salt: str = Field("", max_length=MAX_SALT_LENGTH)
+    """Only requests with the same salt share cached prefixes."""
+    priority: Int = 0
+    """Among the requests of one API key, lower ones start sooner and are preempted later."""
 
     # What one API takes or refuses, no other may ignore. An API that declares one of these honours it.
     unsupported: ClassVar[NeutralValues] = {
@@ -155,6 +160,8 @@ class SharedFields(Body):
             "max_reasoning_tokens": self.max_reasoning_tokens,
             "skip_special_tokens": self.skip_special_tokens,
             "explain": self.explain,
+            "cache_salt": self.cache_salt,
+            "priority": self.priority,
         }
         return Request(id=arrival.id, arrived_at=arrival.at, **ours | more)
 

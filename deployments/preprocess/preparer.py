@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from stopline.deployments.cache_seed import mix_seed
 from stopline.deployments.config import Limits, ModelConfig, StopConfig
 from stopline.deployments.errors import CONTEXT_OVERFLOW, RequestError
 from stopline.deployments.messages import (
@@ -68,8 +69,8 @@ class Preparer:
         sampling = self._add_word_bias(request.sampling, request.word_bias)
         return Job(
             model_identity=self._info.identity,
-            prompts=prompts,
             eos_token_ids=() if request.stops.ignore_eos else self._eos_ids(request.prompts[0]),
+            prompts=[_seed_cache(prompt, request) for prompt in prompts],
             **carry(Options, request, sampling=sampling, stops=self._add_default_stops(request.stops)),
         )
 
@@ -209,3 +210,8 @@ class Preparer:
 def _join(own: tuple[str, ...], defaults: tuple[str, ...]) -> tuple[str, ...]:
     """Without repeats, and without empty strings, which mean no stop."""
     return tuple(dict.fromkeys(filter(None, (*own, *defaults))))
+
+
+def _seed_cache(prompt: PreparedPrompt, request: Request) -> PreparedPrompt:
+    seed = mix_seed(prompt.cache_seed, tenant=request.tenant, salt=request.cache_salt)
+    return replace(prompt, cache_seed=seed)

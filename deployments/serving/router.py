@@ -5,7 +5,7 @@ from typing import Any
 
 from ray.serve.request_router import FIFOMixin, PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
-from stopline.deployments.messages import EngineCall
+from stopline.deployments.messages import EngineCall, SequenceRequest
 from stopline.deployments.serving.affinity import Affinity
 
 
@@ -27,13 +27,15 @@ class PrefixRouter(FIFOMixin, RequestRouter):
         replicas = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
         loads = {name: self.replica_queue_len_cache.get(r.replica_id) or 0 for name, r in replicas.items()}
         batch_size = candidate_replicas[0].max_ongoing_requests // 2  # the other half waits
-        preferred = self._affinity.choose(_prompt_of(pending_request), loads, batch_size)
+        first = _first_sequence(pending_request)
+        preferred = self._affinity.choose(first.prompt_ids, loads, batch_size, first.cache_seed)
         return [any_two] if preferred is None else [[replicas[preferred]], any_two]
 
     def on_request_routed(self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any) -> None:
-        self._affinity.remember(_prompt_of(pending_request), replica_id.unique_id)
+        first = _first_sequence(pending_request)
+        self._affinity.remember(first.prompt_ids, replica_id.unique_id, first.cache_seed)
 
 
-def _prompt_of(request: PendingRequest) -> list[int]:
+def _first_sequence(request: PendingRequest) -> SequenceRequest:
     call: EngineCall = request.args[0]
-    return next(iter(call.sequences.values())).prompt_ids
+    return next(iter(call.sequences.values()))

@@ -55,10 +55,8 @@ class Options(SharedFields):
         **SharedFields.unsupported,
         "moderation": (),
         # vLLM's
-        "cache_salt": (),
         "guided_whitespace_pattern": (),
         "length_penalty": (0, 1),
-        "priority": (0,),
         "return_tokens_as_token_ids": (False,),
         # OpenRouter's
         "models": (),

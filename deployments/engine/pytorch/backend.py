@@ -17,6 +17,7 @@ from stopline.deployments.engine.pytorch.scheduler import Scheduler
 from stopline.deployments.engine.pytorch.sequence import Sequence
 from stopline.deployments.engine.pytorch.speculation import PromptLookup
 from stopline.deployments.errors import CONTEXT_OVERFLOW, RequestError, ServingError
+from stopline.deployments.fairness import FairQueue
 from stopline.deployments.messages import Failure, Output, SequenceRequest, Step
 
 logger = logging.getLogger(__name__)
@@ -31,6 +32,7 @@ class PyTorchBackend:
             block_size=model.block_size,
             max_batch_size=engine.max_batch_size,
             max_batch_tokens=count_batch_tokens(engine),
+            order=FairQueue(),
             prefix_caching=engine.prefix_caching,
             propose=PromptLookup(engine.prompt_lookup_tokens) if engine.prompt_lookup_tokens else None,
         )

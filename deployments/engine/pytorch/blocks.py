@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 
 def hash_block(parent: bytes, token_ids: list[int]) -> bytes:
-    """Names a full block by its tokens and all before them.
+    """Names a full block by its tokens and all before them. The first one's `parent` is the cache seed.
 
     The hash is cryptographic, since a collision would answer one user from another's prompt.
     """

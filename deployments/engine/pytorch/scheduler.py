@@ -6,16 +6,18 @@ a preempted sequence has nothing computed; a draft is a few more tokens that may
 
 Nothing is admitted after a sequence that could not catch up. So only the youngest is ever far behind, and
 a long prompt gets just the budget that the running streams leave.
+
+Who is admitted next, and who is preempted for lack of blocks or for the next one's sake, is up to `order`.
 """
 
 import time
-from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from stopline.deployments.engine.pytorch.batch import Chunk
 from stopline.deployments.engine.pytorch.blocks import BlockPool, hash_block
 from stopline.deployments.engine.pytorch.sequence import Sequence
+from stopline.deployments.fairness import FairQueue
 from stopline.deployments.messages import EngineStats
 
 # Scoring a prompt takes a row of logits for each token; this bounds their memory.
@@ -53,6 +55,7 @@ class Scheduler:
         block_size: int,
         max_batch_size: int,
         max_batch_tokens: int,
+        order: FairQueue[Sequence],
         prefix_caching: bool = True,
         propose: Callable[[Sequence], list[int]] | None = None,
     ) -> None:
@@ -62,7 +65,8 @@ class Scheduler:
         self._max_batch_tokens = max_batch_tokens
         self._prefix_caching = prefix_caching
         self._propose = propose
-        self._waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self._order = order
+        self._waiting: dict[int, Sequence] = {}
         self._running: dict[int, Sequence] = {}  # oldest first
         self._num_preemptions = 0
 
@@ -82,20 +86,23 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         """Queues a sequence. It must never need more than the whole cache."""
         self._waiting[sequence.id] = sequence
+        self._order.add(sequence, sequence.request.claim)
 
     def remove(self, sequence_id: int) -> None:
-        self._waiting.pop(sequence_id, None)
-        if sequence := self._running.pop(sequence_id, None):
+        if sequence := self._waiting.pop(sequence_id, None) or self._running.pop(sequence_id, None):
+            self._order.remove(sequence)
             self._pool.release(sequence.blocks)
 
     def schedule(self) -> list[Work]:
         """Plans a step, which must then be run: its blocks are already offered to other sequences."""
+        # Any sequence may be preempted, so that comes before any has its share of the step.
+        for each in list(self._running.values()):
+            self._make_room(each)
+        self._make_way()
         batch: list[Work] = []
         budget = self._max_batch_tokens
         running = iter(list(self._running.values()))
         while budget and (sequence := next(running, None) or self._admit()):
-            if not self._make_room(sequence):
-                break
             work = self._plan(sequence, budget)
             batch.append(work)
             budget -= work.end - work.start
@@ -119,12 +126,7 @@ class Scheduler:
 
     def _admit(self) -> Sequence | None:
         """Starts the next in line if there is room for all the tokens that it has."""
-        if not self._waiting or len(self._running) == self._max_batch_size:
-            return None
-        sequence = next(iter(self._waiting.values()))
-        num_reusable = self._hash_blocks(sequence, sequence.first_logits_position)
-        shared = self._pool.find_prefix(sequence.block_hashes[:num_reusable])
-        if not self._pool.can_take(self._count_blocks(len(sequence.token_ids)) - len(shared), shared):
+        if (sequence := self._order.first()) is None or (shared := self._find_room(sequence)) is None:
             return None
         self._pool.share(shared)
         sequence.blocks = shared
@@ -133,16 +135,33 @@ class Scheduler:
         if sequence.queued_s is None:
             sequence.queued_s = time.monotonic() - sequence.submitted_at
             sequence.num_cached = min(sequence.num_computed, len(sequence.request.prompt_ids))
+        self._grow(sequence, len(sequence.token_ids))
         self._running[sequence.id] = self._waiting.pop(sequence.id)
+        self._order.start(sequence)
         return sequence
 
-    def _make_room(self, sequence: Sequence) -> bool:
-        """Finds blocks for all its tokens by preempting the youngest. False if that came to include it."""
-        while sequence.id in self._running:
-            if self._grow(sequence, len(sequence.token_ids)):
-                return True
-            self._preempt_youngest()
-        return False
+    def _find_room(self, sequence: Sequence) -> list[int] | None:
+        """The cached blocks that a waiting sequence would start with, or None if it does not fit."""
+        if len(self._running) == self._max_batch_size:
+            return None
+        num_reusable = self._hash_blocks(sequence, sequence.first_logits_position)
+        shared = self._pool.find_prefix(sequence.block_hashes[:num_reusable])
+        num_new = self._count_blocks(len(sequence.token_ids)) - len(shared)
+        return shared if self._pool.can_take(num_new, shared) else None
+
+    def _make_room(self, sequence: Sequence) -> None:
+        """Finds blocks for all its tokens by preempting, which may come to include it."""
+        while sequence.id in self._running and not self._grow(sequence, len(sequence.token_ids)):
+            self._preempt(self._order.last())
+
+    def _make_way(self) -> None:
+        """Preempts those whose place the next in line deserves, while they keep it from starting."""
+        sequence = self._order.first()
+        while sequence and (rival := self._order.displaced_by(sequence)):
+            takes_the_step = len(rival.token_ids) - rival.num_computed > self._max_batch_tokens
+            if not takes_the_step and self._find_room(sequence) is not None:
+                return
+            self._preempt(rival)
 
     def _grow(self, sequence: Sequence, num_tokens: int) -> bool:
         num_missing = self._count_blocks(num_tokens) - len(sequence.blocks)
@@ -152,12 +171,11 @@ class Scheduler:
             sequence.blocks.append(self._pool.take())
         return True
 
-    def _preempt_youngest(self) -> None:
-        _, sequence = self._running.popitem()
+    def _preempt(self, sequence: Sequence) -> None:
         self._pool.release(sequence.blocks)
         sequence.blocks = []
-        self._waiting[sequence.id] = sequence
-        self._waiting.move_to_end(sequence.id, last=False)
+        self._waiting[sequence.id] = self._running.pop(sequence.id)
+        self._order.set_aside(sequence)
         self._num_preemptions += 1
 
     def _plan(self, sequence: Sequence, budget: int) -> Work:
@@ -187,7 +205,8 @@ class Scheduler:
             return 0
         hashes, size = sequence.block_hashes, self._block_size
         for start in range(len(hashes) * size, num_tokens - size + 1, size):
-            hashes.append(hash_block(hashes[-1] if hashes else b"", sequence.token_ids[start : start + size]))
+            parent = hashes[-1] if hashes else sequence.request.cache_seed
+            hashes.append(hash_block(parent, sequence.token_ids[start : start + size]))
         return num_tokens // size
 
     def _count_blocks(self, num_tokens: int) -> int:

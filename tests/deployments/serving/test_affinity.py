@@ -46,3 +46,10 @@ def test_the_oldest_history_is_forgotten(monkeypatch):
     assert affinity.choose(SYSTEM, IDLE, 64) == other
     affinity.remember([1] * 2 * SPAN_TOKENS, other)
     assert affinity.choose(SYSTEM, IDLE, 64) == natural
+
+
+def test_a_prefix_leads_to_its_group_only_under_its_own_seed():
+    affinity, prompt, loads = Affinity(), list(range(200)), dict.fromkeys("abcd", 0)
+    for group in loads:
+        affinity.remember(prompt, group, seed=group.encode())
+    assert [affinity.choose(prompt, loads, 8, seed=group.encode()) for group in loads] == list(loads)

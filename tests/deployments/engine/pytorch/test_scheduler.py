@@ -7,6 +7,7 @@ import pytest
 from stopline.deployments.engine.logits.draw import draw
 from stopline.deployments.engine.pytorch.scheduler import MAX_LOGITS_PER_CHUNK
 from stopline.deployments.errors import RequestError
+from stopline.deployments.messages import Claim
 from tests.support.paged_model import Answer, PagedModel, advance, generate, make_backend, make_request
 
 
@@ -49,6 +50,8 @@ def random_request(rng):
         frequency_penalty=rng.choice([0, 0.25]),
         logprobs=rng.choice([None, 2]),
         prompt_logprobs=rng.choice([None, None, 0]),
+        claim=Claim(rng.choice("aab"), rng.choice([0, 0, 1]), rng.randrange(3)),
+        cache_seed=rng.choice([b"", b"", b"salted"]),
     )
 
 
@@ -147,6 +150,44 @@ async def test_a_full_cache_preempts_the_youngest_which_then_finishes():
     assert backend.scheduler.stats().preemptions >= 2
     assert [answer.token_ids for answer in answers] == [generate_naively(model, each) for each in requests]
     assert [chunks[0].start for chunks in model.steps[:20]] == [0, *range(6, 25)]
+
+
+async def test_only_prompts_with_the_same_seed_share_blocks():
+    backend = make_backend()
+    cached = []
+    for seed in (b"a", b"", b"b", b"a", b""):
+        [answer] = await generate(backend, make_request(random_ids(9), cache_seed=seed))
+        cached.append(answer.admission.cached_tokens)
+    assert cached == [0, 0, 0, 8, 8]
+
+
+@pytest.mark.parametrize(
+    ("late", "goes_ahead"),
+    [(Claim("b", 9, 9), True), (Claim("a", -1, 9), True), (Claim("a", 0, 9), False), (Claim("a", 1), False)],
+)
+@pytest.mark.parametrize(
+    ("room", "prompt_length"),
+    [({"max_batch_size": 3}, 5), ({"num_blocks": 9}, 9), ({"max_batch_tokens": 40}, 100)],
+    ids=["places", "blocks", "budget"],
+)
+async def test_another_tenant_or_a_better_priority_starts_in_the_next_step(
+    room, prompt_length, late, goes_ahead
+):
+    options = dict(room)
+    model = PagedModel(options.pop("num_blocks", 400))
+    backend, answers = make_backend(model, **options), [Answer() for _ in range(9)]
+    lengths = [9, 9, *[prompt_length] * 6]
+    requests = [make_request(random_ids(n, i), claim=Claim("a", 0, i)) for i, n in enumerate(lengths)]
+    for number, request in enumerate(requests):
+        backend.submit(number, request)
+    await advance(backend, answers)
+    requests.append(make_request(random_ids(9, 99), claim=late))
+    backend.submit(8, requests[8])
+    await advance(backend, answers)
+    assert bool(answers[8].token_ids) == goes_ahead
+    while backend.scheduler.has_work:
+        await advance(backend, answers)
+    assert [answer.token_ids for answer in answers] == [generate_naively(model, each) for each in requests]
 
 
 async def test_a_sequence_may_fill_the_cache_but_not_exceed_it():

@@ -1,0 +1,43 @@
+"""Who may reuse whose cached prefix, on the real pipeline."""
+
+import secrets
+
+import pytest
+
+from stopline.app.api import handle
+from tests.support.api import said
+
+BODIES = {
+    "/v1/completions": lambda text: {"prompt": text},
+    "/v1/chat/completions": lambda text: {"messages": said(text)},
+    "/v1/responses": lambda text: {"input": text},
+    "/v1/messages": lambda text: {"messages": said(text)},
+    "/v2/models/ensemble/generate": lambda text: {"text_input": text},
+}
+
+
+def fresh_prompt():
+    return f"{secrets.token_hex(40)}2"
+
+
+async def count_cached(service, prompt, **fields):
+    reply = await handle.generate(service, {"prompt": prompt, **fields})
+    return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+async def test_a_salted_prompt_is_a_hit_only_under_its_salt(api):
+    prompt = fresh_prompt()
+    hits = [
+        await count_cached(api.service, prompt, cache_salt=salt) > 0 for salt in ("a", None, "b", "a", "")
+    ]
+    assert hits == [False, False, False, True, True]
+
+
+@pytest.mark.parametrize("path", BODIES)
+async def test_every_api_passes_on_the_salt_and_the_priority(api, path):
+    for salt in ("a", "b", "a"):
+        reply = await api.http.post(path, json={**BODIES[path]("2"), "cache_salt": salt, "priority": -3})
+        assert (reply.status_code, reply.headers.get("warning")) == (200, None)
+    first, other, again = api.service.group.submitted[-3:]
+    assert first.cache_seed == again.cache_seed != other.cache_seed
+    assert first.claim.priority == -3
