@@ -20,19 +20,19 @@ _AGENT = Path(__file__).with_name("launch_agent.py")
 
 
 class Daemon:
-    def run(self, command: str) -> int:
+    def run(self, command: str, address: str) -> int:
         """Runs the shell line that `mpirun` wrote for ssh. It cannot outlive this process."""
         folder = Path(tempfile.mkdtemp(prefix="stopline-"))
         return subprocess.run(
             mpirun.tethered(sys.executable, ["sh", "-c", command], remove=folder),
-            env=mpirun.node_environment(folder),
+            env=mpirun.node_environment(folder, address),
             stdin=subprocess.DEVNULL,
             check=False,
         ).returncode
 
 
 class DaemonRelay:
-    def __init__(self, run_on: Mapping[str, Callable[[str], Awaitable[int]]]) -> None:
+    def __init__(self, run_on: Mapping[str, Callable[[str, str], Awaitable[int]]]) -> None:
         self._run_on = run_on
 
     @asynccontextmanager
@@ -46,4 +46,4 @@ class DaemonRelay:
     async def _relay(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer):
             host, command = json.loads(await reader.readline())
-            writer.write(b"%d\n" % await self._run_on[host](command))
+            writer.write(b"%d\n" % await self._run_on[host](command, host))

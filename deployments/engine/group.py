@@ -14,12 +14,31 @@ from stopline.deployments.engine import mpirun
 from stopline.deployments.engine.backend import GroupSpec
 from stopline.deployments.engine.launchers import get_launcher
 from stopline.deployments.engine.link import Link, Report
+from stopline.deployments.engine.rank_log import RankLog
 from stopline.deployments.engine.worker import SPEC_VARIABLE
 from stopline.deployments.errors import StartupError
 from stopline.deployments.messages import Abort, Fatal, Ready, SequenceRequest, Step, Submit
 from stopline.deployments.packing import Packer
 
 _LAST_WORDS_S = 0.2  # a failing rank's reason races the closing of its socket
+
+
+def make_spec(model: ModelConfig, engine: EngineConfig, max_seq_len: int, folder: Path) -> GroupSpec:
+    """`folder` is the group's own."""
+    model = model.model_copy(update={"chat_template": None})  # can be too long for a variable
+    return GroupSpec(model=model, engine=engine, max_seq_len=max_seq_len, link_path=str(folder / "link"))
+
+
+def build_call(spec: GroupSpec, hosts: mpirun.Hosts | None) -> tuple[list[str], dict[str, str]]:
+    """The arguments and environment that start the group."""
+    engine, launcher = spec.engine, get_launcher(spec.engine.engine)
+    command = launcher.command(mpirun.rank_python(engine), engine)
+    exported = {
+        **mpirun.rank_environment(engine),
+        **launcher.environment(engine),
+        SPEC_VARIABLE: spec.model_dump_json(),
+    }
+    return mpirun.build_call(engine, command, exported, Path(spec.link_path).parent, hosts)
 
 
 class EngineGroup:
@@ -43,6 +62,7 @@ class EngineGroup:
         self._tasks: list[asyncio.Task[None]] = []
         self._open: set[int] = set()
         self._silent_s = 0.0
+        self._log = RankLog(lambda reason: self._loop.call_soon_threadsafe(self._break_soon, reason))
 
     @classmethod
     async def start(
@@ -111,29 +131,18 @@ class EngineGroup:
             shutil.rmtree(self._folder, ignore_errors=True)
 
     async def _launch(self, model: ModelConfig, max_seq_len: int, hosts: mpirun.Hosts | None) -> None:
-        engine = self._engine
-        spec: GroupSpec[EngineConfig] = GroupSpec(
-            model=model.model_copy(update={"chat_template": None}),  # can be too long for a variable
-            engine=engine,
-            max_seq_len=max_seq_len,
-            link_path=str(self._folder / "link"),
-        )
+        spec = make_spec(model, self._engine, max_seq_len, self._folder)
         self._server = await self._loop.create_unix_server(self._accept, spec.link_path)
-        launcher = get_launcher(engine.engine)
-        arguments, environment = mpirun.build_call(
-            engine,
-            launcher.command(mpirun.rank_python(engine), engine),
-            {
-                **mpirun.rank_environment(engine),
-                **launcher.environment(engine),
-                SPEC_VARIABLE: spec.model_dump_json(),
-            },
-            self._folder,
-            hosts,
-        )
-        self._process = await asyncio.create_subprocess_exec(
-            *arguments, env=environment, stdin=asyncio.subprocess.DEVNULL, start_new_session=True
-        )
+        arguments, environment = build_call(spec, hosts)
+        with self._log.pipe_to(1) as stdout, self._log.pipe_to(2) as stderr:
+            self._process = await asyncio.create_subprocess_exec(
+                *arguments,
+                env=environment,
+                stdin=asyncio.subprocess.DEVNULL,
+                stdout=stdout,
+                stderr=stderr,
+                start_new_session=True,
+            )
         self._tasks.append(asyncio.create_task(self._watch_exit(self._process)))
 
     def _accept(self) -> Link:
@@ -146,6 +155,7 @@ class EngineGroup:
                 self._record(report)
             elif isinstance(report, Ready):
                 self._link = link
+                self._log.is_reading = False
                 self._started.set_result(report.description)
             elif isinstance(report, Fatal):
                 self._break(report.reason)
@@ -162,7 +172,10 @@ class EngineGroup:
 
     async def _watch_exit(self, process: asyncio.subprocess.Process) -> None:
         status = await process.wait()
-        self._break_soon(f"mpirun exited with status {status}; the ranks' own errors are in the log")
+        await asyncio.sleep(_LAST_WORDS_S)
+        error = None if self._started.done() else self._log.last_exception
+        cause = f" after {error}" if error else "; the ranks' own errors are in the log"
+        self._break(f"mpirun exited with status {status}{cause}")
 
     async def _watch_progress(self) -> None:
         """Silence adds up over requests, so a hang is caught even if every client gives up sooner."""

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 from stopline.deployments.config import EngineConfig
+from stopline.deployments.engine.one_address import LOOPBACK, listening_only_on
 from stopline.deployments.errors import StartupError
 
 _TETHER = str(Path(__file__).with_name("tether.py"))
@@ -73,13 +74,14 @@ def _count_cores() -> int:
     return min(limits)
 
 
-def node_environment(folder: Path) -> dict[str, str]:
+def node_environment(folder: Path, address: str) -> dict[str, str]:
     """This process's environment, for `mpirun` or its daemon. Open MPI's files all go under `folder`."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(_FOREIGN_PREFIXES)}
     return {
         "OMPI_ALLOW_RUN_AS_ROOT": "1",
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
         **inherited,
+        **listening_only_on(address, folder),
         **_mca("tmpdir_base", str(folder)),
         "OMPI_MCA_btl_sm_backing_directory": str(folder),
         "OMPI_MCA_btl_vader_backing_directory": str(folder),
@@ -96,8 +98,6 @@ def _network_environment(hosts: Hosts | None) -> dict[str, str]:
         return {
             "OMPI_MCA_pml": "ob1",
             "OMPI_MCA_btl": "^tcp,openib,ofi,uct,usnic",  # leaves shared memory, which opens no port
-            "OMPI_MCA_oob_tcp_if_include": "127.0.0.1/8",
-            "PRTE_MCA_prte_if_include": "127.0.0.1/8",
             "NCCL_SOCKET_IFNAME": "lo",
             "GLOO_SOCKET_IFNAME": "lo",
         }
@@ -121,6 +121,8 @@ def build_call(
         arguments += ["--host", slots, "--map-by", "slot", "--leave-session-attached"]
     for name in exported:
         arguments += ["-x", name]
-    arguments += tethered(python, command)
-    environment = {**_network_environment(hosts), **node_environment(folder), **exported}
+    # The ranks' own traffic may use any interface.
+    arguments += tethered(python, ["env", f"LD_PRELOAD={os.environ.get('LD_PRELOAD', '')}", *command])
+    address = LOOPBACK if hosts is None else hosts.addresses[0]
+    environment = {**_network_environment(hosts), **node_environment(folder, address), **exported}
     return tethered(sys.executable, arguments, remove=folder), environment

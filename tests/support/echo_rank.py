@@ -11,7 +11,7 @@ from stopline.deployments.messages import EngineStats, Output, Step
 
 
 def command(python, engine):
-    return [python, "-m", __name__]
+    return [python, "-m", "mpi4py", "-m", __name__]
 
 
 def environment(engine):
@@ -28,7 +28,7 @@ class Echo:
             raise StartupError("this model will not do")
         if manner == "crashes":
             os._exit(3)
-        if manner == "never loads":
+        if manner in ("never loads", "lacks a library"):
             time.sleep(600)
         self._manner = manner
         self._outputs = asyncio.Queue()
@@ -56,6 +56,8 @@ if __name__ == "__main__":
     from mpi4py import MPI
 
     spec = worker.read_spec(GroupSpec)
+    if MPI.COMM_WORLD.rank == 1 and spec.model.model == "lacks a library":
+        raise ImportError("libcuda.so.1 is missing")
     if MPI.COMM_WORLD.rank == 0:
         worker.serve(spec, lambda: Echo(spec.model.model))
     finished = MPI.COMM_WORLD.Ibarrier()

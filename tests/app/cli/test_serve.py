@@ -134,7 +134,7 @@ def test_only_open_mpis_launcher_listens_beyond_loopback(server):
         if not connection.raddr
     ]
     assert {server.port, server.grpc_port} < {address.port for _, address in listeners}
-    assert {name for name, address in listeners if not is_loopback(address.ip)} <= {"mpirun", "prterun"}
+    assert {name for name, address in listeners if not is_loopback(address.ip)} == set()
 
 
 def test_a_killed_engine_counts_as_one_restart(server):

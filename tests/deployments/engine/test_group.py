@@ -24,10 +24,10 @@ def echo_backend(monkeypatch):
 
 
 @contextlib.asynccontextmanager
-async def running(manner="works", **settings):
+async def running(manner="works", tensor_parallel_size=1, **settings):
     """Afterwards nothing of the group may be left."""
     steps, reasons = asyncio.Queue(), asyncio.Queue()
-    engine = EngineConfig(tensor_parallel_size=2, **settings)
+    engine = EngineConfig(tensor_parallel_size=tensor_parallel_size, **settings)
     group = await EngineGroup.start(
         ModelConfig(model=manner), engine, 99, steps.put_nowait, reasons.put_nowait
     )
@@ -48,7 +48,7 @@ async def test_sequences_go_in_and_steps_come_out_inside_an_outer_job(monkeypatc
     monkeypatch.setenv("OMPI_COMM_WORLD_RANK", "5")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     long_prompt = range(200_000)
-    async with running(threads_per_rank=3) as (group, processes, steps, reasons):
+    async with running(tensor_parallel_size=2, threads_per_rank=3) as (group, processes, steps, reasons):
         group.submit({1: echo(), 2: echo(*long_prompt)})
         assert (await steps.get()).outputs[0].failure.message == "nothing to echo"
         assert (await steps.get()).outputs[0].token_ids == list(long_prompt)
@@ -61,7 +61,8 @@ async def test_sequences_go_in_and_steps_come_out_inside_an_outer_job(monkeypatc
     [
         ("refuses", {}, "^this model will not do$"),
         ("crashes", {}, "mpirun exited with status 3"),
-        ("never loads", {"start_timeout_s": 1}, "did not load in 1 s"),
+        ("lacks a library", {"tensor_parallel_size": 2}, "after ImportError: libcuda.so.1 is missing$"),
+        ("never loads", {"start_timeout_s": 0.1}, "did not load in 0.1 s"),
         ("works", {"rank_python": "/no/such/python"}, "rank_python"),
     ],
 )
@@ -77,7 +78,7 @@ async def test_a_failed_start_says_why_and_leaves_nothing(manner, settings, mess
 
 @pytest.mark.parametrize("victim", ["mpirun", 0, 1])
 async def test_the_death_of_any_process_breaks_the_group(victim):
-    async with running() as (_, processes, _, reasons):
+    async with running(tensor_parallel_size=2 if victim == 1 else 1) as (_, processes, _, reasons):
         processes.ranks.get(victim, processes.mpirun).kill()
         assert await reasons.get()
     assert reasons.empty()
@@ -103,7 +104,7 @@ async def test_a_hang_is_caught_although_each_client_gives_up_sooner():
 
 async def test_a_group_that_will_not_exit_is_killed():
     async with running("never exits", shutdown_timeout_s=0.2) as (_, processes, _, _):
-        assert len(processes.ranks) == 2
+        assert len(processes.ranks) == 1
 
 
 OWNER = """
@@ -114,7 +115,7 @@ from tests.support import echo_rank
 
 async def main():
     group.get_launcher = lambda _: echo_rank
-    await group.EngineGroup.start(ModelConfig(), EngineConfig(tensor_parallel_size=2), 99, print, print)
+    await group.EngineGroup.start(ModelConfig(), EngineConfig(), 99, print, print)
     print("ready", flush=True)
     await asyncio.sleep(600)
 

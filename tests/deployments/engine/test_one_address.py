@@ -1,0 +1,71 @@
+"""Where a real `mpirun` listens, on hosts that have an interface besides loopback."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from stopline.deployments.engine.one_address import listening_only_on
+from tests.support import namespaces
+
+# Each rank says where its launcher listens, which is `mpirun` or its daemon.
+RANK = """
+import os, psutil
+sockets = [each for each in psutil.Process(os.getppid()).net_connections() if each.status == "LISTEN"]
+addresses = sorted({each.laddr.ip.removeprefix("::ffff:") for each in sockets})
+os.write(1, f"{os.environ['OMPI_COMM_WORLD_RANK']} {addresses} {os.environ['LD_PRELOAD']!r}\\n".encode())
+"""
+OWNER = """
+import asyncio, os, sys, tempfile
+from pathlib import Path
+from stopline.deployments.config import EngineConfig
+from stopline.deployments.engine import mpirun
+from stopline.deployments.engine.daemons import DaemonRelay
+
+program, rank, worker_pid, *addresses = sys.argv[1:]
+mpirun.find_mpirun = lambda _: program
+DAEMON = "import sys; from stopline.deployments.engine.daemons import Daemon; Daemon().run(*sys.argv[1:])"
+
+async def run(*command, **options):
+    return await (await asyncio.create_subprocess_exec(*command, **options)).wait()
+
+def run_daemon(*call):
+    return run("nsenter", "--target", worker_pid, "--net", "--uts", sys.executable, "-c", DAEMON, *call)
+
+async def main():
+    async with DaemonRelay({addresses[1]: run_daemon}).listening() as agent:
+        for hosts in (None, mpirun.Hosts(addresses, agent)):
+            engine = EngineConfig(tensor_parallel_size=2 if hosts else 1, ranks_per_node=1)
+            folder = Path(tempfile.mkdtemp())
+            command, environment = mpirun.build_call(engine, [sys.executable, "-c", rank], {}, folder, hosts)
+            await run(*command, env=environment)
+
+asyncio.run(main())
+"""
+
+
+@pytest.fixture(scope="module")
+def hosts():
+    if reason := namespaces.why_unavailable():
+        pytest.skip(reason)
+    with namespaces.two_hosts({"LD_PRELOAD": ""}) as pair:
+        yield pair
+
+
+@pytest.mark.parametrize("folder", [Path(sys.executable).parent, Path("/usr/bin")], ids=["own", "system"])
+def test_a_group_listens_on_loopback_or_on_its_nodes_addresses(hosts, folder):
+    if not (folder / "mpirun").exists():
+        pytest.skip(f"no mpirun in {folder}")
+    head, worker = hosts
+    arguments = [folder / "mpirun", RANK, str(worker.pid), head.address, worker.address]
+    owner = head.start(sys.executable, "-c", OWNER, *arguments, stdout=subprocess.PIPE)
+    alone, *spread = owner.communicate(timeout=120)[0].splitlines()
+    assert alone == "0 ['127.0.0.1'] ''"
+    assert sorted(spread) == [f"{rank} {[host.address, '127.0.0.1']} ''" for rank, host in enumerate(hosts)]
+
+
+def test_without_a_compiler_the_log_says_what_is_exposed(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert listening_only_on("127.0.0.1", tmp_path) == {}
+    assert "every interface" in caplog.text
