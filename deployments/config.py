@@ -49,6 +49,8 @@ class ModelConfig(Config):
     """A Hugging Face hub id or a folder."""
     revision: str | None = None
     """The hub branch, tag or commit."""
+    task: Literal["auto", "generate", "embed", "rerank"] = "auto"
+    """What the model does. `auto` tells from the checkpoint's files."""
     tokenizer: str | None = None
     """A hub id or folder to take the tokenizer from, if not the model's."""
     chat_template: str | None = None
@@ -83,6 +85,10 @@ class Limits(Config):
     """Most elements in one Triton tensor."""
     max_prompts: int = Field(256, ge=1)
     """Most prompts in one request."""
+    max_inputs: int = Field(2048, ge=1)
+    """Most texts to embed, or documents to rerank, in one request."""
+    max_input_tokens: int = Field(2**20, ge=1)
+    """Most tokens in all those inputs together."""
     max_n: int = Field(128, ge=1)
     """Most choices for one prompt."""
     max_choices: int = Field(1024, ge=1)

@@ -13,6 +13,7 @@ from msgspec import Raw, Struct, field
 from msgspec.structs import replace
 
 FailureKind = Literal["invalid", "overloaded", "unavailable", "internal"]
+Task = Literal["generate", "embed", "rerank"]
 
 
 def carry(base: type[Struct], message: Struct, **changes: Any) -> dict[str, Any]:
@@ -41,6 +42,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     max_seq_len: int
     vocab_size: int  # rows of the embedding, which may outnumber the tokenizer's tokens
     eos_token_ids: tuple[int, ...]
+    task: Task = "generate"
 
 
 # What the user asked for.
@@ -253,6 +255,15 @@ class Route(Struct, frozen=True):
     subscription: int
 
 
+class Pooling(Struct, frozen=True, array_like=True):
+    """Asks for a prompt's vector instead of an answer. Only an embedder's or a reranker's engine takes it."""
+
+    type_ids: list[int] = field(default_factory=list)  # which text of a pair each token is from
+    num_unpooled: int = 0  # tokens at the start that the model sees and the pool leaves out
+    dimensions: int | None = None
+    normalize: bool | None = None  # None is as the model's files say
+
+
 class SequenceRequest(Conditions, frozen=True, kw_only=True):
     """One run of token ids for an engine to extend.
 
@@ -268,6 +279,7 @@ class SequenceRequest(Conditions, frozen=True, kw_only=True):
     sampling: Sampling = field(default_factory=Sampling)
     skip_special_tokens: bool = True  # a bad word passes over hidden tokens
     claim: Claim = Claim()
+    pooling: Pooling | None = None
 
     @property
     def logit_edits(self) -> list[str]:
@@ -321,6 +333,7 @@ class Output(Struct, array_like=True, omit_defaults=True):
     admission: Admission | None = None  # on the sequence's first output
     failure: Failure | None = None
     weights: str | None = None  # the replica adds this to the first output
+    vector: bytes | None = None  # what `Pooling` asked for, in little-endian float32
 
 
 class Cancel(Struct, frozen=True, array_like=True, tag=True):

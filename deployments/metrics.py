@@ -51,3 +51,15 @@ PREEMPTIONS = Metric("stopline_preemptions", "counter", "Sequences set aside bec
 GROUP_RESTARTS = Metric(
     "stopline_group_restarts", "counter", "Engine groups started in place of a failed one."
 )
+
+# The engine replica's, if it embeds or reranks.
+POOLED_INPUTS = Metric("stopline_pooled_inputs", "counter", "Texts embedded and documents scored.")
+POOLING_TIME = Metric(
+    "stopline_pooling_time_seconds", "histogram", "A request's time in the engine, to embed or rerank."
+)
+POOLING_BATCH = Metric(
+    "stopline_pooling_batch_inputs",
+    "histogram",
+    "Inputs in one forward pass of an embedder or a reranker.",
+    buckets=(1, 2, 4, 8, 16, 32, 64, 128),
+)

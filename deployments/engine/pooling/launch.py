@@ -1,0 +1,25 @@
+"""The pooling backend's `Launcher`."""
+
+from stopline.deployments.config import ModelConfig
+from stopline.deployments.engine.pooling.config import PoolingConfig
+from stopline.deployments.engine.pytorch.launch import environment as environment
+from stopline.deployments.errors import StartupError
+from stopline.deployments.messages import ModelInfo
+from stopline.deployments.model.files import fingerprint_weights, locate, read_json
+
+
+def check(model: ModelConfig, engine: PoolingConfig, info: ModelInfo) -> None:
+    if engine.num_ranks > 1:
+        raise StartupError(
+            f"a model with task={info.task} runs on one rank: set tensor_parallel_size=1, and add replicas"
+        )
+    if "quantization_config" in read_json(locate(model, weights=False) / "config.json"):
+        raise StartupError(f"a checkpoint with a quantization_config is not supported for task={info.task}")
+
+
+def fetch_weights(model: ModelConfig, engine: PoolingConfig) -> str:
+    return f"{fingerprint_weights(locate(model, weights=True))}/{engine.dtype}"
+
+
+def command(python: str, engine: PoolingConfig) -> list[str]:
+    return [python, "-m", "stopline.deployments.engine.pooling"]

@@ -1,0 +1,187 @@
+"""Puts a text, or a query and a document, into the form on which an embedder or a reranker was trained."""
+
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+from typing import Any, NamedTuple, Protocol
+
+from tokenizers import normalizers
+
+from stopline.deployments.errors import RequestError, StartupError, one_line
+from stopline.deployments.model.recipe import Recipe
+from stopline.deployments.model.tokenizer import AnyTokenizer
+
+_SLICE = 64  # texts tokenized at a time, so that a refusal comes before most of the work
+_CHARACTERS_PER_TOKEN = 8  # more than nearly any text has
+_TOKENS_CHANGED_BY_A_CUT = 64
+
+
+class Framed(NamedTuple):
+    token_ids: list[int]  # cut to the limit
+    type_ids: list[int]  # empty if the model takes none
+    length: int  # before the cut. A huge text is counted only until it is well past the limit
+    is_counted: bool = True
+
+
+class Framing(Protocol):
+    """Thread-safe."""
+
+    def frame(self, texts: Sequence[str], query: str | None, prompt: str, limit: int) -> Iterator[Framed]: ...
+
+    def count_prompt(self, prompt: str) -> int:
+        """How many of an input's first tokens are the prompt's."""
+
+
+class _Words:
+    def __init__(self, tokenizer: AnyTokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._backend = getattr(tokenizer, "backend_tokenizer", None)
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        if self._backend is None:
+            return self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        return [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def clip(self, text: str, limit: int) -> str:
+        """The text, or a start of it that has over `limit` tokens of the whole's."""
+        enough = limit + _TOKENS_CHANGED_BY_A_CUT
+        size = enough * _CHARACTERS_PER_TOKEN
+        while size < len(text) and len(self.encode([text[:size]])[0]) <= enough:
+            size *= 4
+        return text[:size]
+
+
+class _Mould:
+    """The special tokens and token types that a tokenizer puts around one text or two."""
+
+    def __init__(self, tokenizer: AnyTokenizer, num_texts: int, add_special_tokens: bool) -> None:
+        probes = ["a", "b"][:num_texts]
+        whole = tokenizer(*probes, add_special_tokens=add_special_tokens)
+        ids, types = whole["input_ids"], whole.get("token_type_ids")
+        self._has_types = types is not None and any(types)
+        types = types or [0] * len(ids)
+        self._gaps: list[tuple[list[int], list[int]]] = []
+        self._text_types: list[int] = []
+        end = 0
+        for bare in _Words(tokenizer).encode(probes):
+            start = ids.index(bare[0], end)
+            self._gaps.append((ids[end:start], types[end:start]))
+            self._text_types.append(types[start])
+            end = start + len(bare)
+        self._gaps.append((ids[end:], types[end:]))
+        self.size = sum(len(gap) for gap, _ in self._gaps)
+
+    def fill(self, texts: list[list[int]]) -> tuple[list[int], list[int]]:
+        ids, types = map(list, self._gaps[0])
+        for text, kind, (gap, gap_types) in zip(texts, self._text_types, self._gaps[1:], strict=True):
+            ids += text + gap
+            types += [kind] * len(text) + gap_types
+        return ids, types if self._has_types else []
+
+
+class PlainFraming:
+    """The tokenizer's own special tokens, which a cut leaves in place."""
+
+    def __init__(self, tokenizer: AnyTokenizer, add_special_tokens: bool = True) -> None:
+        self._words = _Words(tokenizer)
+        self._special_ids = frozenset(tokenizer.all_special_ids)
+        self._single, self._pair = (_Mould(tokenizer, count, add_special_tokens) for count in (1, 2))
+
+    def frame(self, texts: Sequence[str], query: str | None, prompt: str, limit: int) -> Iterator[Framed]:
+        mould, words = self._single if query is None else self._pair, self._words
+        room = _room(limit, mould.size)
+        first, is_first_whole = [], True
+        if query is not None:
+            clipped = words.clip(prompt + query, limit)
+            first, is_first_whole, prompt = words.encode([clipped]), clipped == prompt + query, ""
+        for start in range(0, len(texts), _SLICE):
+            wholes = [prompt + text for text in texts[start : start + _SLICE]]
+            starts = [words.clip(text, limit) for text in wholes]
+            for whole, clipped, ids in zip(wholes, starts, words.encode(starts), strict=True):
+                parts = [*first, ids]
+                length = mould.size + sum(map(len, parts))
+                yield Framed(*mould.fill(_cut(parts, room)), length, is_first_whole and clipped == whole)
+
+    def count_prompt(self, prompt: str) -> int:
+        ids, _ = self._single.fill(self._words.encode([prompt]))
+        return len(ids) - bool(ids and ids[-1] in self._special_ids)
+
+
+class ChatFraming:
+    """The model's chat template. A cut keeps what the template ends with, since that is what gets pooled."""
+
+    def __init__(self, tokenizer: AnyTokenizer, recipe: Recipe) -> None:
+        self._tokenizer = tokenizer
+        self._words = _Words(tokenizer)
+        self._has_parts = recipe.messages == "structured"
+        self._options = recipe.template_options
+
+    def frame(self, texts: Sequence[str], query: str | None, prompt: str, limit: int) -> Iterator[Framed]:
+        words = self._words
+        probes = words.encode([self.render(text, query and text, prompt) for text in ("0", "1 2 3 4")])
+        pairs = zip(*map(reversed, probes), strict=False)
+        ending = [pair[0] for pair in takewhile(lambda pair: pair[0] == pair[1], pairs)][::-1]
+        room = _room(limit, len(ending))
+        first = query and words.clip(query, limit)
+        for start in range(0, len(texts), _SLICE):
+            wholes = texts[start : start + _SLICE]
+            starts = [words.clip(text, limit) for text in wholes]
+            encoded = words.encode([self.render(text, first, prompt) for text in starts])
+            for whole, clipped, ids in zip(wholes, starts, encoded, strict=True):
+                kept = ids if len(ids) <= limit else ids[:room] + ending
+                yield Framed(kept, [], len(ids), first == query and clipped == whole)
+
+    def count_prompt(self, prompt: str) -> int:
+        return 0
+
+    def render(self, text: str, query: str | None, prompt: str) -> str:
+        turns = [("user", text)] if query is None else [("query", query), ("document", text)]
+        messages: list[dict[str, Any]] = [
+            {"role": role, "content": [{"type": "text", "text": said}] if self._has_parts else said}
+            for role, said in ([("system", prompt)] if prompt else []) + turns
+        ]
+        return self._tokenizer.apply_chat_template(messages, tokenize=False, **self._options)
+
+
+def make_framing(tokenizer: AnyTokenizer, recipe: Recipe, takes_pairs: bool) -> Framing:
+    """Also gives the tokenizer the recipe's lower-casing. Raises `StartupError`."""
+    if recipe.lower_case:
+        if (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:
+            raise StartupError("do_lower_case is not supported with a tokenizer that is Python code")
+        own = [] if backend.normalizer is None else [backend.normalizer]
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
+    is_optional = recipe.messages == "if templated" and recipe.output != "text-generation"
+    if recipe.messages == "never" or (is_optional and not tokenizer.chat_template):
+        return PlainFraming(tokenizer)
+    framing, probes = ChatFraming(tokenizer, recipe), ["ProbeText", *["ProbeQuery"] * takes_pairs]
+    try:
+        shown = framing.render(probes[0], probes[1] if takes_pairs else None, recipe.default_prompt)
+    except Exception as error:  # a template can raise anything
+        problem = one_line(error)
+    else:
+        if all(probe in shown for probe in probes):
+            return framing
+        problem = "it leaves one out"
+    if is_optional:  # the template is left over from the model that this one was made from
+        return PlainFraming(tokenizer)
+    roles = "the roles query and document" if takes_pairs else "the role user"
+    raise StartupError(f"the model needs a chat template that shows {roles} ({problem}): set chat_template")
+
+
+def _room(limit: int, num_fixed: int) -> int:
+    if limit <= num_fixed:
+        raise RequestError(
+            f"a limit of {limit} tokens leaves no room beside the model's own {num_fixed}",
+            "truncate_prompt_tokens",
+        )
+    return limit - num_fixed
+
+
+def _cut(parts: list[list[int]], room: int) -> list[list[int]]:
+    """Takes from the end of the longer part first, as transformers' `longest_first` does."""
+    if len(parts) == 1:
+        return [parts[0][:room]]
+    first, second = parts
+    if len(first) > len(second):
+        return _cut([second, first], room)[::-1]
+    first = first[: max(room // 2, room - len(second))]
+    return [first, second[: room - len(first)]]

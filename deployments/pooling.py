@@ -1,0 +1,46 @@
+"""The messages of embedding and reranking. Both pool an input to a vector; a score is a vector of one.
+
+    ingress -- PoolingRequest --> preprocessor -- PoolingJob --> ingress -- PoolingJob --> engine
+    ingress <---------------------------------- Vectors ---------------------------------- engine
+
+Nothing is streamed, so each is an argument or the result of a Serve call.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from stopline.deployments.messages import Claim, Pooling
+
+PoolingTask = Literal["embed", "rerank"]
+
+
+class PoolingRequest(Struct, frozen=True, kw_only=True):
+    claim: Claim
+    inputs: list[str] | list[list[int]]
+    query: str | None = None  # for reranking: each input is scored as a document for it
+    prompt_name: str | None = None  # one of the checkpoint's prompts
+    role: Literal["query", "document"] | None = None  # asks for the prompt of that role, if there is one
+    add_special_tokens: bool = True
+    truncate_to: int | None = None  # tokens; -1 is the model's limit
+    dimensions: int | None = None
+    normalize: bool | None = None
+
+    @property
+    def task(self) -> PoolingTask:
+        return "embed" if self.query is None else "rerank"
+
+
+class PoolingJob(Struct, frozen=True, kw_only=True):
+    claim: Claim
+    model_identity: str
+    inputs: list[tuple[list[int], Pooling]]
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(len(token_ids) for token_ids, _ in self.inputs)
+
+
+class Vectors(Struct, frozen=True):
+    rows: list[bytes]  # little-endian float32, one for each input
+    num_tokens: int
