@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
 from typing import Any
 
+from stopline.app.api.fleet import Fleet
 from stopline.app.api.http.answers import write_whole
 from stopline.app.api.http.body import parse_json, run_sized, too_large
 from stopline.app.api.http.door import arrive
@@ -15,7 +16,6 @@ from stopline.app.api.http.errors import to_http_error
 from stopline.app.api.openai.options import translate
 from stopline.app.api.openai.replies import ChatReply, ChoicesReply, CompletionReply
 from stopline.app.api.openai.requests import ChatRequest, ChoicesRequest, CompletionRequest
-from stopline.app.ingress.service import Service
 from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import Delta, Request
 from stopline.deployments.notices import collecting
@@ -29,8 +29,8 @@ class _FlatChatReply(ChatReply):
 
 
 class _Call:
-    def __init__(self, service: Service, fields: Json) -> None:
-        self._service = service
+    def __init__(self, fleet: Fleet, fields: Json) -> None:
+        self._fleet = fleet
         self._fields = fields
         client_id = fields.get("request_id") if isinstance(fields, dict) else None
         self._arrival = arrive(client_id if isinstance(client_id, str) else None)
@@ -38,16 +38,15 @@ class _Call:
 
     async def whole(self) -> Json:
         with self._noting_warnings():
-            body, request, reply = await self._translate(stream=False)
-            whole = await write_whole(body.generate(self._service, request), request, reply.whole)
+            deltas, request, reply = await self._translate(stream=False)
+            whole = await write_whole(deltas, request, reply.whole)
         choices = whole["choices"]
         others = {"choices": choices} if len(choices) > 1 else {}
         return {**choices[0], **others, "usage": whole["usage"], **self._notes}
 
     async def chunks(self) -> AsyncGenerator[Json, None]:
         with self._noting_warnings():  # not across a `yield`, after which the context may be another
-            body, request, reply = await self._translate(stream=True)
-            deltas = body.generate(self._service, request)
+            deltas, request, reply = await self._translate(stream=True)
             delta = await anext(deltas, None)
         num_open = len(request.prompts) * request.n
         async with aclosing(deltas):
@@ -70,9 +69,9 @@ class _Call:
         if warnings:
             self._notes["warnings"] = warnings
 
-    async def _translate(self, stream: bool) -> tuple[ChoicesRequest, Request, ChoicesReply]:
+    async def _translate(self, stream: bool) -> tuple[AsyncGenerator[Delta, None], Request, ChoicesReply]:
         """By way of JSON, so that a call meets the same checks and limits as a body."""
-        settings, fields = self._service.settings, self._fields
+        settings, fields = self._fleet.settings, self._fields
         if not isinstance(fields, dict):
             raise RequestError(f"the request must be a dict, not {type(fields).__name__}")
         is_chat = fields.get("messages") is not None
@@ -85,19 +84,20 @@ class _Call:
         if len(data) > settings.max_body_size:
             raise too_large(int(settings.max_body_size))
         kind: type[ChoicesRequest] = ChatRequest if is_chat else CompletionRequest
-        body, request = await run_sized(
-            len(data), lambda: translate(kind, parse_json(data, settings), self._arrival, settings)
+        body, request, service = await run_sized(
+            len(data), lambda: translate(kind, parse_json(data, settings), self._arrival, self._fleet)
         )
         if unknown := body.unknown_fields:
             self._notes["unknown_fields"] = unknown
-        return body, request, (_FlatChatReply if is_chat else CompletionReply)(body, request, settings.model)
+        reply = (_FlatChatReply if is_chat else CompletionReply)(body, request, service.settings.model)
+        return body.generate(service, request), request, reply
 
 
 # Both raise after their `except` has ended, so that no exception of ours rides along as the context.
 
 
-async def generate(service: Service, request: Json) -> Json:
-    call = _Call(service, request)
+async def generate(fleet: Fleet, request: Json) -> Json:
+    call = _Call(fleet, request)
     try:
         return await call.whole()
     except Exception as error:
@@ -105,8 +105,8 @@ async def generate(service: Service, request: Json) -> Json:
     raise failure
 
 
-async def stream(service: Service, request: Json) -> AsyncGenerator[Json, None]:
-    call = _Call(service, request)
+async def stream(fleet: Fleet, request: Json) -> AsyncGenerator[Json, None]:
+    call = _Call(fleet, request)
     try:
         async with aclosing(call.chunks()) as chunks:
             async for chunk in chunks:

@@ -12,6 +12,7 @@ from starlette.types import ASGIApp
 
 from stopline.app.api.anthropic import reply as anthropic_reply
 from stopline.app.api.anthropic import routes as anthropic
+from stopline.app.api.fleet import Fleet
 from stopline.app.api.http import openapi
 from stopline.app.api.http.door import Door
 from stopline.app.api.http.errors import ErrorShape, HttpError
@@ -20,7 +21,6 @@ from stopline.app.api.openai import replies as openai_replies
 from stopline.app.api.openai import routes as openai
 from stopline.app.api.openai import tokens
 from stopline.app.api.triton import http as triton
-from stopline.app.ingress.service import Service
 
 # Health checks, and the playground's own files, which hold no data.
 OPEN_PATHS = frozenset({"/health", "/v2/health/live", "/v2/health/ready", "/"})
@@ -28,7 +28,7 @@ OPEN_PREFIX = "/static/"
 
 
 def make_http_app(
-    service: Service,
+    fleet: Fleet,
     api_key: str | None,
     extra_routes: Sequence[BaseRoute] = (),
     *,
@@ -38,7 +38,7 @@ def make_http_app(
 
     async def health(http: Request) -> Response:
         """200 when requests will be answered, else 503."""
-        if not await service.is_ready():
+        if not await fleet.is_ready():
             raise HttpError(503, "the server is not ready")
         return JsonResponse({"status": "ok"})
 
@@ -51,10 +51,10 @@ def make_http_app(
         return JsonResponse(document())
 
     routes: list[BaseRoute] = [
-        *openai.routes(service),
-        *anthropic.routes(service),
-        *triton.routes(service),
-        *tokens.routes(service),
+        *openai.routes(fleet),
+        *anthropic.routes(fleet),
+        *triton.routes(fleet),
+        *tokens.routes(fleet),
         Route("/health", health),
         Route("/openapi.json", get_document),
         *extra_routes,

@@ -10,6 +10,7 @@ from ray.serve.handle import DeploymentHandle
 from starlette.types import Receive, Scope, Send
 
 from stopline.app.api import handle
+from stopline.app.api.fleet import Fleet
 from stopline.app.api.routes import make_http_app
 from stopline.app.api.triton.grpc import TritonRpcs
 from stopline.app.api.web import routes as web
@@ -51,7 +52,7 @@ class Ingress(TritonRpcs):
             return all([await census.is_running(stage.deployment_name) for stage in needed])
 
         self.api_key = read_api_key()
-        self.service = Pipeline(
+        service = Pipeline(
             settings,
             model,
             Stub(preprocessor, census, settings.stage_wait_s),
@@ -59,16 +60,17 @@ class Ingress(TritonRpcs):
             is_ready,
             ray.util.get_node_ip_address(),
         )
+        self.fleet = Fleet.of(service)
         self.http = make_http_app(
-            self.service, self.api_key, [*metrics.routes(), *web.routes()], proxy_echoes_id=True
+            self.fleet, self.api_key, [*metrics.routes(), *web.routes()], proxy_echoes_id=True
         )
 
     async def generate(self, request: dict[str, Any]) -> dict[str, Any]:
         """The whole answer, for `handle.generate.remote(request)`."""
-        return await handle.generate(self.service, request)
+        return await handle.generate(self.fleet, request)
 
     async def stream(self, request: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
         """The answer in chunks, for `handle.options(stream=True).stream.remote(request)`."""
-        async with aclosing(handle.stream(self.service, request)) as chunks:
+        async with aclosing(handle.stream(self.fleet, request)) as chunks:
             async for chunk in chunks:
                 yield chunk

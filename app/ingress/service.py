@@ -1,7 +1,7 @@
-"""All that an API sees of the server."""
+"""All that an API sees of a model."""
 
 from collections.abc import AsyncGenerator
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from stopline.app.graph.settings import Settings
 from stopline.deployments.messages import Delta, ModelInfo, Prompt, Request, Token
@@ -27,3 +27,10 @@ class Service(Protocol):
 
     async def is_ready(self) -> bool:
         """Whether requests will be answered. True with no engine running; starts none."""
+
+
+class FailedModel(NamedTuple):
+    """An entry of `models` that cannot be served, while the others are."""
+
+    settings: Settings
+    reason: str

@@ -11,6 +11,7 @@ import httpx
 import openai
 import uvicorn
 
+from stopline.app.api.fleet import Fleet
 from stopline.app.api.routes import make_http_app
 from stopline.app.graph.settings import Settings
 from stopline.deployments.messages import Delta, Finish, ModelInfo, Token
@@ -56,9 +57,13 @@ class ScriptedService:
         return self.ready
 
 
+def as_fleet(service):
+    return service if isinstance(service, Fleet) else Fleet.of(service)
+
+
 @contextlib.asynccontextmanager
 async def serving(service, api_key=None, **options):
-    app = make_http_app(service, api_key, **options)
+    app = make_http_app(as_fleet(service), api_key, **options)
     config = uvicorn.Config(app, lifespan="off", log_config=None, interface="asgi3", ws="none")
     config.load()
     server = uvicorn.Server(config)

@@ -12,6 +12,7 @@ from tritonclient.utils import np_to_triton_dtype
 
 from stopline.app.api.routes import make_http_app
 from stopline.app.api.triton.grpc import TritonRpcs, add_servicer
+from tests.support.api import as_fleet
 
 OAKS = " Oaks have a branch or two here."
 _DTYPES = {"i": np.int32, "f": np.float32, "U": object}
@@ -52,7 +53,7 @@ def events(reply):
 
 class HttpClient(httpx.AsyncClient):
     def __init__(self, service, api_key=None):
-        transport = httpx.ASGITransport(make_http_app(service, api_key), raise_app_exceptions=False)
+        transport = httpx.ASGITransport(make_http_app(as_fleet(service), api_key), raise_app_exceptions=False)
         super().__init__(transport=transport, base_url="http://test")
 
     async def generate(self, model="ensemble", route="generate", **body):
@@ -71,7 +72,7 @@ class HttpClient(httpx.AsyncClient):
 
 def make_servicer(service, api_key=None):
     servicer = TritonRpcs()
-    servicer.service, servicer.api_key = service, api_key
+    servicer.fleet, servicer.api_key = as_fleet(service), api_key
     return servicer
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 
-from stopline.app.graph.settings import Settings
 from stopline.deployments.errors import ServingError
 from stopline.deployments.messages import FailureKind
 
@@ -52,10 +51,3 @@ def to_http_error(error: Exception, request_id: str) -> HttpError:
         return HttpError(error.status_code, error.detail, headers=error.headers)
     logger.error("request %s failed", request_id, exc_info=error)
     return HttpError(500, f"internal error; see the server's log for request {request_id}")
-
-
-def check_model(name: str | None, settings: Settings) -> None:
-    """The server has one model, so a request need not name it."""
-    if name and name not in settings.model_names:
-        message = f"model {name[:200]!r} does not exist; this server has {', '.join(settings.model_names)}"
-        raise HttpError(404, message, "model", code="model_not_found")

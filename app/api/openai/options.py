@@ -7,12 +7,11 @@ from pydantic import Field
 from starlette.requests import Request as HttpRequest
 
 from stopline.app.api.fields import LogitBias, SharedFields, in_senders_words
+from stopline.app.api.fleet import Fleet
 from stopline.app.api.http.body import parse_json, read_body, run_sized
 from stopline.app.api.http.door import Arrival, arrival
-from stopline.app.api.http.errors import check_model
 from stopline.app.api.openai.formats import Formats, StructuredOutputs, only_format
 from stopline.app.api.validation import Items, NeutralValues, Seed, TopK, parse, warn_unknown
-from stopline.app.graph.settings import Settings
 from stopline.app.ingress.service import Service
 from stopline.deployments.config import Limits
 from stopline.deployments.messages import Delta, Request, Sampling
@@ -97,18 +96,18 @@ class Options(SharedFields):
 
 
 def translate(
-    kind: type[OptionsType], fields: dict[str, Any], arrived: Arrival, settings: Settings
-) -> tuple[OptionsType, Request]:
+    kind: type[OptionsType], fields: dict[str, Any], arrived: Arrival, fleet: Fleet
+) -> tuple[OptionsType, Request, Service]:
     body = parse(kind, fields)
-    check_model(body.model, settings)
+    service = fleet.find(body.model)
     warn_unknown(body.unknown_fields)
-    return body, body.to_request(arrived, settings)
+    return body, body.to_request(arrived, service.settings), service
 
 
 async def read_generation(
-    http: HttpRequest, kind: type[OptionsType], settings: Settings
-) -> tuple[OptionsType, Request]:
-    data = await read_body(http, settings)
+    http: HttpRequest, kind: type[OptionsType], fleet: Fleet
+) -> tuple[OptionsType, Request, Service]:
+    data = await read_body(http, fleet.settings)
     return await run_sized(
-        len(data), lambda: translate(kind, parse_json(data, settings), arrival(http), settings)
+        len(data), lambda: translate(kind, parse_json(data, fleet.settings), arrival(http), fleet)
     )

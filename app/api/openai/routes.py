@@ -7,8 +7,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
+from stopline.app.api.fleet import Fleet
 from stopline.app.api.http.answers import answer
-from stopline.app.api.http.errors import check_model
 from stopline.app.api.http.openapi import takes
 from stopline.app.api.http.responses import JsonResponse
 from stopline.app.api.openai.options import read_generation
@@ -16,12 +16,9 @@ from stopline.app.api.openai.replies import ChatReply, CompletionReply
 from stopline.app.api.openai.requests import ChatRequest, CompletionRequest
 from stopline.app.api.openai.responses.reply import ResponsesReply
 from stopline.app.api.openai.responses.request import ResponsesRequest
-from stopline.app.ingress.service import Service
 
 
-def routes(service: Service) -> list[BaseRoute]:
-    settings = service.settings
-    model_name = settings.model_names[0]
+def routes(fleet: Fleet) -> list[BaseRoute]:
     started_at = int(time.time())
 
     def describe(name: str) -> dict[str, Any]:
@@ -30,39 +27,47 @@ def routes(service: Service) -> list[BaseRoute]:
             "object": "model",
             "created": started_at,
             "owned_by": "stopline",
-            "max_model_len": service.model.max_seq_len,
+            "max_model_len": fleet.find(name).model.max_seq_len,
         }
 
     async def list_models(http: Request) -> Response:
-        """The model, under each of its names."""
-        return JsonResponse({"object": "list", "data": [describe(name) for name in settings.model_names]})
+        """The models, under each of their names."""
+        names = [name for name in fleet.names if not fleet.failure(name)]
+        return JsonResponse({"object": "list", "data": [describe(name) for name in names]})
 
     async def get_model(http: Request) -> Response:
-        """The model, under one of its names."""
+        """A model, under one of its names."""
         name = http.path_params["model"]
-        check_model(name, settings)
         return JsonResponse(describe(name)) if name else await list_models(http)
 
     @takes(CompletionRequest)
     async def complete(http: Request) -> Response:
         """Continues one or more prompts."""
-        body, request = await read_generation(http, CompletionRequest, settings)
+        body, request, service = await read_generation(http, CompletionRequest, fleet)
         return await answer(
-            body.generate(service, request), request, CompletionReply(body, request, model_name)
+            body.generate(service, request),
+            request,
+            CompletionReply(body, request, service.settings.model_names[0]),
         )
 
     @takes(ChatRequest)
     async def chat(http: Request) -> Response:
         """Answers a conversation."""
-        body, request = await read_generation(http, ChatRequest, settings)
-        return await answer(body.generate(service, request), request, ChatReply(body, request, model_name))
+        body, request, service = await read_generation(http, ChatRequest, fleet)
+        return await answer(
+            body.generate(service, request),
+            request,
+            ChatReply(body, request, service.settings.model_names[0]),
+        )
 
     @takes(ResponsesRequest)
     async def respond(http: Request) -> Response:
         """Answers a conversation in the Responses form. Nothing is stored."""
-        body, request = await read_generation(http, ResponsesRequest, settings)
+        body, request, service = await read_generation(http, ResponsesRequest, fleet)
         return await answer(
-            body.generate(service, request), request, ResponsesReply(body, request, model_name)
+            body.generate(service, request),
+            request,
+            ResponsesReply(body, request, service.settings.model_names[0]),
         )
 
     return [

@@ -8,13 +8,12 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
 from stopline.app.api.fields import token_text
+from stopline.app.api.fleet import Fleet
 from stopline.app.api.http.body import read_request
-from stopline.app.api.http.errors import check_model
 from stopline.app.api.http.openapi import takes
 from stopline.app.api.http.responses import JsonResponse
 from stopline.app.api.openai.conversation import Conversation, Message
 from stopline.app.api.validation import Body, Items, TokenId
-from stopline.app.ingress.service import Service
 from stopline.deployments.config import Limits
 from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import Prompt, TextPrompt
@@ -42,15 +41,13 @@ class DetokenizeRequest(Body):
     skip_special_tokens: bool = False
 
 
-def routes(service: Service) -> list[BaseRoute]:
-    settings = service.settings
-
+def routes(fleet: Fleet) -> list[BaseRoute]:
     @takes(TokenizeRequest)
     async def tokenize(http: Request) -> Response:
         """The tokens that the model would see for a prompt or a chat."""
-        body = await read_request(http, TokenizeRequest, settings)
-        check_model(body.model, settings)
-        tokens = await service.tokenize(await asyncio.to_thread(body.text_or_chat, settings))
+        body = await read_request(http, TokenizeRequest, fleet.settings)
+        service = fleet.find(body.model)
+        tokens = await service.tokenize(await asyncio.to_thread(body.text_or_chat, service.settings))
         reply = {
             "count": len(tokens),
             "max_model_len": service.model.max_seq_len,
@@ -62,8 +59,8 @@ def routes(service: Service) -> list[BaseRoute]:
     @takes(DetokenizeRequest)
     async def detokenize(http: Request) -> Response:
         """The text of token ids."""
-        body = await read_request(http, DetokenizeRequest, settings)
-        check_model(body.model, settings)
+        body = await read_request(http, DetokenizeRequest, fleet.settings)
+        service = fleet.find(body.model)
         return JsonResponse({"prompt": await service.detokenize(body.tokens, body.skip_special_tokens)})
 
     return [

@@ -16,13 +16,13 @@ from google.protobuf.json_format import ParseDict
 from google.protobuf.message_factory import GetMessageClass
 from tritonclient.grpc import service_pb2 as pb
 
+from stopline.app.api.fleet import Fleet
 from stopline.app.api.http.body import run_sized
 from stopline.app.api.http.door import arrive, holds_key
 from stopline.app.api.http.errors import HttpError, to_http_error
 from stopline.app.api.triton import protobuf
 from stopline.app.api.triton.repository import Call, Json, Repository, server_metadata, unsupported
 from stopline.app.api.triton.stream import InferStream
-from stopline.app.ingress.service import Service
 from stopline.deployments.notices import collecting
 
 SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
@@ -75,7 +75,7 @@ def _unary(answer: Handler, name: str | None = None) -> Handler:
     async def rpc(self: "TritonRpcs", data: bytes, grpc_context: Context) -> Any:
         try:
             self._admit(grpc_context, needs_key=method.name not in OPEN_RPCS)
-            parse = partial(protobuf.parse_message, request_type, data, self.service.settings)
+            parse = partial(protobuf.parse_message, request_type, data, self.fleet.settings)
             response = await answer(self, await run_sized(len(data), parse))
             return ParseDict(response, response_type()) if isinstance(response, dict) else response
         except Exception as error:
@@ -96,7 +96,7 @@ def _unsupported(name: str) -> Handler:
 class TritonRpcs:
     """A mixin for the ingress. Serve calls the method that is named after the RPC."""
 
-    service: Service
+    fleet: Fleet
     api_key: str | None
 
     @_unary
@@ -105,7 +105,7 @@ class TritonRpcs:
 
     @_unary
     async def ServerReady(self, request: pb.ServerReadyRequest) -> Json:
-        return {"ready": await self.service.is_ready()}
+        return {"ready": await self.fleet.is_ready()}
 
     @_unary
     async def ServerMetadata(self, request: pb.ServerMetadataRequest) -> Json:
@@ -141,7 +141,7 @@ class TritonRpcs:
         arrival = arrive()
 
         def open_call() -> Call:
-            invocation = protobuf.read_invocation(request, self.service.settings)
+            invocation = protobuf.read_invocation(request, self.fleet.settings)
             return self._repository.open(invocation, arrival, can_stream=False)
 
         with collecting(arrival.id) as warnings:
@@ -154,7 +154,7 @@ class TritonRpcs:
         try:
             self._admit(grpc_context, needs_key=True)
             errors_end_it = ("triton_grpc_error", "true") in grpc_context.invocation_metadata()
-            stream = InferStream(self._repository, self.service.settings, errors_end_it=errors_end_it)
+            stream = InferStream(self._repository, self.fleet.settings, errors_end_it=errors_end_it)
             async with aclosing(stream.run(messages)) as responses:
                 async for response in responses:
                     yield response
@@ -174,10 +174,10 @@ class TritonRpcs:
 
     @cached_property
     def _repository(self) -> Repository:
-        return Repository(self.service)
+        return Repository(self.fleet)
 
     def _admit(self, context: Context, *, needs_key: bool) -> None:
-        if self.service.settings.grpc_local_only and not _is_local(context.peer()):
+        if self.fleet.settings.grpc_local_only and not _is_local(context.peer()):
             raise HttpError(403, "this server takes gRPC calls only from its own machine (grpc_local_only)")
         if needs_key and self.api_key:
             metadata = dict(context.invocation_metadata())

@@ -9,6 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
+from stopline.app.api.fleet import Fleet
 from stopline.app.api.http.body import parse_json, read_body, run_sized
 from stopline.app.api.http.door import arrival
 from stopline.app.api.http.errors import HttpError
@@ -19,7 +20,6 @@ from stopline.app.api.triton.inputs import GenerationInputs
 from stopline.app.api.triton.model import Responses
 from stopline.app.api.triton.repository import Call, Invocation, Repository, server_metadata, unsupported
 from stopline.app.api.validation import Strict, parse
-from stopline.app.ingress.service import Service
 
 _VERSIONED = re.compile(r"(.+)/versions/([^/]+)", re.DOTALL)
 _UNSUPPORTED_PATHS = {
@@ -43,8 +43,8 @@ class _LoadRequest(Strict):
 Options = TypeVar("Options", bound=Strict)
 
 
-def routes(service: Service) -> list[BaseRoute]:
-    api = _Api(service)
+def routes(fleet: Fleet) -> list[BaseRoute]:
+    api = _Api(fleet)
     model = "/v2/models/{model:path}"  # a name may hold slashes, and may be followed by a version
     return [
         Route(f"{model}/generate", api.generate, methods=["POST"]),
@@ -68,10 +68,10 @@ def routes(service: Service) -> list[BaseRoute]:
 
 
 class _Api:
-    def __init__(self, service: Service) -> None:
-        self._service = service
-        self._limits = service.settings
-        self._repository = Repository(service)
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._limits = fleet.settings
+        self._repository = Repository(fleet)
 
     @takes(GenerationInputs)
     async def generate(self, request: Request) -> Response:
@@ -109,7 +109,7 @@ class _Api:
 
     async def ready(self, request: Request) -> Response:
         """Whether requests will be answered."""
-        return _readiness(await self._service.is_ready())
+        return _readiness(await self._fleet.is_ready())
 
     async def model_ready(self, request: Request) -> Response:
         """Whether the model exists and requests to it will be answered."""

@@ -4,6 +4,7 @@ Descriptions are plain dicts with the field names of Triton's protobuf messages,
 both transports.
 """
 
+import asyncio
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import aclosing
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from stopline.app.api.fleet import Fleet
 from stopline.app.api.http.door import Arrival
 from stopline.app.api.http.errors import HttpError
 from stopline.app.api.http.openapi import server_version
@@ -71,32 +73,30 @@ class Call:
 
 
 class Repository:
-    def __init__(self, service: Service) -> None:
-        self._service = service
-        aliases = [name for name in service.settings.model_names if name not in _BUILT_IN]
-        self._models = _BUILT_IN | dict.fromkeys(aliases, TEXT_MODEL)
-        # HTTP and gRPC each make a repository, and count together.
-        self._statistics = _STATISTICS.setdefault(service, defaultdict(Statistics))
+    """Triton's own model names lead to the server's first model."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
 
     def has(self, name: str, version: str = "") -> bool:
-        return name in self._models and version in ("", VERSION)
+        return (name in _BUILT_IN or self._fleet.has(name)) and version in ("", VERSION)
 
     def find(self, name: str, version: str = "") -> Model:
         if self.has(name, version):
-            return self._models[name]
+            return _BUILT_IN.get(name, TEXT_MODEL)
         if self.has(name):
             raise HttpError(404, f"model {name!r} has no version {version[:40]!r}, only {VERSION}")
-        raise HttpError(404, f"unknown model {name[:200]!r}; this server has {', '.join(self._models)}")
+        raise HttpError(404, f"unknown model {name[:200]!r}; this server has {', '.join(self._names)}")
 
     def open(
         self, invocation: Invocation, arrival: Arrival, *, can_stream: bool, can_cancel: bool = False
     ) -> Call:
         """Takes time in proportion to the request's size, and may be called from any thread."""
         model = self.find(invocation.model_name, invocation.model_version)
-        statistics = self._statistics[invocation.model_name]
+        service, statistics = self._service(invocation.model_name), self._statistics(invocation.model_name)
         try:
             wanted = _check_outputs(model, invocation.output_names)
-            batch = Batch(model.kind, invocation.inputs, self._service.settings)
+            batch = Batch(model.kind, invocation.inputs, service.settings)
             if batch.rows[0].cancels:
                 if can_cancel:
                     return Call(None)
@@ -104,7 +104,7 @@ class Repository:
                     "stop cancels a request on the same gRPC stream; to end any other, cancel its call",
                     "stop",
                 )
-            responses = model.respond(batch, Context(self._service, arrival, can_stream))
+            responses = model.respond(batch, Context(service, arrival, can_stream))
         except RequestError:
             statistics.record("fail", arrival.at)
             raise
@@ -128,12 +128,13 @@ class Repository:
             data_type = "TYPE_STRING" if port.datatype == "BYTES" else f"TYPE_{port.datatype}"
             return {"name": port.name, "data_type": data_type, "dims": list(port.dims)}
 
-        model, num_running = self.find(name, version), self._service.settings.max_batch_size
+        model, settings = self.find(name, version), self._service(name).settings
+        num_running = settings.max_batch_size
         return {
             "name": name,
             "platform": PLATFORM,
             "backend": PLATFORM,
-            "max_batch_size": self._service.settings.max_prompts,
+            "max_batch_size": settings.max_prompts,
             "input": [
                 {**describe(port), "optional": port.name not in model.required, "is_shape_tensor": False}
                 for port in model.inputs
@@ -150,25 +151,43 @@ class Repository:
             self.find(name, version)
         return {
             "model_stats": [
-                {"name": each, "version": VERSION, **self._statistics[each].describe()}
-                for each in ([name] if name else self._models)
+                {"name": each, "version": VERSION, **self._statistics(each).describe()}
+                for each in ([name] if name else [each for each in self._names if not self._failure(each)])
             ]
         }
 
     async def is_ready(self, name: str, version: str = "") -> bool:
-        return self.has(name, version) and await self._service.is_ready()
+        return self.has(name, version) and not self._failure(name) and await self._service(name).is_ready()
 
     async def index(self, *, only_ready: bool) -> list[Json]:
-        if await self._service.is_ready():
-            return [{"name": name, "version": VERSION, "state": "READY"} for name in self._models]
-        state = {"version": VERSION, "state": "UNAVAILABLE", "reason": "the server is not ready"}
-        return [] if only_ready else [{"name": name, **state} for name in self._models]
+        names, entries = self._names, []
+        for name, is_ready in zip(names, await asyncio.gather(*map(self.is_ready, names)), strict=True):
+            if is_ready:
+                entries.append({"name": name, "version": VERSION, "state": "READY"})
+            elif not only_ready:
+                reason = self._failure(name) or "the server is not ready"
+                entries.append({"name": name, "version": VERSION, "state": "UNAVAILABLE", "reason": reason})
+        return entries
 
     def load(self, name: str, *, has_overrides: bool) -> None:
         """Every model is always loaded, so there is only something to refuse."""
         self.find(name)
         if has_overrides:
             raise unsupported("loading a model with another config or other files")
+
+    @property
+    def _names(self) -> list[str]:
+        return list(dict.fromkeys([*_BUILT_IN, *self._fleet.names]))
+
+    def _service(self, name: str) -> Service:
+        return self._fleet.find(name if self._fleet.has(name) else None)
+
+    def _failure(self, name: str) -> str | None:
+        return self._fleet.failure(name if self._fleet.has(name) else None)
+
+    def _statistics(self, name: str) -> Statistics:
+        """HTTP and gRPC each make a repository, and count together."""
+        return _STATISTICS.setdefault(self._service(name), defaultdict(Statistics))[name]
 
 
 def unsupported(feature: str) -> HttpError:
