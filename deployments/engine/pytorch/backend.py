@@ -1,4 +1,4 @@
-"""The embedded engine as rank 0 runs it. A step is: schedule, run the model, sample, record."""
+"""The embedded engine as rank 0 runs it."""
 
 import asyncio
 import logging
@@ -12,10 +12,11 @@ from stopline.deployments.engine.logits.rules import RuleFactory, Rules, is_slow
 from stopline.deployments.engine.pytorch.batch import Model
 from stopline.deployments.engine.pytorch.config import PyTorchSpec
 from stopline.deployments.engine.pytorch.memory import count_batch_tokens
-from stopline.deployments.engine.pytorch.sampler import sample
+from stopline.deployments.engine.pytorch.overlap import OverlappedSteps
 from stopline.deployments.engine.pytorch.scheduler import Scheduler
 from stopline.deployments.engine.pytorch.sequence import Sequence
 from stopline.deployments.engine.pytorch.speculation import PromptLookup
+from stopline.deployments.engine.pytorch.steps import QueuedSampler, Steps
 from stopline.deployments.errors import CONTEXT_OVERFLOW, RequestError, ServingError
 from stopline.deployments.fairness import FairQueue
 from stopline.deployments.messages import Failure, Output, SequenceRequest, Step
@@ -36,6 +37,12 @@ class PyTorchBackend:
             prefix_caching=engine.prefix_caching,
             propose=PromptLookup(engine.prompt_lookup_tokens) if engine.prompt_lookup_tokens else None,
         )
+        sampler: QueuedSampler | None = getattr(model, "sampler", None)
+        self._steps = (
+            OverlappedSteps(model, self.scheduler, sampler)
+            if sampler and not self.scheduler.makes_drafts
+            else Steps(model, self.scheduler, sampler)
+        )
         self._model = model
         self._max_length = min(spec.max_seq_len, model.num_blocks * model.block_size)
         self._rule_factory = RuleFactory(spec.model, model.vocab_size)
@@ -44,6 +51,10 @@ class PyTorchBackend:
         self._building: dict[int, asyncio.Future[Rules | None]] = {}
         self._refusals: dict[int, Output] = {}  # from builds, for the next step to report
         self._has_news = asyncio.Event()
+
+    @property
+    def has_work(self) -> bool:
+        return self._steps.has_work
 
     def submit(self, sequence_id: int, request: SequenceRequest) -> None:
         sequence = Sequence(sequence_id, request)
@@ -61,15 +72,16 @@ class PyTorchBackend:
         if build := self._building.pop(sequence_id, None):
             build.cancel()
         self._refusals.pop(sequence_id, None)
-        self.scheduler.remove(sequence_id)
+        self._steps.abort(sequence_id)
         self._has_news.set()
 
     async def step(self) -> Step:
         """Runs the model on the event loop's own thread, so nothing can change a batch once it is planned."""
-        if not self.scheduler.has_work:
+        if not self.has_work:
             await self._has_news.wait()
         self._has_news.clear()
-        outputs = [*self._refusals.values(), *self._run_batch()]
+        with torch.inference_mode():
+            outputs = [*self._refusals.values(), *self._steps.run()]
         self._refusals.clear()
         stats = self.scheduler.stats()
         return Step(outputs, msgspec.structs.replace(stats, waiting=stats.waiting + len(self._building)))
@@ -103,15 +115,3 @@ class PyTorchBackend:
             failure = Failure("internal", "The engine could not prepare the request's sampling rules.")
             self._refusals[sequence.id] = Output(sequence.id, [], failure=failure)
         self._has_news.set()
-
-    @torch.inference_mode()
-    def _run_batch(self) -> list[Output]:
-        batch = self.scheduler.schedule()
-        if not batch:
-            return []
-        outputs = sample(batch, self._model.forward([work.as_chunk() for work in batch]))
-        self.scheduler.record(batch)
-        for output in outputs:
-            if output.finished or output.failure:
-                self.scheduler.remove(output.sequence)
-        return outputs

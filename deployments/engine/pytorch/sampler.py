@@ -44,7 +44,7 @@ def sample(batch: list[Work], logits: torch.Tensor) -> list[Output]:
                 outputs.append(Output(sequence.id, [], failure=no_token_failure(rows)))
                 continue
         if work.catches_up:
-            output = _start_output(sequence)
+            output = start_output(sequence)
             outputs.append(output)
             if not output.finished:
                 cursors.append(_Cursor(sequence, output, row - 1 - len(work.draft), work.draft))
@@ -54,12 +54,12 @@ def sample(batch: list[Work], logits: torch.Tensor) -> list[Output]:
         cursors = [
             _Cursor(each.sequence, each.output, each.row + 1, each.draft[1:])
             for each in cursors
-            if each.draft and _is_open(each.output) and each.output.token_ids[-1] == each.draft[0]
+            if each.draft and is_open(each.output) and each.output.token_ids[-1] == each.draft[0]
         ]
     return outputs
 
 
-def _is_open(output: Output) -> bool:
+def is_open(output: Output) -> bool:
     return not output.finished and output.failure is None
 
 
@@ -69,7 +69,7 @@ def _is_done(sequence: Sequence) -> bool:
     return sequence.rules is not None and sequence.rules.is_complete
 
 
-def _start_output(sequence: Sequence) -> Output:
+def start_output(sequence: Sequence) -> Output:
     output = Output(sequence.id, [], logprobs=None if sequence.request.sampling.logprobs is None else [])
     if not sequence.has_output:
         sequence.has_output = True
@@ -92,7 +92,7 @@ def _extend(cursors: list[_Cursor], logits: torch.Tensor) -> None:
             if sampling.logprobs_after_rules:
                 logprobs[row] = logits[row].copy_(logprobs[row])  # a view of what the rules edit
         if cursor.sequence.rules is not None:
-            with _failing(cursor.output):
+            with failing(cursor.output):
                 cursor.sequence.rules.apply(logits[row])
 
     token_ids = draw(logits, samplings, [cursor.sequence.num_generated for cursor in cursors]).tolist()
@@ -102,18 +102,22 @@ def _extend(cursors: list[_Cursor], logits: torch.Tensor) -> None:
             output.failure = output.failure or no_token_failure(logits[row])
         if output.failure is not None:
             continue
-        sequence.token_ids.append(token_id)
-        output.token_ids.append(token_id)
         if output.logprobs is not None:
             output.logprobs += look_up(logprobs[row][None], [token_id], samplings[row].logprobs or 0)
-        if sequence.rules is not None:
-            with _failing(output):
-                sequence.rules.advance(token_id)
-        output.finished = token_id in sequence.request.ending_ids or _is_done(sequence)
+        accept(sequence, output, token_id)
+
+
+def accept(sequence: Sequence, output: Output, token_id: int) -> None:
+    sequence.token_ids.append(token_id)
+    output.token_ids.append(token_id)
+    if sequence.rules is not None:
+        with failing(output):
+            sequence.rules.advance(token_id)
+    output.finished = token_id in sequence.request.ending_ids or _is_done(sequence)
 
 
 @contextmanager
-def _failing(output: Output) -> Iterator[None]:
+def failing(output: Output) -> Iterator[None]:
     try:
         yield
     except ServingError as error:

@@ -74,6 +74,10 @@ class Scheduler:
     def has_work(self) -> bool:
         return bool(self._running or self._waiting)
 
+    @property
+    def makes_drafts(self) -> bool:
+        return self._propose is not None
+
     def stats(self) -> EngineStats:
         return EngineStats(
             running=len(self._running),
@@ -182,7 +186,7 @@ class Scheduler:
         start, logits_start = sequence.num_computed, sequence.first_logits_position
         end = min(len(sequence.token_ids), start + budget, logits_start + MAX_LOGITS_PER_CHUNK)
         # Publishing before the step runs lets choices and beams that arrive together share one prefill.
-        num_full = self._hash_blocks(sequence, end)
+        num_full = self._hash_blocks(sequence, min(end, sequence.num_known))
         for place in range(sequence.num_published, num_full):
             self._pool.publish(sequence.blocks[place], sequence.block_hashes[place])
         sequence.num_published = num_full

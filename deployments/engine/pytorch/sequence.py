@@ -35,6 +35,11 @@ class Sequence:
         return len(self.token_ids) - len(self.request.prompt_ids)
 
     @property
+    def num_known(self) -> int:
+        """All its tokens but a placeholder for one that is still being drawn."""
+        return len(self.token_ids) - (self.token_ids[-1] < 0)
+
+    @property
     def num_unscored(self) -> int:
         """Prompt tokens that still need a logprob. The first token has none."""
         if self.prompt_logprobs is None:
