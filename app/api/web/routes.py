@@ -10,7 +10,8 @@ _STATIC = Path(__file__).with_name("static")
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _POLICY = (
     "default-src 'none'",
-    *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
+    *(f"{kind}-src 'self'" for kind in ("script", "style", "connect")),
+    "img-src 'self' data:",  # attached pictures
     *(f"{directive} 'none'" for directive in ("base-uri", "form-action", "frame-ancestors")),
     "require-trusted-types-for 'script'",  # the browser refuses to turn a string into markup
 )

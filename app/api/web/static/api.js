@@ -3,18 +3,40 @@
 // A header carries bytes, and the server reads the key's as UTF-8.
 const asBytes = (text) => String.fromCharCode(...new TextEncoder().encode(text));
 
+const failWith = (message) => () => {
+  throw new Error(message);
+};
+const UNREACHABLE = "Cannot reach the server. Check that it is running, then try again.";
+const BROKEN = "The connection to the server failed before the answer ended.";
+
 async function call(path, key, options = {}) {
   const headers = key ? { Authorization: `Bearer ${asBytes(key)}` } : {};
-  const response = await fetch(path, { ...options, headers });
+  const response = await fetch(path, { ...options, headers }).catch(failWith(UNREACHABLE));
   if (response.ok) return response;
-  if (response.status === 401) throw new Error("This server needs its API key. Enter it at the top of the page.");
-  const reply = await response.json().catch(() => null);
-  throw new Error(reply?.error?.message ?? `The server answered ${response.status}.`);
+  if (response.status === 401) {
+    throw new Error(
+      key ? "That API key is wrong, or no longer valid." : "This server needs an API key. Enter it at the top of the page.",
+    );
+  }
+  const reply = await response.json().catch(() => null); // a proxy's own error page is no JSON
+  const otherwise = response.status > 501 ? `${UNREACHABLE} (${response.status})` : `The server answered ${response.status}.`;
+  throw new Error(reply?.error?.message ?? otherwise);
 }
 
-export async function getModelName(key) {
+export async function getModelNames(key) {
   const response = await call("v1/models", key);
-  return (await response.json()).data[0].id;
+  return (await response.json()).data.map((model) => model.id);
+}
+
+// Adds a chunk to an assistant's message, in place.
+export function addChoice(message, { text, delta = {} }) {
+  message.content += text ?? delta.content ?? "";
+  if (delta.reasoning_content) message.reasoning_content = (message.reasoning_content ?? "") + delta.reasoning_content;
+  for (const { index, id, function: part } of delta.tool_calls ?? []) {
+    message.tool_calls ??= [];
+    message.tool_calls[index] ??= { id, type: "function", function: { name: part.name, arguments: "" } };
+    message.tool_calls[index].function.arguments += part.arguments;
+  }
 }
 
 // Calls `onChoice` for each chunk of the answer, and returns the request's id.
@@ -28,13 +50,14 @@ export async function stream({ path, body }, key, signal, onChoice) {
     if (chunk.error) throw new Error(chunk.error.message);
     chunk.choices.forEach(onChoice);
   }
-  throw new Error("The connection closed before the answer ended.");
+  throw new Error(BROKEN);
 }
 
 async function* readLines(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
-  for (let part = await reader.read(); !part.done; part = await reader.read()) {
+  const read = () => reader.read().catch(failWith(BROKEN));
+  for (let part = await read(); !part.done; part = await read()) {
     const lines = part.value.split("\n");
     lines[0] = unfinished + lines[0];
     unfinished = lines.pop();

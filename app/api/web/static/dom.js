@@ -8,3 +8,11 @@ export function element(tag, className, ...children) {
   made.append(...children);
   return made;
 }
+
+// Makes each text box as tall as its text, so that no line in it acts unseen.
+export function fitTextareas() {
+  for (const box of document.querySelectorAll("textarea")) {
+    box.style.height = "";
+    if (box.scrollHeight > box.clientHeight) box.style.height = `${box.scrollHeight + 2 * box.clientTop}px`;
+  }
+}

@@ -7,10 +7,11 @@ const ESCAPES = { n: "\n", t: "\t", r: "\r", "\\": "\\" };
 const lines = (input) => input.value.split("\n").filter((line) => line !== "");
 const unescape = (line) => line.replace(/\\([ntr\\])/g, (_, letter) => ESCAPES[letter]);
 const unlessEmpty = (list) => (list.length ? list : undefined);
+const labelOf = (input) => input.labels[0].firstChild.textContent.trim();
 
 function toNumber(text, input) {
   const number = Number(text);
-  const label = input.labels[0].firstChild.textContent;
+  const label = labelOf(input);
   if (!Number.isFinite(number)) throw new Error(`${label}: "${text}" is not a number.`);
   if (Math.abs(number) > Number.MAX_SAFE_INTEGER) throw new Error(`${label}: ${text} is too large for a browser.`);
   return number;
@@ -25,16 +26,23 @@ const READERS = {
   texts: (input) => unlessEmpty(lines(input).map(unescape)),
 };
 
+// One JSON object, or a list of them.
+function readObjects(input) {
+  try {
+    return [JSON.parse(input.value.trim() || "[]")].flat();
+  } catch (error) {
+    throw new Error(`${labelOf(input)}: ${error.message}`);
+  }
+}
+
 function readCriteria() {
   const criteria = ["json", "repetition"].filter((type) => byId(type).checked).map((type) => ({ type }));
   const seconds = READERS.number(byId("deadline"));
   if (seconds !== undefined) criteria.push({ type: "deadline", seconds });
-  try {
-    return unlessEmpty(criteria.concat(JSON.parse(byId("criteria").value.trim() || "[]")));
-  } catch (error) {
-    throw new Error(`More criteria: ${error.message}`);
-  }
+  return unlessEmpty([...criteria, ...readObjects(byId("criteria"))]);
 }
+
+export const readTools = () => unlessEmpty(readObjects(byId("tools")));
 
 export function readSettings() {
   const inputs = [...document.querySelectorAll("[data-kind]")];

@@ -1,16 +1,19 @@
 """The playground in headless Chromium, against the real API and pipeline in this process."""
 
 import asyncio
+import base64
 import json
 import os
+import re
 import shutil
+import struct
 
 import pytest
 
 from stopline.app.api.web.routes import routes
 from stopline.deployments.errors import ServingError
 from stopline.deployments.messages import Delta
-from tests.support.api import HANG, ScriptedService, serving
+from tests.support.api import HANG, WEATHER, ScriptedService, serving
 from tests.support.waiting import eventually
 
 playwright = pytest.importorskip("playwright.async_api")
@@ -18,6 +21,8 @@ expect = playwright.expect
 expect.set_options(timeout=30_000)
 
 MARKUP = "<img src=x onerror=alert(1)></textarea><script>alert(2)</script>"
+CLIPBOARD = ["clipboard-read", "clipboard-write"]
+LAPTOP, PHONE = {"width": 1280, "height": 720}, {"width": 360, "height": 640}
 
 
 @pytest.fixture(scope="module")
@@ -39,15 +44,17 @@ async def site(api):
 async def visit(browser):
     """Opens the page. A script error, a breach of the policy or a request elsewhere fails the test."""
     faults = []
-    async with await browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
+    async with await browser.new_context(permissions=CLIPBOARD, viewport=LAPTOP) as context:
 
-        async def visit(site):
+        async def visit(site, mode=None):
             page = await context.new_page()
             page.on("pageerror", lambda error: faults.append(error))
             page.on("dialog", lambda dialog: faults.append(dialog))
             page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line))
             page.on("request", lambda request: request.url.startswith(site.url) or faults.append(request))
             await page.goto(site.url)
+            if mode:
+                await page.get_by_role("radiogroup").get_by_text(mode).click()
             return page
 
         yield visit
@@ -118,8 +125,8 @@ async def test_settings_and_criteria_are_sent_and_refusals_shown(visit, site):
 
 
 async def test_chat_keeps_its_history_and_text_stays_text(visit, site):
-    page = await visit(site)
-    await page.get_by_text("Chat", exact=True).click()
+    page = await visit(site, "Chat")
+    await expect(page.locator("#thought")).to_be_hidden()
     await run(page, f"{MARKUP}7", system="Be brief")
     assert (await page.text_content("#reasoning"), await page.text_content("#answer")) == (
         "hmm; right",
@@ -133,7 +140,8 @@ async def test_chat_keeps_its_history_and_text_stays_text(visit, site):
         "Sure; done",
         "9",
     ]
-    assert await page.locator("#history li").all_text_contents() == [f"{MARKUP}7", "Sure; done", "9"]
+    shown = await page.locator("#history li").all_text_contents()
+    assert shown == [f"{MARKUP}7", "Reasoninghmm; rightSure; done", "9"]
     assert (await page.text_content("#answer")).startswith("<tool_call>")
     assert await page.locator("main img, main script, tool_call").count() == 0
 
@@ -141,7 +149,9 @@ async def test_chat_keeps_its_history_and_text_stays_text(visit, site):
 async def test_the_key_is_asked_for_and_the_copied_curl_works(visit, api, tmp_path):
     async with serving(api.service, "sésame", extra_routes=routes()) as site:
         page = await visit(site)
-        await expect(page.get_by_role("alert")).to_contain_text("API key")
+        await expect(page.get_by_role("alert")).to_contain_text("needs an API key")
+        await run(page, "1", key="barley")
+        await expect(page.get_by_role("alert")).to_contain_text("key is wrong")
         await page.fill("#key", "sésame")
         await run(page, 'it\'s $(touch pwned) `touch pwned` \\ "é"\n1', stop="branch")
         await page.click("#copy")
@@ -155,7 +165,9 @@ async def test_the_key_is_asked_for_and_the_copied_curl_works(visit, api, tmp_pa
             stdout=asyncio.subprocess.PIPE,
         )
         reply = json.loads((await shell.communicate())[0])
-    assert reply["choices"][0]["text"] == await page.text_content("#answer") == " Oaks have a "
+        assert reply["choices"][0]["text"] == await page.text_content("#answer") == " Oaks have a "
+        await page.reload()
+        assert "sésame" not in await page.evaluate("JSON.stringify([sessionStorage, localStorage])")
     assert list(tmp_path.iterdir()) == []
 
 
@@ -173,6 +185,110 @@ async def test_text_streams_in_until_a_cancel_or_a_failure(visit):
         service.script = [Delta(0, text="so far"), ServingError("unavailable", "the engine failed")]
         await run(page, "again")
         await expect(page.get_by_role("alert")).to_contain_text("failed")
+
+
+async def test_typing_goes_on_while_a_turn_waits_and_a_failed_turn_is_taken_back(visit, site):
+    page = await visit(site, "Chat")
+    held = asyncio.Queue()
+    await page.route("**/completions", held.put)
+
+    async def send_then_type(text):
+        await page.click("#run")
+        route = await held.get()
+        await page.locator("#prompt").press_sequentially(text)
+        await route.continue_()
+        await expect(page.locator("#run")).to_be_enabled()
+
+    await page.fill("#prompt", "1")
+    await send_then_type("next")
+    assert await page.input_value("#prompt") == "next"
+
+    await page.fill("[name=temperature]", "9")
+    await send_then_type("more")
+    await expect(page.get_by_role("alert")).to_contain_text("temperature")
+    assert await page.text_content("#answer") == "Oaks have a branch or two here."
+    assert await page.locator("#history li").all_text_contents() == ["1"]
+    assert await page.input_value("#prompt") == "next\nmore"
+
+
+async def test_a_long_chat_keeps_the_answer_the_buttons_and_errors_in_sight(visit, site):
+    page = await visit(site, "Chat")
+    for _ in range(5):
+        await run(page, "many\nlines\n2")
+    for size in (LAPTOP, PHONE):
+        await page.set_viewport_size(size)
+        await run(page, "refused", temperature="9")
+        for name in ("answer", "prompt", "cancel", "error"):
+            await expect(page.locator(f"#{name}")).to_be_in_viewport(ratio=0.95)
+        assert await page.evaluate("document.documentElement.scrollWidth") == size["width"]
+
+
+async def test_a_reload_keeps_the_chat_the_settings_and_the_model(visit, site):
+    page = await visit(site, "Chat")
+    await page.get_by_label("Model", exact=True).select_option("team/alias")
+    await page.check("[name=include_stop_str_in_output]")
+    first = await run(page, "7", system="Be brief", stop_regex="a{9}\nb{9}\n" + "c" * 99, seed="4")
+    await page.fill("#prompt", "a draft")
+    await page.reload()
+    await expect(page.locator("#model")).to_have_text("team/alias")
+    assert await page.input_value("#prompt") == "a draft"
+    assert await page.text_content("#answer") == "Sure; done"
+    assert await page.locator("[name=stop_regex]").evaluate("box => box.scrollHeight <= box.clientHeight")
+    assert await run(page, "") == first
+    assert first["model"] == "team/alias"
+
+
+async def test_the_defaults_cut_nothing_and_the_examples_are_accepted(visit, site):
+    page = await visit(site, "Chat")
+    examples = {name: await page.get_attribute(f"#{name}", "placeholder") for name in ("criteria", "tools")}
+    await run(page, "1", **examples)
+    assert await page.text_content("#answer") == "Oaks have a branch or two here."
+
+
+async def test_a_tool_call_is_shown_and_its_result_sent(visit, site):
+    page = await visit(site, "Chat")
+    await run(page, "9", tools=json.dumps([{"type": "function", "function": WEATHER}]))
+    assert await page.text_content("#answer") == ""
+    await expect(page.locator("#calls code")).to_have_text(re.compile(r'weather\(\{"city": ?"Oslo"\}\)'))
+    await page.get_by_label("Result of weather").fill("rain 1")
+    _, called, result = (await run(page, ""))["messages"]
+    assert result == {"role": "tool", "tool_call_id": called["tool_calls"][0]["id"], "content": "rain 1"}
+    assert await page.locator("#history small").all_text_contents() == ["Tool call", "Tool result"]
+    assert (await page.text_content("#answer")).startswith("Oaks")
+
+
+def bitmap(width, height):
+    header = struct.pack("<2sI4xIIiiHH24x", b"BM", 54 + width * height * 4, 54, 40, width, height, 1, 32)
+    return {"name": "a.bmp", "mimeType": "image/bmp", "buffer": header + b"\xff" * (width * height * 4)}
+
+
+async def test_pictures_go_as_data_urls_and_large_ones_are_scaled_down(visit, site):
+    page = await visit(site, "Chat")
+    await page.set_input_files("#file", {**bitmap(1, 1), "buffer": b"prose"})
+    await expect(page.get_by_role("alert")).to_contain_text("a.bmp is not a picture")
+    await page.set_input_files("#file", [bitmap(3, 3), bitmap(2, 2), bitmap(3072, 100)])
+    await page.get_by_label("Remove this picture").first.click()
+    await page.route("**/completions", lambda route: None)
+    async with page.expect_request("**/completions") as sent:
+        await page.click("#run")
+    small, large, text = (await sent.value).post_data_json["messages"][0]["content"]
+    url = f"data:image/bmp;base64,{base64.b64encode(bitmap(2, 2)['buffer']).decode()}"
+    assert small == {"type": "image_url", "image_url": {"url": url}}
+    assert large["image_url"]["url"].startswith("data:image/jpeg;base64,")
+    assert text == {"type": "text", "text": "Name three rivers."}
+    await expect(page.locator("#history img").last).to_have_js_property("naturalWidth", 1536)
+    await page.click("#cancel")
+    await expect(page.locator("#pictures img")).to_have_count(2)
+
+
+async def test_an_outage_is_put_in_plain_words(visit, site):
+    page = await visit(site)
+    await run(page, "2")
+    for outage in (lambda route: route.abort(), lambda route: route.fulfill(status=502, body="<html>")):
+        await page.route("**/completions", outage)
+        await run(page, "1")
+        await expect(page.get_by_role("alert")).to_contain_text("Cannot reach the server.")
+        assert await page.text_content("#answer") == " first line\n second"
 
 
 async def test_the_policy_is_strict_and_only_the_pages_files_are_served(site):

@@ -1,0 +1,28 @@
+// Turns a file into the data URL of an `image_url` part.
+
+// Each turn sends every earlier picture again, and a camera's would soon pass the server's body limit.
+const MAX_BYTES = 2 ** 20;
+const MAX_SIDE = 1536;
+
+async function shrink(bitmap) {
+  const scale = Math.min(1, MAX_SIDE / Math.max(bitmap.width, bitmap.height));
+  const [width, height] = [bitmap.width, bitmap.height].map((side) => Math.ceil(side * scale));
+  const canvas = new OffscreenCanvas(width, height);
+  const pen = Object.assign(canvas.getContext("2d"), { fillStyle: "white", imageSmoothingQuality: "high" });
+  pen.fillRect(0, 0, width, height);
+  pen.drawImage(bitmap, 0, 0, width, height);
+  return canvas.convertToBlob({ type: "image/jpeg", quality: 0.9 });
+}
+
+export async function readPicture(file) {
+  const bitmap = await createImageBitmap(file).catch(() => {
+    throw new Error(`${file.name} is not a picture that this browser can read.`);
+  });
+  const blob = file.size > MAX_BYTES ? await shrink(bitmap) : file;
+  return new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve(reader.result);
+    reader.onerror = () => reject(reader.error);
+    reader.readAsDataURL(blob);
+  });
+}
