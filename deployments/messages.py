@@ -156,7 +156,7 @@ class Options(Struct, frozen=True, kw_only=True):
     tenant: str = ""  # the name of its API key
     priority: int = 0  # lower is sooner
     cache_salt: str = ""
-    traceparent: str | None = None  # the span that the stages' own belong to
+    trace: dict[str, str] = field(default_factory=dict)  # W3C headers that name the stages' parent span
 
     @property
     def claim(self) -> Claim:
@@ -306,6 +306,10 @@ class EngineCall(Struct, frozen=True, kw_only=True):
     sequences: dict[int, SequenceRequest]  # the keys come back as `Output.sequence`
     is_retry: bool = False  # the group that the prompt's prefix leads to may be the one that just failed it
     has_rounds: bool = False  # the call stays open for a `Round` once its sequences have ended
+
+    @property
+    def claim(self) -> Claim:
+        return next(iter(self.sequences.values())).claim
 
 
 class Logprob(Struct, frozen=True, array_like=True):

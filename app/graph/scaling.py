@@ -5,7 +5,6 @@ from typing import Any
 from ray.serve.config import RequestRouterConfig
 
 from stopline.app.graph.settings import Settings
-from stopline.deployments.preprocess.stage import MAX_AT_ONCE
 from stopline.deployments.serving.router import PrefixRouter
 
 Options = dict[str, Any]
@@ -38,11 +37,11 @@ def ingress_options(settings: Settings) -> Options:
 
 
 def preprocessor_options(settings: Settings) -> Options:
-    return _stage_options(settings, _TARGET_PROMPTS, max_ongoing=MAX_AT_ONCE)
+    return _stage_options(settings, _TARGET_PROMPTS, max_ongoing=_all_requests(settings))
 
 
 def postprocessor_options(settings: Settings) -> Options:
-    return _stage_options(settings, _TARGET_STREAMS, max_ongoing=settings.max_open_requests)
+    return _stage_options(settings, _TARGET_STREAMS, max_ongoing=_all_requests(settings))
 
 
 def engine_options(settings: Settings) -> Options:
@@ -54,8 +53,7 @@ def engine_options(settings: Settings) -> Options:
         settings,
         replicas=(settings.min_replicas, settings.max_replicas or max(1, settings.min_replicas)),
         target=settings.target_requests or max(1, settings.max_batch_size * 3 / 4),
-        # One batch runs and one waits. The rest stay with the routers, free to go to a new group.
-        max_ongoing=settings.max_batch_size * 2,
+        max_ongoing=_all_requests(settings),
         resources={"num_cpus": cpus, "num_gpus": gpus},
     )
     if (
@@ -63,7 +61,10 @@ def engine_options(settings: Settings) -> Options:
         and settings.prefix_caching
         and (settings.max_replicas or settings.min_replicas) > 1
     ):
-        options["request_router_config"] = RequestRouterConfig(request_router_class=PrefixRouter)  # type: ignore[arg-type]
+        options["request_router_config"] = RequestRouterConfig(
+            request_router_class=PrefixRouter,  # type: ignore[arg-type]
+            request_router_kwargs={"max_batch_size": settings.max_batch_size},
+        )
     if num_nodes > 1:
         bundle = {"CPU": max(cpus, _TOKEN_CPUS), **({"GPU": gpus} if gpus else {})}
         options |= {
@@ -71,6 +72,11 @@ def engine_options(settings: Settings) -> Options:
             "placement_group_strategy": "STRICT_SPREAD",
         }
     return options
+
+
+def _all_requests(settings: Settings) -> int:
+    """Serve's own queues go by arrival alone. So a stage takes all that comes, and orders it fairly."""
+    return settings.max_open_requests * settings.max_stage_replicas
 
 
 def _stage_options(settings: Settings, target: float, max_ongoing: int) -> Options:

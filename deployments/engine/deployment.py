@@ -18,11 +18,13 @@ from stopline.deployments.engine.mpirun import Hosts
 from stopline.deployments.engine.replica import Replica
 from stopline.deployments.messages import Done, EngineCall, Failure, ModelInfo, Route
 from stopline.deployments.serving import restarts
+from stopline.deployments.serving.census import Census
 from stopline.deployments.serving.meter import ServeMeter
 
 logger = logging.getLogger("ray.serve")
 
 _FLUSH_RESULTS_S = 0.5
+_COUNT_GROUPS_EVERY_S = 2.0
 
 
 @ray.remote
@@ -44,7 +46,7 @@ class Engine:
             self._claim_nodes(model, engine), asyncio.to_thread(launcher.fetch_weights, model, engine)
         )
         self._meter = meter = ServeMeter()
-        self._replica = replica = Replica(info.identity, weights, meter, self._leave)
+        self._replica = replica = Replica(info.identity, weights, meter, self._leave, engine.max_batch_size)
         replica.group = group = await EngineGroup.start(
             model, engine, info.max_seq_len, replica.on_step, replica.on_broken, hosts
         )
@@ -52,10 +54,14 @@ class Engine:
         if restarts.mark_running():
             meter.record(metrics.GROUP_RESTARTS)
         self._cleanup.callback(lambda: None if replica.broken_by else restarts.mark_stopped())
+        self._cleanup.callback(asyncio.create_task(self._share_queue()).cancel)
         logger.info("Engine ready: %s", group.description)
 
     async def generate(self, request: EngineCall, route: Route) -> Done | Failure:
         return await self._replica.generate(request, route)
+
+    async def reset_prefix_cache(self) -> None:
+        self._replica.reset_prefix_cache()
 
     async def check_health(self) -> None:
         self._meter.repeat_gauges()
@@ -88,6 +94,16 @@ class Engine:
         # Rank 0 inherits this, and listens there: other nodes may be unable to resolve its host's name.
         os.environ["MASTER_ADDR"] = own_address = ray.util.get_node_ip_address()
         return Hosts([own_address, *addresses], agent)
+
+    async def _share_queue(self) -> None:
+        """Has the calls that wait here routed again whenever another group has started."""
+        census, name, num_groups = Census(), serve.get_replica_context().deployment, 1
+        while True:
+            await asyncio.sleep(_COUNT_GROUPS_EVERY_S)
+            if self._replica.turnstile.num_waiting:
+                num_before, num_groups = num_groups, await census.count_running(name)
+                if num_groups > num_before:
+                    self._replica.turnstile.turn_away("the engine groups are full")
 
     def _leave(self) -> None:
         """Exits at once, so that routers drop this replica without waiting for health checks."""

@@ -8,9 +8,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from stopline.deployments import metrics
+from stopline.deployments.cache_seed import mix_seed
 from stopline.deployments.channel import Outbox, Sender
 from stopline.deployments.engine.gauges import StepGauges
+from stopline.deployments.errors import ServingError
+from stopline.deployments.fairness import Turnstile
 from stopline.deployments.messages import (
     Cancel,
     Done,
@@ -26,6 +31,7 @@ from stopline.deployments.packing import Unpacker
 logger = logging.getLogger("ray.serve")
 
 _SETTLE_S = 1.0  # by then the step that was under way at an abort has reported
+_BEING_REPLACED = "the engine group is being replaced"
 
 
 class Group(Protocol):
@@ -64,8 +70,15 @@ class Replica:
     group: Group
 
     def __init__(
-        self, model_identity: str, weights: str, meter: metrics.Meter, on_broken: Callable[[], None]
+        self,
+        model_identity: str,
+        weights: str,
+        meter: metrics.Meter,
+        on_broken: Callable[[], None],
+        max_batch_size: int,
     ) -> None:
+        # One batch runs and one waits in the group. The rest wait here, free to go to another group.
+        self.turnstile = Turnstile(2 * max_batch_size)
         self.broken_by: str | None = None
         self._model_identity = model_identity
         self._weights = weights
@@ -76,12 +89,24 @@ class Replica:
         self._ids = itertools.count()
         self._sequences: dict[int, _Sequence] = {}
         self._calls: set[_Call] = set()
+        self._num_resets = 0
 
     async def generate(self, request: EngineCall, route: Route) -> Done | Failure:
-        if self.broken_by:
-            return Failure("overloaded", "the engine group is being replaced")
         if request.model_identity != self._model_identity or request.weights not in (None, self._weights):
             return Failure("overloaded", "no engine group has the weights that this request began on")
+        try:
+            async with self.turnstile.enter(request.claim):
+                return await self._run(request, route)
+        except ServingError as error:
+            return error.failure
+
+    def reset_prefix_cache(self) -> None:
+        """Later sequences find nothing that is cached now, on any backend. Running ones go on unharmed."""
+        self._num_resets += 1
+
+    async def _run(self, request: EngineCall, route: Route) -> Done | Failure:
+        if self.broken_by:
+            return Failure("overloaded", _BEING_REPLACED)
         logger.info("request %s: engine takes %d sequence(s)", request.request_id, len(request.sequences))
         call = _Call(asyncio.get_running_loop().create_future(), Unpacker() if request.has_rounds else None)
         abandoned = Failure("unavailable", "the engine lost its connection to the postprocessor")
@@ -117,6 +142,7 @@ class Replica:
     def on_broken(self, reason: str) -> None:
         logger.error("The engine group failed: %s", reason)
         self.broken_by = reason
+        self.turnstile.turn_away(_BEING_REPLACED)
         for call in self._calls:
             call.end(Failure("unavailable", f"the engine group failed: {reason}"))
         self._notify_broken()
@@ -128,7 +154,10 @@ class Replica:
         for key, sequence in sequences.items():
             call.open[key] = sequence_id = next(self._ids)
             self._sequences[sequence_id] = _Sequence(call, key, len(sequence.output_ids))
-        self.group.submit({call.open[key]: sequence for key, sequence in sequences.items()})
+        self.group.submit({call.open[key]: self._reseed(sequence) for key, sequence in sequences.items()})
+
+    def _reseed(self, sequence: SequenceRequest) -> SequenceRequest:
+        return replace(sequence, cache_seed=mix_seed(sequence.cache_seed, resets=self._num_resets))
 
     def _obey(self, call: _Call, feedback: Feedback) -> None:
         if isinstance(feedback, Cancel):

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from stopline.deployments.errors import ServingError
-from stopline.deployments.messages import Failure, Job, Prompt, Request, Token
+from stopline.deployments.fairness import Turnstile
+from stopline.deployments.messages import Claim, Failure, Job, Prompt, Request, Token
 from stopline.deployments.preprocess.preparer import Preparer
 
 logger = logging.getLogger("ray.serve")
@@ -15,15 +16,18 @@ logger = logging.getLogger("ray.serve")
 Result = TypeVar("Result")
 
 MAX_AT_ONCE = 32  # each request has a thread, so that none queues behind a long one
+_CONVERSION = Claim(tenant="/tokenize")  # all such calls share the pool as one more tenant
 
 
 class PreprocessStage:
     def __init__(self, preparer: Preparer) -> None:
         self._preparer = preparer
-        self._threads = ThreadPoolExecutor(MAX_AT_ONCE, thread_name_prefix="prepare")
+        self._turnstile = Turnstile(MAX_AT_ONCE)
+        # The spare threads are for those whom the turnstile lets in beside a flood.
+        self._threads = ThreadPoolExecutor(4 * MAX_AT_ONCE, thread_name_prefix="prepare")
 
     async def prepare(self, request: Request) -> Job | Failure:
-        job = await self._run(self._preparer.prepare, request)
+        job = await self._run(request.claim, self._preparer.prepare, request)
         if isinstance(job, Failure):
             logger.info("request %s: refused", request.id)
         else:
@@ -31,13 +35,14 @@ class PreprocessStage:
         return job
 
     async def tokenize(self, prompt: Prompt) -> list[Token] | Failure:
-        return await self._run(self._preparer.tokenize, prompt)
+        return await self._run(_CONVERSION, self._preparer.tokenize, prompt)
 
     async def detokenize(self, token_ids: list[int], skip_special_tokens: bool) -> str | Failure:
-        return await self._run(self._preparer.detokenize, token_ids, skip_special_tokens)
+        return await self._run(_CONVERSION, self._preparer.detokenize, token_ids, skip_special_tokens)
 
-    async def _run(self, work: Callable[..., Result], *arguments: Any) -> Result | Failure:
+    async def _run(self, claim: Claim, work: Callable[..., Result], *arguments: Any) -> Result | Failure:
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
+            async with self._turnstile.enter(claim):
+                return await asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
         except ServingError as error:
             return error.failure

@@ -15,20 +15,23 @@ class Census:
 
     def __init__(self) -> None:
         self._application = serve.get_replica_context().app_name
-        self._states: dict[str, set[str]] | None = None
+        self._states: dict[str, dict[str, int]] | None = None
         self._counting: asyncio.Future[None] | None = None
         self._counted_at = float("-inf")
 
     async def is_running(self, deployment: str) -> bool:
+        return await self.count_running(deployment) > 0
+
+    async def count_running(self, deployment: str) -> int:
         await asyncio.wait([self._recount(_FRESH_S)], timeout=_ANSWER_WAIT_S)
-        return "RUNNING" in (self._states or {}).get(deployment, ())
+        return (self._states or {}).get(deployment, {}).get("RUNNING", 0)
 
     def was_deserted(self, deployment: str, max_age_s: float) -> bool:
         """Whether the last count found no replica running or draining. Never waits for a new one."""
         self._recount(max_age_s)
         if self._states is None:
             return False
-        return self._states.get(deployment, set()).isdisjoint({"RUNNING", "PENDING_MIGRATION", "STOPPING"})
+        return {"RUNNING", "PENDING_MIGRATION", "STOPPING"}.isdisjoint(self._states.get(deployment, ()))
 
     def _recount(self, max_age_s: float) -> asyncio.Future[None]:
         is_old = time.monotonic() - self._counted_at >= max_age_s
@@ -41,6 +44,6 @@ class Census:
         with contextlib.suppress(Exception):
             stages = serve.status().applications[self._application].deployments
             self._states = {
-                name: {state for state, count in stage.replica_states.items() if count}
+                name: {state: count for state, count in stage.replica_states.items() if count}
                 for name, stage in stages.items()
             }

@@ -10,8 +10,8 @@ from stopline.deployments.serving.affinity import Affinity
 
 
 class PrefixRouter(FIFOMixin, RequestRouter):
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
+    def initialize_state(self, **options: Any) -> None:
+        self._max_batch_size: int = options["max_batch_size"]
         self._affinity = Affinity()
 
     async def choose_replicas(
@@ -26,9 +26,8 @@ class PrefixRouter(FIFOMixin, RequestRouter):
             return [any_two[:1], any_two]
         replicas = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
         loads = {name: self.replica_queue_len_cache.get(r.replica_id) or 0 for name, r in replicas.items()}
-        batch_size = candidate_replicas[0].max_ongoing_requests // 2  # the other half waits
         first = _first_sequence(pending_request)
-        preferred = self._affinity.choose(first.prompt_ids, loads, batch_size, first.cache_seed)
+        preferred = self._affinity.choose(first.prompt_ids, loads, self._max_batch_size, first.cache_seed)
         return [any_two] if preferred is None else [[replicas[preferred]], any_two]
 
     def on_request_routed(self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any) -> None:

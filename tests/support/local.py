@@ -114,7 +114,7 @@ class LocalService(Pipeline):
         spec = GroupSpec(
             model=self._model_config, engine=engine, max_seq_len=self.model.max_seq_len, link_path=""
         )
-        self.replica = Replica(self.model.identity, weights, self.meter, lambda: None)
+        self.replica = Replica(self.model.identity, weights, self.meter, lambda: None, engine.max_batch_size)
         self.replica.group = self.group = LocalGroup(
             PyTorchBackend(load_model(spec), spec), self.replica.on_step
         )
