@@ -4,10 +4,10 @@ from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import aclosing
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from stopline.app.api.http.door import Arrival
-from stopline.app.api.validation import Body, Count, Int, Items, NeutralValues, TokenId
+from stopline.app.api.validation import Body, Count, Int, Items, NeutralValues, TokenId, Whole
 from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import Delta, Explanation, Finish, Request, Sampling, Stops, Token
 
@@ -50,6 +50,12 @@ def _as_list(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
+def _not_zero(count: int) -> int:
+    if count == 0:
+        raise ValueError("must be positive, or -1")
+    return count
+
+
 def _check_biases(biases: Any) -> Any:
     """Stops at the first wrong entry, where pydantic would report each of a million."""
     for key, bias in biases.items() if isinstance(biases, dict) else ():
@@ -83,6 +89,12 @@ class SharedFields(Body):
     """The first this many tokens end nothing."""
     bad_words: Words = Field(default_factory=list)
     """Text that the answer must not contain."""
+    allowed_token_ids: Items[TokenId] = Field(default_factory=list)
+    """The only tokens that the answer may have. The model's EOS is not added to them."""
+    truncate_prompt_tokens: (
+        Annotated[int, Field(ge=-1, lt=2**31), Whole, AfterValidator(_not_zero)] | None
+    ) = None
+    """Keep only this many tokens, from the prompt's end. -1 keeps as many as leave room for `max_tokens`."""
     skip_special_tokens: bool = True
     """Hide special tokens."""
     min_p: float = Field(0.0, ge=0, le=1)
@@ -102,7 +114,6 @@ class SharedFields(Body):
     unsupported: ClassVar[NeutralValues] = {
         # OpenAI's and vLLM's
         "add_special_tokens": (True,),
-        "allowed_token_ids": (),
         "best_of": (1,),
         "continue_final_message": (False,),
         "echo": (False,),
@@ -110,12 +121,13 @@ class SharedFields(Body):
         "logprobs": (False,),
         "n": (1,),
         "prompt_embeds": (),
+        "prompt_logprobs": (),
         "return_token_ids": (False,),
         "suffix": (),
         "tool_choice": ("none", "auto"),
         "tools": (),
         "top_logprobs": (0,),
-        "truncate_prompt_tokens": (),
+        "truncation_side": ("left",),
         "use_beam_search": (False,),
         # Triton's
         "beam_width": (1,),
@@ -151,6 +163,7 @@ class SharedFields(Body):
             "min_tokens": self.min_tokens,
             "min_p": self.min_p,
             "repetition_penalty": self.repetition_penalty,
+            "allowed_token_ids": tuple(self.allowed_token_ids),
             "bad_words": tuple(self.bad_words),
         }
         return Sampling(**ours | more)
@@ -160,6 +173,7 @@ class SharedFields(Body):
             "max_reasoning_tokens": self.max_reasoning_tokens,
             "skip_special_tokens": self.skip_special_tokens,
             "explain": self.explain,
+            "truncate_prompt_tokens": self.truncate_prompt_tokens,
             "cache_salt": self.cache_salt,
             "priority": self.priority,
         }
@@ -179,7 +193,7 @@ async def in_senders_words(
         names = [sent_names[each] for each in (*_SOURCES.get(field, ()), field) if each in sent_names]
         if names in ([], [field]):
             raise
-        raise RequestError(f"{' or '.join(names)}: {error}", names[0]) from None
+        raise RequestError(f"{' or '.join(names)}: {error}", names[0], error.failure.code) from None
 
 
 def token_text(token: Token) -> str:

@@ -1,11 +1,22 @@
 """Strict request types with short errors, and what becomes of fields that a type does not declare."""
 
 import difflib
+import re
 from collections.abc import Collection, Mapping, Sequence
-from itertools import islice
-from typing import Annotated, Any, ClassVar, TypeVar
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Annotated, Any, ClassVar, TypeVar, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    GetCoreSchemaHandler,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import CoreSchema, ErrorDetails, core_schema
 
 from stopline.deployments.errors import RequestError
 from stopline.deployments.notices import warn
@@ -46,6 +57,37 @@ Seed = Annotated[int, Field(ge=-(2**63), lt=2**64), Whole]
 Items = Annotated[list[Item], Field(fail_fast=True)]  # a million wrong items make one error
 
 
+@dataclass(frozen=True)
+class ByType:
+    """Annotates a union of objects that their `type` tells apart. A member with any `str` takes the rest."""
+
+    default: str | None = None
+
+    def __get_pydantic_core_schema__(self, union: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        members = get_args(union)
+        tags = {
+            name: f"<{member.__name__}>"  # so that in an error's path it cannot be taken for a field
+            for member in members
+            for name in get_args(member.model_fields["type"].annotation) or [None]
+        }
+
+        def choose(value: Any) -> str | None:
+            if isinstance(value, BaseModel):
+                return f"<{type(value).__name__}>"
+            name = value.get("type") if isinstance(value, dict) else None
+            name = self.default if name is None else name
+            if not isinstance(name, str):
+                return f"<{members[0].__name__}>"  # which will say what is wrong
+            return tags.get(name, tags.get(None))
+
+        return core_schema.tagged_union_schema(
+            {f"<{member.__name__}>": handler.generate_schema(member) for member in members},
+            choose,
+            custom_error_type="wrong_type",
+            custom_error_message=f"Input should be {_either([repr(name) for name in tags])}",
+        )
+
+
 class Strict(BaseModel):
     """An object in a request. It takes no "5" for 5 and no true for 1, but null means unset."""
 
@@ -72,6 +114,8 @@ class Body(Strict):
     """Fields that cannot change the answer. They pass with any value."""
     unsupported: ClassVar[NeutralValues] = {}
     """Fields that we cannot honour, each with its neutral values. Empty values are neutral too."""
+    ignored: ClassVar[NeutralValues] = {}
+    """Likewise, but the answer is still of use without them, so they only get a warning."""
 
     @model_validator(mode="after")
     def _check_undeclared(self) -> "Body":
@@ -79,14 +123,17 @@ class Body(Strict):
         for name, value in (self.model_extra or {}).items():
             if name in self.unsupported:
                 _refuse_unless_neutral(name, value, self.unsupported[name], known)
+            elif name in self.ignored:
+                if not _is_empty(value) and value not in self.ignored[name]:
+                    warn(f"{name} is not supported, and is ignored")
             elif name not in self.bookkeeping:
                 refuse_near_miss(name, value, known, self.unsupported)
         return self
 
     @property
     def unknown_fields(self) -> list[str]:
-        extra = self.model_extra or {}
-        names = [name for name in extra if name not in self.bookkeeping and name not in self.unsupported]
+        known = (self.bookkeeping, self.unsupported, self.ignored)
+        names = [name for name in self.model_extra or {} if not any(name in group for group in known)]
         for outer, value in vars(self).items():
             if isinstance(value, Body):
                 names += [f"{outer}.{name}" for name in value.unknown_fields]
@@ -143,24 +190,43 @@ def parse(kind: type[ModelType], data: Mapping[str, Any]) -> ModelType:
     except ValidationError as error:
         problems = error.errors(include_url=False, include_context=False)
     located = [
-        (_locate(data, problem["loc"], problem["type"] == "missing"), problem)
+        (_locate(data, problem), problem)
         for problem in islice(problems, 32)
         if problem["loc"][:1] == problems[0]["loc"][:1]
     ]
     # Each branch of a union reports. The one that got furthest is the one that was meant.
     path = max((path for path, _ in located), key=_progress)
     deepest = [problem for other, problem in located if other == path]
-    reasons = dict.fromkeys(_reword(problem["msg"]) for problem in deepest)
+    reasons = list(dict.fromkeys(_reword(problem["msg"]) for problem in deepest))
     field = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:64]}" for step in path).lstrip(".")
-    reason = " or ".join(reasons).replace(" or must be ", " or ")
-    if deepest[0]["type"] == "literal_error" and isinstance(sent := deepest[0]["input"], str):
+    reason = _join_reasons(reasons)
+    if deepest[0]["type"] in ("literal_error", "wrong_type") and isinstance(sent := _sent(deepest[0]), str):
         reason += f", not {sent[:40]!r}"
     raise RequestError(f"{field or 'the body'} {reason[:300]}", field or None)
 
 
-def _locate(data: Any, steps: tuple[int | str, ...], is_missing: bool) -> list[int | str]:
+def _sent(problem: ErrorDetails) -> Any:
+    return problem["input"].get("type") if problem["type"] == "wrong_type" else problem["input"]
+
+
+def _join_reasons(reasons: list[str]) -> str:
+    """What the branches of a union say of one value. A branch that took its type knows best."""
+    if particular := [reason for reason in reasons if not reason.startswith(("must be a", "must be '"))]:
+        return particular[0]
+    options = [re.split(", | or ", reason.removeprefix("must be ")) for reason in reasons]
+    return f"must be {_either(list(dict.fromkeys(chain(*options))))}" if len(reasons) > 1 else reasons[0]
+
+
+def _either(options: list[str]) -> str:
+    return " or ".join(filter(None, (", ".join(options[:-1]), options[-1])))
+
+
+def _locate(data: Any, problem: ErrorDetails) -> list[int | str]:
     """The steps that lead through the user's data, without pydantic's names for a union's branches."""
-    path = []
+    path: list[int | str] = []
+    steps, is_missing = problem["loc"], problem["type"] == "missing"
+    if problem["type"] == "wrong_type":
+        steps = (*steps, "type")
     for step in steps[:-1] if is_missing else steps:
         is_index = isinstance(data, list) and isinstance(step, int) and step < len(data)
         if is_index or (isinstance(data, dict) and step in data):
@@ -186,7 +252,6 @@ def _reword(message: str) -> str:
         ("List should", "must"),
         ("String should", "must"),
         ("Dictionary should", "must"),
-        ("Input tag", "has the type"),
         (" after validation", ""),
     ):
         message = message.replace(pydantic_words, ours)

@@ -1,13 +1,13 @@
 """Deltas as an Anthropic message and its events."""
 
+from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 
-from pydantic_core import from_json
-
+from stopline.app.api.anthropic.arguments import Arguments
 from stopline.app.api.blocks import Block, BlockReply, Json
 from stopline.app.api.fields import explanation_field
 from stopline.app.api.http.errors import HttpError
+from stopline.deployments.errors import CONTEXT_OVERFLOW
 from stopline.deployments.messages import Delta, Finish, Request
 
 _ERROR_TYPES = {
@@ -28,6 +28,9 @@ _DELTA_NAMES = {
 
 def error_json(error: HttpError) -> Json:
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
+    if error.code == CONTEXT_OVERFLOW:  # Claude Code compacts its history on these words
+        details = {"message": f"{error.message} (prompt is too long)", "code": error.code}
+        return {"type": "error", "error": {"type": kind, **details}}
     return {"type": "error", "error": {"type": kind, "message": error.message}}
 
 
@@ -36,11 +39,12 @@ class MessagesReply(BlockReply):
         """A stream's first event states `input_tokens`."""
         super().__init__()
         self._input_tokens = input_tokens
+        self._arguments: defaultdict[int, Arguments] = defaultdict(Arguments)  # by block
         self._head = {"id": f"msg_{request.id}", "type": "message", "role": "assistant", "model": model_name}
 
     def whole(self, answers: list[Delta]) -> Json:
         *_, ending, _ = self.feed(answers[0])
-        content = [_content(block) for block in self.blocks]
+        content = [self._content(block) for block in self.blocks]
         return {**self._head, "content": content, **ending["delta"], "usage": ending["usage"]}
 
     def error_event(self, error: HttpError) -> bytes:
@@ -52,13 +56,16 @@ class MessagesReply(BlockReply):
         yield {"type": "message_start", "message": {**self._head, **empty, "usage": usage}}
 
     def opened(self, block: Block) -> Iterator[Json]:
-        yield {"type": "content_block_start", "index": block.index, "content_block": _content(block)}
+        yield {"type": "content_block_start", "index": block.index, "content_block": self._content(block)}
 
     def grown(self, block: Block, part: str) -> Iterator[Json]:
-        kind, key = _DELTA_NAMES[block.kind]
-        yield {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: part}}
+        if block.call:
+            part = self._arguments[block.index].feed(part)
+        yield _delta_event(block, part) if part else {"type": "ping"}
 
     def closed(self, block: Block, is_cut_short: bool) -> Iterator[Json]:
+        if block.call and (rest := self._arguments[block.index].finish(is_cut_short)):
+            yield _delta_event(block, rest)
         yield {"type": "content_block_stop", "index": block.index}
 
     def finished(self, finish: Finish) -> Iterator[Json]:
@@ -77,18 +84,19 @@ class MessagesReply(BlockReply):
         yield {"type": "message_delta", "delta": ending, "usage": usage}
         yield {"type": "message_stop"}
 
+    def _content(self, block: Block) -> Json:
+        if call := block.call:
+            return {
+                "type": "tool_use",
+                "id": call.id,
+                "name": call.name,
+                "input": self._arguments[block.index].valid,
+            }
+        if block.kind == "reasoning":
+            return {"type": "thinking", "thinking": block.text, "signature": ""}
+        return {"type": "text", "text": block.text}
 
-def _content(block: Block) -> Json:
-    if call := block.call:
-        return {"type": "tool_use", "id": call.id, "name": call.name, "input": _arguments(block.text)}
-    if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": block.text, "signature": ""}
-    return {"type": "text", "text": block.text}
 
-
-def _arguments(text: str) -> Json:
-    """Of a call that was cut short, the arguments that are complete, as a client makes of its stream."""
-    with suppress(ValueError):
-        if isinstance(arguments := from_json(text, allow_partial=True, allow_inf_nan=False), dict):
-            return arguments
-    return {}
+def _delta_event(block: Block, part: str) -> Json:
+    kind, key = _DELTA_NAMES[block.kind]
+    return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: part}}

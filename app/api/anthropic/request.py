@@ -1,93 +1,25 @@
 """The body of `/v1/messages`, and the chat that it means."""
 
-from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
+from stopline.app.api.anthropic.turns import Tool, ToolChange, Turn
 from stopline.app.api.fields import Words
 from stopline.app.api.http.door import Arrival
-from stopline.app.api.openai.conversation import (
-    Content,
-    Effort,
-    Function,
-    ToolMode,
-    effort_kwargs,
-    template_call,
-    text_of,
-    tool_fields,
-)
+from stopline.app.api.openai.content import Content, template_message, text_of
+from stopline.app.api.openai.conversation import Effort, HostedTool, effort_kwargs
 from stopline.app.api.openai.formats import ResponseFormat
 from stopline.app.api.openai.options import Options
-from stopline.app.api.validation import Body, Count, Items, NeutralValues, PositiveCount, Strict
+from stopline.app.api.openai.tools import Toolbox, ToolMode, leave_out_hosted
+from stopline.app.api.validation import Body, Count, Items, NeutralValues, PositiveCount
 from stopline.deployments.config import Limits
 from stopline.deployments.messages import ChatPrompt, Request
 
 _TOOL_MODES: dict[str, ToolMode] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 
 
-class TextBlock(Strict):
-    type: Literal["text"]
-    text: str
-
-
-class ThinkingBlock(Strict):
-    type: Literal["thinking", "redacted_thinking"]
-    thinking: str = ""
-
-
-class ToolUseBlock(Strict):
-    type: Literal["tool_use"]
-    id: str
-    name: str
-    input: dict[str, Any]
-
-
-class ToolResultBlock(Strict):
-    type: Literal["tool_result"]
-    tool_use_id: str
-    content: Content = ""
-    is_error: bool = False
-
-
-Block = Annotated[TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")]
-
-
-class Turn(Strict):
-    role: Literal["user", "assistant", "system"]
-    content: str | Items[Block]
-
-    def for_template(self) -> Iterator[dict[str, Any]]:
-        """Templates take each tool's result as a message of its own, before what the user adds."""
-        if isinstance(self.content, str):
-            yield {"role": self.role, "content": self.content}
-            return
-        texts, thoughts, calls, has_results = [], [], [], False
-        for block in self.content:
-            if isinstance(block, TextBlock):
-                texts.append(block.text)
-            elif isinstance(block, ThinkingBlock):
-                thoughts.append(block.thinking)
-            elif isinstance(block, ToolUseBlock):
-                calls.append(template_call(block.id, block.name, block.input))
-            else:
-                has_results = True
-                result = ("Error: " if block.is_error else "") + text_of(block.content)
-                yield {"role": "tool", "content": result, "tool_call_id": block.tool_use_id}
-        optional = {"reasoning_content": "\n".join(thoughts), "tool_calls": calls}
-        if texts or calls or not has_results:
-            message = {"role": self.role, "content": "\n".join(texts)}
-            yield message | {name: value for name, value in optional.items() if value}
-
-
-class CustomTool(Strict):
-    type: Literal["custom"] = "custom"
-    name: str = Field(min_length=1)
-    description: str | None = None
-    input_schema: dict[str, Any]
-
-
-class ToolChoice(Strict):
+class ToolChoice(Body):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
@@ -97,7 +29,7 @@ class Thinking(Body):
     type: Literal["enabled", "disabled", "adaptive"]
     budget_tokens: Count | None = None
 
-    unsupported: ClassVar[NeutralValues] = {"display": ("summarized",)}
+    bookkeeping = frozenset({"display"})
 
 
 class OutputConfig(Body):
@@ -111,25 +43,30 @@ class MessagesRequest(Options):
     system: Content = ""
     max_tokens: PositiveCount | None = None
     stop_sequences: Words = Field(default_factory=list)
-    tools: Items[CustomTool] = Field(default_factory=list)
+    tools: Items[Tool] = Field(default_factory=list)
     tool_choice: ToolChoice = Field(default_factory=ToolChoice)
     thinking: Thinking | None = None
     output_config: OutputConfig = Field(default_factory=OutputConfig)
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    echo: bool = False
+    """Put the last message first, if it is continued."""
 
     bookkeeping = Options.bookkeeping | {
         "anthropic_version",
         "cache_control",
         "diagnostics",
-        "inference_geo",
         "speed",
         "user_profile_id",
         "workspace_id",
     }
+    ignored: ClassVar[NeutralValues] = {
+        "container": (),
+        "context_management": ({"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},),
+        "inference_geo": ("global",),
+        "mcp_servers": (),
+    }
     unsupported: ClassVar[NeutralValues] = {
         **Options.unsupported,
-        "container": (),
-        "mcp_servers": (),
         "output_format": (),
         "response_format": (),
     }
@@ -143,14 +80,18 @@ class MessagesRequest(Options):
             output_format.formats("output_config.format") if output_format else {},
             prompts=[self._prompt()],
             max_tokens=self.max_tokens,
+            echo=self.echo,
             sampling=self.make_sampling(),
             stops=self.make_stops(self.stop_sequences),
             max_reasoning_tokens=min((budget for budget in budgets if budget is not None), default=None),
         )
 
     def _prompt(self) -> ChatPrompt:
-        messages = [{"role": "system", "content": text_of(self.system)}] if self.system else []
-        messages += [message for turn in self.messages for message in turn.for_template()]
+        system = template_message("system", text_of(self.system, "system"))
+        messages = [system] if system["content"] else []
+        for place, turn in enumerate(self.messages):
+            # Clients join a new message to one that got no answer, so only the very first can be refused.
+            messages += turn.for_template(f"messages[{place}].content", is_new=len(self.messages) == 1)
         last = messages[-1]
         is_prefilled = last["role"] == "assistant" and "tool_calls" not in last
         if is_prefilled and not last["content"] and len(messages) > 1:
@@ -160,17 +101,25 @@ class MessagesRequest(Options):
         if self.thinking:
             template_kwargs["enable_thinking"] = self.thinking.type != "disabled"
         choice = self.tool_choice
-        functions = [
-            Function(name=tool.name, description=tool.description, parameters=tool.input_schema)
-            for tool in self.tools
-        ]
         return ChatPrompt(
             messages=messages,
             parallel_tool_calls=not choice.disable_parallel_tool_use,
             add_generation_prompt=not is_prefilled,
             continue_final_message=is_prefilled,
             template_kwargs=template_kwargs | self.chat_template_kwargs,
-            **tool_fields(
-                functions, _TOOL_MODES[choice.type], forced=choice.name if choice.type == "tool" else None
+            **self._toolbox().prompt_fields(
+                _TOOL_MODES[choice.type], forced=choice.name if choice.type == "tool" else None
             ),
         )
+
+    def _toolbox(self) -> Toolbox:
+        """A tool with `defer_loading` is offered from the start, which keeps the prompt's prefix the same."""
+        toolbox = Toolbox()
+        changes = [block for turn in self.messages for block in turn.blocks if isinstance(block, ToolChange)]
+        removed = {block.name: block.type == "tool_removal" for block in changes}
+        for tool in (*self.tools, *(block.tool.definition for block in changes if block.tool.definition)):
+            if isinstance(tool, HostedTool):
+                leave_out_hosted(tool.type)
+            elif not removed.get(tool.name):
+                toolbox.add(tool.as_function())
+        return toolbox

@@ -37,5 +37,5 @@ async def write_whole(
     async with aclosing(deltas):
         answers = [delta async for delta in deltas]
     # Scores and explanations take an object a token, and a batch of long prompts has many.
-    is_heavy = request.explain or request.sampling.logprobs is not None
+    is_heavy = request.explain or {request.sampling.logprobs, request.sampling.prompt_logprobs} != {None}
     return await asyncio.to_thread(write, answers) if is_heavy else write(answers)

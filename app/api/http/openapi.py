@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any, TypeVar
 
@@ -62,6 +63,7 @@ def describe(routes: Sequence[BaseRoute], needs_key: Callable[[str], bool]) -> d
     }
 
 
+@cache
 def server_version() -> str:
     try:
         return version("stopline")

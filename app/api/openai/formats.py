@@ -5,17 +5,19 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from stopline.app.api.http.body import parse_embedded
-from stopline.app.api.validation import Body, Items, NeutralValues, Strict
+from stopline.app.api.validation import Body, Items, NeutralValues
 from stopline.deployments.config import Limits
 from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import OutputFormat
+from stopline.deployments.notices import warn
 
 Formats = dict[str, OutputFormat]  # by the field that asks for each
 
 
-class JsonSchema(Strict):
-    name: str = ""
+class JsonSchema(Body):
     schema_: dict[str, Any] | None = Field(None, alias="schema")
+
+    bookkeeping = frozenset({"name", "description", "strict"})  # a schema is always enforced
 
 
 class ResponseFormat(JsonSchema):
@@ -25,9 +27,11 @@ class ResponseFormat(JsonSchema):
     json_schema: JsonSchema | None = None
 
     def formats(self, field: str) -> Formats:
-        if self.type == "text":
-            return {}
         schema = (self.json_schema or self).schema_
+        if self.type == "text":
+            if schema is not None:
+                warn(f"{field} has the type 'text', so its schema is not used")
+            return {}
         if schema is not None:
             return {field: OutputFormat("json_schema", schema)}
         if self.type == "json_schema":

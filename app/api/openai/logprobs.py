@@ -19,14 +19,33 @@ def chat_logprobs(scores: list[ScoredToken]) -> list[dict[str, Any]]:
     ]
 
 
+def prompt_logprobs(scores: list[ScoredToken], num_alternatives: int) -> list[dict[str, Any] | None]:
+    """vLLM's form: for each token but the first, it and its alternatives by id."""
+
+    def entries(score: ScoredToken) -> dict[str, Any]:
+        ranks = {token.id: rank for rank, (token, _) in enumerate(score.top, 1)}
+        return {
+            str(token.id): {
+                "logprob": _finite(logprob),
+                "rank": ranks.get(token.id),
+                "decoded_token": token_text(token),
+            }
+            for token, logprob in [(score.token, score.logprob), *score.top[:num_alternatives]]
+        }
+
+    return [None if score.logprob is None else entries(score) for score in scores]
+
+
 class CompletionLogprobs:
     """One choice's scores as parallel lists. `text_offset` runs on from one delta to the next."""
 
-    def __init__(self) -> None:
+    def __init__(self, num_alternatives: int, echoes: bool) -> None:
+        self._num_alternatives = num_alternatives
+        self._echoes = echoes
         self._offset = 0
 
     def feed(self, delta: Delta) -> dict[str, Any]:
-        prompt, answer = delta.prompt_logprobs or [], delta.logprobs or []
+        prompt, answer = (delta.prompt_logprobs or []) if self._echoes else [], delta.logprobs or []
         offsets = []
         for piece in [*_echoed_pieces(prompt, delta.text), *(score.token.piece for score in answer)]:
             offsets.append(self._offset)
@@ -35,7 +54,7 @@ class CompletionLogprobs:
         return {
             "tokens": [token_text(score.token) for score in scores],
             "token_logprobs": [_finite(score.logprob) for score in scores],
-            "top_logprobs": [_alternatives(score) for score in scores],
+            "top_logprobs": [_alternatives(score, self._num_alternatives) for score in scores],
             "text_offset": offsets,
         }
 
@@ -50,12 +69,12 @@ def _echoed_pieces(prompt: list[ScoredToken], text: str) -> Iterator[bytes]:
         yield piece
 
 
-def _alternatives(score: ScoredToken) -> dict[str, float | None] | None:
+def _alternatives(score: ScoredToken, count: int) -> dict[str, float | None] | None:
     """The likeliest tokens and the chosen one. Of two that read the same, the likelier stays."""
     if score.logprob is None:
         return None
     by_text: dict[str, float | None] = {}
-    for token, logprob in [*score.top, (score.token, score.logprob)]:
+    for token, logprob in [*score.top[:count], (score.token, score.logprob)]:
         by_text.setdefault(token_text(token), _finite(logprob))
     return by_text
 

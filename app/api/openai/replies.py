@@ -8,8 +8,9 @@ from typing import Any
 from stopline.app.api.fields import explanation_field
 from stopline.app.api.http.errors import HttpError
 from stopline.app.api.http.responses import event
-from stopline.app.api.openai.logprobs import CompletionLogprobs, chat_logprobs
-from stopline.app.api.openai.requests import ChoicesRequest
+from stopline.app.api.openai.logprobs import CompletionLogprobs, chat_logprobs, prompt_logprobs
+from stopline.app.api.openai.requests import ChatRequest, ChoicesRequest
+from stopline.app.api.openai.tools import CallWriter
 from stopline.deployments.messages import Delta, Request, ToolCallDelta
 
 Json = dict[str, Any]
@@ -57,6 +58,7 @@ class ChoicesReply:
         self.usage = Usage(request.n)
         self._request = request
         self._has_logprobs = request.sampling.logprobs is not None
+        self._num_prompt_alternatives = body.prompt_logprobs
         self._has_token_ids = body.return_token_ids
         self._streams_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._head = {
@@ -75,7 +77,7 @@ class ChoicesReply:
     def choice(self, delta: Delta) -> Json | None:
         """None when the delta has nothing to show, as while text is held back."""
         finish = delta.finish
-        is_scored = self._has_logprobs or self._has_token_ids
+        is_scored = self._has_logprobs or self._has_token_ids or delta.prompt_logprobs
         if not (delta.text or finish or delta.reasoning or delta.tool_calls or is_scored):
             return None
         choice = {
@@ -86,6 +88,8 @@ class ChoicesReply:
         }
         if self._has_token_ids:
             choice["token_ids"] = delta.token_ids
+        if delta.prompt_logprobs and self._num_prompt_alternatives is not None:
+            choice["prompt_logprobs"] = prompt_logprobs(delta.prompt_logprobs, self._num_prompt_alternatives)
         if finish:
             self.usage.add(delta)
             choice |= {"finish_reason": finish.reason, "stop_reason": finish.stop_reason}
@@ -116,7 +120,9 @@ class CompletionReply(ChoicesReply):
 
     def __init__(self, body: ChoicesRequest, request: Request, model_name: str) -> None:
         super().__init__(body, request, model_name)
-        self._scores: defaultdict[int, CompletionLogprobs] = defaultdict(CompletionLogprobs)
+        self._scores: defaultdict[int, CompletionLogprobs] = defaultdict(
+            lambda: CompletionLogprobs(request.sampling.logprobs or 0, request.echo)
+        )
 
     def content(self, delta: Delta) -> Json:
         return {"text": delta.text}
@@ -132,7 +138,9 @@ class ChatReply(ChoicesReply):
 
     def __init__(self, body: ChoicesRequest, request: Request, model_name: str) -> None:
         super().__init__(body, request, model_name)
+        assert isinstance(body, ChatRequest)
         self._begun: set[int] = set()
+        self._calls: defaultdict[int, CallWriter] = defaultdict(lambda: CallWriter(body.toolbox))
 
     def content(self, delta: Delta) -> Json:
         message = self.reasoning_and_calls(delta)
@@ -146,20 +154,28 @@ class ChatReply(ChoicesReply):
             message["content"] = delta.text
         return {"delta": message}
 
+    def whole(self, answers: list[Delta]) -> Json:
+        """vLLM's clients look for a chat's `prompt_logprobs` beside the choices."""
+        reply = super().whole(answers)
+        scores = [choice.pop("prompt_logprobs", None) for choice in reply["choices"]]
+        return reply | {"prompt_logprobs": scores[0]} if scores[0] else reply
+
     def reasoning_and_calls(self, delta: Delta) -> Json:
         fields: Json = {}
         if delta.reasoning:
             fields["reasoning_content"] = delta.reasoning
         if delta.tool_calls:
-            fields["tool_calls"] = [self._call(call) for call in delta.tool_calls]
+            writer = self._calls[delta.index]
+            calls = writer.unwrap(delta.tool_calls)
+            fields["tool_calls"] = [self._call(call, writer.is_free_form(call)) for call in calls]
         return fields
 
     def logprobs(self, delta: Delta) -> Json:
         return {"content": chat_logprobs(delta.logprobs or []), "refusal": None}
 
-    def _call(self, call: ToolCallDelta) -> Json:
+    def _call(self, call: ToolCallDelta, is_free_form: bool) -> Json:
+        kind, key = ("custom", "input") if is_free_form else ("function", "arguments")
         place = {"index": call.index} if self._request.stream else {}
         if call.id is None:
-            return {**place, "function": {"arguments": call.arguments}}
-        function = {"name": call.name, "arguments": call.arguments}
-        return {**place, "id": call.id, "type": "function", "function": function}
+            return {**place, kind: {key: call.arguments}}
+        return {**place, "id": call.id, "type": kind, kind: {"name": call.name, key: call.arguments}}

@@ -9,6 +9,7 @@ from stopline.app.api.http.door import Arrival
 from stopline.app.api.openai.conversation import Conversation
 from stopline.app.api.openai.formats import ResponseFormat
 from stopline.app.api.openai.options import Options
+from stopline.app.api.openai.tools import leave_out_hosted
 from stopline.app.api.validation import Body, Count, Items, NeutralValues, PositiveCount, TokenId
 from stopline.deployments.config import Limits
 from stopline.deployments.errors import RequestError
@@ -40,8 +41,8 @@ class ChoicesRequest(Options):
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
     """Add the counted tokens' ids to each choice, as `token_ids`."""
-
-    unsupported: ClassVar[NeutralValues] = {**Options.unsupported, "prompt_logprobs": ()}
+    prompt_logprobs: Annotated[Count | None, BeforeValidator(_false_to_none)] = None
+    """Score each token of the prompt, with this many alternatives."""
 
     def choices_request(self, arrived: Arrival, limits: Limits, **more: Any) -> Request:
         if self.best_of not in (None, 1, self.n):
@@ -66,11 +67,13 @@ class CompletionRequest(ChoicesRequest):
     """Score each token, with this many alternatives. False, as chat has it, is the same as unset."""
     add_special_tokens: bool = True
     """Let the tokenizer add its BOS to a text prompt."""
+    suffix: str = ""
+    """The text after the answer, for a model with fill-in-the-middle tokens."""
 
     def to_request(self, arrived: Arrival, limits: Limits) -> Request:
-        sampling = self.make_sampling(
-            logprobs=self.logprobs, prompt_logprobs=self.logprobs if self.echo else None
-        )
+        counts = [self.prompt_logprobs, self.logprobs if self.echo else None]
+        for_prompt = max((count for count in counts if count is not None), default=None)
+        sampling = self.make_sampling(logprobs=self.logprobs, prompt_logprobs=for_prompt)
         prompts = self._prompts(limits)
         return self.choices_request(arrived, limits, prompts=prompts, sampling=sampling, echo=self.echo)
 
@@ -82,8 +85,13 @@ class CompletionRequest(ChoicesRequest):
         if len(prompts) > limits.max_prompts:  # here too, so that millions are never built and sent on
             message = f"prompt has {len(prompts)} prompts; the limit is {limits.max_prompts} (max_prompts)"
             raise RequestError(message, "prompt")
+        if self.suffix and (self.echo or self.truncate_prompt_tokens or not isinstance(prompts[0], str)):
+            message = "suffix needs a text prompt, and neither echo nor truncate_prompt_tokens"
+            raise RequestError(message, "suffix")
         return [
-            TextPrompt(prompt, self.add_special_tokens) if isinstance(prompt, str) else TokenPrompt(prompt)
+            TextPrompt(prompt, self.add_special_tokens, self.suffix)
+            if isinstance(prompt, str)
+            else TokenPrompt(prompt)
             for prompt in prompts
         ]
 
@@ -94,7 +102,10 @@ class ChatRequest(ChoicesRequest, Conversation):
     logprobs: bool = False
     top_logprobs: Count = 0
     """With `logprobs`, how many alternatives come with each token."""
+    echo: bool = False
+    """Put the last message first, if it is continued."""
 
+    bookkeeping = ChoicesRequest.bookkeeping | {"prediction", "verbosity", "web_search_options"}
     unsupported: ClassVar[NeutralValues] = {
         **ChoicesRequest.unsupported,
         "add_special_tokens": (False, True),  # a chat has one BOS either way
@@ -104,15 +115,15 @@ class ChatRequest(ChoicesRequest, Conversation):
         "function_call": ("none", "auto"),
         "functions": (),
         "modalities": (["text"],),
-        "prediction": (),
-        "verbosity": ("medium",),
-        "web_search_options": (),
     }
 
     def to_request(self, arrived: Arrival, limits: Limits) -> Request:
-        if "web_search_options" in (self.model_extra or {}):  # even an empty object asks for a search
-            raise RequestError("web_search_options is not supported; leave it out", "web_search_options")
+        if "web_search_options" in (self.model_extra or {}):
+            leave_out_hosted("web_search_options")
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-        sampling = self.make_sampling(logprobs=self.top_logprobs if self.logprobs else None)
-        return self.choices_request(arrived, limits, prompts=[self.to_prompt(limits)], sampling=sampling)
+        prompt = self.to_prompt(limits)
+        sampling = self.make_sampling(
+            logprobs=self.top_logprobs if self.logprobs else None, prompt_logprobs=self.prompt_logprobs
+        )
+        return self.choices_request(arrived, limits, prompts=[prompt], sampling=sampling, echo=self.echo)

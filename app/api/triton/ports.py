@@ -11,7 +11,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Union, get_arg
 
 from pydantic import AliasChoices, Field
 
-from stopline.app.api.validation import Body
+from stopline.app.api.validation import Body, NeutralValues
 
 _DATATYPES = {bool: "BOOL", int: "INT32", float: "FP32", str: "BYTES"}
 
@@ -19,7 +19,7 @@ _DATATYPES = {bool: "BOOL", int: "INT32", float: "FP32", str: "BYTES"}
 class Inputs(Body):
     """One row of a batch. Every field has a default, so that rows can be validated in part."""
 
-    bookkeeping = Body.bookkeeping | {"sequence_id", "sequence_start", "sequence_end"}
+    ignored: ClassVar[NeutralValues] = {"sequence_id": (0,), "sequence_start": (0,), "sequence_end": (0,)}
 
     subjects: ClassVar[tuple[str, ...]]
     """What the model works on. A request gives one of these, and its rows are the batch."""

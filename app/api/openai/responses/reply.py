@@ -3,24 +3,35 @@
 import itertools
 from collections.abc import Iterator
 
+import msgspec
+
 from stopline.app.api.blocks import Block, BlockReply, Json
 from stopline.app.api.fields import explanation_field
 from stopline.app.api.http.errors import HttpError
 from stopline.app.api.openai.logprobs import chat_logprobs
 from stopline.app.api.openai.replies import error_json
 from stopline.app.api.openai.responses.request import ResponsesRequest
+from stopline.app.api.openai.tools import Callee, CallWriter
 from stopline.deployments.messages import Delta, Finish, Request
 
-_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
-_EVENT_NAMES = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "function": "fc", "custom": "ctc", "tool_search": "tsc"}
+_EVENT_NAMES = {
+    "reasoning": "reasoning_text",
+    "text": "output_text",
+    "function": "function_call_arguments",
+    "custom": "custom_tool_call_input",
+    "tool_search": None,
+}
 _ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "temperature"}
-_ECHOED |= {"tool_choice", "tools", "top_logprobs", "top_p"}
+_ECHOED |= {"top_logprobs", "top_p"}
 
 
 class ResponsesReply(BlockReply):
     def __init__(self, body: ResponsesRequest, request: Request, model_name: str) -> None:
         super().__init__()
         self._request_id = request.id
+        self._toolbox = body.toolbox
+        self._calls = CallWriter(body.toolbox)
         self._sequence_numbers = itertools.count()
         self._output: list[Json] = []
         self._unsent_scores: list[Json] = []  # they wait for the next text, since tokens come before theirs
@@ -36,7 +47,10 @@ class ResponsesReply(BlockReply):
             "output": [],
             "usage": None,
             "store": False,
-            **body.model_dump(include=_ECHOED),
+            "tools": [],
+            "tool_choice": "auto",
+            **{name: getattr(body, name) for name in _ECHOED},
+            **body.model_dump(include={"tools", "tool_choice"}, exclude_unset=True),
         }
 
     def whole(self, answers: list[Delta]) -> Json:
@@ -54,6 +68,7 @@ class ResponsesReply(BlockReply):
     def feed(self, delta: Delta) -> Iterator[Json]:
         if delta.logprobs:
             self._unsent_scores += chat_logprobs(delta.logprobs)
+        delta.tool_calls = self._calls.unwrap(delta.tool_calls)
         return super().feed(delta)
 
     def started(self, first: Delta) -> Iterator[Json]:
@@ -69,16 +84,20 @@ class ResponsesReply(BlockReply):
 
     def grown(self, block: Block, part: str) -> Iterator[Json]:
         scores = {"logprobs": self._take_scores()} if block.kind == "text" else {}
-        yield self._event(f"{_EVENT_NAMES[block.kind]}.delta", block, delta=part, **scores)
+        if name := _EVENT_NAMES[self._kind(block)]:
+            yield self._event(f"{name}.delta", block, delta=part, **scores)
 
     def closed(self, block: Block, is_cut_short: bool) -> Iterator[Json]:
-        name = f"{_EVENT_NAMES[block.kind]}.done"
+        kind = self._kind(block)
+        name = f"{_EVENT_NAMES[kind]}.done"
         if block.kind == "text":
             self._take_scores()
         part = self._part(block)
-        if block.call:
-            yield self._event(name, block, name=block.call.name, arguments=block.text)
-        else:
+        if kind == "function":
+            yield self._event(name, block, name=self._callee(block).name, arguments=block.text)
+        elif kind == "custom":
+            yield self._event(name, block, input=block.text)
+        elif not block.call:
             scores = {"logprobs": self._block_scores} if block.kind == "text" else {}
             yield self._event(name, block, text=block.text, **scores)
             yield self._event("content_part.done", block, part=part)
@@ -109,8 +128,15 @@ class ResponsesReply(BlockReply):
         self._block_scores += scores
         return scores
 
+    def _callee(self, block: Block) -> Callee:
+        assert block.call and block.call.name is not None
+        return self._toolbox.find(block.call.name)
+
+    def _kind(self, block: Block) -> str:
+        return self._callee(block).kind if block.call else block.kind
+
     def _item_id(self, block: Block) -> str:
-        return f"{_ID_PREFIXES[block.kind]}_{self._request_id}_{block.index}"
+        return f"{_ID_PREFIXES[self._kind(block)]}_{self._request_id}_{block.index}"
 
     def _event(self, kind: str, block: Block, **fields: object) -> Json:
         place: Json = {"item_id": self._item_id(block), "output_index": block.index}
@@ -126,8 +152,20 @@ class ResponsesReply(BlockReply):
     def _item(self, block: Block, status: str, content: list[Json]) -> Json:
         item = {"id": self._item_id(block), "status": status}
         if call := block.call:
-            called = {"call_id": call.id, "name": call.name, "arguments": block.text}
-            return {**item, "type": "function_call", **called}
+            return {**item, "call_id": call.id, **_called(self._callee(block), block.text)}
         if block.kind == "reasoning":
             return {**item, "type": "reasoning", "summary": [], "content": content}
         return {**item, "type": "message", "role": "assistant", "content": content}
+
+
+def _called(callee: Callee, text: str) -> Json:
+    if callee.kind == "tool_search":
+        try:
+            arguments = msgspec.json.decode(text or "{}")
+        except msgspec.DecodeError:
+            arguments = text
+        return {"type": "tool_search_call", "execution": "client", "arguments": arguments}
+    named = {"name": callee.name} | ({"namespace": callee.namespace} if callee.namespace else {})
+    if callee.kind == "custom":
+        return {"type": "custom_tool_call", **named, "input": text}
+    return {"type": "function_call", **named, "arguments": text}

@@ -1,0 +1,95 @@
+"""Anthropic's tools and content blocks, and the messages that they make."""
+
+import json
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from stopline.app.api.openai.content import Content, Part, show, template_message, text_of
+from stopline.app.api.openai.conversation import HostedTool
+from stopline.app.api.openai.tools import Function, template_call
+from stopline.app.api.validation import ByType, Items, Strict
+
+
+class CustomTool(Strict):
+    type: Literal["custom"] = "custom"
+    name: str = Field(min_length=1)
+    description: str | None = None
+    input_schema: dict[str, Any]
+    input_examples: Items[dict[str, Any]] = Field(default_factory=list)
+    strict: bool = False
+
+    def as_function(self) -> Function:
+        examples = [f"Example: {json.dumps(each, ensure_ascii=False)}" for each in self.input_examples]
+        description = (
+            "\n".join([self.description or "", *examples]).lstrip() if examples else self.description
+        )
+        return Function(
+            name=self.name, description=description, parameters=self.input_schema, strict=self.strict
+        )
+
+
+Tool = Annotated[CustomTool | HostedTool, ByType(default="custom")]
+
+
+class ToolUse(Strict):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: dict[str, Any] | str = Field(default_factory=dict)
+
+
+class ToolResult(Strict):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: Content = ""
+    is_error: bool = False
+
+
+class ChangedTool(Strict):
+    name: str = ""
+    definition: Tool | None = None
+
+
+class ToolChange(Strict):
+    type: Literal["tool_addition", "tool_removal"]
+    tool: ChangedTool
+
+    @property
+    def name(self) -> str:
+        return getattr(self.tool.definition, "name", self.tool.name)
+
+
+Block = Annotated[ToolUse | ToolResult | ToolChange | Part, ByType()]
+
+
+class Turn(Strict):
+    role: Literal["user", "assistant", "system"]
+    content: str | Items[Block]
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [Part(type="text", text=self.content)] if isinstance(self.content, str) else self.content
+
+    def for_template(self, field: str, *, is_new: bool) -> Iterator[dict[str, Any]]:
+        """Templates take each tool's result as a message of its own, before what the user adds."""
+        texts, thoughts, calls, has_results = [], [], [], False
+        for place, block in enumerate(self.blocks):
+            if isinstance(block, ToolUse):
+                calls.append(template_call(block.id, block.name, block.input))
+            elif isinstance(block, ToolResult):
+                has_results = True
+                result = text_of(block.content, f"{field}[{place}].content")
+                result = f"Error: {result}" if block.is_error else result
+                yield template_message("tool", result, tool_call_id=block.tool_use_id)
+            elif isinstance(block, ToolChange):
+                state = "now" if block.type == "tool_addition" else "no longer"
+                texts.append(f"The tool {block.name} is {state} available.")
+            elif block.is_thought:
+                thoughts.append(block.read())
+            else:
+                texts.append(show(block, f"{field}[{place}]", is_new=is_new))
+        if texts or calls or not has_results:
+            reasoning = "\n".join(filter(None, thoughts))
+            yield template_message(self.role, "\n".join(texts), reasoning_content=reasoning, tool_calls=calls)

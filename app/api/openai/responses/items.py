@@ -1,0 +1,150 @@
+"""The items of a Responses history, and the messages that they make."""
+
+import json
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from stopline.app.api.openai.content import Content, Part, reasoning_of, template_message, text_of
+from stopline.app.api.openai.free_form import KEY
+from stopline.app.api.openai.responses.tools import Namespace, Tool
+from stopline.app.api.openai.tools import Toolbox, parse_arguments, template_call
+from stopline.app.api.validation import ByType, Items, Strict
+from stopline.deployments.config import Limits
+from stopline.deployments.errors import RequestError
+from stopline.deployments.notices import warn
+
+Json = dict[str, Any]
+
+
+class MessageItem(Strict):
+    type: Literal["message"] = "message"
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Content
+
+
+class CallItem(Strict):
+    type: Literal["function_call", "custom_tool_call"]
+    call_id: str = ""
+    name: str
+    namespace: str | None = None
+    arguments: str | Json = ""
+    input: str = ""
+
+
+class OutputItem(Strict):
+    type: Literal["function_call_output", "custom_tool_call_output"]
+    call_id: str = ""
+    output: Content = ""
+
+
+class ReasoningText(Strict):
+    text: str = ""
+
+
+class ReasoningItem(Strict):
+    type: Literal["reasoning"]
+    content: Items[ReasoningText] = Field(default_factory=list)
+    summary: Items[ReasoningText] = Field(default_factory=list)
+
+
+class ToolsItem(Strict):
+    """Tools that are offered from here on."""
+
+    type: Literal["tool_search_output", "additional_tools"]
+    call_id: str | None = None
+    tools: Items[Tool] = Field(default_factory=list)
+
+
+class OtherItem(Strict):
+    """Made by a tool or a feature that another server has."""
+
+    type: str
+    call_id: Any = None
+    arguments: Any = None
+    action: Any = None
+    operation: Any = None
+    output: Any = None
+
+
+Item = Annotated[
+    MessageItem | CallItem | OutputItem | ReasoningItem | ToolsItem | OtherItem, ByType(default="message")
+]
+
+
+class History:
+    """An assistant's reasoning, text and calls are items in a row here, and one message in a chat."""
+
+    def __init__(self, items: Sequence[Item], toolbox: Toolbox, limits: Limits) -> None:
+        self.messages: list[Json] = []
+        self._toolbox = toolbox
+        self._limits = limits
+        for place, item in enumerate(items):
+            self._add(item, f"input[{place}]", is_last=place == len(items) - 1)
+
+    def _add(self, item: Item, field: str, is_last: bool) -> None:
+        match item:
+            case MessageItem(role="assistant"):
+                self._say("reasoning_content", reasoning_of(item.content))
+                self._say("content", text_of(item.content, f"{field}.content"))
+            case MessageItem():
+                text = text_of(item.content, f"{field}.content", is_new=is_last and item.role == "user")
+                self.messages.append(template_message(item.role, text))
+            case ReasoningItem():
+                self._say("reasoning_content", "\n".join(part.text for part in item.content or item.summary))
+            case CallItem():
+                arguments = {KEY: item.input} if item.type == "custom_tool_call" else item.arguments
+                self._call(item.call_id, self._toolbox.name_of(item.name, item.namespace), arguments)
+            case OutputItem():
+                self._answer(item.call_id, text_of(item.output, f"{field}.output"))
+            case ToolsItem(call_id=str(call_id)):
+                self._answer(call_id, f"Now available: {', '.join(self._names(item.tools)) or 'nothing new'}")
+            case OtherItem():
+                self._add_other(item, field)
+
+    def _add_other(self, item: OtherItem, field: str) -> None:
+        if item.type == "item_reference":
+            message = f"{field} refers to a stored item, but nothing is stored: send the item itself"
+            raise RequestError(message, field)
+        if isinstance(item.call_id, str) and item.type.endswith("_call"):
+            arguments = item.arguments or item.action or item.operation or {}
+            self._call(item.call_id, item.type.removesuffix("_call"), _as_text(arguments))
+        elif isinstance(item.call_id, str) and item.type.endswith("_output"):
+            is_part = isinstance(item.output, dict) and isinstance(item.output.get("type"), str)
+            output = [Part(type=item.output["type"])] if is_part else _as_text(item.output or "")
+            self._answer(item.call_id, text_of(output, f"{field}.output"))
+        else:
+            warn(f"input items of the type {item.type[:40]!r} cannot be shown to the model, and are left out")
+
+    def _names(self, tools: Sequence[Any], namespace: str | None = None) -> list[str]:
+        names = []
+        for tool in tools:
+            if isinstance(tool, Namespace):
+                names += self._names(tool.tools, tool.name)
+            elif name := getattr(tool, "name", None):
+                names.append(self._toolbox.name_of(name, namespace))
+        return names
+
+    def _say(self, key: str, text: str) -> None:
+        if text:
+            turn = self._assistant_turn(unless_it_has=key)
+            turn[key] = f"{turn[key]}\n{text}" if turn.get(key) else text
+
+    def _call(self, call_id: str, name: str, arguments: str | Json) -> None:
+        call = template_call(call_id, name, parse_arguments(arguments, self._limits))
+        self._assistant_turn().setdefault("tool_calls", []).append(call)
+
+    def _answer(self, call_id: str, text: str) -> None:
+        self.messages.append(template_message("tool", text, tool_call_id=call_id))
+
+    def _assistant_turn(self, unless_it_has: str = "") -> Json:
+        """Nothing may come between calls and their results, so a turn with calls takes all that follows."""
+        last = self.messages[-1] if self.messages else {}
+        if last.get("role") != "assistant" or (last.get(unless_it_has) and "tool_calls" not in last):
+            self.messages.append(template_message("assistant", ""))
+        return self.messages[-1]
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,156 @@
+"""A request's tools as the plain functions that a model knows, and its calls as the client's tools again."""
+
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple
+
+from msgspec.structs import replace
+from pydantic import Field
+
+from stopline.app.api.http.body import parse_embedded
+from stopline.app.api.openai.free_form import KEY, TextArgument
+from stopline.app.api.validation import Strict
+from stopline.deployments.config import Limits
+from stopline.deployments.errors import RequestError
+from stopline.deployments.messages import ToolCallDelta
+from stopline.deployments.notices import warn
+
+ToolMode = Literal["auto", "none", "required"]
+ToolKind = Literal["function", "custom", "tool_search"]
+
+
+class Function(Strict):
+    name: str = Field(min_length=1)
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class TextFormat(Strict):
+    """Chat nests the last two in `grammar`."""
+
+    type: str = "text"
+    grammar: "TextFormat | None" = None
+    syntax: str = "lark"
+    definition: str = ""
+
+
+class FreeForm(Strict):
+    """A tool that takes one text."""
+
+    name: str = Field(min_length=1)
+    description: str | None = None
+    format: TextFormat | None = None
+
+    def as_function(self) -> Function:
+        text = {"type": "string", "description": "The tool's whole input, as plain text."}
+        grammar = self.format and (self.format.grammar or self.format)
+        if grammar and grammar.definition and grammar.syntax == "regex":
+            text["pattern"] = f"^(?:{grammar.definition})$"
+        elif grammar and grammar.definition:
+            text["description"] += f" It must follow this grammar:\n{grammar.definition}"
+            warn(f"the grammar of the tool {self.name[:64]!r} is shown to the model, but not enforced")
+        schema = {
+            "type": "object",
+            "properties": {KEY: text},
+            "required": [KEY],
+            "additionalProperties": False,
+        }
+        return Function(
+            name=self.name, description=self.description, parameters=schema, strict="pattern" in text
+        )
+
+
+class Callee(NamedTuple):
+    """A tool as its client knows it."""
+
+    name: str
+    namespace: str | None = None
+    kind: ToolKind = "function"
+
+
+class Toolbox:
+    def __init__(self) -> None:
+        self._functions: dict[str, Function] = {}  # these two by the name that the model sees
+        self._callees: dict[str, Callee] = {}
+        self._names: dict[tuple[str, str | None], str] = {}
+
+    def add(self, function: Function, namespace: str | None = None, kind: ToolKind = "function") -> None:
+        """A later tool of the same name replaces the earlier."""
+        callee = Callee(function.name, namespace, kind)
+        name = self.name_of(function.name, namespace)
+        if self._callees.setdefault(name, callee)[:2] != callee[:2]:
+            name = f"{name}_{len(self._callees)}"
+        self._functions[name], self._callees[name], self._names[callee[:2]] = function, callee, name
+
+    def name_of(self, name: str, namespace: str | None = None) -> str:
+        """What the model calls the tool, even one that is no longer offered."""
+        joined = f"{namespace.rstrip('_')}__{name}" if namespace else name
+        return self._names.get((name, namespace), joined)
+
+    def find(self, name: str) -> Callee:
+        """The tool that the model means, which may have left the namespace out."""
+        if callee := self._callees.get(name):
+            return callee
+        namesakes = [callee for callee in self._callees.values() if callee.name == name]
+        return namesakes[0] if len(namesakes) == 1 else Callee(name)
+
+    def prompt_fields(
+        self, mode: ToolMode, *, forced: str | None = None, allowed: list[str] | None = None
+    ) -> dict[str, Any]:
+        """The fields of a `ChatPrompt` that say which tools there are, and which may be called."""
+        forced = None if forced is None else self._chosen(forced)
+        kept = self._functions if allowed is None else {self._chosen(name) for name in set(allowed)}
+        tools = [_for_template(name, each) for name, each in self._functions.items() if name in kept]
+        if mode == "required" and not tools:
+            raise RequestError("tool_choice requires a call, but there are no tools", "tool_choice")
+        return {"tools": tools, "tool_choice": mode, "forced_tool": forced}
+
+    def _chosen(self, name: str) -> str:
+        if (offered := self.name_of(*self.find(name)[:2])) not in self._functions:
+            raise RequestError(f"tool_choice names {name[:64]!r}, which is not in tools", "tool_choice")
+        return offered
+
+
+def _for_template(name: str, function: Function) -> dict[str, Any]:
+    described = {"description": function.description, "parameters": function.parameters}
+    described = {key: value for key, value in described.items() if value is not None}
+    strictness = {"strict": True} if function.strict else {}
+    return {"type": "function", "function": {"name": name, **described, **strictness}}
+
+
+class CallWriter:
+    """Follows one answer's calls, and gives a free-form tool its text in place of JSON."""
+
+    def __init__(self, toolbox: Toolbox) -> None:
+        self._toolbox = toolbox
+        self._texts: dict[int, TextArgument] = {}
+
+    def is_free_form(self, call: ToolCallDelta) -> bool:
+        return call.index in self._texts
+
+    def unwrap(self, calls: Iterable[ToolCallDelta]) -> list[ToolCallDelta]:
+        unwrapped = []
+        for call in calls:
+            if call.name is not None and self._toolbox.find(call.name).kind == "custom":
+                self._texts[call.index] = TextArgument()
+            text = self._texts.get(call.index)
+            unwrapped.append(replace(call, arguments=text.feed(call.arguments)) if text else call)
+        return unwrapped
+
+
+def leave_out_hosted(kind: str) -> None:
+    warn(f"the tool {kind[:64]!r} is left out, since this server hosts no tools")
+
+
+def template_call(call_id: str, name: str, arguments: dict[str, Any] | str) -> dict[str, Any]:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def parse_arguments(arguments: str | dict[str, Any], limits: Limits) -> dict[str, Any] | str:
+    """Those of a call that was malformed or cut off stay text, so that the model sees its mistake."""
+    if not isinstance(arguments, str):
+        return arguments
+    try:
+        return parse_embedded(arguments.strip() or "{}", "arguments", limits)
+    except RequestError:
+        return arguments
