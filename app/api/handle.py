@@ -42,6 +42,8 @@ class _Call:
             whole = await write_whole(deltas, request, reply.whole)
         choices = whole["choices"]
         others = {"choices": choices} if len(choices) > 1 else {}
+        if "prompt_logprobs" in whole:
+            others["prompt_logprobs"] = whole["prompt_logprobs"]
         return {**choices[0], **others, "usage": whole["usage"], **self._notes}
 
     async def chunks(self) -> AsyncGenerator[Json, None]:

@@ -42,6 +42,10 @@ def make_http_app(
             raise HttpError(503, "the server is not ready")
         return JsonResponse({"status": "ok"})
 
+    async def version(http: Request) -> Response:
+        """The server's version."""
+        return JsonResponse({"version": openapi.server_version()})
+
     @cache
     def document() -> dict[str, Any]:
         return openapi.describe(routes, needs_key=lambda path: bool(api_key) and not _is_open(path))
@@ -56,6 +60,7 @@ def make_http_app(
         *triton.routes(fleet),
         *tokens.routes(fleet),
         Route("/health", health),
+        Route("/version", version),
         Route("/openapi.json", get_document),
         *extra_routes,
     ]

@@ -74,11 +74,10 @@ class ByType:
         def choose(value: Any) -> str | None:
             if isinstance(value, BaseModel):
                 return f"<{type(value).__name__}>"
-            name = value.get("type") if isinstance(value, dict) else None
-            name = self.default if name is None else name
-            if not isinstance(name, str):
-                return f"<{members[0].__name__}>"  # which will say what is wrong
-            return tags.get(name, tags.get(None))
+            name = (value.get("type") or self.default) if isinstance(value, dict) else None
+            if isinstance(name, str):
+                return tags.get(name, tags.get(None))
+            return tags.get(None, f"<{members[0].__name__}>")  # which will say what is wrong
 
         return core_schema.tagged_union_schema(
             {f"<{member.__name__}>": handler.generate_schema(member) for member in members},

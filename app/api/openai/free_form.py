@@ -18,7 +18,7 @@ _MARK = re.compile(
 
 
 class TextArgument:
-    """Feed it the JSON, however split. Arguments of another shape pass as they are, for the tool to refuse."""
+    """Feed it the JSON, however split. Arguments of another shape pass unchanged, for the tool to refuse."""
 
     def __init__(self) -> None:
         self._held = ""

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from stopline.deployments.engine.logits.edits import Edits
+from stopline.deployments.engine.logits.edits import Edits, pack_bits
 
 
 class MinTokens:
@@ -21,6 +21,19 @@ class MinTokens:
 
     def advance(self, token_id: int) -> None:
         self._num_left -= 1
+
+
+class AllowedTokens:
+    """Has no state, so sequences can share it."""
+
+    def __init__(self, token_ids: Sequence[int], vocab_size: int) -> None:
+        self._bits = pack_bits(token_ids, vocab_size)
+
+    def apply(self, edits: Edits) -> None:
+        edits.allow_bits(self._bits)
+
+    def advance(self, token_id: int) -> None:
+        pass
 
 
 class BadTokenSequences:

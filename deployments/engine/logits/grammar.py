@@ -53,11 +53,15 @@ def make_tokenizer(vocabulary: Vocabulary, vocab_size: int) -> LLTokenizer:
     return LLTokenizer(TokenizerWrapper(_TokenTable(vocabulary, vocab_size)))
 
 
-def compile_grammar(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
+def compile_grammar(tokenizer: LLTokenizer, grammar: str, prefix: str = "") -> LLMatcher:
+    """A matcher that has already read `prefix`."""
     # The default row size refuses a few hundred optional properties. Other limits still bound a step's time.
     limits = LLParserLimits(max_items_in_row=20_000)
     matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
-    matcher.compute_bitmask()  # the first mask is the slowest, and copies keep what it learns
+    if prefix:
+        matcher.consume_tokens(tokenizer.greedy_tokenize(prefix))
+    if not matcher.is_stopped():
+        matcher.compute_bitmask()  # the first mask is the slowest, and copies keep what it learns
     _check(matcher)
     return matcher
 

@@ -10,7 +10,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from stopline.deployments.config import ModelConfig
 from stopline.deployments.engine.logits.bad_words import BadWords, WordList
-from stopline.deployments.engine.logits.bans import BadTokenSequences, MinTokens
+from stopline.deployments.engine.logits.bans import AllowedTokens, BadTokenSequences, MinTokens
 from stopline.deployments.engine.logits.edits import Edits
 from stopline.deployments.engine.logits.grammar import Grammar, compile_grammar, make_tokenizer
 from stopline.deployments.engine.logits.penalties import CountPenalty, LogitBias, RepetitionPenalty
@@ -25,7 +25,8 @@ _VALID_UTF8 = LLMatcher.grammar_from_regex("(?s:.*)")
 _NUM_CACHED = 32  # compiled grammars, biases and word lists: choices, beams and repeated requests share them
 
 ALL_MASKED = Failure(
-    "invalid", "No token is left that bad_words, min_tokens and the output format all allow."
+    "invalid",
+    "No token is left that allowed_token_ids, bad_words, min_tokens and the output format all allow.",
 )
 NOT_FINITE = Failure("internal", "The model's logits are not finite. Its dtype may be too narrow for it.")
 
@@ -124,6 +125,7 @@ class RuleFactory:
         self._tables_lock = threading.Lock()
         self._compile = lru_cache(_NUM_CACHED)(self._compile_afresh)
         self._bias = lru_cache(_NUM_CACHED)(self._bias_afresh)
+        self._allow = lru_cache(_NUM_CACHED)(self._allow_afresh)
         self._list_words = lru_cache(_NUM_CACHED)(self._list_words_afresh)
 
     def build(self, request: SequenceRequest) -> Rules | None:
@@ -138,6 +140,8 @@ class RuleFactory:
             rules.append(RepetitionPenalty(sampling.repetition_penalty, request.prompt_ids))
         if sampling.presence_penalty or sampling.frequency_penalty:
             rules.append(CountPenalty(sampling.presence_penalty, sampling.frequency_penalty))
+        if sampling.allowed_token_ids:
+            rules.append(self._allow(_Same(sampling.allowed_token_ids)))
 
         constraints: list[Constraint] = []
         if sampling.bad_token_sequences:
@@ -149,7 +153,9 @@ class RuleFactory:
             constraints.append(Grammar(self._compile(_VALID_UTF8), self._vocab_size, ending_ids))
         grammar = None
         if request.grammar is not None:
-            grammar = Grammar(self._compile(request.grammar), self._vocab_size, ending_ids)
+            grammar = Grammar(
+                self._compile(request.grammar, request.grammar_prefix), self._vocab_size, ending_ids
+            )
             constraints.append(grammar)
 
         gate = self._make_gate(request, constraints)
@@ -204,10 +210,14 @@ class RuleFactory:
             strips_leading_space=request.strips_leading_space,
         )
 
-    def _compile_afresh(self, grammar: str) -> LLMatcher:
+    def _allow_afresh(self, token_ids: _Same) -> AllowedTokens:
+        self._check_range("allowed_token_ids", token_ids.value)
+        return AllowedTokens(token_ids.value, self._vocab_size)
+
+    def _compile_afresh(self, grammar: str, prefix: str = "") -> LLMatcher:
         with self._tables_lock:
             tokenizer = self._tables.tokenizer
-        return compile_grammar(tokenizer, grammar)
+        return compile_grammar(tokenizer, grammar, prefix)
 
     def _list_words_afresh(
         self, words: tuple[str, ...], ending_ids: tuple[int, ...], skip_special_tokens: bool

@@ -7,6 +7,7 @@ from openai.types.chat import completion_create_params as chat_create_params
 
 from stopline.app.api.anthropic.request import MessagesRequest
 from stopline.app.api.openai.requests import ChatRequest, CompletionRequest
+from stopline.app.api.openai.responses.request import ResponsesRequest
 from stopline.app.api.triton.inputs import GenerationInputs
 from stopline.app.api.validation import parse
 from stopline.deployments.errors import RequestError
@@ -44,10 +45,30 @@ def test_a_wrong_value_gets_one_line_that_names_its_field(fields, message):
     assert (failure.message, failure.field) == (message, message.split()[0])
 
 
-def test_a_part_that_is_not_text_is_named():
-    failure = refusal(ChatRequest, {"messages": said([{"type": "image_url", "image_url": {"url": "a"}}])})
-    assert failure.field == "messages[0].content[0].type"
-    assert failure.message.endswith("not 'image_url'")
+@pytest.mark.parametrize(
+    ("kind", "fields", "message"),
+    [
+        (ChatRequest, {"tool_choice": "any"}, "tool_choice must be 'auto', 'none', 'required' or an object"),
+        (
+            ChatRequest,
+            {"tool_choice": {"type": "tool"}},
+            "tool_choice.type must be 'function', 'custom' or 'allowed_tools', not 'tool'",
+        ),
+        (ChatRequest, {"tools": [{"type": "custom"}]}, "tools[0].custom is required"),
+        (ChatRequest, {"tools": ["weather"]}, "tools[0] must be an object"),
+        (MessagesRequest, {"messages": said([{"text": "a"}])}, "messages[0].content[0].type is required"),
+        (MessagesRequest, {"messages": said([{"type": 1}])}, "messages[0].content[0].type must be a string"),
+        (MessagesRequest, {"tools": [{"name": "a"}]}, "tools[0].input_schema is required"),
+        (ResponsesRequest, {"input": 7}, "input must be a string or a list"),
+        (ResponsesRequest, {"input": []}, "input must have at least 1 item, not 0"),
+        (ResponsesRequest, {"input": [{"type": "function_call"}]}, "input[0].name is required"),
+        (ResponsesRequest, {"input": "a", "tools": [{"name": "a"}]}, "tools[0].type is required"),
+        (CompletionRequest, {"prompt": [None]}, "prompt[0] must be a string, an integer or a list"),
+    ],
+)
+def test_a_value_that_fits_no_branch_of_a_union_gets_a_sentence(kind, fields, message):
+    base = {"messages": said("a")} if "messages" in kind.model_fields else {}
+    assert refusal(kind, base | fields).message.startswith(message)
 
 
 @pytest.mark.parametrize(
@@ -90,13 +111,14 @@ def test_other_servers_fields_are_no_near_misses():
 def test_no_field_of_the_installed_clients_is_taken_for_a_near_miss(kind, published):
     base = {"prompt": "a"} if kind is CompletionRequest else {"messages": said("a")}
     others = typing.get_type_hints(published).keys() - kind.model_fields.keys() - kind.unsupported.keys()
+    others -= kind.ignored.keys()
     assert set(parse(kind, base | dict.fromkeys(others, "a")).unknown_fields) == others - kind.bookkeeping
 
 
 def test_what_we_cannot_honour_is_refused_by_name_unless_neutral():
     neutral = {"suffix": "", "use_beam_search": False, "length_penalty": 1.0, "user": "me", "pad_id": 2}
     assert parse(CompletionRequest, {"prompt": "a", **neutral}).unknown_fields == []
-    for name, value in {"suffix": "end", "use_beam_search": True, "truncate_prompt_tokens": 5}.items():
+    for name, value in {"best_of": 0, "use_beam_search": True, "truncation_side": "right"}.items():
         assert refusal(CompletionRequest, {"prompt": "a", name: value}).field == name
 
 
@@ -119,10 +141,10 @@ async def test_unknown_fields_are_named_in_a_header_that_stays_text(scripted):
         (ChatRequest, "stop_words_list", [[""]], [["a"]]),
         (ChatRequest, "sufix", "", "a"),
         (MessagesRequest, "n", 1, 2),
-        (MessagesRequest, "echo", False, True),
+        (MessagesRequest, "prompt_logprobs", None, 0),
         (GenerationInputs, "early_stopping", False, 2),
         (GenerationInputs, "suffix", "", "a"),
-        (GenerationInputs, "truncate_prompt_tokens", None, 5),
+        (GenerationInputs, "truncation_side", "left", "right"),
     ],
 )
 def test_a_field_of_another_api_is_never_just_ignored(kind, name, neutral, other):

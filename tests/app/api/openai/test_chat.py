@@ -96,23 +96,14 @@ async def test_tool_choice_forces_or_narrows_the_tools(scripted):
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"echo": True}, "echo"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"modalities": ["audio"]}, "modalities"),
-        ({"web_search_options": {}}, "web_search_options"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "other"}}}, "tool_choice"),
         ({"continue_final_message": True, "add_generation_prompt": True}, "continue_final_message"),
         ({"messages": [{"role": "user"}]}, "messages[0].content"),
-        (
-            {
-                "messages": [
-                    {"role": "assistant", "tool_calls": [{"function": {"name": "a", "arguments": "{"}}]}
-                ]
-            },
-            "messages[0].tool_calls[0].function.arguments",
-        ),
+        ({"messages": said([{"type": "input_audio"}])}, "messages[0].content[0].type"),
     ],
 )
 async def test_a_refusal_names_its_field(scripted, fields, param):

@@ -70,11 +70,11 @@ async def test_a_call_and_its_result_make_a_round_trip(api, scripted):
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
         ({"background": True}, "background"),
         ({"truncation": "auto"}, "truncation"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice.type"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0]"),
     ],
 )
-async def test_what_needs_state_or_hosted_tools_is_refused_by_name(api, fields, param):
+async def test_what_needs_state_or_a_hosted_tool_is_refused_by_name(api, fields, param):
     with pytest.raises(openai.BadRequestError) as caught:
         await api.openai.responses.create(**{"model": "reciter", "input": "a", **fields})
     assert caught.value.param == param
