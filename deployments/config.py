@@ -132,6 +132,8 @@ class EngineConfig(Config):
     """Size of each rank's KV cache, such as `4GiB`. Unset, see `kv_cache_fraction`; on CPU, 2 GiB."""
     kv_cache_fraction: float = Field(0.9, gt=0, lt=1)
     """Share of a GPU's free memory that the KV cache takes."""
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    """On GPUs, `fp8` halves the KV cache's bytes for a little accuracy."""
     prompt_lookup_tokens: int = Field(0, ge=0, le=16)
     """Speculate this many tokens a step by copying from earlier text. The output stays the same."""
     threads_per_rank: int | None = Field(None, ge=1)

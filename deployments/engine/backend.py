@@ -23,6 +23,7 @@ class GroupSpec(BaseModel, Generic[BackendConfig]):
     engine: SerializeAsAny[BackendConfig]
     max_seq_len: int
     link_path: str  # the replica's Unix socket, on rank 0's node
+    vocab_size: int = 0  # `ModelInfo`'s, for a backend that does not see the weights
 
 
 class Launcher(Protocol):

@@ -48,7 +48,7 @@ class Engine:
         self._meter = meter = ServeMeter()
         self._replica = replica = Replica(info.identity, weights, meter, self._leave, engine.max_batch_size)
         replica.group = group = await EngineGroup.start(
-            model, engine, info.max_seq_len, replica.on_step, replica.on_broken, hosts
+            model, engine, info.max_seq_len, replica.on_step, replica.on_broken, hosts, info.vocab_size
         )
         self._cleanup.push_async_callback(group.close)
         if restarts.mark_running():

@@ -23,10 +23,18 @@ from stopline.deployments.packing import Packer
 _LAST_WORDS_S = 0.2  # a failing rank's reason races the closing of its socket
 
 
-def make_spec(model: ModelConfig, engine: EngineConfig, max_seq_len: int, folder: Path) -> GroupSpec:
+def make_spec(
+    model: ModelConfig, engine: EngineConfig, max_seq_len: int, vocab_size: int, folder: Path
+) -> GroupSpec:
     """`folder` is the group's own."""
     model = model.model_copy(update={"chat_template": None})  # can be too long for a variable
-    return GroupSpec(model=model, engine=engine, max_seq_len=max_seq_len, link_path=str(folder / "link"))
+    return GroupSpec(
+        model=model,
+        engine=engine,
+        max_seq_len=max_seq_len,
+        vocab_size=vocab_size,
+        link_path=str(folder / "link"),
+    )
 
 
 def build_call(spec: GroupSpec, hosts: mpirun.Hosts | None) -> tuple[list[str], dict[str, str]]:
@@ -73,11 +81,12 @@ class EngineGroup:
         on_step: Callable[[Step], None],
         on_broken: Callable[[str], None],
         hosts: mpirun.Hosts | None = None,
+        vocab_size: int = 0,
     ) -> "EngineGroup":
         """Returns once the model is loaded. Raises `StartupError`, leaving nothing behind."""
         group = cls(engine, on_step, on_broken)
         try:
-            await group._launch(model, max_seq_len, hosts)
+            await group._launch(make_spec(model, engine, max_seq_len, vocab_size, group._folder), hosts)
             group.description = await asyncio.wait_for(group._started, engine.start_timeout_s)
         except BaseException as error:
             await group.close()
@@ -130,8 +139,7 @@ class EngineGroup:
                 await self._process.wait()
             shutil.rmtree(self._folder, ignore_errors=True)
 
-    async def _launch(self, model: ModelConfig, max_seq_len: int, hosts: mpirun.Hosts | None) -> None:
-        spec = make_spec(model, self._engine, max_seq_len, self._folder)
+    async def _launch(self, spec: GroupSpec, hosts: mpirun.Hosts | None) -> None:
         self._server = await self._loop.create_unix_server(self._accept, spec.link_path)
         arguments, environment = build_call(spec, hosts)
         with self._log.pipe_to(1) as stdout, self._log.pipe_to(2) as stderr:

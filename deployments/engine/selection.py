@@ -33,6 +33,8 @@ def select_engine(engine: BackendConfig, has_gpus: bool) -> BackendConfig:
     device, backend = engine.device, engine.engine
     if device == "auto":
         device = "cuda" if has_gpus or backend == "tensorrt" else "cpu"
+    if device == "cpu" and engine.kv_cache_dtype != "auto":
+        raise StartupError(f"kv_cache_dtype={engine.kv_cache_dtype} needs a GPU: remove it")
     if backend == "auto":
         backend = "tensorrt" if device == "cuda" and tensorrt.is_available(engine) else "pytorch"
     return engine.model_copy(update={"engine": backend, "device": device})

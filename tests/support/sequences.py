@@ -111,5 +111,6 @@ async def start_group(model, max_seq_len=512, **settings):
         max_seq_len,
         driver.on_step,
         driver.on_broken,
+        vocab_size=len(IDS),
     )
     return driver

@@ -64,6 +64,11 @@ class Edits:
         if allowed is not None:
             self.allow_bits(allowed)
 
+    def forbids(self, token_id: int) -> bool:
+        if self.allowed is not None and not self.allowed[token_id // 8] >> token_id % 8 & 1:
+            return True
+        return any(token_id in each for each in self.banned)
+
     def apply(self, logits: torch.Tensor) -> None:
         """Edits `[vocab_size]` logits in place."""
 
