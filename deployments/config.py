@@ -152,6 +152,11 @@ class EngineConfig(Config):
         return self.tensor_parallel_size
 
 
+class TracingConfig(Config):
+    otlp_traces_endpoint: str | None = Field(None, pattern=r"^(https?|grpc)://[^/\s]+\S*$")
+    """Send OpenTelemetry traces here, such as `http://localhost:4318` or `grpc://localhost:4317`."""
+
+
 class RecoveryConfig(Config):
     max_resumes: int = Field(2, ge=0)
     """How often a request may move to another engine group after its own has failed."""

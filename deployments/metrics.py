@@ -63,3 +63,8 @@ POOLING_BATCH = Metric(
     "Inputs in one forward pass of an embedder or a reranker.",
     buckets=(1, 2, 4, 8, 16, 32, 64, 128),
 )
+
+# The ingress's, by the name of the API key.
+TENANT_REQUESTS = Metric("stopline_tenant_requests", "counter", "Requests that were let in.", ("tenant",))
+TENANT_REFUSALS = Metric("stopline_tenant_refusals", "counter", "Requests over a key's limit.", ("tenant",))
+TENANT_TOKENS = Metric("stopline_tenant_tokens", "counter", "Prompt and answer tokens.", ("tenant", "kind"))

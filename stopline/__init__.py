@@ -14,7 +14,7 @@ from stopline.deployments.stop import Criterion, Piece, Stop
 if TYPE_CHECKING:
     from ray.serve import Application
 
-__all__ = ["Criterion", "Piece", "StartupError", "Stop", "add_triton_servicer", "build"]
+__all__ = ["Criterion", "Piece", "StartupError", "Stop", "add_triton_servicer", "build", "proxy_middleware"]
 
 
 def build(args: Mapping[str, Any]) -> "Application":
@@ -29,3 +29,10 @@ def add_triton_servicer(servicer: Any, server: Any) -> None:
     from stopline.app.api.triton import grpc
 
     grpc.add_servicer(servicer, server)
+
+
+def proxy_middleware() -> list[Any]:
+    """Name this in `RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH` to keep odd request ids from Serve's proxy."""
+    from stopline.app.api.http import request_ids
+
+    return request_ids.proxy_middleware()

@@ -16,6 +16,7 @@ from stopline.app.api.fleet import Fleet
 from stopline.app.api.http import openapi
 from stopline.app.api.http.door import Door
 from stopline.app.api.http.errors import ErrorShape, HttpError
+from stopline.app.api.http.keys import Keys
 from stopline.app.api.http.responses import JsonResponse
 from stopline.app.api.openai import replies as openai_replies
 from stopline.app.api.openai import routes as openai
@@ -25,11 +26,12 @@ from stopline.app.api.triton import http as triton
 # Health checks, and the playground's own files, which hold no data.
 OPEN_PATHS = frozenset({"/health", "/v2/health/live", "/v2/health/ready", "/"})
 OPEN_PREFIX = "/static/"
+ADMIN_PATHS = frozenset({"/metrics", "/reset_prefix_cache"})  # these concern every tenant
 
 
 def make_http_app(
     fleet: Fleet,
-    api_key: str | None,
+    keys: Keys,
     extra_routes: Sequence[BaseRoute] = (),
     *,
     proxy_echoes_id: bool = False,
@@ -48,7 +50,7 @@ def make_http_app(
 
     @cache
     def document() -> dict[str, Any]:
-        return openapi.describe(routes, needs_key=lambda path: bool(api_key) and not _is_open(path))
+        return openapi.describe(routes, needs_key=lambda path: keys.is_needed and not _is_open(path))
 
     def get_document(http: Request) -> Response:  # Starlette runs a plain function in a thread
         """This document."""
@@ -66,8 +68,9 @@ def make_http_app(
     ]
     return Door(
         Router(routes),
-        api_key=api_key,
+        keys=keys,
         is_open=_is_open,
+        admin_paths=ADMIN_PATHS,
         error_shape=_error_shape,
         proxy_echoes_id=proxy_echoes_id,
     )

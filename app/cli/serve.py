@@ -12,6 +12,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from stopline.app.api.http.keys import Keys
+from stopline.app.api.http.request_ids import PROXY_ENVIRONMENT
 from stopline.app.cli.addresses import Addresses
 from stopline.app.cli.child import Child
 from stopline.app.cli.console import Console, make_banner
@@ -27,7 +29,7 @@ def serve(args: Mapping[str, Any], addresses: Addresses, verbose: bool) -> int:
     addresses = addresses.claim()
     settings = Settings.parse({"grpc_local_only": addresses.is_loopback, **args})
     console = Console(verbose)
-    has_key = read_api_key() is not None
+    has_key = Keys(read_api_key(), settings.api_keys_file).is_needed
     if not (addresses.is_loopback or has_key):
         console.say(
             f"Warning: anyone who can reach {addresses.http} can use this server. Set {API_KEY_VARIABLE}."
@@ -93,6 +95,7 @@ def _make_folder(resources: contextlib.ExitStack) -> Path:
 
 def _ray_environment(settings: Settings) -> dict[str, str]:
     defaults = {
+        **PROXY_ENVIRONMENT,
         "RAY_DEDUP_LOGS": "0",  # or Ray would fold different requests' lines into one
         "RAY_SERVE_GRPC_MAX_MESSAGE_SIZE": str(min(settings.max_body_size, 2**31 - 1)),
         # The proxy then spends a third less on each token. gRPC's own limit would cut off a large answer.

@@ -16,6 +16,7 @@ from stopline.deployments.config import (
     ModelConfig,
     RecoveryConfig,
     StopConfig,
+    TracingConfig,
 )
 from stopline.deployments.engine.launchers import CONFIGS
 from stopline.deployments.engine.pytorch.config import PyTorchConfig
@@ -34,6 +35,8 @@ class ApiConfig(Config):
     """On the Triton routes, restore Triton's echo, kept stop word, `end_id` and greedy temperature."""
     grpc_local_only: bool = False
     """Refuse gRPC calls from other machines. Serve's gRPC port listens on every interface."""
+    api_keys_file: str | None = Field(None, min_length=1)
+    """A YAML file of named API keys and their limits, reread when it changes. See docs/tenants.md."""
     log_prompts: bool = False
     """Write each request's prompts to the log."""
 
@@ -78,7 +81,15 @@ class ScalingConfig(Config):
 
 
 class Settings(
-    Limits, RecoveryConfig, ScalingConfig, ApiConfig, StopConfig, TensorRTConfig, PyTorchConfig, ModelConfig
+    Limits,
+    RecoveryConfig,
+    ScalingConfig,
+    TracingConfig,
+    ApiConfig,
+    StopConfig,
+    TensorRTConfig,
+    PyTorchConfig,
+    ModelConfig,
 ):
     @classmethod
     def parse(cls, args: Mapping[str, Any]) -> "Settings":
@@ -134,6 +145,7 @@ GROUPS = {
     "TensorRT-LLM backend": _own_fields(TensorRTConfig),
     "Stops": _own_fields(StopConfig),
     "APIs": _own_fields(ApiConfig),
+    "Tracing": _own_fields(TracingConfig),
     "Scaling": _own_fields(ScalingConfig),
     "Recovery": _own_fields(RecoveryConfig),
     "Limits": _own_fields(Limits),

@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from stopline.app.api import handle
 from stopline.app.api.fleet import Fleet
+from stopline.app.api.http.keys import Keys
 from stopline.app.api.routes import make_http_app
 from stopline.app.api.triton.grpc import TritonRpcs
 from stopline.app.api.web import routes as web
@@ -51,7 +52,7 @@ class Ingress(TritonRpcs):
         async def is_ready() -> bool:
             return all([await census.is_running(stage.deployment_name) for stage in needed])
 
-        self.api_key = read_api_key()
+        self.keys = Keys(read_api_key(), settings.api_keys_file)
         service = Pipeline(
             settings,
             model,
@@ -62,7 +63,7 @@ class Ingress(TritonRpcs):
         )
         self.fleet = Fleet.of(service)
         self.http = make_http_app(
-            self.fleet, self.api_key, [*metrics.routes(), *web.routes()], proxy_echoes_id=True
+            self.fleet, self.keys, [*metrics.routes(), *web.routes()], proxy_echoes_id=True
         )
 
     async def generate(self, request: dict[str, Any]) -> dict[str, Any]:

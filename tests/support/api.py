@@ -12,6 +12,7 @@ import openai
 import uvicorn
 
 from stopline.app.api.fleet import Fleet
+from stopline.app.api.http.keys import Keys
 from stopline.app.api.routes import make_http_app
 from stopline.app.graph.settings import Settings
 from stopline.deployments.messages import Delta, Finish, ModelInfo, Token
@@ -62,8 +63,8 @@ def as_fleet(service):
 
 
 @contextlib.asynccontextmanager
-async def serving(service, api_key=None, **options):
-    app = make_http_app(as_fleet(service), api_key, **options)
+async def serving(service, api_key=None, keys_file=None, **options):
+    app = make_http_app(as_fleet(service), Keys(api_key, keys_file), **options)
     config = uvicorn.Config(app, lifespan="off", log_config=None, interface="asgi3", ws="none")
     config.load()
     server = uvicorn.Server(config)

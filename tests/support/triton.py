@@ -10,6 +10,7 @@ import tritonclient.grpc.aio
 import tritonclient.http
 from tritonclient.utils import np_to_triton_dtype
 
+from stopline.app.api.http.keys import Keys
 from stopline.app.api.routes import make_http_app
 from stopline.app.api.triton.grpc import TritonRpcs, add_servicer
 from tests.support.api import as_fleet
@@ -53,7 +54,9 @@ def events(reply):
 
 class HttpClient(httpx.AsyncClient):
     def __init__(self, service, api_key=None):
-        transport = httpx.ASGITransport(make_http_app(as_fleet(service), api_key), raise_app_exceptions=False)
+        transport = httpx.ASGITransport(
+            make_http_app(as_fleet(service), Keys(api_key)), raise_app_exceptions=False
+        )
         super().__init__(transport=transport, base_url="http://test")
 
     async def generate(self, model="ensemble", route="generate", **body):
@@ -70,17 +73,17 @@ class HttpClient(httpx.AsyncClient):
         return client.parse_response_body(reply.content, header_length=int(reply.headers[header]))
 
 
-def make_servicer(service, api_key=None):
+def make_servicer(service, api_key=None, keys_file=None):
     servicer = TritonRpcs()
-    servicer.fleet, servicer.api_key = as_fleet(service), api_key
+    servicer.fleet, servicer.keys = as_fleet(service), Keys(api_key, keys_file)
     return servicer
 
 
 @contextlib.asynccontextmanager
-async def grpc_client(service, api_key=None):
+async def grpc_client(service, api_key=None, keys_file=None):
     """tritonclient's, connected to a plain gRPC server on this event loop."""
     server = grpc.aio.server()
-    add_servicer(make_servicer(service, api_key), server)
+    add_servicer(make_servicer(service, api_key, keys_file), server)
     port = server.add_insecure_port("127.0.0.1:0")
     await server.start()
     try:

@@ -1,12 +1,9 @@
 """What happens to every HTTP request: its id, the API key, warnings, hang-ups and error replies."""
 
 import asyncio
-import hashlib
-import hmac
-import re
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 from urllib.parse import quote
 
@@ -15,11 +12,12 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from stopline.app.api.http.errors import ErrorShape, HttpError, to_http_error
+from stopline.app.api.http.keys import CALLER, Caller, Keys
+from stopline.app.api.http.request_ids import is_plain
 from stopline.app.api.http.responses import JsonResponse
 from stopline.deployments.notices import collecting
 
 MAX_WARNING_BYTES = 2048
-_PLAIN_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:-]{0,63}")
 
 
 class Arrival(NamedTuple):
@@ -28,9 +26,7 @@ class Arrival(NamedTuple):
 
 
 def arrive(client_id: str | None = None) -> Arrival:
-    """A client's own id goes into logs and headers, so it is kept only if it is short and plain."""
-    is_plain = client_id is not None and _PLAIN_ID.fullmatch(client_id)
-    return Arrival(client_id if client_id and is_plain else uuid.uuid4().hex, time.time())
+    return Arrival(client_id if client_id and is_plain(client_id) else uuid.uuid4().hex, time.time())
 
 
 def arrival(request: Request) -> Arrival:
@@ -49,16 +45,6 @@ def warning_header(warnings: Sequence[str]) -> bytes:
     return ", ".join(f'299 stopline "{value}"' for value in values).encode()
 
 
-def holds_key(api_key: str, authorization: str | None, x_api_key: str | None) -> bool:
-    """Whether either header has the key. Comparing digests hides its length as well."""
-    scheme, _, token = (authorization or "").partition(" ")
-    offers = (token if scheme.lower() == "bearer" else "", x_api_key or "")
-    wanted = hashlib.sha256(api_key.strip().encode()).digest()
-    # Header values arrive decoded as Latin-1.
-    digests = [hashlib.sha256(offer.strip().encode("latin-1", "replace")).digest() for offer in offers]
-    return sum(hmac.compare_digest(digest, wanted) for digest in digests) > 0
-
-
 class Door:
     """Pure ASGI middleware, which adds no task or queue for a response's chunks."""
 
@@ -66,14 +52,16 @@ class Door:
         self,
         app: ASGIApp,
         *,
-        api_key: str | None,
+        keys: Keys,
         is_open: Callable[[str], bool],
+        admin_paths: Collection[str],
         error_shape: Callable[[str, Headers], ErrorShape],
         proxy_echoes_id: bool,
     ) -> None:
         self._app = app
-        self._api_key = api_key
+        self._keys = keys
         self._is_open = is_open
+        self._admin_paths = admin_paths
         self._error_shape = error_shape
         self._proxy_echoes_id = proxy_echoes_id
 
@@ -116,11 +104,9 @@ class Door:
             await reply(scope, receive, send_with_headers)
 
     def _check_key(self, path: str, headers: Headers) -> None:
-        if not self._api_key or self._is_open(path):
-            return
-        if not holds_key(self._api_key, headers.get("authorization"), headers.get("x-api-key")):
-            message = "missing or wrong API key; send 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
-            raise HttpError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+        CALLER.set(caller := Caller(self._keys, headers))
+        if not self._is_open(path) and not caller.identify().admin and path in self._admin_paths:
+            raise HttpError(403, f"{path} needs an API key with 'admin: true'")
 
 
 async def _run_until_hangup(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:

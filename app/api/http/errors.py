@@ -34,7 +34,7 @@ class HttpError(Exception):
         self.code = code
         self.headers = dict(headers or {})
         if status in (429, 503):
-            self.headers["Retry-After"] = str(RETRY_AFTER_S)
+            self.headers.setdefault("Retry-After", str(RETRY_AFTER_S))
 
 
 ErrorShape = Callable[[HttpError], dict[str, Any]]

@@ -18,8 +18,9 @@ from tritonclient.grpc import service_pb2 as pb
 
 from stopline.app.api.fleet import Fleet
 from stopline.app.api.http.body import run_sized
-from stopline.app.api.http.door import arrive, holds_key
+from stopline.app.api.http.door import arrive
 from stopline.app.api.http.errors import HttpError, to_http_error
+from stopline.app.api.http.keys import CALLER, Caller, Keys
 from stopline.app.api.triton import protobuf
 from stopline.app.api.triton.repository import Call, Json, Repository, server_metadata, unsupported
 from stopline.app.api.triton.stream import InferStream
@@ -97,7 +98,7 @@ class TritonRpcs:
     """A mixin for the ingress. Serve calls the method that is named after the RPC."""
 
     fleet: Fleet
-    api_key: str | None
+    keys: Keys
 
     @_unary
     async def ServerLive(self, request: pb.ServerLiveRequest) -> Json:
@@ -179,12 +180,9 @@ class TritonRpcs:
     def _admit(self, context: Context, *, needs_key: bool) -> None:
         if self.fleet.settings.grpc_local_only and not _is_local(context.peer()):
             raise HttpError(403, "this server takes gRPC calls only from its own machine (grpc_local_only)")
-        if needs_key and self.api_key:
-            metadata = dict(context.invocation_metadata())
-            if not holds_key(self.api_key, metadata.get("authorization"), metadata.get("x-api-key")):
-                raise HttpError(
-                    401, "missing or wrong API key; send the metadata 'authorization: Bearer KEY'"
-                )
+        CALLER.set(caller := Caller(self.keys, dict(context.invocation_metadata())))
+        if needs_key:
+            caller.identify()
 
 
 def _is_local(peer: str) -> bool:

@@ -1,0 +1,167 @@
+"""Named keys, their limits and their usage, over real sockets."""
+
+import asyncio
+import contextlib
+
+import pytest
+import tritonclient.grpc
+from tritonclient.utils import InferenceServerException
+
+from stopline.app.api.http.key_file import read_tenants
+from stopline.app.ingress import tenants
+from stopline.app.ingress.tenants import Ledger, TenantService
+from stopline.deployments import metrics
+from stopline.deployments.errors import StartupError
+from stopline.deployments.messages import Delta
+from tests.support.api import END, HANG, ScriptedService, serving
+from tests.support.local import RecordingMeter
+from tests.support.triton import grpc_client, make_inputs
+from tests.support.waiting import eventually
+
+KEYS = """\
+ann: a-key
+bob: {key: [b-key, b-next], max_concurrent_requests: 1}
+cid: {key: c-key, tokens_per_minute: 60}
+ops: {key: o-key, admin: true}
+"""
+
+
+@pytest.fixture
+def keys_file(tmp_path):
+    (tmp_path / "keys.yaml").write_text(KEYS)
+    return tmp_path / "keys.yaml"
+
+
+@pytest.fixture
+async def site(keys_file):
+    inner, meter = ScriptedService(api_keys_file=str(keys_file), max_open_requests=4), RecordingMeter()
+    service = TenantService(inner, Ledger(inner.settings, meter))
+    async with serving(service, "operator", keys_file) as site:
+        site.inner, site.meter = inner, meter
+        yield site
+
+
+def ask(site, key, path="/v1/completions", **body):
+    return site.http.post(path, json=body or {"prompt": "x"}, headers={"x-api-key": key})
+
+
+@contextlib.asynccontextmanager
+async def holding(site, *keys):
+    site.inner.script = [HANG]
+    held = [asyncio.create_task(ask(site, key)) for key in keys]
+    await eventually(lambda: site.inner.num_open == len(keys))
+    site.inner.script = [END]
+    yield
+    for task in held:
+        task.cancel()
+    await eventually(lambda: site.inner.num_open == 0)
+
+
+async def test_a_request_runs_in_its_keys_name_and_the_file_is_reread(site, keys_file, caplog):
+    async def statuses(*keys):
+        return [(await ask(site, key)).status_code for key in keys]
+
+    assert await statuses("a-key", "b-key", "b-next", "operator", "ann", "") == [200] * 4 + [401] * 2
+    assert [request.tenant for request in site.inner.requests] == ["ann", "bob", "bob", ""]
+    assert "wrong" in (await ask(site, "ann")).text
+    assert "missing" in (await ask(site, "")).text
+
+    keys_file.write_text("dot: d-key")
+    assert await statuses("a-key", "d-key") == [401, 200]
+    keys_file.write_text("dot: [new-secret")
+    assert await statuses("new-secret", "d-key") == [401, 200]
+    keys_file.unlink()
+    assert await statuses("", "d-key") == [401, 200]
+    assert caplog.text.count("stay in force") == 2
+    keys_file.write_text("")
+    assert await statuses("", "d-key", "operator") == [401, 401, 200]
+
+
+async def test_only_admins_see_or_touch_what_concerns_every_tenant(site):
+    for path in ("/metrics", "/reset_prefix_cache"):  # which this app lacks
+        statuses = [(await ask(site, key, path)).status_code for key in ("a-key", "o-key", "operator")]
+        assert statuses == [403, 404, 404]
+
+
+async def test_concurrent_requests_are_limited_for_each_tenant(site):
+    async with holding(site, "b-key"):
+        refused = await ask(site, "b-next")
+        assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+        assert "max_concurrent_requests" in refused.text
+        assert (await ask(site, "b-key", "/tokenize")).status_code == 429
+        assert (await ask(site, "a-key")).status_code == 200
+    rows = {"text_input": ["x", "y", "z"], "top_k": [1, 2, 3]}
+    assert (await ask(site, "b-key", "/v2/models/ensemble/generate", **rows)).status_code == 200
+    assert sum(site.meter.values[metrics.TENANT_REFUSALS, "bob"]) == 2
+    assert sum(site.meter.values[metrics.TENANT_REQUESTS, "bob"]) == 2
+
+
+async def test_no_tenant_can_fill_the_ingress(site):
+    async with holding(site, *["a-key"] * 3):
+        assert [(await ask(site, key)).status_code for key in ("a-key", "c-key")] == [429, 200]
+
+
+async def test_tokens_come_back_when_retry_after_says(site, monkeypatch):
+    clock = type("Clock", (), {"now": 0.0, "monotonic": lambda self: self.now})()
+    monkeypatch.setattr(tenants, "time", clock)
+    site.inner.script = [Delta(0, token_ids=[1] * 90, finish=END.finish)]
+    assert (await ask(site, "c-key")).status_code == 200
+    refused = await ask(site, "c-key")
+    assert (refused.status_code, refused.headers["retry-after"]) == (429, "31")
+    clock.now = 29
+    assert (await ask(site, "c-key")).status_code == 429
+    clock.now = 31
+    assert (await ask(site, "c-key")).status_code == 200
+    assert site.meter.values[metrics.TENANT_TOKENS, "cid", "completion"] == [90, 90]
+
+
+async def test_grpc_has_the_same_keys_and_limits_and_a_stream_loses_a_revoked_key(site, keys_file):
+    inputs = make_inputs(tritonclient.grpc, text_input="x")
+
+    async def requests():
+        yield {"model_name": "ensemble", "inputs": inputs}
+        await eventually(lambda: site.inner.requests)
+        keys_file.write_text(KEYS.replace("a-key", "another"))
+        yield {"model_name": "ensemble", "inputs": inputs}
+
+    async with grpc_client(site.service, None, keys_file) as client:
+        stream = client.stream_infer(requests(), headers={"authorization": "Bearer a-key"})
+        assert [error and error.message() async for _, error in stream] == [None, "wrong API key"]
+        assert [request.tenant for request in site.inner.requests] == ["ann"]
+        async with holding(site, "b-key"):
+            with pytest.raises(InferenceServerException, match=r"RESOURCE_EXHAUSTED.*retry in 1 s"):
+                await client.infer("ensemble", inputs, headers={"x-api-key": "b-key"})
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "no: 0123\n",
+        "\ufeff# ours\r\nno:\r\n  key: ' 0123 '\r\n  tokens_per_minute:\r\n",
+        '{"no": {"key": ["0123"], "tokens_per_minute": null}}',
+    ],
+)
+def test_a_file_may_be_saved_in_any_usual_way(keys_file, text):
+    keys_file.write_bytes(text.encode())
+    assert [(each.name, each.key) for each in read_tenants(keys_file)] == [("no", ["0123"])]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("SECRET", "line 1: write a line"),
+        ("a: x\nb: SECRET: y", "line 2: this is not YAML"),
+        ("a: SECRET\nb: SECRET", "line 2: an earlier entry"),
+        ("a: SECRET\na: other", "line 2: an earlier entry"),
+        ("a: {SECRET}", "fields are key, max_concurrent_requests"),
+        ("a: {key: x, tokens_per_minute: SECRET}", "tokens_per_minute: .* integer"),
+        ("a: ''", "key: .* at least 1"),
+        ("a:", "key: "),
+        ("'(SECRET)': x", "a name is"),
+    ],
+)
+def test_a_wrong_file_is_refused_by_line_without_quoting_it(keys_file, text, cause):
+    keys_file.write_text(text)
+    with pytest.raises(StartupError, match=cause) as refusal:
+        read_tenants(keys_file)
+    assert "SECRET" not in str(refusal.value)
