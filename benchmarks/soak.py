@@ -124,7 +124,7 @@ def main() -> None:
     os.environ.update(LOCAL_ENVIRONMENT)
     with (
         tempfile.TemporaryDirectory() as folder,
-        running_cluster(metrics_interval_ms=1000, log_to_driver=False) as cluster,
+        running_cluster(log_to_driver=False) as cluster,
     ):
         cluster.deploy(write_reciter(Path(folder)), tensor_parallel_size=2)
         soaking = soak(cluster, options.requests, options.clients, options.kill_every)

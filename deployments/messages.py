@@ -437,6 +437,13 @@ class Finish(Struct, frozen=True, kw_only=True):
     explanation: Explanation | None = None
 
 
+class Start(Struct, frozen=True):
+    """What a choice's tokens cannot tell of how it began."""
+
+    weights: str | None
+    admission: Admission
+
+
 class Delta(Struct, omit_defaults=True):
     """The next part of a choice. Its last has `finish`; an unstreamed choice is one whole delta."""
 
@@ -448,6 +455,7 @@ class Delta(Struct, omit_defaults=True):
     logprobs: list[ScoredToken] | None = None
     prompt_logprobs: list[ScoredToken] | None = None  # on the first delta
     finish: Finish | None = None
+    start: Start | None = None  # for the ingress alone
 
     def extend(self, later: "Delta") -> None:
         """Appends the same choice's next delta, in place."""
@@ -472,6 +480,26 @@ class Delta(Struct, omit_defaults=True):
         """Keeps one delta for each choice."""
         if (earlier := by_index.setdefault(self.index, self)) is not self:
             earlier.extend(self)
+
+
+class Progress(Struct):
+    """What a client has had of a streamed choice."""
+
+    token_ids: list[int] = field(default_factory=list)
+    num_characters: int = 0
+    start: Start | None = None
+    is_finished: bool = False
+
+    def add(self, delta: Delta) -> None:
+        self.token_ids += delta.token_ids
+        self.num_characters += len(delta.text) + len(delta.reasoning)
+        for call in delta.tool_calls:
+            self.num_characters += len(call.arguments)
+        self.start = self.start or delta.start
+        self.is_finished = delta.finish is not None
+
+    def copy(self) -> "Progress":
+        return replace(self, token_ids=self.token_ids.copy())
 
 
 class Done(Struct, frozen=True):

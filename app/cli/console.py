@@ -9,7 +9,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from stopline.app.cli.addresses import Addresses
-from stopline.app.graph.settings import API_KEY_VARIABLE, Settings
+from stopline.app.graph.settings import API_KEY_VARIABLE
+from stopline.app.ingress.service import CheckedModel, FailedModel
 
 # Ray puts a worker's name before each line that it relays; Serve's format ends its own prefix with " -- ".
 _STAGE_LINE = re.compile(r"\(ServeReplica:[^:]+:(?P<stage>\w+) pid=\d+\)\S* (?P<text>.*)")
@@ -56,11 +57,21 @@ class Console:
         return "\r\x1b[K" if self._redraws else ""
 
 
-def make_banner(settings: Settings, addresses: Addresses, logs: Path, has_key: bool) -> str:
+def _describe(model: CheckedModel | FailedModel) -> list[tuple[str, str]]:
+    settings = model.settings
+    if isinstance(model, FailedModel):
+        return [("Not served", f"{settings.model_names[0]}: {model.reason}")]
     ranks = f"{settings.num_ranks} rank{'s' if settings.num_ranks > 1 else ''}"
-    rows = {
-        "Model": settings.model_names[0],
-        "Engine": f"{settings.engine} on {settings.device}, {ranks}",
+    return [
+        ("Model", settings.model_names[0]),
+        ("Engine", f"{settings.engine} on {settings.device}, {ranks}"),
+    ]
+
+
+def make_banner(
+    models: Iterable[CheckedModel | FailedModel], addresses: Addresses, logs: Path, has_key: bool
+) -> str:
+    places = {
         "Playground": f"{addresses.url}/",
         "HTTP": f"{addresses.http} (OpenAI and Anthropic at /v1, Triton at /v2, /metrics)",
         "gRPC": f"{addresses.grpc} (Triton)",
@@ -69,5 +80,6 @@ def make_banner(settings: Settings, addresses: Addresses, logs: Path, has_key: b
     body = json.dumps({"prompt": "Machine learning is", "max_tokens": 64, "stop": "."})
     key = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if has_key else ""
     curl = f"curl {shlex.quote(f'{addresses.url}/v1/completions')}{key} -d {shlex.quote(body)}"
-    table = "\n".join(f"  {name:<12}{value}" for name, value in rows.items())
+    rows = [*(row for model in models for row in _describe(model)), *places.items()]
+    table = "\n".join(f"  {name:<12}{value}" for name, value in rows)
     return f"\n{table}\n\n  {curl}\n\nCtrl-C lets open requests finish, then stops."

@@ -2,60 +2,80 @@
 
 import os
 import re
-import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from multiprocessing.connection import Connection
-from pathlib import Path
+from typing import Any
 
+import psutil
 import ray
 from ray import cloudpickle, serve
 
+from stopline.app.cli.addresses import Addresses
 from stopline.app.cli.child import run_as_child
+from stopline.app.cli.internals import confirm_narrow
 from stopline.app.cli.local_ray import no_cloud_lookup, worker_runtime_env
+from stopline.app.graph.draining import drain
 from stopline.deployments.errors import StartupError
 
 _APPLICATION = "default"
 _OBJECT_STORE_BYTES = 512 * 2**20  # only large prompts pass through it
-_RAY_CONFIG = {
-    "metrics_report_interval_ms": 2000,
-    # Workers that start ahead lack our set-up, so Ray could not use them.
-    "enable_worker_prestart": False,
-    "prestart_worker_first_driver": False,
-}
+_TIMED_OUT = re.compile(r"timed? ?out|failed to start ?up|unable to connect", re.IGNORECASE)
 
 
 def drive(pipe: Connection) -> None:
-    """Answers three messages in turn: the addresses, the graph, and "drain"."""
+    """Answers three messages in turn: the addresses, the graph, and how long a drain may take."""
     addresses, directory = pipe.recv()
     runtime_env = worker_runtime_env(addresses.grpc, directory)
     with no_cloud_lookup() as variables:
         os.environ.update(variables)
-        ray.init(
-            address="local",
-            include_dashboard=False,
-            object_store_memory=_OBJECT_STORE_BYTES,
-            runtime_env=runtime_env,
-            _temp_dir=str(Path.cwd()),
-            _system_config=_RAY_CONFIG,
-        )
-        serve.start(
-            http_options={"host": addresses.host, "port": addresses.port},
-            grpc_options={
-                "port": addresses.grpc_port,
-                "grpc_servicer_functions": ["stopline.add_triton_servicer"],
-            },
-            logging_config={"enable_access_log": False},
-        )
+        with explaining_timeouts():
+            _start_ray(addresses, runtime_env)
         pipe.send(None)
-        _deploy(pipe)
-        pipe.recv()
-        serve.delete(_APPLICATION, _blocking=False)  # to block would give up after a minute
-        while _APPLICATION in serve.status().applications:
-            time.sleep(0.1)
+        _deploy(pipe.recv())
+        if addresses.is_loopback:
+            confirm_narrow(addresses.grpc_port, psutil.Process())
+        pipe.send(None)
+        drain(_APPLICATION, pipe.recv())
+        serve.delete(_APPLICATION)
         pipe.send(None)
 
 
-def _deploy(pipe: Connection) -> None:
-    graph = cloudpickle.loads(pipe.recv())
+@contextmanager
+def explaining_timeouts() -> Iterator[None]:
+    """Ray's parts each time out in their own words, and mostly as a plain `Exception`."""
+    try:
+        yield
+    except Exception as error:
+        if not _TIMED_OUT.search(f"{type(error).__name__}: {error}"):
+            raise
+        traceback.print_exc()
+        raise StartupError(
+            f"Ray did not start in time. This machine has a load of {os.getloadavg()[0]:.0f} on "
+            f"{os.cpu_count()} core(s); try again when it is less busy (--verbose shows the log)"
+        ) from None
+
+
+def _start_ray(addresses: Addresses, runtime_env: dict[str, Any]) -> None:
+    ray.init(
+        address="local",
+        include_dashboard=False,
+        object_store_memory=_OBJECT_STORE_BYTES,
+        runtime_env=runtime_env,
+    )
+    serve.start(
+        http_options={"host": addresses.host, "port": addresses.port},
+        grpc_options={
+            "port": addresses.grpc_port,
+            "grpc_servicer_functions": ["stopline.add_triton_servicer"],
+        },
+        logging_config={"enable_access_log": False},
+    )
+
+
+def _deploy(pickled: bytes) -> None:
+    graph = cloudpickle.loads(pickled)
     try:
         serve.run(graph, name=_APPLICATION)
     except RuntimeError as error:
@@ -63,7 +83,6 @@ def _deploy(pipe: Connection) -> None:
         application = serve.status().applications.get(_APPLICATION)
         reports = [stage.message for stage in application.deployments.values()] if application else []
         raise StartupError(find_cause("\n".join([str(error), *reports]))) from None
-    pipe.send(None)
 
 
 def find_cause(failure: str) -> str:

@@ -8,6 +8,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+DEFAULTS = {"placement": "colocated"}  # on one machine, further processes only add hops
+
 # Ray reads these when it is imported or started.
 LOCAL_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite the name, on any system: the node is 127.0.0.1
@@ -15,10 +17,13 @@ LOCAL_ENVIRONMENT = {
     # The machine has other work. Ray would run us at niceness 15, and kill a proxy that takes 15 s to start.
     "RAY_worker_niceness": "0",
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
+    "RAY_raylet_start_wait_time_s": "90",
+    # Workers that start ahead lack our set-up, so Ray could not use them.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
 }
 
 _WORKER_VARIABLE = "STOPLINE_WORKER"
-_EVERY_INTERFACE = "[::]:"
 
 
 @contextmanager
@@ -47,26 +52,9 @@ def worker_runtime_env(grpc_address: str, directory: str) -> dict[str, Any]:
 
 
 def set_up_worker() -> None:
+    from stopline.app.cli.internals import bind_narrowly
+
     setup = json.loads(os.environ[_WORKER_VARIABLE])
     os.environ["HOME"] = setup["home"]
     os.chdir(setup["directory"])
-    _bind_narrowly(setup["grpc_address"])
-
-
-def _bind_narrowly(grpc_address: str) -> None:
-    """Moves Serve's public gRPC port to `grpc_address`, and the port that each replica opens to loopback.
-
-    Serve binds both to every interface and has no option for it. A replica's port takes pickled calls, which
-    Ray 2.55 does not authenticate.
-    """
-    from grpc.aio._server import Server
-
-    add_port = Server.add_insecure_port
-
-    def add_narrow_port(server: Server, address: str) -> int:
-        if address.startswith(_EVERY_INTERFACE):
-            port = address.removeprefix(_EVERY_INTERFACE)
-            address = grpc_address if grpc_address.endswith(f":{port}") else f"127.0.0.1:{port}"
-        return int(add_port(server, address))
-
-    Server.add_insecure_port = add_narrow_port
+    bind_narrowly(setup["grpc_address"])

@@ -10,6 +10,7 @@ from typing import Any, Literal, NoReturn
 from pydantic import ByteSize
 from pydantic.fields import FieldInfo
 
+from stopline.app.cli.local_ray import DEFAULTS
 from stopline.app.graph.settings import API_KEY_VARIABLE, GROUPS, Settings
 from stopline.deployments.config import EngineConfig
 from stopline.deployments.errors import StartupError
@@ -87,7 +88,7 @@ def _add_serve_flags(parser: argparse.ArgumentParser) -> None:
             shape: dict[str, Any] = {"metavar": _describe_value(field)}
             if field.annotation is bool:
                 shape = {"action": argparse.BooleanOptionalAction}
-            group.add_argument(_flag(name), default=argparse.SUPPRESS, help=_describe(field), **shape)
+            group.add_argument(_flag(name), default=argparse.SUPPRESS, help=_describe(name, field), **shape)
 
 
 def _flag(name: str) -> str:
@@ -103,8 +104,8 @@ def _describe_value(field: FieldInfo) -> str:
     return "SIZE" if ByteSize in kinds else "N" if kinds & {int, float} else "VALUE"
 
 
-def _describe(field: FieldInfo) -> str:
-    default = field.default
+def _describe(name: str, field: FieldInfo) -> str:
+    default = DEFAULTS.get(name, field.default)
     if isinstance(default, bool):
         default = "on" if default else "off"
     elif isinstance(default, ByteSize):

@@ -4,6 +4,8 @@ import os
 from multiprocessing.connection import Connection
 
 from stopline.app.cli.child import run_as_child
+from stopline.app.ingress.service import FailedModel
+from stopline.deployments.errors import StartupError
 
 
 def prepare(pipe: Connection) -> None:
@@ -15,7 +17,8 @@ def prepare(pipe: Connection) -> None:
     from stopline.deployments.engine.launchers import get_launcher
     from stopline.deployments.model.files import locate
 
-    locate(settings.part(ModelConfig), weights=False)
+    if not settings.models:
+        locate(settings.part(ModelConfig), weights=False)
     pipe.send(None)
 
     # These take seconds, which a misspelt name should not wait for.
@@ -24,9 +27,14 @@ def prepare(pipe: Connection) -> None:
     from stopline.app.graph.application import bind
     from stopline.app.graph.preflight import preflight
 
-    settings, info = preflight(settings)
-    pipe.send((settings, cloudpickle.dumps(bind(settings, info))))
-    get_launcher(settings.engine).fetch_weights(settings.part(ModelConfig), settings.backend_part())
+    models = preflight(settings)
+    pipe.send((models, cloudpickle.dumps(bind(settings, models))))
+    for own in (model.settings for model in models if not isinstance(model, FailedModel)):
+        try:
+            get_launcher(own.engine).fetch_weights(own.part(ModelConfig), own.backend_part())
+        except StartupError:
+            if len(models) == 1:  # or its engine will meet this too, and report it
+                raise
     pipe.send(None)
 
 

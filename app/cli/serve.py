@@ -17,17 +17,17 @@ from stopline.app.api.http.request_ids import PROXY_ENVIRONMENT
 from stopline.app.cli.addresses import Addresses
 from stopline.app.cli.child import Child
 from stopline.app.cli.console import Console, make_banner
-from stopline.app.cli.local_ray import LOCAL_ENVIRONMENT
-from stopline.app.graph.settings import API_KEY_VARIABLE, Settings, read_api_key
+from stopline.app.cli.local_ray import DEFAULTS, LOCAL_ENVIRONMENT
+from stopline.app.graph.settings import API_KEY_VARIABLE, MAX_CALL_BYTES, Settings, read_api_key
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_MAX_TEMP_LENGTH = 12  # Ray's sockets lie 90 characters below it, and a socket's path ends at 103
+_MAX_TEMP_LENGTH = 8  # Ray's sockets lie 94 characters below it, and a socket's path ends at 103
 
 
 def serve(args: Mapping[str, Any], addresses: Addresses, verbose: bool) -> int:
     """Raises `StartupError`, or `KeyboardInterrupt` if stopped without draining."""
     addresses = addresses.claim()
-    settings = Settings.parse({"grpc_local_only": addresses.is_loopback, **args})
+    settings = Settings.parse({"grpc_local_only": addresses.is_loopback, **DEFAULTS, **args})
     console = Console(verbose)
     has_key = Keys(read_api_key(), settings.api_keys_file).is_needed
     if not (addresses.is_loopback or has_key):
@@ -36,7 +36,7 @@ def serve(args: Mapping[str, Any], addresses: Addresses, verbose: bool) -> int:
         )
 
     with _owned_resources() as resources:
-        console.step(f"Finding {settings.model}")
+        console.step(f"Finding {', '.join(entry.model for entry in settings.entries())}")
         preparer = Child(
             "stopline.app.cli.prepare", _make_folder(resources), _quiet_environment(verbose), sys.stderr
         )
@@ -46,26 +46,29 @@ def serve(args: Mapping[str, Any], addresses: Addresses, verbose: bool) -> int:
 
         console.step("Starting Ray")
         folder = _make_folder(resources)
-        driver = Child("stopline.app.cli.driver", folder, _ray_environment(settings), subprocess.PIPE)
+        driver = Child("stopline.app.cli.driver", folder, _ray_environment(settings, folder), subprocess.PIPE)
         resources.callback(driver.kill)
         threading.Thread(target=console.relay, args=[driver.process.stdout], daemon=True).start()
         driver.pipe.send((addresses, str(Path.cwd())))
-        settings, graph = preparer.receive(console.tick)
+        models, graph = preparer.receive(console.tick)
         if not preparer.pipe.poll(1):
             console.step("Downloading the weights")
         preparer.receive()
         driver.receive(console.tick)
 
-        console.step(f"Loading the model into the {settings.engine} engine")
+        engines = " and ".join(sorted({model.settings.engine for model in models} - {"auto"}))
+        console.step(f"Loading the {'models' if len(models) > 1 else 'model'} into the {engines} engine")
         driver.pipe.send(graph)
         driver.receive(console.tick)
         console.is_serving = True
         console.step("Ready")
         try:
-            print(make_banner(settings, addresses, folder / "session_latest/logs/serve", has_key), flush=True)
+            print(
+                make_banner(models, addresses, folder / "ray/session_latest/logs/serve", has_key), flush=True
+            )
             driver.receive()  # it says nothing more unless asked, so this ends only by an exception
         except KeyboardInterrupt:
-            driver.pipe.send("drain")
+            driver.pipe.send(settings.drain_timeout_s)
             console.say("Letting open requests finish. Ctrl-C again stops at once.")
             driver.receive()
     return 0
@@ -93,18 +96,18 @@ def _make_folder(resources: contextlib.ExitStack) -> Path:
     return Path(resources.enter_context(folder))
 
 
-def _ray_environment(settings: Settings) -> dict[str, str]:
+def _ray_environment(settings: Settings, folder: Path) -> dict[str, str]:
     defaults = {
         **PROXY_ENVIRONMENT,
         "RAY_DEDUP_LOGS": "0",  # or Ray would fold different requests' lines into one
         "RAY_SERVE_GRPC_MAX_MESSAGE_SIZE": str(min(settings.max_body_size, 2**31 - 1)),
         # The proxy then spends a third less on each token. gRPC's own limit would cut off a large answer.
         "RAY_SERVE_PROXY_USE_GRPC": "1",
-        "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**30),
+        "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(MAX_CALL_BYTES),
     }
     # Other users of this machine can reach loopback too, and whoever reaches Ray can run code.
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    return {**defaults, **os.environ, **LOCAL_ENVIRONMENT, **token}
+    return {**defaults, **os.environ, **LOCAL_ENVIRONMENT, **token, "RAY_TMPDIR": str(folder)}
 
 
 def _quiet_environment(verbose: bool) -> dict[str, str]:

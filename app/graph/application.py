@@ -1,19 +1,22 @@
 """The Serve graph."""
 
+import hashlib
 import logging
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from ray.serve import Application
 
-from stopline.app.graph import scaling
+from stopline.app.graph import draining, scaling
 from stopline.app.graph.preflight import preflight
 from stopline.app.graph.settings import Settings
 from stopline.app.ingress.deployment import Ingress
+from stopline.app.ingress.placement import Colocated, Split, Subgraph
+from stopline.app.ingress.service import CheckedModel, FailedModel
 from stopline.deployments.config import Limits, ModelConfig, RecoveryConfig, StopConfig
 from stopline.deployments.engine.deployment import Engine
 from stopline.deployments.errors import StartupError
-from stopline.deployments.messages import ModelInfo
 from stopline.deployments.model.vocabulary import load_vocabulary
 from stopline.deployments.postprocess.deployment import Postprocessor
 from stopline.deployments.preprocess.deployment import Preprocessor
@@ -31,23 +34,50 @@ class BuildError(StartupError, SystemExit):
 
 def build(args: Mapping[str, Any]) -> Application:
     try:
-        settings, info = preflight(Settings.parse(args))
+        settings = Settings.parse(args)
+        models = preflight(settings)
     except StartupError as error:
         raise BuildError(f"stopline: {error}") from None
-    logger.info("Serving %s with the %s engine on %s.", settings.model, settings.engine, settings.device)
-    return bind(settings, info)
+    for model in models:
+        own = model.settings
+        if isinstance(model, FailedModel):
+            logger.error("Not serving %s: %s", own.model_names[0], model.reason)
+        else:
+            logger.info("Serving %s with the %s engine on %s.", own.model, own.engine, own.device)
+    draining.guard_serve_run(settings.drain_timeout_s)
+    return bind(settings, models)
 
 
-def bind(settings: Settings, info: ModelInfo) -> Application:
-    model, stops = settings.part(ModelConfig), settings.part(StopConfig)
-    engine = Engine.options(**scaling.engine_options(settings)).bind(model, settings.backend_part(), info)
-    preprocessor = Preprocessor.options(**scaling.preprocessor_options(settings)).bind(
-        model, info, stops, settings.part(Limits)
+def bind(settings: Settings, models: list[CheckedModel | FailedModel]) -> Application:
+    subgraphs = [
+        _bind_model(model, _suffix(model.settings) if settings.models else "", is_alone=len(models) == 1)
+        if isinstance(model, CheckedModel)
+        else model
+        for model in models
+    ]
+    return Ingress.options(**scaling.ingress_options(settings)).bind(settings, subgraphs)
+
+
+def _bind_model(checked: CheckedModel, suffix: str, *, is_alone: bool) -> Subgraph:
+    settings, info = checked
+    model, stops, name = settings.part(ModelConfig), settings.part(StopConfig), settings.model_names[0]
+    engine = Engine.options(name=f"Engine{suffix}", **scaling.engine_options(settings)).bind(
+        name, model, settings.backend_part(), info, is_alone
     )
-    # Handed the byte table, a postprocessor starts without importing transformers.
-    postprocessor = Postprocessor.options(**scaling.postprocessor_options(settings)).bind(
-        engine, load_vocabulary(model), stops, settings.part(RecoveryConfig)
-    )
-    return Ingress.options(**scaling.ingress_options(settings)).bind(
-        settings, info, preprocessor, postprocessor, engine
-    )
+    vocabulary = load_vocabulary(model)  # handed this, a postprocessor starts without importing transformers
+    if settings.placement == "colocated":
+        return Subgraph(settings, info, engine, Colocated(vocabulary))
+    preprocessor = Preprocessor.options(
+        name=f"Preprocessor{suffix}", **scaling.preprocessor_options(settings)
+    ).bind(model, info, stops, settings.part(Limits))
+    postprocessor = Postprocessor.options(
+        name=f"Postprocessor{suffix}", **scaling.postprocessor_options(settings)
+    ).bind(engine, name, vocabulary, stops, settings.part(RecoveryConfig))
+    return Subgraph(settings, info, engine, Split(preprocessor, postprocessor))
+
+
+def _suffix(settings: Settings) -> str:
+    """From the model's name alone, so that a deployment keeps its name while the list around it changes."""
+    name = settings.model_names[0]
+    plain = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")[-48:]
+    return f"_{plain}" if plain == name else f"_{plain}_{hashlib.sha256(name.encode()).hexdigest()[:6]}"

@@ -4,7 +4,7 @@ from typing import Any
 
 from ray.serve.config import RequestRouterConfig
 
-from stopline.app.graph.settings import Settings
+from stopline.app.graph.settings import MAX_CALL_BYTES, Settings
 from stopline.deployments.serving.router import PrefixRouter
 
 Options = dict[str, Any]
@@ -19,8 +19,7 @@ _REPLICA_ENVIRONMENT = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
-    # Where calls use gRPC, its 4 MiB would refuse a large request or answer that our own limits admit.
-    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**30),
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(MAX_CALL_BYTES),
 }
 
 # Ray leaves a bundle that reserves nothing out of its placement group.
@@ -30,9 +29,10 @@ _TOKEN_CPUS = 0.001
 def ingress_options(settings: Settings) -> Options:
     # The ingress turns away what is beyond `max_open_requests` itself, in each API's own shape. The
     # headroom lets those requests, and health checks, reach it.
+    max_open = sum(entry.max_open_requests for entry in settings.entries())
     return {
-        **_stage_options(settings, _TARGET_STREAMS, max_ongoing=settings.max_open_requests * 2 + 64),
-        "max_queued_requests": settings.max_open_requests,
+        **_stage_options(settings, _TARGET_STREAMS, max_ongoing=max_open * 2 + 64),
+        "max_queued_requests": max_open,
     }
 
 
@@ -87,8 +87,8 @@ def _stage_options(settings: Settings, target: float, max_ongoing: int) -> Optio
 def _options(
     settings: Settings, replicas: tuple[int, int], target: float, max_ongoing: int, resources: Options
 ) -> Options:
-    # Load is averaged over a window no longer than it must last to count.
-    window_s = min(max(settings.upscale_delay_s, 2), 30)
+    # Load is averaged over a window no longer than it must last to count. Serve hears of it every 10 s.
+    window_s = min(max(settings.upscale_delay_s, 11), 30)
     return {
         "autoscaling_config": {
             "min_replicas": replicas[0],
@@ -97,7 +97,6 @@ def _options(
             "upscale_delay_s": settings.upscale_delay_s,
             "downscale_delay_s": settings.downscale_delay_s,
             "look_back_period_s": window_s,
-            "metrics_interval_s": window_s / 4,
         },
         "max_ongoing_requests": max_ongoing,
         "ray_actor_options": {**resources, "runtime_env": {"env_vars": dict(_REPLICA_ENVIRONMENT)}},

@@ -3,7 +3,7 @@
 import difflib
 import os
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar, cast
+from typing import Annotated, Any, Literal, TypeVar, cast
 
 from pydantic import Field, ValidationError, model_validator
 from pydantic.fields import FieldInfo
@@ -12,6 +12,7 @@ from stopline.deployments.config import (
     Config,
     EngineConfig,
     FromCommas,
+    FromJson,
     Limits,
     ModelConfig,
     RecoveryConfig,
@@ -25,7 +26,23 @@ from stopline.deployments.errors import StartupError
 
 API_KEY_VARIABLE = "STOPLINE_API_KEY"  # not a setting, because Serve logs its arguments
 
+# Where Serve's calls use gRPC, its 4 MiB would refuse a large request or answer that our own limits admit.
+MAX_CALL_BYTES = 2**30
+
+# They hold before a request's model is known, so an entry of `models` cannot have its own.
+SERVER_WIDE = (
+    *("models", "placement", "api_keys_file", "grpc_local_only", "otlp_traces_endpoint"),
+    *("max_body_size", "max_nesting", "max_tensor_elements"),
+)
+
 Part = TypeVar("Part", bound=Config)
+
+
+class GraphConfig(Config):
+    models: Annotated[tuple[dict[str, Any] | str, ...], FromJson] = ()
+    """Several models, as a JSON list. Each is a hub id, or settings that override the top-level ones."""
+    placement: Literal["split", "colocated"] = "split"
+    """Whether the preprocessor and the postprocessor are deployments, or run inside the ingress."""
 
 
 class ApiConfig(Config):
@@ -69,7 +86,7 @@ class ScalingConfig(Config):
     prefix_routing: bool = True
     """Send a request to the group that has the start of its prompt cached, unless that one is overloaded."""
     max_open_requests: int = Field(2048, ge=1)
-    """Requests that one ingress replica holds, running or waiting. Further ones get a 429."""
+    """Requests for one model that one ingress replica holds, running or waiting. Further ones get a 429."""
 
     @model_validator(mode="after")
     def _check_ranges(self) -> "ScalingConfig":
@@ -89,13 +106,14 @@ class Settings(
     StopConfig,
     TensorRTConfig,
     PyTorchConfig,
+    GraphConfig,
     ModelConfig,
 ):
     @classmethod
     def parse(cls, args: Mapping[str, Any]) -> "Settings":
         """Raises `StartupError` with one line on the first wrong key or value."""
         try:
-            return cls.model_validate(dict(args))
+            settings = cls.model_validate(dict(args))
         except ValidationError as error:
             problem = error.errors()[0]
             reason = problem["msg"].removeprefix("Value error, ")
@@ -111,6 +129,29 @@ class Settings(
                 hint = f"; did you mean {guesses[0]!r}?" if guesses else "; see docs/settings.md"
                 raise StartupError(f"unknown setting {key!r}{hint}") from None
             raise StartupError(f"setting {key}={args[key]!r}: {reason}") from None
+        settings.entries()
+        return settings
+
+    def entries(self) -> list["Settings"]:
+        """The whole settings of each model."""
+        if not self.models:
+            return [self]
+        defaults = {name: getattr(self, name) for name in self.model_fields_set - {"models"}}
+        by_name: dict[str, Settings] = {}
+        for number, given in enumerate(self.models):
+            own = {"model": given} if isinstance(given, str) else given
+            try:
+                if shared := next((name for name in SERVER_WIDE if name in own), None):
+                    raise StartupError(f"{shared} holds for the whole server; set it beside models")
+                if "model" not in own.keys() | defaults.keys():
+                    raise StartupError("it names no model")
+                entry = Settings.parse(defaults | own)
+                for name in entry.served_model_names or entry.model_names:
+                    if by_name.setdefault(name, entry) is not entry:
+                        raise StartupError(f"the name {name!r} is taken; give it its own served_model_names")
+            except StartupError as error:
+                raise StartupError(f"models[{number}]: {error}") from None
+        return list({id(entry): entry for entry in by_name.values()}.values())
 
     def part(self, kind: type[Part]) -> Part:
         """The settings that one stage reads, in a type that it can load without `app`."""
@@ -140,6 +181,7 @@ def _own_fields(kind: type[Config]) -> dict[str, FieldInfo]:
 # How the command line's help and the settings page arrange them.
 GROUPS = {
     "Model": _own_fields(ModelConfig),
+    "Graph": _own_fields(GraphConfig),
     "Engine": _own_fields(EngineConfig),
     "PyTorch backend": _own_fields(PyTorchConfig),
     "TensorRT-LLM backend": _own_fields(TensorRTConfig),

@@ -4,9 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing
 from typing import Any
 
-import ray
 from ray import serve
-from ray.serve.handle import DeploymentHandle
 from starlette.types import Receive, Scope, Send
 
 from stopline.app.api import handle
@@ -17,10 +15,12 @@ from stopline.app.api.triton.grpc import TritonRpcs
 from stopline.app.api.web import routes as web
 from stopline.app.graph.settings import Settings, read_api_key
 from stopline.app.ingress import metrics
+from stopline.app.ingress.connect import connect
 from stopline.app.ingress.pipeline import Pipeline
-from stopline.deployments.messages import ModelInfo
-from stopline.deployments.serving.calls import Stub
+from stopline.app.ingress.placement import Subgraph
+from stopline.app.ingress.service import FailedModel
 from stopline.deployments.serving.census import Census
+from stopline.deployments.serving.meter import send_last_report
 
 
 class _Forwarder:
@@ -38,30 +38,12 @@ class _Forwarder:
 @serve.deployment
 @serve.ingress(_Forwarder())
 class Ingress(TritonRpcs):
-    async def __init__(  # type: ignore[misc]
-        self,
-        settings: Settings,
-        model: ModelInfo,
-        preprocessor: DeploymentHandle,
-        postprocessor: DeploymentHandle,
-        engine: DeploymentHandle,
-    ) -> None:
+    async def __init__(self, settings: Settings, subgraphs: list[Subgraph | FailedModel]) -> None:  # type: ignore[misc]
         census = Census()
-        needed = [preprocessor, postprocessor, *([engine] if settings.min_replicas else [])]
-
-        async def is_ready() -> bool:
-            return all([await census.is_running(stage.deployment_name) for stage in needed])
-
+        models = [await connect(each, census, is_alone=len(subgraphs) == 1) for each in subgraphs]
+        self._pipelines = [model for model in models if isinstance(model, Pipeline)]
         self.keys = Keys(read_api_key(), settings.api_keys_file)
-        service = Pipeline(
-            settings,
-            model,
-            Stub(preprocessor, census, settings.stage_wait_s),
-            Stub(postprocessor, census, settings.stage_wait_s),
-            is_ready,
-            ray.util.get_node_ip_address(),
-        )
-        self.fleet = Fleet.of(service)
+        self.fleet = Fleet(settings, models)
         self.http = make_http_app(
             self.fleet, self.keys, [*metrics.routes(), *web.routes()], proxy_echoes_id=True
         )
@@ -75,3 +57,11 @@ class Ingress(TritonRpcs):
         async with aclosing(handle.stream(self.fleet, request)) as chunks:
             async for chunk in chunks:
                 yield chunk
+
+    async def close_door(self) -> tuple[str, int]:
+        """Internal, for `draining`. Returns this replica's id, and how many requests it has open."""
+        num_open = sum(pipeline.close_door() for pipeline in self._pipelines)
+        return serve.get_replica_context().replica_id.unique_id, num_open
+
+    async def __del__(self) -> None:
+        await send_last_report()

@@ -7,16 +7,14 @@ from contextlib import contextmanager
 from typing import Any, Protocol, TypeVar
 
 from stopline.app.graph.settings import Settings
-from stopline.deployments.channel import Inbox
+from stopline.app.ingress.relay import MAX_ATTEMPTS
 from stopline.deployments.errors import ReplicaLostError, ServingError
-from stopline.deployments.messages import Delta, Done, Failure, Job, ModelInfo, Prompt, Request, Route, Token
+from stopline.deployments.messages import Delta, Failure, Job, ModelInfo, Prompt, Request, Token
 from stopline.deployments.notices import warn
 
 logger = logging.getLogger("ray.serve")
 
 Result = TypeVar("Result")
-
-MAX_ATTEMPTS = 3  # on a stage whose replica dies before the client has seen anything
 
 
 class Preprocessor(Protocol):
@@ -28,7 +26,8 @@ class Preprocessor(Protocol):
 
 
 class Postprocessor(Protocol):
-    async def answer(self, job: Job, route: Route) -> Done | Failure: ...
+    async def answer(self, job: Job, emit: Callable[[Delta], None]) -> list[Delta]:
+        """Streams to `emit`, or returns the whole answers. Raises `ServingError`."""
 
 
 class Pipeline:
@@ -41,14 +40,13 @@ class Pipeline:
         preprocessor: Preprocessor,
         postprocessor: Postprocessor,
         is_ready: Callable[[], Awaitable[bool]],
-        host: str,
     ) -> None:
         self.settings = settings
         self.model = model
         self._preprocessor = preprocessor
         self._postprocessor = postprocessor
         self._is_ready = is_ready
-        self._inbox = Inbox(Delta, host, "Postprocessor")
+        self._is_closed = False
         self._num_open = 0
 
     async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
@@ -62,10 +60,10 @@ class Pipeline:
                 warn(warning)
             backlog = _Backlog()
             if not request.stream:
-                for answer in (await _ask(self._answer, job, backlog)).answers:
+                for answer in await self._postprocessor.answer(job, backlog.add):
                     yield answer
                 return
-            streaming = asyncio.create_task(_ask(self._answer, job, backlog))
+            streaming = asyncio.create_task(self._postprocessor.answer(job, backlog.add))
             streaming.add_done_callback(lambda _: backlog.wake())
             try:
                 while backlog.deltas or not streaming.done():
@@ -87,13 +85,17 @@ class Pipeline:
             return await _ask(self._preprocessor.detokenize, token_ids, skip_special_tokens)
 
     async def is_ready(self) -> bool:
-        return await self._is_ready()
+        return not self._is_closed and await self._is_ready()
 
-    def close(self) -> None:
-        self._inbox.close()
+    def close_door(self) -> int:
+        """Refuses requests from now on. Returns how many are still open."""
+        self._is_closed = True
+        return self._num_open
 
     @contextmanager
     def _admit(self) -> Iterator[None]:
+        if self._is_closed:
+            raise ServingError("unavailable", "the server is shutting down")
         if self._num_open >= self.settings.max_open_requests:
             raise ServingError("overloaded", f"the server is full, with {self._num_open} open requests")
         self._num_open += 1
@@ -101,15 +103,6 @@ class Pipeline:
             yield
         finally:
             self._num_open -= 1
-
-    async def _answer(self, job: Job, backlog: "_Backlog") -> Done:
-        with self._inbox.subscribe(backlog.add) as subscription:
-            try:
-                return await subscription.follow(self._postprocessor.answer(job, subscription.route))
-            except ReplicaLostError as error:
-                if subscription.num_rows:  # text has gone out, and the answer's state is lost: no retry
-                    raise ServingError.from_failure(error.failure) from None
-                raise
 
 
 async def _ask(stage: Callable[..., Awaitable[Result | Failure]], *arguments: Any) -> Result:

@@ -29,6 +29,11 @@ class Service(Protocol):
         """Whether requests will be answered. True with no engine running; starts none."""
 
 
+class CheckedModel(NamedTuple):
+    settings: Settings  # with the engine, device and revision settled
+    info: ModelInfo
+
+
 class FailedModel(NamedTuple):
     """An entry of `models` that cannot be served, while the others are."""
 

@@ -16,10 +16,11 @@ from stopline.deployments.engine.group import EngineGroup
 from stopline.deployments.engine.launchers import get_launcher
 from stopline.deployments.engine.mpirun import Hosts
 from stopline.deployments.engine.replica import Replica
+from stopline.deployments.engine.unloaded import Unloaded
+from stopline.deployments.errors import StartupError
 from stopline.deployments.messages import Done, EngineCall, Failure, ModelInfo, Route
-from stopline.deployments.serving import restarts
 from stopline.deployments.serving.census import Census
-from stopline.deployments.serving.meter import ServeMeter
+from stopline.deployments.serving.meter import ServeMeter, replaces_a_failure, send_last_report
 
 logger = logging.getLogger("ray.serve")
 
@@ -38,22 +39,35 @@ class EngineNode(Daemon):
 
 @serve.deployment
 class Engine:
-    async def __init__(self, model: ModelConfig, engine: EngineConfig, info: ModelInfo) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, name: str, model: ModelConfig, engine: EngineConfig, info: ModelInfo, is_alone: bool
+    ) -> None:
         self._cleanup = contextlib.AsyncExitStack()
+        self._meter = ServeMeter(name)
+        self._replica: Replica | Unloaded
+        try:
+            await self._load(model, engine, info)
+        except Exception as error:
+            if is_alone:
+                raise
+            logger.error("Not serving %s: %s", name, error, exc_info=not isinstance(error, StartupError))
+            self._replica = Unloaded(name, str(error))
+            await self._cleanup.aclose()
+
+    async def _load(self, model: ModelConfig, engine: EngineConfig, info: ModelInfo) -> None:
         launcher = get_launcher(engine.engine)
         await asyncio.to_thread(launcher.check, model, engine, info)
         hosts, weights = await asyncio.gather(
             self._claim_nodes(model, engine), asyncio.to_thread(launcher.fetch_weights, model, engine)
         )
-        self._meter = meter = ServeMeter()
-        self._replica = replica = Replica(info.identity, weights, meter, self._leave, engine.max_batch_size)
+        self._replica = replica = Replica(
+            info.identity, weights, self._meter, self._leave, engine.max_batch_size
+        )
         replica.group = group = await EngineGroup.start(
             model, engine, info.max_seq_len, replica.on_step, replica.on_broken, hosts, info.vocab_size
         )
         self._cleanup.push_async_callback(group.close)
-        if restarts.mark_running():
-            meter.record(metrics.GROUP_RESTARTS)
-        self._cleanup.callback(lambda: None if replica.broken_by else restarts.mark_stopped())
+        self._counting = asyncio.create_task(self._count_restart())
         self._cleanup.callback(asyncio.create_task(self._share_queue()).cancel)
         logger.info("Engine ready: %s", group.description)
 
@@ -63,6 +77,9 @@ class Engine:
     async def reset_prefix_cache(self) -> None:
         self._replica.reset_prefix_cache()
 
+    async def is_loaded(self) -> bool:
+        return isinstance(self._replica, Replica)
+
     async def check_health(self) -> None:
         self._meter.repeat_gauges()
         if self._replica.broken_by:
@@ -70,6 +87,12 @@ class Engine:
 
     async def __del__(self) -> None:
         await self._cleanup.aclose()
+        if not (hasattr(self, "_replica") and self._replica.broken_by):
+            await send_last_report()
+
+    async def _count_restart(self) -> None:
+        if await replaces_a_failure():
+            self._meter.record(metrics.GROUP_RESTARTS)
 
     async def _claim_nodes(self, model: ModelConfig, engine: EngineConfig) -> Hosts | None:
         """The replica sits in its placement group's first bundle; each further bundle is another node."""

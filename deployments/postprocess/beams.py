@@ -19,6 +19,7 @@ from stopline.deployments.messages import (
     Job,
     Logprob,
     Output,
+    Progress,
     Sampling,
     SequenceRequest,
 )
@@ -187,6 +188,9 @@ class BeamSearch:
             del self._search_of[output.sequence]
         self._search_of.update(dict.fromkeys(search.waiting, search))
         return [] if search.waiting else search.answers()
+
+    def restore(self, index: int, delivered: Progress) -> None:
+        """Beams go out only whole, and the search gives the same ones again."""
 
     def wants(self, sequence: int) -> bool:
         return sequence in self._search_of

@@ -4,9 +4,10 @@ import hashlib
 from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from stopline.deployments.errors import ServingError
-from stopline.deployments.messages import Delta, Job, Output, SequenceRequest
+from stopline.deployments.messages import Delta, Job, Output, Progress, SequenceRequest, Start
 from stopline.deployments.postprocess.choice import Choice
 
 
@@ -50,9 +51,23 @@ class Choices:
         delta = self._open[output.sequence].feed(output)
         if delta is None:
             return []
+        if output.admission and self._job.stream:
+            delta.start = Start(output.weights, replace(output.admission, prompt_logprobs=None))
         if delta.finish:
             del self._open[output.sequence]
         return [delta]
+
+    def restore(self, index: int, delivered: Progress) -> None:
+        if delivered.is_finished:
+            del self._open[index]
+            return
+        admission = delivered.start and delivered.start.admission
+        again = Progress()
+        if delta := self._open[index].feed(Output(index, delivered.token_ids, admission=admission)):
+            again.add(delta)
+        if again.is_finished or again.num_characters != delivered.num_characters:
+            message = "the postprocessor died, and the stop criteria did not act the same way again"
+            raise ServingError("unavailable", message)
 
     def wants(self, sequence: int) -> bool:
         return sequence in self._open

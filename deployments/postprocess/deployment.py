@@ -7,19 +7,39 @@ from ray.serve.handle import DeploymentHandle
 from stopline.deployments.config import RecoveryConfig, StopConfig
 from stopline.deployments.model.vocabulary import Vocabulary
 from stopline.deployments.postprocess.planner import Planner
+from stopline.deployments.postprocess.remote import RemotePostprocessor
 from stopline.deployments.postprocess.stage import PostprocessStage
 from stopline.deployments.serving.calls import Stub
 from stopline.deployments.serving.census import Census
-from stopline.deployments.serving.meter import ServeMeter
+from stopline.deployments.serving.meter import ServeMeter, send_last_report
+
+
+def make_stage(
+    engine: DeploymentHandle,
+    census: Census,
+    model_name: str,
+    vocabulary: Vocabulary,
+    stops: StopConfig,
+    recovery: RecoveryConfig,
+) -> PostprocessStage:
+    """In any Serve replica, on the loop that will serve the calls."""
+    stub = Stub(engine, census, recovery.engine_wait_s)
+    host = ray.util.get_node_ip_address()
+    return PostprocessStage(Planner(vocabulary, stops), stub.generate, recovery, ServeMeter(model_name), host)
 
 
 @serve.deployment
-class Postprocessor(PostprocessStage):
+class Postprocessor(RemotePostprocessor):
     # Serve runs an async constructor on the loop that will serve the calls, which the inbox needs.
     async def __init__(  # type: ignore[misc]
-        self, engine: DeploymentHandle, vocabulary: Vocabulary, stops: StopConfig, recovery: RecoveryConfig
+        self,
+        engine: DeploymentHandle,
+        model_name: str,
+        vocabulary: Vocabulary,
+        stops: StopConfig,
+        recovery: RecoveryConfig,
     ) -> None:
-        planner = Planner(vocabulary, stops)
-        host = ray.util.get_node_ip_address()
-        stub = Stub(engine, Census(), recovery.engine_wait_s)
-        super().__init__(planner, stub.generate, recovery, ServeMeter(), host)
+        super().__init__(make_stage(engine, Census(), model_name, vocabulary, stops, recovery))
+
+    async def __del__(self) -> None:
+        await send_last_report()

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from stopline.deployments.messages import Delta, Output, SequenceRequest
+from stopline.deployments.messages import Delta, Output, Progress, SequenceRequest
 
 
 class Generation(Protocol):
@@ -20,6 +20,9 @@ class Generation(Protocol):
 
     def feed(self, output: Output) -> list[Delta]:
         """Takes an output of a wanted sequence. Raises `ServingError` if the job must fail."""
+
+    def restore(self, index: int, delivered: Progress) -> None:
+        """Before any `feed`, takes up a choice where another postprocessor left it."""
 
     def wants(self, sequence: int) -> bool:
         """False once the sequence has ended, whether the engine knows it or not."""

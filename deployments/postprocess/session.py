@@ -58,8 +58,9 @@ class Session:
         self._packer: Packer
         self._awaited: set[int]
 
-    async def run(self) -> None:
-        """Emits every choice to its finish, or raises `ServingError`."""
+    async def run(self, weights: str | None = None) -> None:
+        """Emits every choice to its finish, or raises `ServingError`. Give the weights of a begun answer."""
+        self._weights = weights
         if (deadline_at := self._generation.deadline_at) is None:
             await self._complete()
             return

@@ -1,14 +1,15 @@
-"""The postprocessor's logic: runs each job's session, and delivers its deltas in frames or as the result."""
+"""The postprocessor's logic: runs each job's session, and hands its deltas to a callback."""
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from stopline.deployments import metrics
-from stopline.deployments.channel import Inbox, Outbox
+from stopline.deployments.channel import Inbox
 from stopline.deployments.config import RecoveryConfig
 from stopline.deployments.errors import ServingError
-from stopline.deployments.messages import Delta, Done, Failure, Job, Output, Route
+from stopline.deployments.messages import Delta, Job, Output, Progress
+from stopline.deployments.postprocess.generation import Generation
 from stopline.deployments.postprocess.planner import Planner
 from stopline.deployments.postprocess.session import CallEngine, Session
 
@@ -31,48 +32,49 @@ class PostprocessStage:
         self._recovery = recovery
         self._meter = meter
         self._inbox = Inbox(Output, host, "Engine")
-        self._outbox = Outbox()
 
-    async def answer(self, job: Job, route: Route) -> Done | Failure:
-        """Streams to `route`, or returns the whole answers. Either way it ends if that inbox goes."""
+    async def answer(
+        self, job: Job, emit: Callable[[Delta], None], progress: Mapping[int, Progress] | None = None
+    ) -> list[Delta]:
+        """Streams to `emit`, or returns the whole answers. Raises `ServingError`.
+
+        `progress` is what the client already has from another postprocessor, by choice.
+        """
         answers: dict[int, Delta] = {}
-        is_abandoned = False
-
-        def abandon() -> None:
-            nonlocal is_abandoned
-            if not is_abandoned:
-                is_abandoned = True
-                running.cancel()
-
-        with self._outbox.open(route, abandon) as sender:
-            emit = sender.send if job.stream else lambda delta: delta.merge_into(answers)
-            running = asyncio.create_task(self._run(job, emit))
-            try:
-                await running
-            except ServingError as error:
-                logger.warning("request %s: failed (%s)", job.id, error.failure.kind)
-                self._meter.record(metrics.FINISHES, reason="error")
-                return error.failure
-            except asyncio.CancelledError:
-                logger.info("request %s: cancelled", job.id)
-                self._meter.record(metrics.FINISHES, reason="cancelled")
-                if is_abandoned:
-                    return Failure("unavailable", "the postprocessor lost its client")
-                raise
-            return Done(sender.num_rows, [answers[index] for index in sorted(answers)])
+        try:
+            await self._run(
+                job, emit if job.stream else lambda delta: delta.merge_into(answers), progress or {}
+            )
+        except ServingError as error:
+            logger.warning("request %s: failed (%s)", job.id, error.failure.kind)
+            self._meter.record(metrics.FINISHES, reason="error")
+            raise
+        except asyncio.CancelledError:
+            logger.info("request %s: cancelled", job.id)
+            self._meter.record(metrics.FINISHES, reason="cancelled")
+            raise
+        return [answers[index] for index in sorted(answers)]
 
     def close(self) -> None:
         self._inbox.close()
-        self._outbox.close()
 
-    async def _run(self, job: Job, emit: Callable[[Delta], None]) -> None:
+    async def _run(self, job: Job, emit: Callable[[Delta], None], progress: Mapping[int, Progress]) -> None:
         if _is_quick_to_plan(job):
             generation = self._planner.plan(job)
         else:
             generation = await asyncio.to_thread(self._planner.plan, job)
-        await Session(
-            job, generation, emit, self._call_engine, self._inbox, self._recovery, self._meter
-        ).run()
+        if progress:
+            self._meter.record(metrics.RESUMES)
+            await _restore(generation, progress)
+        weights = next((each.start.weights for each in progress.values() if each.start), None)
+        session = Session(job, generation, emit, self._call_engine, self._inbox, self._recovery, self._meter)
+        await session.run(weights)
+
+
+async def _restore(generation: Generation, progress: Mapping[int, Progress]) -> None:
+    for index, delivered in progress.items():
+        generation.restore(index, delivered)
+        await asyncio.sleep(0)  # other streams share this loop
 
 
 def _is_quick_to_plan(job: Job) -> bool:

@@ -1,10 +1,14 @@
 """Which stages have replicas. It asks Serve's controller, so that asking never counts as load on a stage."""
 
 import asyncio
-import contextlib
+import logging
 import time
 
 from ray import serve
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+
+logger = logging.getLogger("ray.serve")
 
 _FRESH_S = 0.5
 _ANSWER_WAIT_S = 1.0
@@ -23,7 +27,8 @@ class Census:
         return await self.count_running(deployment) > 0
 
     async def count_running(self, deployment: str) -> int:
-        await asyncio.wait([self._recount(_FRESH_S)], timeout=_ANSWER_WAIT_S)
+        for counted in (await asyncio.wait([self._recount(_FRESH_S)], timeout=_ANSWER_WAIT_S))[0]:
+            counted.result()
         return (self._states or {}).get(deployment, {}).get("RUNNING", 0)
 
     def was_deserted(self, deployment: str, max_age_s: float) -> bool:
@@ -41,9 +46,13 @@ class Census:
         return self._counting
 
     def _count(self) -> None:
-        with contextlib.suppress(Exception):
-            stages = serve.status().applications[self._application].deployments
+        try:
+            application = serve.status().applications.get(self._application)
+        except (RayError, RayServeException) as error:
+            logger.warning("Serve's controller did not answer: %s", error)
+            return
+        if application is not None:  # or it is being deleted
             self._states = {
-                name: {state: count for state, count in stage.replica_states.items() if count}
-                for name, stage in stages.items()
+                name: {state for state, count in stage.replica_states.items() if count}
+                for name, stage in application.deployments.items()
             }

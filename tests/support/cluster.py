@@ -12,7 +12,7 @@ from stopline.app.cli.local_ray import no_cloud_lookup
 from tests.support.waiting import wait_for
 
 # Small enough to start quickly, and quick to notice failures.
-DEFAULTS = {"engine": "pytorch", "device": "cpu", "kv_cache_memory": "64MiB", "max_stage_replicas": 1}
+DEFAULTS = {"engine": "pytorch", "device": "cpu", "kv_cache_memory": "64MiB"}
 
 # A kept connection may lead to a replica that a test has since ended.
 _NO_REUSE = httpx.Limits(max_keepalive_connections=0)
@@ -86,7 +86,7 @@ def _list_replicas(stage):
 
 
 @contextlib.contextmanager
-def running_cluster(metrics_interval_ms=10_000, **ray_options):
+def running_cluster(**ray_options):
     import ray
     from ray import serve
 
@@ -99,10 +99,6 @@ def running_cluster(metrics_interval_ms=10_000, **ray_options):
                 num_gpus=2,  # only a test that asks for CUDA is given them
                 include_dashboard=False,
                 object_store_memory=100 * 2**20,
-                _system_config={
-                    "metrics_report_interval_ms": metrics_interval_ms,
-                    "prestart_worker_first_driver": False,
-                },
                 **ray_options,
             )
         try:

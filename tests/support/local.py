@@ -9,6 +9,7 @@ import msgspec
 
 from stopline.app.graph.settings import Settings
 from stopline.app.ingress.pipeline import Pipeline
+from stopline.app.ingress.relay import Relay
 from stopline.deployments.config import Limits, ModelConfig, RecoveryConfig, StopConfig
 from stopline.deployments.engine.backend import GroupSpec
 from stopline.deployments.engine.replica import Replica
@@ -17,6 +18,7 @@ from stopline.deployments.messages import EngineStats, Output, Step
 from stopline.deployments.model.info import inspect_model
 from stopline.deployments.model.vocabulary import load_vocabulary
 from stopline.deployments.postprocess.planner import Planner
+from stopline.deployments.postprocess.remote import RemotePostprocessor
 from stopline.deployments.postprocess.stage import PostprocessStage
 from stopline.deployments.preprocess.preparer import Preparer
 from stopline.deployments.preprocess.stage import PreprocessStage
@@ -87,9 +89,10 @@ class LocalService(Pipeline):
             self.meter,
             HOST,
         )
-        super().__init__(
-            settings, info, preprocessor, self.postprocessor, functools.partial(asyncio.sleep, 0, True), HOST
-        )
+        self.remote = RemotePostprocessor(self.postprocessor)
+        self.relay = Relay(lambda *call: self.remote.answer(*call), HOST)
+        answerer = self.relay if settings.placement == "split" else self.postprocessor
+        super().__init__(settings, info, preprocessor, answerer, functools.partial(asyncio.sleep, 0, True))
         self._start_engine("first weights")
 
     def break_engine(self, next_weights="first weights"):
@@ -104,7 +107,8 @@ class LocalService(Pipeline):
         self.group.close()
         self.replica.close()
         self.postprocessor.close()
-        super().close()
+        self.remote.close()
+        self.relay.close()
 
     def _start_engine(self, weights):
         from stopline.deployments.engine.pytorch.backend import PyTorchBackend

@@ -1,6 +1,8 @@
+import pytest
 from ray.exceptions import RayTaskError
 
-from stopline.app.cli.driver import find_cause
+from stopline.app.cli.driver import explaining_timeouts, find_cause
+from stopline.deployments.errors import StartupError
 
 
 def report(last_line):
@@ -25,3 +27,21 @@ def test_our_own_line_is_taken_from_a_failed_deployment():
 def test_any_other_failure_gives_its_innermost_error():
     assert find_cause(report("OSError: No space left")) == "OSError: No space left (--verbose shows the log)"
     assert find_cause("The actor died.\nDetails") == "The actor died. (--verbose shows the log)"
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        Exception("The current node timed out during startup. This could happen because..."),
+        TimeoutError("Proxies not available after 60s."),
+        ConnectionError("Unable to connect to GCS at 127.0.0.1:6379"),
+    ],
+)
+def test_a_slow_start_of_ray_is_one_sentence(error):
+    with pytest.raises(StartupError, match=r"^Ray did not start in time"), explaining_timeouts():
+        raise error
+
+
+def test_another_fault_at_the_start_keeps_its_own_words():
+    with pytest.raises(OSError, match="No space"), explaining_timeouts():
+        raise OSError("No space left")

@@ -92,11 +92,11 @@ def test_a_reply_may_exceed_grpcs_usual_limit(server):
 def test_one_request_id_runs_through_every_log_and_no_prompt_does(server):
     request_id = complete(server, "my diagnosis is 1", stop="branch").headers["x-request-id"]
 
-    def stages_that_logged():
-        logs = server.logs.glob("replica_default_*.log")
-        return {log.name.split("_")[2] for log in logs if f"request {request_id}:" in log.read_text()}
+    def logged():
+        logs = "".join(log.read_text() for log in server.logs.glob("replica_default_*.log"))
+        return set(re.findall(rf"request {request_id}: (?:\d+ )?(\w+)", logs))
 
-    wait_for(lambda: stages_that_logged() == {"Ingress", "Preprocessor", "Postprocessor", "Engine"}, 20)
+    wait_for(lambda: logged() == {"accepted", "prompt", "engine", "choice"}, 20)
     for log in filter(Path.is_file, server.logs.parent.rglob("*")):
         assert not re.search(b"diagnosis|Oaks|" + KEY.encode(), log.read_bytes()), log
 
@@ -114,7 +114,7 @@ def test_metrics_count_what_was_served_and_the_dashboard_asks_for_those(server):
     assert all(any(name.startswith(metric.name) for name in asked) for metric in DECLARED)
     assert all(sample.name.startswith("stopline_") for sample in samples)
     labels = {label for sample in samples for label in sample.labels}
-    assert labels == {"replica", "le", "reason"}
+    assert labels == {"replica", "model", "le", "reason"}
     assert set(re.findall(r"by \((\w+)\)", queries)) <= labels
     assert "private" not in str(samples)
     assert total(server, "stopline_finishes_total", reason="stop") >= 2

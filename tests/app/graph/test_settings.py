@@ -64,3 +64,26 @@ def test_a_backend_takes_its_own_settings_and_refuses_the_others(engine, key, va
     assert getattr(Settings.parse({"engine": owner, key: value}).backend_part(), key) == value
     with pytest.raises(StartupError, match=f"{key} is not a setting of engine={engine}.*engine={owner}"):
         Settings.parse({"engine": engine, key: value}).backend_part()
+
+
+def test_entries_of_models_override_the_top_level_settings():
+    models = '["a/b", {"model": "a/b", "served_model_names": "small", "max_batch_size": 2}]'
+    first, second = Settings.parse(
+        {"models": models, "max_batch_size": "9", "kv_cache_memory": "1MiB"}
+    ).entries()
+    assert (first.model_names, first.max_batch_size, first.kv_cache_memory) == (("a/b",), 9, 2**20)
+    assert (second.model_names, second.max_batch_size, second.models) == (("small", "a/b"), 2, ())
+
+
+@pytest.mark.parametrize(
+    ("second", "cause"),
+    [
+        ("a", "the name 'a' is taken"),
+        ({"max_n": 1}, "it names no model"),
+        ({"model": "b", "placement": "split"}, "placement holds for the whole server"),
+        ({"model": "b", "max_batch_sise": 1}, "did you mean 'max_batch_size'"),
+    ],
+)
+def test_a_wrong_entry_of_models_is_named(second, cause):
+    with pytest.raises(StartupError, match=rf"^models\[1\]: .*{cause}"):
+        Settings.parse({"models": ["a", second]})

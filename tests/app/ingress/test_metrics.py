@@ -1,54 +1,59 @@
-import asyncio
-import re
-import socket
-
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from stopline.app.ingress import metrics
-from tests.support.cluster import free_port
-from tests.support.doc_pages import ROOT
-
-PAGE = """\
-# TYPE ray_node_cpu_count gauge
-ray_node_cpu_count{ip="127.0.0.1"} 2.0
-# TYPE ray_stopline_finishes_total counter
-ray_stopline_finishes_total{WorkerId="w",application="ours",reason="stop",replica="REPLICA"} 3.0
-ray_stopline_finishes_total{WorkerId="x",application="theirs",reason="stop",replica="other"} 9.0
-# TYPE ray_stopline_finishes gauge
-ray_stopline_finishes{WorkerId="w",application="ours",reason="stop",replica="REPLICA"} 3.0
-# TYPE ray_stopline_queue_time_seconds histogram
-ray_stopline_queue_time_seconds_bucket{application="ours",le="+Inf",replica="REPLICA"} 2.0
-ray_stopline_queue_time_seconds_sum{application="ours",replica="REPLICA"} 0.5
-"""
+from stopline.app.ingress.metrics import DECLARED, render
+from stopline.deployments import metrics
+from stopline.deployments.serving import readings
+from stopline.deployments.serving.readings import Board, Totals
 
 
-def test_nodes_are_merged_under_our_names_for_one_application():
-    text = metrics.render([PAGE.replace("REPLICA", name) for name in "ab"], "ours").decode()
-    parsed = list(text_string_to_metric_families(text))
-    assert [(family.name, family.type) for family in parsed] == [(m.name, m.kind) for m in metrics.DECLARED]
-    assert [line for line in text.splitlines() if line.startswith("stopline_finishes")] == [
-        'stopline_finishes_total{reason="stop",replica="a"} 3.0',
-        'stopline_finishes_total{reason="stop",replica="b"} 3.0',
+@pytest.fixture
+def alive():
+    return {"a", "b"}
+
+
+@pytest.fixture
+def board(alive):
+    board = Board(alive.__contains__)
+    for replica in "ab":
+        totals = Totals(replica)
+        totals.record(metrics.FINISHES, 3, {"model": "m", "reason": "stop"})
+        totals.record(metrics.QUEUE_TIME, 0.3, {"model": "m"})
+        totals.record(metrics.RUNNING, 7, {"model": "m"})
+        board.post("Engine", replica, totals.report(), is_last=False)
+    return board
+
+
+def lines(board, prefix):
+    return [line for line in render(board.read()).decode().splitlines() if line.startswith(prefix)]
+
+
+def test_replicas_are_merged_into_one_page(board):
+    parsed = list(text_string_to_metric_families(render(board.read()).decode()))
+    assert [(family.name, family.type) for family in parsed[:-1]] == [(m.name, m.kind) for m in DECLARED]
+    assert lines(board, "stopline_finishes") == [
+        'stopline_finishes_total{model="m",reason="stop",replica="a"} 3.0',
+        'stopline_finishes_total{model="m",reason="stop",replica="b"} 3.0',
     ]
-    assert 'stopline_queue_time_seconds_bucket{le="+Inf",replica="b"} 2.0' in text
-    assert "stopline_preemptions_total 0.0" in text
-    assert "ray_" not in text
+    assert 'stopline_queue_time_seconds_sum{model="m",replica="b"} 0.3' in lines(board, "stopline_queue")
+    assert lines(board, "stopline_preemptions") == ["stopline_preemptions_total 0.0"]
+    assert lines(board, "stopline_metrics") == ["stopline_metrics_late_replicas 0.0"]
 
 
-def test_the_dashboard_uses_no_histograms_sum_since_ray_only_estimates_it():
-    assert not re.findall(r"stopline_\w+_sum\b", (ROOT / "docs/examples/grafana.json").read_text())
+def test_a_silent_replica_keeps_its_counts_and_is_called_late(board, alive, monkeypatch):
+    monkeypatch.setattr(readings, "LATE_S", 0)
+    alive.remove("b")
+    assert board.read().late == ["Engine a"]
+    assert len(lines(board, "stopline_finishes")) == 2
+    assert lines(board, "stopline_running") == ['stopline_running_sequences{model="m",replica="a"} 7.0']
+    assert lines(board, "stopline_metrics") == ["stopline_metrics_late_replicas 1.0"]
+    monkeypatch.setattr(readings, "KEPT_S", 0)
+    assert len(lines(board, "stopline_finishes")) == 1
 
 
-async def test_dead_and_frozen_nodes_are_left_out(monkeypatch):
-    async def answer(reader, writer):
-        request = await reader.readuntil(b"\r\n\r\n")
-        status = b"200 OK" if b"Bearer token" in request else b"401 Unauthorized"
-        writer.write(b"HTTP/1.1 %b\r\nContent-Length: 4\r\n\r\npage" % status)
-        writer.close()
-
-    monkeypatch.setattr(metrics, "NODE_TIMEOUT_S", 1)
-    async with await asyncio.start_server(answer, "127.0.0.1", 0) as healthy:
-        with socket.create_server(("127.0.0.1", 0)) as frozen:
-            ports = [frozen.getsockname()[1], free_port(), healthy.sockets[0].getsockname()[1]]
-            agents = [f"127.0.0.1:{port}" for port in ports]
-            assert await metrics.fetch_pages(agents, {"Authorization": "Bearer token"}) == ["", "", "page"]
+def test_only_a_death_without_a_last_report_is_a_failure_and_only_once(board, alive):
+    assert not board.claim_failure("Engine")
+    board.post("Engine", "a", {}, is_last=True)
+    alive.clear()
+    assert not board.claim_failure("Engine_other")
+    assert [board.claim_failure("Engine") for _ in range(2)] == [True, False]

@@ -70,7 +70,7 @@ async def test_an_ingress_that_dies_frees_the_engine(service, stream):
     service.group.step_s = 0.05
     asking = asyncio.create_task(answer(service, make_request(ENDLESS, stream=stream)))
     await eventually(lambda: service.group.stats.running)
-    service._inbox.close()
+    service.relay.close()
     await service.group.wait_until_idle()
     with pytest.raises(ServingError, match="lost its client"):
         await asking
@@ -85,8 +85,7 @@ async def test_a_reader_that_lags_gets_merged_deltas(service):
     assert first.text + rest.text == " tick tock" * 20
 
 
-@both_ways
-@pytest.mark.parametrize(
+hard_to_resume = pytest.mark.parametrize(
     "fields",
     [
         {"stops": Stops(strings=("tick tock tick tock tick tock tick",))},
@@ -99,13 +98,18 @@ async def test_a_reader_that_lags_gets_merged_deltas(service):
     ],
     ids=["held-back text", "criteria", "seeded choices", "penalties", "grammar", "logprobs", "beams"],
 )
-async def test_an_answer_resumes_as_if_nothing_had_happened(service, stream, fields):
-    def essence(choices):
-        return [
-            (c.text, c.token_ids, c.finish.reason, c.finish.completion_tokens, len(c.logprobs or ()))
-            for c in choices
-        ]
 
+
+def essence(choices):
+    return [
+        (c.text, c.token_ids, c.finish.reason, c.finish.completion_tokens, len(c.logprobs or ()))
+        for c in choices
+    ]
+
+
+@both_ways
+@hard_to_resume
+async def test_an_answer_resumes_as_if_nothing_had_happened(service, stream, fields):
     request = make_request(ENDLESS, max_tokens=14, stream=stream, **fields)
     undisturbed = await answer(service, request)
     await service.group.wait_until_idle()
@@ -164,21 +168,64 @@ async def test_a_full_server_turns_requests_away_until_there_is_room(reciter):
         assert (await answer(service, make_request("3")))[0].finish.reason == "stop"
 
 
-@pytest.mark.parametrize(("stream", "is_survived"), [(False, True), (True, False)])
-async def test_a_postprocessor_that_dies_is_survived_unless_text_has_gone_out(service, stream, is_survived):
-    real_answer = service.postprocessor.answer
+def kill_postprocessor_after(service, num_deltas, times=1):
+    """Each of the next calls ends, as if its replica had died, once it has made `num_deltas`."""
+    real_answer = service.remote.answer
 
-    async def dying(job, route):
-        service.postprocessor.answer = real_answer
-        running = asyncio.create_task(real_answer(job, route))
-        await eventually(lambda: len(service.meter.values[metrics.BETWEEN_TOKENS]) > 5)
+    async def dying(job, route, progress):
+        service.remote.answer = real_answer
+        if times > 1:
+            kill_postprocessor_after(service, num_deltas, times - 1)
+        running = asyncio.create_task(real_answer(job, route, progress))
+        steps = service.meter.values[metrics.BETWEEN_TOKENS]
+        enough = len(steps) + num_deltas
+        while len(steps) < enough and not running.done():
+            await asyncio.sleep(0.001)
         running.cancel()
         raise ReplicaLostError("postprocessor")
 
-    service.postprocessor.answer = dying
-    asking = answer(service, make_request(ENDLESS, max_tokens=100, stream=stream))
-    if is_survived:
-        assert (await asking)[0].text == " tick tock" * 50
-    else:
-        with pytest.raises(ServingError, match="postprocessor replica died"):
-            await asking
+    service.remote.answer = dying
+
+
+@both_ways
+@hard_to_resume
+async def test_an_answer_outlives_its_postprocessors(service, stream, fields):
+    request = make_request(ENDLESS, max_tokens=14, stream=stream, **fields)
+    undisturbed = await answer(service, request)
+    service.group.step_s = 0.004
+    kill_postprocessor_after(service, 3, times=2)
+    assert essence(await answer(service, request)) == essence(undisturbed)
+    await service.group.wait_until_idle()
+
+
+async def test_a_resumed_stream_repeats_no_work_and_keeps_its_usage(service):
+    service.group.step_s = 0.004
+    kill_postprocessor_after(service, 30)
+    [choice] = await answer(service, make_request(ENDLESS, max_tokens=60, stream=True))
+    assert (choice.text, choice.finish.cached_tokens) == (" tick tock" * 30, 0)
+    assert [len(request.output_ids) > 20 for request in service.group.submitted] == [False, True]
+
+
+async def test_a_request_that_kills_every_postprocessor_is_given_up(service):
+    kill_postprocessor_after(service, 2, times=9)
+    with pytest.raises(ServingError, match="postprocessor replica died"):
+        await answer(service, make_request(ENDLESS, stream=True))
+
+
+async def test_a_closed_door_lets_open_requests_finish_and_no_other_in(service):
+    asking = asyncio.create_task(answer(service, make_request(ENDLESS, max_tokens=20)))
+    await asyncio.sleep(0)
+    assert service.close_door() == 1
+    with pytest.raises(ServingError, match="shutting down"):
+        await answer(service, make_request("3"))
+    assert (await asking)[0].text == " tick tock" * 10
+    assert (service.close_door(), await service.is_ready()) == (0, False)
+
+
+@both_ways
+@hard_to_resume
+async def test_both_placements_answer_alike(service, stream, fields):
+    request = make_request(ENDLESS, max_tokens=14, stream=stream, **fields)
+    split = await answer(service, request)
+    service._postprocessor = service.postprocessor
+    assert essence(await answer(service, request)) == essence(split)

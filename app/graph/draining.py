@@ -1,0 +1,85 @@
+"""Stops a server from the front to the back.
+
+Serve stops all the stages of an application at once, which fails a request that is between two of them. And
+on Ctrl-C or SIGTERM, `serve run` ends the proxy first, which cuts every stream. So the ingress is closed and
+emptied before Serve is told anything.
+"""
+
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+from types import FrameType
+
+import psutil
+import ray
+from ray import serve
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+
+INGRESS = "Ingress"
+_PAUSE_S = 0.05
+_LAST_BYTES_S = 0.3  # for the end of the last reply to pass the proxy
+
+
+def drain(application: str, timeout_s: float) -> None:
+    """Has every ingress replica refuse new requests, and returns once none has an open one."""
+    ingress = serve.get_deployment_handle(INGRESS, application)
+    empty: set[str] = set()
+    deadline = time.monotonic() + timeout_s
+    while len(empty) < _count_ingresses(application) and (left_s := deadline - time.monotonic()) > 0:
+        try:
+            replica, num_open = ingress.close_door.remote().result(timeout_s=min(left_s, 5))
+        except (RayError, RayServeException, TimeoutError):
+            num_open = 1  # that replica is busy or has died; the next count tells which
+        if num_open:
+            time.sleep(_PAUSE_S)
+        else:
+            empty.add(replica)
+    time.sleep(_LAST_BYTES_S)
+
+
+def guard_serve_run(timeout_s: float) -> None:
+    """In the process of the `serve run` command, and nowhere else, drains before that shuts down."""
+    is_serve_run = Path(sys.argv[0]).name == "serve" and sys.argv[1:2] == ["run"]
+    if not is_serve_run or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        return
+
+    def drain_all() -> None:
+        if ray.is_initialized():
+            for application in filter(_count_ingresses, serve.status().applications):
+                print(
+                    "Letting open requests finish. Ctrl-C again stops at once.", file=sys.stderr, flush=True
+                )
+                drain(application, timeout_s)
+
+    def on_ctrl_c(number: int, frame: FrameType | None) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        if not any(thread.name == "stopline-drain" for thread in threading.enumerate()):
+            # A handler interrupts the main thread anywhere, maybe inside Ray, so it cannot call Ray itself.
+            threading.Thread(target=drain_then_interrupt, name="stopline-drain", daemon=True).start()
+
+    def drain_then_interrupt() -> None:
+        try:
+            drain_all()
+        finally:
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+    def on_exit() -> None:
+        """Ray takes SIGTERM for itself and exits. Python waits for this thread before Ray's clean-up."""
+        threading.main_thread().join()
+        owns_ray = any(child.name() == "raylet" for child in psutil.Process().children())
+        if owns_ray and signal.getsignal(signal.SIGINT) is on_ctrl_c:
+            drain_all()
+
+    signal.signal(signal.SIGINT, on_ctrl_c)
+    threading.Thread(target=on_exit, name="stopline-exit").start()
+
+
+def _count_ingresses(application: str) -> int:
+    status = serve.status().applications.get(application)
+    if status is None or not any(name.startswith("Engine") for name in status.deployments):
+        return 0
+    ingress = status.deployments.get(INGRESS)
+    return ingress.replica_states.get("RUNNING", 0) if ingress else 0

@@ -1,0 +1,42 @@
+"""Makes the service of each model, in an ingress replica."""
+
+import asyncio
+import contextlib
+import logging
+
+from stopline.app.ingress.pipeline import Pipeline
+from stopline.app.ingress.placement import Subgraph
+from stopline.app.ingress.service import FailedModel
+from stopline.deployments.errors import ServingError, StartupError
+from stopline.deployments.serving.calls import Stub
+from stopline.deployments.serving.census import Census
+
+logger = logging.getLogger("ray.serve")
+
+_ENGINE_ANSWER_S = 1.0
+
+
+async def connect(model: Subgraph | FailedModel, census: Census, *, is_alone: bool) -> Pipeline | FailedModel:
+    """Only a server's sole model fails the replica."""
+    if isinstance(model, FailedModel):
+        return model
+    settings = model.settings
+    try:
+        preprocessor, postprocessor = await model.stages.connect(model, census)
+    except StartupError as error:
+        if is_alone:
+            raise
+        logger.error("Not serving %s: %s", settings.model_names[0], error)
+        return FailedModel(settings, str(error))
+    engine = Stub(model.engine, census, settings.engine_wait_s)
+    needed = [*model.stages.deployments, *([model.engine] if settings.min_replicas else [])]
+
+    async def is_ready() -> bool:
+        if not all([await census.is_running(stage.deployment_name) for stage in needed]):
+            return False
+        if settings.min_replicas and not is_alone:
+            with contextlib.suppress(asyncio.TimeoutError, ServingError):  # one that is too busy has loaded
+                return bool(await asyncio.wait_for(engine.is_loaded(), _ENGINE_ANSWER_S))
+        return True
+
+    return Pipeline(settings, model.info, preprocessor, postprocessor, is_ready)

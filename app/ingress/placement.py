@@ -1,0 +1,65 @@
+"""Where a model's two text stages run. This is the only code that knows."""
+
+import asyncio
+from dataclasses import dataclass
+
+import ray
+from ray.serve.handle import DeploymentHandle
+
+from stopline.app.graph.settings import Settings
+from stopline.app.ingress.pipeline import Postprocessor, Preprocessor
+from stopline.app.ingress.relay import Relay
+from stopline.deployments.config import Limits, ModelConfig, RecoveryConfig, StopConfig
+from stopline.deployments.messages import ModelInfo
+from stopline.deployments.model.vocabulary import Vocabulary
+from stopline.deployments.postprocess.deployment import make_stage
+from stopline.deployments.preprocess.preparer import Preparer
+from stopline.deployments.preprocess.stage import PreprocessStage
+from stopline.deployments.serving.calls import Stub
+from stopline.deployments.serving.census import Census
+
+
+@dataclass
+class Subgraph:
+    """What an ingress replica is told of one model."""
+
+    settings: Settings
+    info: ModelInfo
+    engine: DeploymentHandle
+    stages: "Split | Colocated"
+
+
+@dataclass
+class Split:
+    """Each is a deployment that scales by itself."""
+
+    preprocessor: DeploymentHandle
+    postprocessor: DeploymentHandle
+
+    @property
+    def deployments(self) -> list[DeploymentHandle]:
+        return [self.preprocessor, self.postprocessor]
+
+    async def connect(self, model: Subgraph, census: Census) -> tuple[Preprocessor, Postprocessor]:
+        preprocessor, postprocessor = (
+            Stub(handle, census, model.settings.stage_wait_s) for handle in self.deployments
+        )
+        return preprocessor, Relay(postprocessor.answer, ray.util.get_node_ip_address())
+
+
+@dataclass
+class Colocated:
+    """Both are objects in each ingress replica."""
+
+    vocabulary: Vocabulary
+
+    @property
+    def deployments(self) -> list[DeploymentHandle]:
+        return []
+
+    async def connect(self, model: Subgraph, census: Census) -> tuple[Preprocessor, Postprocessor]:
+        part = model.settings.part
+        stops, name = part(StopConfig), model.settings.model_names[0]
+        preparer = await asyncio.to_thread(Preparer, part(ModelConfig), model.info, stops, part(Limits))
+        postprocessor = make_stage(model.engine, census, name, self.vocabulary, stops, part(RecoveryConfig))
+        return PreprocessStage(preparer), postprocessor

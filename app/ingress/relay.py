@@ -1,0 +1,49 @@
+"""Reaches a postprocessor in another process, and moves a stream to a new one if that dies.
+
+A postprocessor's state follows from the token ids that it was fed. So the ids that the client has had are
+all that another needs: it feeds them again, silently, and then lets the engine go on from there.
+"""
+
+import logging
+from collections.abc import Awaitable, Callable
+
+from stopline.deployments.channel import Inbox
+from stopline.deployments.errors import ReplicaLostError
+from stopline.deployments.messages import Delta, Done, Failure, Job, Progress, Route
+
+logger = logging.getLogger("ray.serve")
+
+CallPostprocessor = Callable[[Job, Route, dict[int, Progress]], Awaitable[Done | Failure]]
+
+MAX_ATTEMPTS = 3  # a request that kills every replica must not go on doing so
+
+
+class Relay:
+    def __init__(self, call: CallPostprocessor, host: str) -> None:
+        self._call = call
+        self._inbox = Inbox(Delta, host, "Postprocessor")
+
+    async def answer(self, job: Job, emit: Callable[[Delta], None]) -> list[Delta]:
+        progress: dict[int, Progress] = {}
+
+        def pass_on(delta: Delta) -> None:
+            if (delivered := progress.get(delta.index)) is None:
+                delivered = progress[delta.index] = Progress()
+            if not delivered.is_finished:  # a beam search starts again, and so repeats its answers
+                delivered.add(delta)
+                emit(delta)
+
+        async def attempt() -> list[Delta]:
+            so_far = {index: delivered.copy() for index, delivered in progress.items()}
+            with self._inbox.subscribe(pass_on) as subscription:
+                return (await subscription.follow(self._call(job, subscription.route, so_far))).answers
+
+        for _ in range(MAX_ATTEMPTS - 1):
+            try:
+                return await attempt()
+            except ReplicaLostError as error:
+                logger.warning("request %s: resuming, since %s", job.id, error)
+        return await attempt()
+
+    def close(self) -> None:
+        self._inbox.close()
