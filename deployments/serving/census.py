@@ -53,6 +53,6 @@ class Census:
             return
         if application is not None:  # or it is being deleted
             self._states = {
-                name: {state for state, count in stage.replica_states.items() if count}
+                name: {state: count for state, count in stage.replica_states.items() if count}
                 for name, stage in application.deployments.items()
             }
