@@ -10,7 +10,8 @@ from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import ChatPrompt, OutputFormat, ToolFormat
 from stopline.deployments.model.template import CALL_CLOSE, CALL_OPEN, PYTHON_TAG
 from stopline.deployments.model.vocabulary import Vocabulary
-from stopline.deployments.preprocess.trial import try_grammar
+from stopline.deployments.preprocess.apart import run_apart
+from stopline.deployments.preprocess.trial import to_lark
 
 # SentencePiece models begin with a space, and reasoning models leave a blank line after thinking.
 _LEAD = r"/[ \n]{1,2}/?"
@@ -92,7 +93,7 @@ def _arguments_schema(parameters: dict[str, Any] | None) -> dict[str, Any]:
 
 
 def _json_rule(schema: dict[str, Any]) -> str:
-    return "%json " + json.dumps(schema | {"x-guidance": json_spacing() | {"coerce_one_of": True}})
+    return "%json " + json.dumps(schema | {"x-guidance": json_spacing()})
 
 
 def _literal(text: str) -> str:
@@ -117,6 +118,6 @@ def json_spacing() -> dict[str, Any]:
 @functools.lru_cache(maxsize=256)
 def _validated(grammar: str, field: str) -> str:
     try:
-        return try_grammar(grammar)
+        return run_apart(to_lark, grammar)
     except ValueError as error:
         raise RequestError(f"{field} cannot be enforced: {error}", field) from None

@@ -27,6 +27,12 @@ from stopline.deployments.model.vocabulary import Vocabulary
 from stopline.deployments.notices import collecting
 from stopline.deployments.preprocess.chat import ChatTemplate, find_thinking
 from stopline.deployments.preprocess.encoder import Encoder, TooManyTokens
+from stopline.deployments.preprocess.enforcement import (
+    Enforcement,
+    begun_format,
+    enforce_format,
+    enforce_tools,
+)
 from stopline.deployments.preprocess.grammar import GrammarWriter
 from stopline.deployments.preprocess.infill import Infill
 from stopline.deployments.preprocess.limits import check_ids, check_request, check_tools
@@ -58,12 +64,11 @@ class Preparer:
 
     def _prepare(self, request: Request) -> Job:
         check_request(request, self._limits, self._info.vocab_size)
-        output_format = request.output_format
-        grammar = None if output_format is None else self._grammars.for_format(output_format)
+        answer = enforce_format(request.output_format, self._grammars)
         prompts = [
-            self._prepare_chat(request, prompt, grammar)
+            self._prepare_chat(request, prompt, answer)
             if isinstance(prompt, ChatPrompt)
-            else self._prepare_plain(request, prompt, grammar)
+            else self._prepare_plain(request, prompt, answer)
             for prompt in request.prompts
         ]
         sampling = self._add_word_bias(request.sampling, request.word_bias)
@@ -95,7 +100,7 @@ class Preparer:
         return (pieces.index(tag),) if tag in pieces else tuple(self._encoder.encode(THINK_CLOSE))
 
     def _prepare_plain(
-        self, request: Request, prompt: TextPrompt | TokenPrompt, grammar: str | None
+        self, request: Request, prompt: TextPrompt | TokenPrompt, answer: Enforcement
     ) -> PreparedPrompt:
         if isinstance(prompt, TextPrompt) and prompt.suffix:
             prompt = TextPrompt(self._infill.lay_out(prompt.text, prompt.suffix), prompt.add_special_tokens)
@@ -105,13 +110,17 @@ class Preparer:
             echo = prompt.text
         elif request.echo:
             echo = self._vocabulary.decode(ids, request.skip_special_tokens)
-        return PreparedPrompt(token_ids=ids, max_tokens=max_tokens, echo=echo, grammar=grammar)
+        return PreparedPrompt(
+            token_ids=ids, max_tokens=max_tokens, echo=echo, grammar=answer.grammar, checks=answer.checks
+        )
 
-    def _prepare_chat(self, request: Request, prompt: ChatPrompt, grammar: str | None) -> PreparedPrompt:
+    def _prepare_chat(self, request: Request, prompt: ChatPrompt, answer: Enforcement) -> PreparedPrompt:
         rendered = self._render(prompt)
         ids, max_tokens = self._fit(rendered, request, "messages")
+        grammar, checks = answer.grammar, answer.checks
         if tool_format := self._template.tool_format(prompt):
-            grammar = self._grammars.for_tools(prompt, tool_format, request.output_format)
+            loosened, checks = enforce_tools(prompt, answer)
+            grammar = self._grammars.for_tools(loosened, tool_format, answer.output_format)
         reasoning = None
         if (thinking := find_thinking(prompt, rendered.text)) != "past":
             reasoning = Reasoning(
@@ -128,6 +137,8 @@ class Preparer:
             tool_format=tool_format,
             parallel_tool_calls=prompt.parallel_tool_calls,
             grammar=grammar,
+            grammar_prefix=begun_format(prompt, answer, THINK_CLOSE) if thinking == "past" else "",
+            checks=checks,
         )
 
     def _render(self, prompt: ChatPrompt) -> TextPrompt:

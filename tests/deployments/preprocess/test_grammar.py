@@ -67,7 +67,6 @@ def tagged(*bodies):
             ['{"a":' + " " * 30 + "1}", "{" + "\n" * 30 + "}", "\n" * 9 + "{}"],
         ),
         ("json_schema", CITY, ['{"city": "北京"}'], ["{}", '{"city": 1}']),
-        ("json_schema", {"oneOf": [CITY["$defs"]["name"], {"type": "integer"}]}, ['"a"', "12"], ["null"]),
         ("regex", r"^\d{2}/[a-z]+$", ["12/ab"], ["12/", " 12/a", "١٢/a"]),
         ("choice", ["no", "not sure", 'é"\\\n\x7f🐈'], ["no", "not sure", 'é"\\\n\x7f🐈'], ["not", ""]),
         ("grammar", 'start: "a" start? "b"', ["aabb"], ["aab"]),
@@ -83,7 +82,6 @@ def test_formats(kind, value, good, bad):
     ("kind", "value", "reason"),
     [
         ("json_schema", {"type": "thing"}, "thing"),
-        ("json_schema", {"type": "array", "uniqueItems": True}, "uniqueItems"),
         ("json_schema", {"type": "integer", "minimum": 3, "maximum": 1}, "minimum"),
         ("json_schema", [], "must be an object"),
         ("regex", "(", "regex"),

@@ -1,0 +1,130 @@
+"""Decides how a request's format and tools are held to: by a grammar, and by checks for what it misses."""
+
+import json
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from stopline.deployments.errors import RequestError
+from stopline.deployments.messages import ChatPrompt, Checks, OutputFormat
+from stopline.deployments.notices import warn
+from stopline.deployments.preprocess.apart import run_apart
+from stopline.deployments.preprocess.grammar import GrammarWriter
+from stopline.deployments.preprocess.schemas.loosen import PLAIN, loosen_each
+from stopline.deployments.preprocess.schemas.tidy import Note, Tidy
+from stopline.deployments.preprocess.trial import count_fitting_bytes
+
+Json = dict[str, Any]
+
+_MAX_LISTED_NOTES = 6
+
+
+class _Split(NamedTuple):
+    loose: Json  # for the grammar
+    whole: Json
+    notes: Sequence[Note] = ()  # what only `whole` has
+    faults: Sequence[Note] = ()  # what neither has, since it makes no sense
+    problem: str | None = None  # why even `loose` is of no use
+
+
+class Enforcement(NamedTuple):
+    """Of a request's output format."""
+
+    output_format: OutputFormat | None = None  # as far as the grammar goes
+    grammar: str | None = None
+    checks: Checks | None = None
+
+
+def enforce_format(output_format: OutputFormat | None, grammars: GrammarWriter) -> Enforcement:
+    if output_format is None:
+        return Enforcement()
+    if output_format.kind != "json_schema" or not isinstance(output_format.value, dict):
+        return Enforcement(output_format, grammars.for_format(output_format))
+    (split,) = _split(json.dumps([output_format.value]), "response_format")
+    if problem := f"it has the invalid {_list(split.faults)}" if split.faults else split.problem:
+        raise RequestError(f"response_format cannot be enforced: {problem}", "response_format")
+    if split.notes:
+        warn(f"response_format: not enforced while generating, but checked at the end: {_list(split.notes)}")
+    loose = OutputFormat("json_schema", split.loose)
+    return Enforcement(loose, grammars.for_format(loose), Checks(answer=split.whole) if split.notes else None)
+
+
+def enforce_tools(
+    chat: ChatPrompt, answer: Enforcement, *, constrains_all: bool = False
+) -> tuple[ChatPrompt, Checks | None]:
+    """The chat with the schemas that the grammar gets, and the checks of both its calls and its answer.
+
+    One tool's faulty schema does not fail a turn in which others may be called.
+    """
+    functions = {tool["function"]["name"]: tool["function"] for tool in chat.tools}
+    if chat.tool_choice == "required" and answer.grammar:
+        warn("response_format is not used, since tool_choice requires a call")
+    if chat.forced_tool is not None:
+        names = {chat.forced_tool}
+    elif constrains_all or chat.tool_choice == "required" or answer.grammar:
+        names = set(functions)
+    else:
+        names = {name for name, function in functions.items() if function.get("strict")}
+    chosen = [name for name, each in functions.items() if name in names and each.get("parameters")]
+    schemas = [{"type": "object"} | functions[name]["parameters"] for name in chosen]
+    checks = {}
+    for name, split in zip(chosen, _split(json.dumps(schemas), "tools"), strict=True):
+        tool, loose, notes = f"the tool {name[:64]!r}", split.loose, split.notes
+        if split.problem and len(names) == 1 and chat.tool_choice == "required":
+            raise RequestError(f"{tool} cannot be called: {split.problem}", "tools")
+        if split.problem:
+            loose, notes = {"type": "object"}, [Note("", f"its schema, since {split.problem[:200]}")]
+        if split.faults:
+            warn(f"{tool}: invalid, and ignored: {_list(split.faults)}")
+        if notes:
+            warn(f"{tool}: not enforced while generating, but checked at the end: {_list(notes)}")
+            checks[name] = split.whole
+        functions[name] = functions[name] | {"parameters": loose}
+    loosened = replace(chat, tools=[{"type": "function", "function": each} for each in functions.values()])
+    return loosened, replace(answer.checks or Checks(), calls=checks) if checks else answer.checks
+
+
+def begun_format(chat: ChatPrompt, answer: Enforcement, reasoning_close: str) -> str:
+    """The part of a prefill, whose reasoning is over, that the output format goes on from."""
+    if answer.grammar is None or chat.tool_choice == "required":
+        return ""
+    _, closed, rest = chat.prefill.partition(reasoning_close) if reasoning_close else ("", "", "")
+    if text := rest.lstrip() if closed else chat.prefill:
+        _check_prefill(answer.grammar, text)
+    return text
+
+
+def _check_prefill(grammar: str, text: str) -> None:
+    try:
+        size = run_apart(count_fitting_bytes, grammar, text)
+    except ValueError as error:
+        raise RequestError(f"response_format cannot be enforced: {error}", "response_format") from None
+    if rest := text.encode()[size:].decode(errors="replace"):
+        message = f"the last message is continued, but does not fit response_format from {rest[:40]!r} on"
+        raise RequestError(message, "response_format")
+
+
+@lru_cache(maxsize=64)
+def _split(schemas_json: str, field: str) -> list[_Split]:
+    tidied = [Tidy(schema) for schema in json.loads(schemas_json)]
+    hard = [(each.schema, each.places) for each in tidied if not each.keywords <= PLAIN]
+    try:
+        results = iter(run_apart(loosen_each, hard) if hard else ())
+    except ValueError as error:
+        raise RequestError(f"{field} cannot be enforced: {error}", field) from None
+    splits = []
+    for each in tidied:
+        found = {"loose": each.schema, "whole": each.schema} if each.keywords <= PLAIN else next(results)
+        notes, faults = ([Note(*note) for note in found.get(key, ())] for key in ("notes", "faults"))
+        splits.append(
+            _Split(found["loose"], found["whole"], notes, each.faults + faults, found.get("problem"))
+        )
+    return splits
+
+
+def _list(notes: Sequence[Note]) -> str:
+    texts = list(dict.fromkeys(map(str, notes)))
+    more = len(texts) - _MAX_LISTED_NOTES
+    return ", ".join(texts[:_MAX_LISTED_NOTES]) + (f" and {more} more" if more > 0 else "")
