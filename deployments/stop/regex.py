@@ -1,7 +1,8 @@
 """Stop patterns, matched in one pass by a deterministic automaton that is built as the text needs it.
 
 Every place where a match may have begun is followed at once. Where two attempts meet in one node the
-older is kept, which gives the leftmost start and bounds the work by the width of the program.
+older is kept, which gives the leftmost start and bounds the work by the width of the program. A match
+that ends in `\\b` or `$` is known one character late, or at the answer's end.
 """
 
 from bisect import bisect_left, bisect_right
@@ -9,7 +10,7 @@ from collections.abc import Iterable, Sequence, Set
 from typing import NamedTuple
 
 from stopline.deployments.stop.base import FlatCriterion, Piece, Stop
-from stopline.deployments.stop.regex_program import MAX_WIDTH, Behind, Boundary, Char, Program, Split
+from stopline.deployments.stop.regex_program import MAX_WIDTH, Behind, Boundary, Char, End, Program, Split
 
 _MAX_REMEMBERED = 100_000  # node numbers in remembered moves; a few megabytes
 
@@ -30,12 +31,18 @@ class _State:
         self.moves: dict[str, _Move] = {}
 
 
+class _Match(NamedTuple):
+    attempt: int
+    pattern: str
+    is_late: bool  # it ended before the character that showed it
+
+
 class _Move(NamedTuple):
     """Attempts are numbered as before the move; the last number is for those that begin with it."""
 
     target: _State
     survivors: tuple[int, ...]
-    match: tuple[int, str] | None  # the attempt, and its pattern
+    match: _Match | None
 
 
 class PatternSet:
@@ -50,20 +57,31 @@ class PatternSet:
     def learn_move(self, state: _State, char: str) -> _Move:
         before, program = state.position, self._program
         looking = enumerate([*before.behind, *(entry for entry, _ in program.look_behinds)])
-        behind = tuple(sorted({index for _, index in self._take(char, looking, before.holding)}))
+        ready = self._spread(looking, before.holding, char, set())
+        behind = tuple(sorted({index for _, index in self._take(char, ready)}))
         holding = self._look_behind(behind)
 
         attempts = [*enumerate(before.nodes), *((len(before.nodes), entry) for entry in program.entries)]
-        attempts = self._spread(self._take(char, attempts, before.holding), holding, None, set())
-        patterns = program.patterns
-        match = next(((number, patterns[index]) for number, index in attempts if index in patterns), None)
-        attempts = [attempt for attempt in attempts if attempt[1] not in patterns]
+        ready = self._spread(attempts, before.holding, char, set())
+        attempts = self._spread(self._take(char, ready), holding, None, set())
+        match = self._oldest_match(ready, is_late=True) or self._oldest_match(attempts, is_late=False)
+        attempts = [attempt for attempt in attempts if attempt[1] not in program.patterns]
 
         self._make_room(20 + 2 * len(attempts) + len(behind) + len(holding))
         position = _Position(tuple(index for _, index in attempts), behind, holding)
         target = self._states.setdefault(position, _State(position))
         state.moves[char] = move = _Move(target, tuple(number for number, _ in attempts), match)
         return move
+
+    def match_at_end(self, state: _State) -> _Match | None:
+        nodes, _, holding = state.position
+        return self._oldest_match(self._spread(enumerate(nodes), holding, "", set()), is_late=True)
+
+    def _oldest_match(self, attempts: Iterable[Attempt], is_late: bool) -> _Match | None:
+        patterns = self._program.patterns
+        return next(
+            (_Match(number, patterns[at], is_late) for number, at in attempts if at in patterns), None
+        )
 
     def _make_room(self, size: int) -> None:
         self._num_remembered += size
@@ -84,18 +102,18 @@ class PatternSet:
                 holding.add(accept)
         return frozenset(holding)
 
-    def _take(self, char: str, attempts: Iterable[Attempt], holding: Set[int]) -> list[Attempt]:
+    def _take(self, char: str, attempts: Iterable[Attempt]) -> list[Attempt]:
         nodes = self._program.nodes
         return [
             (number, node.then)
-            for number, index in self._spread(attempts, holding, char, set())
+            for number, index in attempts
             if type(node := nodes[index]) is Char and node.test(char)
         ]
 
     def _spread(
         self, attempts: Iterable[Attempt], holding: Set[int], next_char: str | None, seen: set[int]
     ) -> list[Attempt]:
-        """Moves attempts on, in order, until each has matched or needs a character."""
+        """Moves attempts on, in order, until each has matched or needs a character. At the end that is empty."""
         nodes, settled = self._program.nodes, []
         waiting = list(attempts)[::-1]
         while waiting:
@@ -113,6 +131,9 @@ class PatternSet:
                     waiting.append((number, node.then))
             elif type(node) is Boundary and next_char is not None:
                 if ((node.after_word in holding) != bool(node.is_word(next_char))) == node.wanted:
+                    waiting.append((number, node.then))
+            elif type(node) is End and next_char is not None:
+                if next_char in node.before:
                     waiting.append((number, node.then))
             else:
                 settled.append(attempt)
@@ -136,9 +157,17 @@ class StopPatterns(FlatCriterion):
             if starts or survivors or match:
                 starts = [*starts, offset]
                 if match and not stop:
-                    length = offset + 1 - starts[match[0]]
-                    stop = Stop(overshoot=end - offset - 1, match_length=length, stop_reason=match[1])
+                    match_end = offset + (not match.is_late)
+                    length = match_end - starts[match.attempt]
+                    stop = Stop(overshoot=end - match_end, match_length=length, stop_reason=match.pattern)
                 starts = [starts[number] for number in survivors]
         self._state, self._starts, self._num_chars = state, starts, end
         self.num_held = end - starts[0] if starts else 0
         return stop
+
+    def finish(self) -> Stop | None:
+        """The model has ended the answer, which is a word's end and a line's."""
+        match = self._patterns.match_at_end(self._state)
+        if match is None:
+            return None
+        return Stop(match_length=self._num_chars - self._starts[match.attempt], stop_reason=match.pattern)

@@ -66,11 +66,19 @@ class Boundary:
 
 
 @dataclass(frozen=True, slots=True)
+class End:
+    """Passes at the answer's end, and before any of the characters `before`."""
+
+    before: str
+    then: int
+
+
+@dataclass(frozen=True, slots=True)
 class Accept:
     """Ends a pattern or a look-behind."""
 
 
-Node = Char | Split | Behind | Boundary | Accept
+Node = Char | Split | Behind | Boundary | End | Accept
 
 
 def limit_width(num_answers: int) -> int:
@@ -107,8 +115,8 @@ class Program:
         entry = self._sequence(tree, tree.state.flags, accept)
         if tree.getwidth()[0] == 0:
             raise _Unsupported("it matches the empty string")
-        if self._ends_on_boundary():
-            raise _Unsupported(rf"with a final \b or \B {_LOOKS_AHEAD}; match that text too, as with \W")
+        if self._looks_behind_and_ahead():
+            raise _Unsupported(rf"in a look-behind that ends in \b, \B or $, {_LOOKS_AHEAD}")
         if (width := self._measure_width()) > self._max_width:
             raise _Unsupported(
                 f"this request's patterns could take {width} steps for one character, and the limit is "
@@ -122,15 +130,15 @@ class Program:
         num_passed = len(self.nodes) - self._literals.total() + max(self._literals.values(), default=0)
         return num_forks + num_passed
 
-    def _ends_on_boundary(self) -> bool:
-        waiting = [node.then for node in self.nodes if isinstance(node, Boundary)]
+    def _looks_behind_and_ahead(self) -> bool:
+        waiting = [node.then for node in self.nodes if isinstance(node, Boundary | End)]
         seen = set()
         while waiting:
             if (index := waiting.pop()) in seen:
                 continue
             seen.add(index)
             match self.nodes[index]:
-                case Accept():
+                case Accept() if index not in self.patterns:
                     return True
                 case Split(options):
                     waiting += options
@@ -205,7 +213,8 @@ class Program:
         if name in ("AT_BOUNDARY", "AT_NON_BOUNDARY"):
             is_word = self._char_test(_WORD[0][0], _WORD[0][1], flags)
             return self._add(Boundary(self._look_behind(_WORD, flags), is_word, name == "AT_BOUNDARY", then))
-        raise _Unsupported(rf"with $ or \Z {_LOOKS_AHEAD}; for the end of a line, match \n")
+        # Were `$` the end of the whole text alone, it could never stop an answer.
+        return self._add(End("\n" if name == "AT_END" else "", then))
 
     def _look_behind(self, items: Any, flags: int) -> int:
         key = (id(items), flags)

@@ -20,7 +20,7 @@ PAIR = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2, "u
 
 
 async def post(api, path=CHAT, **fields):
-    return await api.http.post(path, json={"temperature": 0, "max_tokens": 60, **fields})
+    return await api.http.post(path, json={"temperature": 0, "max_tokens": 200, **fields})
 
 
 async def complete(api, **fields):

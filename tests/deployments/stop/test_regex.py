@@ -28,10 +28,11 @@ def test_agrees_with_the_standard_library():
     rng, num_matches = random.Random(0), 0
     for _ in range(1500):
         pattern = random_pattern(rng)
+        pattern += "(?s:.)" if re.search(r"\\[bB]", pattern) else ""
         try:
             patterns = PatternSet([pattern])
         except RequestError as error:
-            assert re.search("empty string|looks ahead", str(error))
+            assert re.search("empty string", str(error))
             continue
         for _ in range(2):
             criterion, text = StopPatterns(patterns), "".join(rng.choices("aabbA \né", k=9))
@@ -46,6 +47,30 @@ def test_agrees_with_the_standard_library():
     assert num_matches > 2000
 
 
+def test_a_final_assertion_agrees_with_the_standard_library():
+    rng, num_matches = random.Random(0), 0
+    for _ in range(500):
+        pattern = (
+            f"(?:{random_pattern(rng, 2)})" + rng.choice(ATOMS) + rng.choice([r"\b", r"\B", "(?m:$)", r"\Z"])
+        )
+        text = "".join(rng.choices("aabbA \né", k=9))
+        searches = (re.search(f"{pattern}(?<=^(?s:.){{{end}}})", text) for end in range(1, 10))
+        expected = next((match.span() for match in searches if match), None)
+        criterion, found = StopPatterns(PatternSet([pattern])), None
+        for end, char in [*enumerate(text, 1), (9, "")]:
+            num_held, stop = (
+                criterion.num_held,
+                criterion.feed(Piece(0, char)) if char else criterion.finish(),
+            )
+            if stop:
+                found = (end - stop.overshoot - stop.match_length, end - stop.overshoot)
+                assert stop.match_length <= num_held
+                break
+        assert found == expected, (pattern, text)
+        num_matches += bool(found)
+    assert num_matches > 50
+
+
 @pytest.mark.parametrize(
     ("patterns", "text", "expected"),
     [
@@ -56,6 +81,8 @@ def test_agrees_with_the_standard_library():
         (["a.", ".b"], "ab", ("", "a.")),
         ([r"(?<=[.!?])\s"], "One. Two", ("One.", r"(?<=[.!?])\s")),
         (["(?im)^user:"], "a user:\nUSER: b", ("a user:\n", "(?im)^user:")),
+        ([r"\bcat\b"], "cats, a cat.", ("cats, a ", r"\bcat\b")),
+        ([r"\.$"], "1.5 m.\nMore", ("1.5 m", r"\.$")),
         ([r"\d"], "٣", ("", r"\d")),
         (["(?x) a \\  b  # note"], "-a b", ("-", "(?x) a \\  b  # note")),
     ],
@@ -79,9 +106,8 @@ def test_holds_back_only_what_may_become_a_match():
         ("(?<=a)", "empty string"),
         ("a(?=b)", "looks ahead"),
         ("(?!b)a", "looks ahead"),
-        ("a$", "looks ahead"),
-        (r"a\b", "looks ahead"),
-        (r"a\bb?", "looks ahead"),
+        (r"(?<=a\b) ", "looks ahead"),
+        ("^$", "empty string"),
         (r"(a)\1", "back-references"),
         ("(a{100}){100}", "2500 parts"),
         (".{600}", "steps for one character"),
