@@ -1,7 +1,6 @@
 """Reads the command line. It imports neither Ray nor torch, so that help and refusals come at once."""
 
 import argparse
-import difflib
 import sys
 import typing
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from pydantic.fields import FieldInfo
 
 from stopline.app.cli.local_ray import DEFAULTS
 from stopline.app.graph.settings import API_KEY_VARIABLE, GROUPS, Settings
+from stopline.app.graph.vllm_names import ALIASES, DTYPES, SHORT_FLAGS, advise
 from stopline.deployments.config import EngineConfig
 from stopline.deployments.errors import StartupError
 
@@ -66,7 +66,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 def given_settings(options: argparse.Namespace) -> dict[str, Any]:
     """As strings, like those of `serve run`: `Settings` alone judges them."""
-    return {name: value for name, value in vars(options).items() if name in Settings.model_fields}
+    given = {name: value for name, value in vars(options).items() if name in Settings.model_fields}
+    return given | {"dtype": DTYPES[given["dtype"]]} if given.get("dtype") in DTYPES else given
 
 
 def _add_serve_flags(parser: argparse.ArgumentParser) -> None:
@@ -89,6 +90,16 @@ def _add_serve_flags(parser: argparse.ArgumentParser) -> None:
             if field.annotation is bool:
                 shape = {"action": argparse.BooleanOptionalAction}
             group.add_argument(_flag(name), default=argparse.SUPPRESS, help=_describe(name, field), **shape)
+    _add_vllm_flags(parser)
+
+
+def _add_vllm_flags(parser: argparse.ArgumentParser) -> None:
+    aliases = [(_flag(alias), name) for alias, name in ALIASES.items()]
+    for flag, name in [*aliases, *((flag, name) for name, flag in SHORT_FLAGS.items())]:
+        shape: dict[str, Any] = {"nargs": "+"} if name == "served_model_names" else {}
+        if Settings.model_fields[name].annotation is bool:
+            shape = {"action": argparse.BooleanOptionalAction}
+        parser.add_argument(flag, dest=name, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **shape)
 
 
 def _flag(name: str) -> str:
@@ -127,5 +138,5 @@ def _suggest(argument: str) -> str:
     if not (equals or argument.startswith("-")):
         return f" (did you mean --model {argument}?)"
     names = [*Settings.model_fields, "host", "port", "grpc_port", "verbose"]
-    guesses = difflib.get_close_matches(name.replace("-", "_"), names, n=1)
-    return f" (did you mean {_flag(guesses[0])}?)" if guesses else ""
+    advice = advise(name.replace("-", "_"), names, _flag)
+    return f" ({advice})" if advice else ""

@@ -1,6 +1,5 @@
 """Every setting of the server, in the flat form that `serve run`, config files and flags give."""
 
-import difflib
 import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar, cast
@@ -8,6 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar, cast
 from pydantic import Field, ValidationError, model_validator
 from pydantic.fields import FieldInfo
 
+from stopline.app.graph.vllm_names import advise
 from stopline.deployments.config import (
     Config,
     EngineConfig,
@@ -125,9 +125,8 @@ class Settings(
                     f"set the API key in {API_KEY_VARIABLE}: Serve logs its arguments"
                 ) from None
             if problem["type"] == "extra_forbidden":
-                guesses = difflib.get_close_matches(key, cls.model_fields, n=1)
-                hint = f"; did you mean {guesses[0]!r}?" if guesses else "; see docs/settings.md"
-                raise StartupError(f"unknown setting {key!r}{hint}") from None
+                advice = advise(key.replace("-", "_"), cls.model_fields, repr) or "see docs/settings.md"
+                raise StartupError(f"unknown setting {key!r}; {advice}") from None
             raise StartupError(f"setting {key}={args[key]!r}: {reason}") from None
         settings.entries()
         return settings

@@ -1,9 +1,7 @@
 """Holds finished answers and calls to the schemas that their grammar could enforce only in part."""
 
 import asyncio
-from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing
 from typing import Any
 
 from stopline.deployments.errors import RequestError
@@ -16,19 +14,17 @@ VIOLATION = "schema_violation"
 _threads = ThreadPoolExecutor(8, thread_name_prefix="check")  # each waits for a process
 
 
-def checked(deltas: AsyncGenerator[Delta, None], job: Job) -> AsyncGenerator[Delta, None]:
-    """Raises `RequestError` in place of the delta that would show a wrong value to be complete."""
-    return _check(deltas, job) if any(prompt.checks for prompt in job.prompts) else deltas
+class Checker:
+    def __init__(self, job: Job) -> None:
+        self._answers = [_Answer(prompt) for prompt in job.prompts for _ in range(job.n)]
 
+    @classmethod
+    def of(cls, job: Job) -> "Checker | None":
+        return cls(job) if any(prompt.checks for prompt in job.prompts) else None
 
-async def _check(deltas: AsyncGenerator[Delta, None], job: Job) -> AsyncGenerator[Delta, None]:
-    answers: dict[int, _Answer] = {}
-    async with aclosing(deltas):
-        async for delta in deltas:
-            if delta.index not in answers:
-                answers[delta.index] = _Answer(job.prompts[delta.index // job.n])
-            await answers[delta.index].feed(delta)
-            yield delta
+    async def feed(self, delta: Delta) -> None:
+        """Raises `RequestError` for a delta that would show a wrong value to be complete."""
+        await self._answers[delta.index].feed(delta)
 
 
 class _Answer:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any, Protocol, TypeVar
 
 from stopline.app.graph.settings import Settings
+from stopline.app.ingress.checks import Checker
 from stopline.app.ingress.relay import MAX_ATTEMPTS
 from stopline.deployments.errors import ReplicaLostError, ServingError
 from stopline.deployments.messages import Delta, Failure, Job, ModelInfo, Prompt, Request, Token
@@ -58,9 +59,11 @@ class Pipeline:
             job = await _ask(self._preprocessor.prepare, request)
             for warning in job.warnings:
                 warn(warning)
-            backlog = _Backlog()
+            backlog, checker = _Backlog(), Checker.of(job)
             if not request.stream:
                 for answer in await self._postprocessor.answer(job, backlog.add):
+                    if checker:
+                        await checker.feed(answer)
                     yield answer
                 return
             streaming = asyncio.create_task(self._postprocessor.answer(job, backlog.add))
@@ -68,7 +71,10 @@ class Pipeline:
             try:
                 while backlog.deltas or not streaming.done():
                     if backlog.deltas:
-                        yield backlog.pop()
+                        delta = backlog.pop()
+                        if checker:
+                            await checker.feed(delta)
+                        yield delta
                     else:
                         await backlog.wait()
                 streaming.result()

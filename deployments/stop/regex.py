@@ -113,7 +113,7 @@ class PatternSet:
     def _spread(
         self, attempts: Iterable[Attempt], holding: Set[int], next_char: str | None, seen: set[int]
     ) -> list[Attempt]:
-        """Moves attempts on, in order, until each has matched or needs a character. At the end that is empty."""
+        """Moves attempts on, in order, until each has matched or needs a character (empty at the end)."""
         nodes, settled = self._program.nodes, []
         waiting = list(attempts)[::-1]
         while waiting:

@@ -72,7 +72,7 @@ async def test_a_call_that_does_not_fit_never_finishes(api):
             async for chunk in reply.aiter_text():
                 text += chunk
     assert "the tool 'f'" in reply.headers["warning"] and "uniqueItems of 'pair'" in reply.headers["warning"]
-    assert events(text)[-1]["code"] == "schema_violation" and "output_item.done" not in text
+    assert events(text)[-1]["code"] == "schema_violation" and "arguments.done" not in text
 
 
 @pytest.mark.parametrize("path", [CHAT, "/v1/responses", "/v1/messages"])

@@ -6,7 +6,9 @@ import pytest
 
 from stopline.app.cli.addresses import Addresses
 from stopline.app.cli.main import given_settings, main, parse
+from stopline.app.graph import vllm_names
 from stopline.app.graph.settings import Settings
+from stopline.deployments.errors import StartupError
 from tests.support.cluster import free_port
 
 
@@ -37,6 +39,25 @@ def test_flags_mean_what_the_same_keys_mean_to_serve_run():
     )
 
 
+def test_vllms_flags_are_aliases():
+    flags = "--max-model-len 64 --max-num-seqs=4 -tp 2 --no-enable-prefix-caching"
+    flags += " --served-model-name a b --dtype half"
+    assert Settings.parse(given_settings(parse(["serve", *flags.split()]))) == Settings(
+        max_seq_len=64,
+        max_batch_size=4,
+        tensor_parallel_size=2,
+        prefix_caching=False,
+        served_model_names=("a", "b"),
+        dtype="float16",
+    )
+
+
+def test_all_advice_on_vllms_options_names_real_settings():
+    for name in (*vllm_names.ALIASES, *vllm_names._ADVICE):
+        with pytest.raises(StartupError, match=f"unknown setting '{name}'; (?!see docs)"):
+            Settings.parse({name: "1"})
+
+
 @pytest.mark.parametrize(
     ("arguments", "advice"),
     [
@@ -44,6 +65,9 @@ def test_flags_mean_what_the_same_keys_mean_to_serve_run():
         ("serve model=gpt2", "did you mean --model?"),
         ("serve gpt2", "did you mean --model gpt2?"),
         ("serve --api-key=hunter2", "STOPLINE_API_KEY"),
+        ("serve --max-num-seq 4", "did you mean --max-batch-size?"),
+        ("serve --gpu-memory-utilization 0.9", "use --kv-cache-fraction"),
+        ("serve --tool-call-parser hermes", "leave it out"),
         ("serve --port 70000", "not a port"),
         ("", "stopline --help"),
     ],
