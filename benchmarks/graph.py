@@ -8,8 +8,10 @@ import multiprocessing
 import os
 import re
 import statistics
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -17,18 +19,21 @@ import psutil
 
 from benchmarks import free_engine
 from benchmarks.load import fresh_words, ratios, run_clients, spread
-from stopline.app.cli.local_ray import LOCAL_ENVIRONMENT
+from stopline.app.cli.local_ray import LOCAL_ENVIRONMENT, TRANSPORT
 from tests.support.cluster import running_cluster
+from tests.support.command import Command
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NUM_TOKENS = 100
+PLACEMENTS = ("split", "colocated")
 MODES = {
     "Serve's defaults": {},
+    "stopline serve's transport": TRANSPORT,
     "high throughput": {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1", "RAY_SERVE_ENABLE_HA_PROXY": "1"},
 }
 
 
-def build_ours() -> Any:
+def build_ours(placement: str) -> Any:
     """Stopline's own graph, MPI group included, with another program as the rank."""
     from ray import serve
 
@@ -42,7 +47,15 @@ def build_ours() -> Any:
             await super().__init__(*arguments)
 
     with mock.patch.object(graph, "Engine", FreeEngine):
-        return graph.build({"model": MODEL, "device": "cpu", "max_batch_size": 640, "max_stage_replicas": 1})
+        return graph.build(
+            {
+                "model": MODEL,
+                "device": "cpu",
+                "max_batch_size": 640,
+                "max_stage_replicas": 1,
+                "placement": placement,
+            }
+        )
 
 
 def build_textbook() -> Any:
@@ -105,44 +118,73 @@ def measure_graph(url: str, stream_counts: list[int], repeats: int) -> dict[str,
     return dict(figures)
 
 
-def measure_mode(variables: dict[str, str], repeats: int) -> dict[str, dict[str, list[float]]]:
+def measure_mode(
+    variables: dict[str, str], graphs: list[str], repeats: int, many_streams: bool
+) -> dict[str, dict[str, list[float]]]:
     """Runs in a fresh process, since Serve reads its mode when it is imported."""
     os.environ.update(LOCAL_ENVIRONMENT | variables)
     from ray import serve
 
     figures = {}
     with running_cluster(log_to_driver=False) as cluster:
-        for name, build, stream_counts in (
-            ("Stopline", build_ours, [64, 640]),
-            ("textbook", build_textbook, [64]),
-        ):
-            serve.run(build())
+        for name in graphs:
+            serve.run(build_textbook() if name == "textbook" else build_ours(name))
+            stream_counts = [64, 640] if many_streams and name != "textbook" else [64]
             figures[name] = measure_graph(f"{cluster.url}/v1/completions", stream_counts, repeats)
             cluster.clear()
     return figures
 
 
+def time_start(placement: str) -> float:
+    """From the command `stopline serve`, on the real engine, to its first answer."""
+    flags = ["--model", MODEL, "--placement", placement]
+    started = time.monotonic()
+    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Command(Path(folder), flags)) as command:
+        command.wait_to_print("Ctrl-C lets")
+        asyncio.run(run_clients(f"{command.url}/v1/completions", [{"prompt": "Hi", "max_tokens": 1}], 1))
+        seconds = time.monotonic() - started
+        command.process.terminate()
+        command.process.wait()
+    return seconds
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--starts", type=int, default=3, help="timed starts in each placement")
+    parser.add_argument("--many-streams", action="store_true", help="also 640 streams at once")
     parser.add_argument("--step-ms", default="0", help="pace the engine; at 50, no two tokens share a chunk")
     options = parser.parse_args()
     os.environ[free_engine.STEP_VARIABLE] = options.step_ms
     few, many = "CPU a token at 64 streams, µs", "CPU a token at 640 streams, µs"
+
+    def show(label: str, values: list[float], digits: int) -> None:
+        print(f"  {label:<48}{spread(values, digits)}", flush=True)
+
     baseline = None
     for mode, variables in MODES.items():
+        names = [*PLACEMENTS, *([] if baseline else ["textbook"])]
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            graphs = process.submit(measure_mode, variables, options.repeats).result()
+            graphs = process.submit(
+                measure_mode, variables, names, options.repeats, options.many_streams
+            ).result()
         baseline = baseline or graphs["textbook"][few]
         for name, figures in graphs.items():
             print(f"\n{name}, {mode}")
             for label, values in figures.items():
-                print(f"  {label:<36}{spread(values, 1)}")
-            print(f"  {'over the textbook on defaults':<36}{spread(ratios(figures[few], baseline), 3)}")
+                show(label, values, 1)
+            show("CPU a token over the textbook's on defaults", ratios(figures[few], baseline), 3)
             if many in figures:
-                print(
-                    f"  {'640 streams over 64':<36}{spread(ratios(figures[many], figures[few]))}", flush=True
-                )
+                show("640 streams over 64", ratios(figures[many], figures[few]), 2)
+        print(f"\ncolocated over split, {mode}")
+        for label in ("first token, ms", "CPU a request, ms"):
+            show(label.partition(",")[0], ratios(graphs["colocated"][label], graphs["split"][label]), 2)
+    if options.starts:
+        print("\nstopline serve, from the command to the first answer")
+        split, colocated = zip(*([*map(time_start, PLACEMENTS)] for _ in range(options.starts)), strict=True)
+        show("split, s", list(split), 1)
+        show("colocated, s", list(colocated), 1)
+        show("colocated over split", ratios(list(colocated), list(split)), 2)
 
 
 if __name__ == "__main__":

@@ -1,29 +1,26 @@
-"""Mixed requests with hang-ups, while engine processes are killed. Exits 1 if anything is off."""
+"""Mixed requests and hang-ups, through kills, a redeploy and a drain. Exits 1 if anything is off."""
 
 import argparse
 import asyncio
 import collections
 import contextlib
-import itertools
 import os
 import random
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import aiohttp
-import psutil
 
 from benchmarks.load import Body, open_session, stream
-from benchmarks.servers import read_metrics
 from stopline.app.cli.local_ray import LOCAL_ENVIRONMENT
+from stopline.app.graph.draining import drain
 from tests.support.cluster import Cluster, running_cluster
 from tests.support.processes import GroupProcesses
 from tests.support.reciter import EOS, write_reciter
 
-STAGES = ("Ingress", "Preprocessor", "Postprocessor")
-MAX_MEMORY_GROWTH = 1.10  # from a fifth of the way through, when the caches are warm, to the end
+TEXT_STAGES = ("Preprocessor", "Postprocessor")
+MAX_MEMORY_GROWTH = 1.10
 
 _SAMPLED = {"temperature": 2, "logit_bias": {str(EOS): -100}, "max_tokens": 60}
 BODIES: list[Body] = [
@@ -65,28 +62,43 @@ async def try_one(session: aiohttp.ClientSession, url: str, body: Body, expected
     return manner if is_right else "WRONG"
 
 
-async def keep_killing(cluster: Cluster, period_s: float, tally: collections.Counter[str]) -> None:
-    for victim in itertools.cycle(("follower", "replica", "rank 0", "mpirun")):
-        await asyncio.sleep(period_s)
-        for replica in (await asyncio.to_thread(cluster.replicas, "Engine"))[:1]:
-            group = GroupProcesses(replica)
-            {"follower": group.ranks[1], "rank 0": group.ranks[0], "mpirun": group.mpirun}.get(
-                victim, replica
-            ).kill()
-            tally["kills"] += 1
+def disturb(cluster: Cluster, victim: str) -> None:
+    if victim == "redeploy":
+        cluster.redeploy()
+    elif victim in TEXT_STAGES:
+        cluster.replicas(victim)[0].kill()
+    else:
+        replica = cluster.replicas("Engine")[0]
+        group = GroupProcesses(replica)
+        {"follower": group.ranks[1], "rank 0": group.ranks[0], "mpirun": group.mpirun}.get(
+            victim, replica
+        ).kill()
 
 
-async def soak(cluster: Cluster, num_requests: int, num_clients: int, kill_every_s: float) -> bool:
+async def keep_disturbing(
+    cluster: Cluster, options: argparse.Namespace, tally: collections.Counter[str]
+) -> None:
+    """Each kind of blow once, and then a pause for the new replicas' caches to fill."""
+    text_stages = TEXT_STAGES if options.placement == "split" else ()
+    for victim in (*text_stages, "follower", "replica", "rank 0", "mpirun", "redeploy"):
+        await asyncio.sleep(options.pause)
+        await asyncio.to_thread(disturb, cluster, victim)
+        tally[victim] += 1
+    await asyncio.sleep(options.pause)
+
+
+def measure_memory(cluster: Cluster, placement: str) -> dict[str, int]:
+    stages = ("Ingress", *(TEXT_STAGES if placement == "split" else ()))
+    return {stage: max(each.memory_info().rss for each in cluster.replicas(stage)) for stage in stages}
+
+
+async def soak(cluster: Cluster, options: argparse.Namespace) -> bool:
     url = f"{cluster.url}/v1/completions"
-    stages: list[psutil.Process] = [cluster.replicas(stage)[0] for stage in STAGES]
     tally: collections.Counter[str] = collections.Counter()
-    memory: list[list[int]] = []
-    numbers, chance = iter(range(num_requests)), random.Random(0)
+    chance, enough = random.Random(0), asyncio.Event()
 
     async def client() -> None:
-        for number in numbers:
-            if number == num_requests // 5:
-                memory.append([stage.memory_info().rss for stage in stages])
+        while not enough.is_set():
             case = chance.randrange(len(BODIES))
             [manner] = chance.choices(["whole", "stream", "leave a stream", "leave early"], [4, 4, 1, 1])
             try:
@@ -97,38 +109,54 @@ async def soak(cluster: Cluster, num_requests: int, num_clients: int, kill_every
 
     async with open_session() as session:
         expected = [await ask_whole(session, url, body) for body in BODIES]
-        started = time.monotonic()
-        killer = asyncio.create_task(keep_killing(cluster, kill_every_s, tally))
-        await asyncio.gather(*(client() for _ in range(num_clients)))
-        killer.cancel()
-        print(f"{num_requests} requests in {time.monotonic() - started:.0f} s: {dict(tally)}")
-        await ask_whole(session, url, BODIES[0])  # in case the last kill was just now
+        clients = asyncio.gather(*(client() for _ in range(options.clients)))
+        await keep_disturbing(cluster, options, tally)
+        warm = measure_memory(cluster, options.placement)
+        await asyncio.sleep(options.calm)
+        growth = {
+            stage: rss / warm[stage] for stage, rss in measure_memory(cluster, options.placement).items()
+        }
+        enough.set()
+        await clients
+        await asyncio.sleep(3)  # for the last reports
+        left = {
+            name: cluster.total(f"stopline_{name}") for name in ("kv_cache_usage_ratio", "running_sequences")
+        }
+        print(f"resumed: {cluster.total('stopline_resumed_requests_total'):.0f}; held at the end: {left}")
 
-    await asyncio.sleep(5)  # for the metrics to be exported
-    totals = read_metrics(cluster.url)
-    left = {name: totals[f"stopline_{name}"] for name in ("kv_cache_usage_ratio", "running_sequences")}
-    growth = {name: s.memory_info().rss / rss for name, s, rss in zip(STAGES, stages, memory[0], strict=True)}
-    print(f"resumed: {totals.get('stopline_resumed_requests_total', 0):.0f}; at the end: {left}")
-    print("memory at the end over a fifth of the way:", {name: round(g, 3) for name, g in growth.items()})
+        # What Ctrl-C and SIGTERM do, with every client in mid-request.
+        endless = {"prompt": "6", "max_tokens": 1000, "temperature": 0}
+        last = asyncio.gather(*(stream(session, url, endless) for _ in range(options.clients)))
+        await asyncio.sleep(1)
+        await asyncio.to_thread(lambda: (drain("default", 600), cluster.clear()))
+        tally.update("drained" if reply.text == " tick tock" * 500 else "WRONG" for reply in await last)
+
+    print(dict(tally))
+    print("growth of memory in the calm:", {stage: round(ratio, 3) for stage, ratio in growth.items()})
     is_flat = max(growth.values()) <= MAX_MEMORY_GROWTH
     return is_flat and not (tally["WRONG"] or tally["errors"] or any(left.values()))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=5000)
+    parser.add_argument("--placement", choices=["split", "colocated"], default="split")
+    parser.add_argument("--replicas", type=int, default=2, help="of each stage")
     parser.add_argument("--clients", type=int, default=24)
-    parser.add_argument("--kill-every", type=float, default=60, metavar="SECONDS")
+    parser.add_argument("--pause", type=float, default=45, metavar="SECONDS", help="between two blows")
+    parser.add_argument("--calm", type=float, default=120, metavar="SECONDS", help="of load after the last")
     parser.add_argument("--time-limit", type=float, default=1800, metavar="SECONDS")
     options = parser.parse_args()
     os.environ.update(LOCAL_ENVIRONMENT)
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        running_cluster(log_to_driver=False) as cluster,
-    ):
-        cluster.deploy(write_reciter(Path(folder)), tensor_parallel_size=2)
-        soaking = soak(cluster, options.requests, options.clients, options.kill_every)
-        is_sound = asyncio.run(asyncio.wait_for(soaking, options.time_limit))
+    with tempfile.TemporaryDirectory() as folder, running_cluster(log_to_driver=False) as cluster:
+        cluster.deploy(
+            write_reciter(Path(folder)),
+            placement=options.placement,
+            tensor_parallel_size=2,
+            min_replicas=options.replicas,
+            min_stage_replicas=options.replicas,
+            max_stage_replicas=options.replicas,
+        )
+        is_sound = asyncio.run(asyncio.wait_for(soak(cluster, options), options.time_limit))
     sys.exit(0 if is_sound else 1)
 
 

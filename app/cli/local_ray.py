@@ -8,6 +8,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from stopline.app.graph.settings import MAX_CALL_BYTES
+
 DEFAULTS = {"placement": "colocated"}  # on one machine, further processes only add hops
 
 # Ray reads these when it is imported or started.
@@ -21,6 +23,12 @@ LOCAL_ENVIRONMENT = {
     # Workers that start ahead lack our set-up, so Ray could not use them.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
+}
+
+# Over gRPC, the proxy spends a third less on each token.
+TRANSPORT = {
+    "RAY_SERVE_PROXY_USE_GRPC": "1",
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(MAX_CALL_BYTES),
 }
 
 _WORKER_VARIABLE = "STOPLINE_WORKER"

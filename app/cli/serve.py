@@ -17,8 +17,8 @@ from stopline.app.api.http.request_ids import PROXY_ENVIRONMENT
 from stopline.app.cli.addresses import Addresses
 from stopline.app.cli.child import Child
 from stopline.app.cli.console import Console, make_banner
-from stopline.app.cli.local_ray import DEFAULTS, LOCAL_ENVIRONMENT
-from stopline.app.graph.settings import API_KEY_VARIABLE, MAX_CALL_BYTES, Settings, read_api_key
+from stopline.app.cli.local_ray import DEFAULTS, LOCAL_ENVIRONMENT, TRANSPORT
+from stopline.app.graph.settings import API_KEY_VARIABLE, Settings, read_api_key
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _MAX_TEMP_LENGTH = 8  # Ray's sockets lie 94 characters below it, and a socket's path ends at 103
@@ -101,9 +101,7 @@ def _ray_environment(settings: Settings, folder: Path) -> dict[str, str]:
         **PROXY_ENVIRONMENT,
         "RAY_DEDUP_LOGS": "0",  # or Ray would fold different requests' lines into one
         "RAY_SERVE_GRPC_MAX_MESSAGE_SIZE": str(min(settings.max_body_size, 2**31 - 1)),
-        # The proxy then spends a third less on each token. gRPC's own limit would cut off a large answer.
-        "RAY_SERVE_PROXY_USE_GRPC": "1",
-        "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(MAX_CALL_BYTES),
+        **TRANSPORT,
     }
     # Other users of this machine can reach loopback too, and whoever reaches Ray can run code.
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}

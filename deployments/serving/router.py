@@ -5,7 +5,7 @@ from typing import Any
 
 from ray.serve.request_router import FIFOMixin, PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
-from stopline.deployments.messages import EngineCall, SequenceRequest
+from stopline.deployments.messages import EngineCall
 from stopline.deployments.serving.affinity import Affinity
 
 
@@ -22,19 +22,22 @@ class PrefixRouter(FIFOMixin, RequestRouter):
         if pending_request is None or not candidate_replicas:
             return [any_two]
         pending_request.routing_context.should_backoff = True  # or Serve would spin while all are full
-        if pending_request.args[0].is_retry:  # not by load: a group that refuses everything has the least
+        if (call := _engine_call(pending_request)) is None:
+            return [any_two]
+        if call.is_retry:  # not by load: a group that refuses everything has the least
             return [any_two[:1], any_two]
         replicas = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
         loads = {name: self.replica_queue_len_cache.get(r.replica_id) or 0 for name, r in replicas.items()}
-        first = _first_sequence(pending_request)
+        first = next(iter(call.sequences.values()))
         preferred = self._affinity.choose(first.prompt_ids, loads, self._max_batch_size, first.cache_seed)
         return [any_two] if preferred is None else [[replicas[preferred]], any_two]
 
     def on_request_routed(self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any) -> None:
-        first = _first_sequence(pending_request)
-        self._affinity.remember(first.prompt_ids, replica_id.unique_id, first.cache_seed)
+        if (call := _engine_call(pending_request)) is not None:
+            first = next(iter(call.sequences.values()))
+            self._affinity.remember(first.prompt_ids, replica_id.unique_id, first.cache_seed)
 
 
-def _first_sequence(request: PendingRequest) -> SequenceRequest:
-    call: EngineCall = request.args[0]
-    return next(iter(call.sequences.values()))
+def _engine_call(request: PendingRequest) -> EngineCall | None:
+    """Other calls, such as for embeddings, use no cache."""
+    return next((each for each in request.args if isinstance(each, EngineCall)), None)

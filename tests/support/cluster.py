@@ -7,6 +7,7 @@ from unittest import mock
 
 import httpx
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from stopline.app.cli.local_ray import no_cloud_lookup
 from tests.support.waiting import wait_for
@@ -34,22 +35,23 @@ class Cluster:
         self.http = httpx.Client(base_url=self.url, timeout=180, trust_env=False, limits=_NO_REUSE)
         self._deployed = None
 
-    def deploy(self, model, **settings):
+    def deploy(self, model=None, **settings):
         """Does nothing if just this is deployed already, so that neighbouring tests share one start."""
-        args = {**DEFAULTS, "model": str(model), **settings}
+        args = {**DEFAULTS, **({"model": str(model)} if model else {}), **settings}
         if args != self._deployed:
             self.clear()
-            self.redeploy(args)
+            self._deployed = {}
+            self.redeploy(**args)
         wait_for(lambda: self.http.get("/v2/health/ready").is_success, what="readiness")
         return self
 
-    def redeploy(self, args=None):
+    def redeploy(self, **changes):
         """Rolls new replicas in over the running ones."""
         from ray import serve
 
         from stopline import build
 
-        args = args or self._deployed
+        args = self._deployed | changes
         serve.run(build(args))
         self._deployed = args
 
@@ -71,6 +73,15 @@ class Cluster:
         """The processes of a stage's running replicas."""
         pids = [replica["pid"] for replica in _list_replicas(stage) if replica["state"] == "RUNNING"]
         return [psutil.Process(pid) for pid in pids if psutil.pid_exists(pid)]
+
+    def samples(self, name, **labels):
+        """Of one series in `/metrics`."""
+        families = text_string_to_metric_families(self.http.get("/metrics").raise_for_status().text)
+        samples = (sample for family in families for sample in family.samples)
+        return [each for each in samples if each.name == name and labels.items() <= each.labels.items()]
+
+    def total(self, name, **labels):
+        return sum(sample.value for sample in self.samples(name, **labels))
 
     def count_replicas(self, stage):
         """In any state."""

@@ -63,6 +63,20 @@ def write_reciter(folder: Path) -> Path:
     return folder
 
 
+def write_babbler(folder: Path) -> Path:
+    """A random Llama with the same tokenizer. Unlike the reciter's, its answer hangs on its whole context."""
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    _write_tokenizer(folder)
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = LlamaConfig(vocab_size=len(PIECES), initializer_range=0.3, eos_token_id=EOS, **sizes)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        LlamaForCausalLM(config).save_pretrained(folder)
+    return folder
+
+
 def _write_tokenizer(folder):
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
     from transformers import PreTrainedTokenizerFast

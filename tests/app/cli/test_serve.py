@@ -1,4 +1,4 @@
-"""One real `stopline serve`, from its first line to Ctrl-C. The tests share it, and the last one ends it."""
+"""One real `stopline serve`, from its first line to Ctrl-C. Tests share it until one ends it."""
 
 import contextlib
 import ipaddress
@@ -30,16 +30,19 @@ def can_trace():
     return shutil.which("strace") and subprocess.run([*TRACER, os.devnull, "true"]).returncode == 0
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory, reciter):
+@contextlib.contextmanager
+def serving(tmp_path_factory, reciter):
     """It runs in a project that has an `app` of its own, and names the model by a relative path."""
     folder = tmp_path_factory.mktemp("project")
     (folder / "app.py").write_text("raise SystemExit('the wrong app')")
     (folder / "model").symlink_to(reciter)
-    flags = "--model ./model --device cpu --tensor-parallel-size 2 --kv-cache-memory 64MiB"
+    flags = (
+        "--model ./model --device cpu --tensor-parallel-size 2 --threads-per-rank 1 --kv-cache-memory 64MiB"
+    )
     tracer = [*TRACER, folder / "trace"] if can_trace() else []
     with contextlib.closing(Command(folder, flags.split(), tracer=tracer, STOPLINE_API_KEY=KEY)) as command:
         command.wait_to_print("Ctrl-C lets")
+        command.banner = command.output
         command.trace = folder / "trace"
         command.logs = Path(re.search(r"Logs +(.+)", command.output)[1])
         headers = {"Authorization": f"Bearer {KEY}"}
@@ -47,6 +50,24 @@ def server(tmp_path_factory, reciter):
             base_url=command.url, headers=headers, timeout=120, trust_env=False
         ) as command.http:
             yield command
+
+
+@pytest.fixture(scope="module")
+def running_server(tmp_path_factory, reciter):
+    with contextlib.ExitStack() as stack:
+        started = []
+
+        def find():
+            if not (started and is_alive(started[-1].process)):
+                started.append(stack.enter_context(serving(tmp_path_factory, reciter)))
+            return started[-1]
+
+        yield find
+
+
+@pytest.fixture
+def server(running_server):
+    return running_server()
 
 
 def complete(server, prompt, **fields):
@@ -64,7 +85,7 @@ def total(server, name, **labels):
 
 
 def test_it_prints_progress_and_a_curl_line_that_works_and_nothing_else(server):
-    progress, table, curl, _ = server.output.split("\n\n")
+    progress, table, curl, _ = server.banner.split("\n\n")
     steps = [re.fullmatch(r"\[ *\d+ s\] (\w+).*", line)[1] for line in progress.splitlines()]
     assert [step for step in steps if step != "Downloading"] == ["Finding", "Starting", "Loading", "Ready"]
     assert "pytorch on cpu, 2 ranks" in table
@@ -118,7 +139,6 @@ def test_metrics_count_what_was_served_and_the_dashboard_asks_for_those(server):
     assert set(re.findall(r"by \((\w+)\)", queries)) <= labels
     assert "private" not in str(samples)
     assert total(server, "stopline_finishes_total", reason="stop") >= 2
-    assert total(server, "stopline_group_restarts_total") == 0
 
 
 def is_loopback(host):
@@ -135,13 +155,6 @@ def test_only_open_mpis_launcher_listens_beyond_loopback(server):
     ]
     assert {server.port, server.grpc_port} < {address.port for _, address in listeners}
     assert {name for name, address in listeners if not is_loopback(address.ip)} == set()
-
-
-def test_a_killed_engine_counts_as_one_restart(server):
-    [engine] = [p for p in filter(is_alive, server.family()) if "default:Engine" in " ".join(p.cmdline()[:1])]
-    engine.kill()
-    wait_for(lambda: total(server, "stopline_group_restarts_total") == 1, 180, "the restart's count")
-    assert complete(server, "1").json()["choices"][0]["text"] == " Oaks have a branch or two here."
 
 
 def test_nothing_reached_beyond_loopback(server):
