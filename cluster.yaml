@@ -36,6 +36,7 @@ docker:
     - --ulimit nofile=65536:65536
     - --env RAY_AUTH_MODE=token
     - --env RAY_USAGE_STATS_ENABLED=0
+    - --env RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH=stopline.proxy_middleware
     # Serve's high-throughput mode.
     - --env RAY_SERVE_THROUGHPUT_OPTIMIZED=1
     - --env RAY_SERVE_ENABLE_HA_PROXY=1

@@ -35,8 +35,12 @@ def fresh_words(count: int) -> str:
     return " ".join(random.choices(_WORDS, k=count))
 
 
-def open_session() -> aiohttp.ClientSession:
-    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(900))
+def open_session(key: str | None = None) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(900),
+        headers={"x-api-key": key} if key else None,
+    )
 
 
 async def stream(

@@ -47,7 +47,7 @@ def transformers_serve(model: str) -> Command:
 
 
 @contextlib.contextmanager
-def running(command: Command, model: str) -> Iterator[Server]:
+def running(command: Command, model: str, key: str = "none") -> Iterator[Server]:
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     hello = {"model": model, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
@@ -57,7 +57,9 @@ def running(command: Command, model: str) -> Iterator[Server]:
             log.seek(0)
             raise SystemExit(f"{command(port)[0]} exited:\n{log.read()[-3000:]}")
         with contextlib.suppress(httpx.TransportError):
-            return client.post(f"{url}/v1/chat/completions", json=hello).is_success
+            return client.post(
+                f"{url}/v1/chat/completions", json=hello, headers={"x-api-key": key}
+            ).is_success
         return False
 
     with tempfile.TemporaryFile("w+") as log, httpx.Client(timeout=300) as client:

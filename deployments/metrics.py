@@ -47,7 +47,7 @@ PAST_STOP = Metric(
 RUNNING = Metric("stopline_running_sequences", "gauge", "Sequences in the engine's batch.")
 WAITING = Metric("stopline_waiting_sequences", "gauge", "Sequences queued in the engine.")
 KV_USE = Metric("stopline_kv_cache_usage_ratio", "gauge", "Share of KV blocks held by running sequences.")
-PREEMPTIONS = Metric("stopline_preemptions", "counter", "Sequences set aside because the KV cache was full.")
+PREEMPTIONS = Metric("stopline_preemptions", "counter", "Sequences set aside, to be computed again.")
 GROUP_RESTARTS = Metric(
     "stopline_group_restarts", "counter", "Engine groups started in place of a failed one."
 )

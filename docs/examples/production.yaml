@@ -12,11 +12,11 @@ http_options:
 grpc_options:
   port: 8001
   grpc_servicer_functions:
-    - app.triton.grpc.add_servicer
+    - stopline.add_triton_servicer
 
 applications:
   - name: default
-    import_path: app:build
+    import_path: stopline:build
     args:
       model: Qwen/Qwen3-32B
       engine: tensorrt

@@ -1,10 +1,12 @@
-# Stopline under KubeRay 1.6 or later, on the image that the Dockerfile beside this file builds.
+# production.yaml under KubeRay, on the image that the Dockerfile beside this file builds.
 # It has not been applied to a cluster. See docs/operations.md.
 #
-#   kubectl create secret generic stopline --from-literal=api-key=$(openssl rand -hex 32)
+#   kubectl create secret generic stopline --from-literal=api-key=$(openssl rand -hex 32) \
+#       --from-literal=hf-token=$HF_TOKEN
 #   kubectl apply -f rayservice.yaml
 #
-# KubeRay makes the Service `stopline-serve-svc`. Expose that one and no other.
+# KubeRay makes the Service `stopline-serve-svc`. Expose that one and no other. It needs KubeRay 1.6 or later.
+# A release that puts only the port named `serve` in that Service leaves gRPC to a Service of your own.
 
 apiVersion: ray.io/v1
 kind: RayService
@@ -12,29 +14,50 @@ metadata:
   name: stopline
 spec:
   serveConfigV2: |
+    proxy_location: EveryNode
     http_options:
       host: 0.0.0.0
       port: 8000
+    grpc_options:
+      port: 8001
+      grpc_servicer_functions:
+        - stopline.add_triton_servicer
     applications:
       - name: default
-        import_path: app:build
+        import_path: stopline:build
         args:
           model: Qwen/Qwen3-32B
           engine: tensorrt
+          rank_python: /usr/bin/python3
           tensor_parallel_size: 4
           max_seq_len: 32768
           max_batch_size: 128
           wait_for_gpus: true
-          stage_cpus: 1
+          cpus_per_rank: 4
           min_replicas: 1
           max_replicas: 16
+          min_stage_replicas: 1
+          max_stage_replicas: 20
+        deployments:
+          - name: Ingress
+            ray_actor_options: &stage
+              num_cpus: 1
+              resources: { stages: 1 }
+              runtime_env: { env_vars: { RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "1073741824" } }
+          - name: Preprocessor
+            ray_actor_options: *stage
+          - name: Postprocessor
+            ray_actor_options: *stage
   rayClusterConfig:
-    rayVersion: "2.55.1"  # what resolves beside TensorRT-LLM 1.2.1
+    rayVersion: "2.61.0"
     enableInTreeAutoscaling: true
     authOptions:
       mode: token
+    # The custom resource `stages` keeps the ingress and the text stages on pods that GPU scaling leaves alone.
     headGroupSpec:
-      rayStartParams: {}
+      rayStartParams:
+        num-cpus: "4"
+        resources: '"{\"stages\": 4}"'
       template:
         spec:
           containers:
@@ -44,19 +67,34 @@ spec:
                 - name: STOPLINE_API_KEY
                   valueFrom:
                     secretKeyRef: { name: stopline, key: api-key }
-                - name: RAY_USAGE_STATS_ENABLED
-                  value: "0"
+                - name: HF_TOKEN
+                  valueFrom:
+                    secretKeyRef: { name: stopline, key: hf-token, optional: true }
+                - { name: HF_HOME, value: /weights }
+                - { name: RAY_USAGE_STATS_ENABLED, value: "0" }
+                - { name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH, value: stopline.proxy_middleware }
+                # Serve's high-throughput mode.
+                - { name: RAY_SERVE_THROUGHPUT_OPTIMIZED, value: "1" }
+                - { name: RAY_SERVE_ENABLE_HA_PROXY, value: "1" }
+                - { name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S, value: "3600" }
               ports:
                 - { name: gcs-server, containerPort: 6379 }
                 - { name: dashboard, containerPort: 8265 }
                 - { name: serve, containerPort: 8000 }
+                - { name: serve-grpc, containerPort: 8001 }
+              volumeMounts: &mounts
+                - { name: weights, mountPath: /weights }
               resources:
                 limits: { cpu: 8, memory: 32Gi }
+          volumes: &volumes
+            - name: weights
+              persistentVolumeClaim: { claimName: stopline-weights }
     workerGroupSpecs:
-      - groupName: gpu
+      - groupName: cpu
         minReplicas: 0
-        maxReplicas: 16
-        rayStartParams: {}
+        maxReplicas: 8
+        rayStartParams:
+          resources: '"{\"stages\": 8}"'
         template:
           spec:
             terminationGracePeriodSeconds: 600  # drain_timeout_s
@@ -64,5 +102,32 @@ spec:
               - name: ray-worker
                 image: *image
                 env: *env
+                volumeMounts: *mounts
+                resources:
+                  limits: { cpu: 8, memory: 16Gi }
+            volumes: *volumes
+      - groupName: gpu
+        minReplicas: 0
+        maxReplicas: 16
+        rayStartParams: {}
+        template:
+          spec:
+            terminationGracePeriodSeconds: 600
+            containers:
+              - name: ray-worker
+                image: *image
+                env: *env
+                volumeMounts: *mounts
                 resources:
                   limits: { cpu: 32, memory: 256Gi, nvidia.com/gpu: 4 }
+            volumes: *volumes
+---
+# The hub's cache, so that a new pod need not download the weights again.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: stopline-weights
+spec:
+  accessModes: [ReadWriteMany]  # if the default storage class cannot share a volume, name one that can
+  resources:
+    requests: { storage: 500Gi }

@@ -1,6 +1,7 @@
 """The cluster file and the Serve configs pass Ray's own validation, and their `args` build a graph."""
 
 import copy
+import json
 from pathlib import Path
 
 import pytest
@@ -20,13 +21,17 @@ def load(path):
 
 CLUSTER = load("cluster.yaml")
 PRODUCTION = load("docs/examples/production.yaml")
-KUBERAY = yaml.safe_load(load("docs/examples/rayservice.yaml")["spec"]["serveConfigV2"])
+SERVICE, CLAIM = yaml.safe_load_all((ROOT / "docs/examples/rayservice.yaml").read_text())
+KUBERAY = SERVICE["spec"]["rayClusterConfig"]
+GROUPS = {"head": KUBERAY["headGroupSpec"]} | {
+    each["groupName"]: each for each in KUBERAY["workerGroupSpecs"]
+}
 
 
 def build_stages(config, reciter):
     """With a model that is at hand in place of the config's."""
     [application] = ServeDeploySchema.model_validate(config).applications
-    assert application.import_path == "app:build"
+    assert application.import_path == "stopline:build"
     graph = build({**application.args, "model": str(reciter), "max_seq_len": 2048})
     stages = {stage.name: stage for stage in build_app(graph, name="default").deployments}
     assert {override.name for override in application.deployments} <= stages.keys()
@@ -53,10 +58,40 @@ def test_the_cluster_exposes_only_the_ingress_and_needs_both_secrets():
     assert load(deployed) == PRODUCTION
 
 
-@pytest.mark.parametrize("config", [PRODUCTION, KUBERAY], ids=["production", "kuberay"])
-def test_the_graph_builds_on_a_head_without_gpus_and_its_groups_fit_the_workers(config, reciter):
-    stages = build_stages(config, reciter)
+def test_the_graph_builds_on_a_head_without_gpus_and_its_groups_fit_the_workers(reciter):
+    stages = build_stages(PRODUCTION, reciter)
     assert stages.keys() == {"Ingress", "Preprocessor", "Engine", "Postprocessor"}
     assert all(stage._deployment_config.autoscaling_config.max_replicas > 1 for stage in stages.values())
     worker = CLUSTER["available_node_types"]["gpu"]
     assert stages["Engine"].ray_actor_options["num_gpus"] == worker["resources"]["GPU"]
+
+
+def test_kuberay_deploys_the_same_config_on_the_same_ray_and_ports():
+    assert yaml.safe_load(SERVICE["spec"]["serveConfigV2"]) == PRODUCTION
+    ray = f"ray[serve]=={KUBERAY['rayVersion']}"
+    assert ray in (ROOT / "docs/examples/Dockerfile").read_text()
+    assert ray in " ".join(CLUSTER["setup_commands"])
+    assert GROUPS.keys() == CLUSTER["available_node_types"].keys()
+    [head] = GROUPS["head"]["template"]["spec"]["containers"]
+    ports = [port["containerPort"] for port in head["ports"] if port["name"].startswith("serve")]
+    assert ports == [PRODUCTION["http_options"]["port"], PRODUCTION["grpc_options"]["port"]]
+
+
+@pytest.mark.parametrize("name", GROUPS)
+def test_each_pod_is_like_its_node_and_has_the_secrets_and_the_weights(name):
+    group, node = GROUPS[name], CLUSTER["available_node_types"][name]
+    [container] = group["template"]["spec"]["containers"]
+    custom = json.loads(json.loads(group["rayStartParams"].get("resources", '"{}"')))  # quoted for a shell
+    assert custom.get("stages") == node["resources"].get("stages")
+    assert container["resources"]["limits"].get("nvidia.com/gpu") == node["resources"].get("GPU")
+    assert group.get("maxReplicas") == node.get("max_workers")
+
+    variables = {each["name"]: each.get("value") or each["valueFrom"] for each in container["env"]}
+    options = CLUSTER["docker"]["run_options"]
+    wanted = dict(each.removeprefix("--env ").split("=") for each in options if each.startswith("--env "))
+    assert wanted.pop("RAY_AUTH_MODE") == KUBERAY["authOptions"]["mode"]
+    assert {name: variables.get(name) for name in wanted} == wanted
+    assert all("secretKeyRef" in variables[secret] for secret in ("STOPLINE_API_KEY", "HF_TOKEN"))
+    [mount], [volume] = container["volumeMounts"], group["template"]["spec"]["volumes"]
+    assert (mount["mountPath"], mount["name"]) == (variables["HF_HOME"], volume["name"])
+    assert volume["persistentVolumeClaim"]["claimName"] == CLAIM["metadata"]["name"]
