@@ -4,8 +4,10 @@ The descriptions are the documentation: the settings page and the command line's
 """
 
 import json
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import yaml
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field
 
 from stopline.deployments.messages import ToolFormat
@@ -28,8 +30,20 @@ def _parse_texts(value: Any) -> Any:
     return json.loads(value) if value.replace(" ", "").startswith(('["', "[]")) else [value]
 
 
+def _parse_object(value: Any) -> Any:
+    if not isinstance(value, str) or value.lstrip().startswith("{"):
+        return _parse_json(value)
+    try:
+        return yaml.safe_load(Path(value).expanduser().read_bytes()) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise ValueError(
+            f"it is neither a JSON object nor a YAML file: {' '.join(str(error).split())}"
+        ) from None
+
+
 # A command line gives every value as a string.
 FromJson = BeforeValidator(_parse_json)
+FromJsonOrFile = BeforeValidator(_parse_object)
 FromCommas = BeforeValidator(_parse_commas)
 Texts = Annotated[tuple[str, ...], BeforeValidator(_parse_texts)]
 

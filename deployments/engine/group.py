@@ -15,7 +15,7 @@ from stopline.deployments.engine.backend import GroupSpec
 from stopline.deployments.engine.launchers import get_launcher
 from stopline.deployments.engine.link import Link, Report
 from stopline.deployments.engine.rank_log import RankLog
-from stopline.deployments.engine.worker import SPEC_VARIABLE
+from stopline.deployments.engine.worker import FOLDER_VARIABLE, SPEC_VARIABLE
 from stopline.deployments.errors import StartupError
 from stopline.deployments.messages import Abort, Fatal, Ready, SequenceRequest, Step, Submit
 from stopline.deployments.packing import Packer
@@ -39,14 +39,16 @@ def make_spec(
 
 def build_call(spec: GroupSpec, hosts: mpirun.Hosts | None) -> tuple[list[str], dict[str, str]]:
     """The arguments and environment that start the group."""
-    engine, launcher = spec.engine, get_launcher(spec.engine.engine)
+    engine, folder = spec.engine, Path(spec.link_path).parent
+    launcher = get_launcher(engine.engine)
     command = launcher.command(mpirun.rank_python(engine), engine)
     exported = {
         **mpirun.rank_environment(engine),
         **launcher.environment(engine),
+        FOLDER_VARIABLE: str(folder),
         SPEC_VARIABLE: spec.model_dump_json(),
     }
-    return mpirun.build_call(engine, command, exported, Path(spec.link_path).parent, hosts)
+    return mpirun.build_call(engine, command, exported, folder, hosts)
 
 
 class EngineGroup:

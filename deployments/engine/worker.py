@@ -14,6 +14,7 @@ from stopline.deployments.errors import ServingError, StartupError
 from stopline.deployments.messages import Abort, EngineStats, Fatal, Output, Ready, SequenceRequest, Step
 
 SPEC_VARIABLE = "STOPLINE_GROUP_SPEC"
+FOLDER_VARIABLE = "STOPLINE_GROUP_FOLDER"  # private, on rank 0's node
 
 Spec = TypeVar("Spec", bound=GroupSpec)
 

@@ -8,13 +8,17 @@ from stopline.deployments.config import ModelConfig
 from stopline.deployments.engine.group import EngineGroup
 from stopline.deployments.engine.launchers import CONFIGS
 from stopline.deployments.messages import Output, Sampling, SequenceRequest
-from tests.support.reciter import BOS, END_OF_TURN, EOS, IDS
+from tests.support.reciter import BOS, END_OF_TURN, EOS, IDS, PIECES
 
 TIMEOUT_S = 30
 
 
 def ids(*pieces):
     return [IDS[piece] for piece in pieces]
+
+
+def spell(token_ids):
+    return "".join(PIECES[each] for each in token_ids).replace("▁", " ")
 
 
 def recite(cue, max_tokens=20, *, ending_ids=(EOS, END_OF_TURN), padding=0, sampling=None, **fields):
@@ -111,6 +115,6 @@ async def start_group(model, max_seq_len=512, **settings):
         max_seq_len,
         driver.on_step,
         driver.on_broken,
-        vocab_size=len(IDS),
+        vocab_size=len(PIECES),
     )
     return driver

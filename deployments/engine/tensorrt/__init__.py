@@ -1,7 +1,7 @@
 """The TensorRT-LLM backend.
 
-    mpirun -> rank.py -> trtllm-llmapi-launch -+-> TensorRT-LLM's rank, which calls processor.py
-                                               +-> __main__.py, once, beside rank 0
+    mpirun -> trtllm-llmapi-launch -+-> TensorRT-LLM's rank, which calls processor.py
+                                    +-> __main__.py, once, beside rank 0
 
 Importing `tensorrt_llm` joins MPI, so only `engine.py` does, and only `__main__.py` leads to it.
 """

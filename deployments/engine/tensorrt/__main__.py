@@ -6,14 +6,12 @@ import traceback
 from stopline.deployments.engine import worker
 from stopline.deployments.engine.backend import Backend
 from stopline.deployments.engine.tensorrt.config import TensorRTSpec
-from stopline.deployments.engine.tensorrt.rank import release_port_lock
 
 
 def _load(spec: TensorRTSpec) -> Backend:
     # Imported here so that a broken installation is reported like any other failure to start.
     from stopline.deployments.engine.tensorrt.backend import TensorRtBackend
 
-    release_port_lock()
     return TensorRtBackend(spec)
 
 

@@ -4,49 +4,45 @@ from pathlib import Path
 from typing import Any
 
 from stopline.deployments.engine.tensorrt.config import TensorRTConfig, TensorRTSpec
-from stopline.deployments.engine.tensorrt.releases import Release
+from stopline.deployments.engine.tensorrt.guide import read_tokenizer
 from stopline.deployments.errors import StartupError
-from stopline.deployments.model.files import locate, read_json
+from stopline.deployments.model.files import locate, locate_tokenizer, read_json
 
 _DEFAULT_BATCH_TOKENS = 8192
 _TOKENS_PER_BLOCK = 32  # a chunk of a prompt is whole blocks
 
-# What `tensorrt_args` may not hold, with our setting for it if there is one.
-_RESERVED = {
-    "model": "model",
-    "revision": "revision",
-    "tokenizer": "tokenizer",
-    "trust_remote_code": "trust_remote_code",
+# Passed only if the setting is changed: whatever `LLM` is given overrides a model's own defaults.
+_OPTIONAL = {
     "dtype": "dtype",
-    "tensor_parallel_size": "tensor_parallel_size",
-    "pipeline_parallel_size": "pipeline_parallel_size",
-    "gpus_per_node": "ranks_per_node",
-    "max_batch_size": "max_batch_size",
-    "max_num_tokens": "max_batch_tokens",
-    "max_seq_len": "max_seq_len",
-    "max_input_len": "max_seq_len",
-    "enable_chunked_prefill": "chunked_prefill",
-    "speculative_config": "speculative_config",
-    "decoding_config": "speculative_config",
+    "moe_expert_parallel_size": "expert_parallel_size",
+    "enable_attention_dp": "attention_data_parallel",
     "kv_cache_config.enable_block_reuse": "prefix_caching",
     "kv_cache_config.free_gpu_memory_fraction": "kv_cache_fraction",
     "kv_cache_config.max_gpu_total_bytes": "kv_cache_memory",
-    "_mpi_session": None,
-    "backend": None,
-    "context_parallel_size": None,
-    "enable_iter_perf_stats": None,
-    "generation_config": None,
-    "iter_stats_max_iterations": None,
-    "max_beam_width": None,
-    "mpi_session": None,
-    "num_postprocess_workers": None,
-    "orchestrator_type": None,
-    "sampler_type": None,
-    "skip_tokenizer_init": None,
+    "kv_cache_config.host_cache_size": "kv_cache_host_memory",
+    "kv_cache_config.dtype": "kv_cache_dtype",
+}
+# What `tensorrt_args` may never hold, with our setting for it if there is one.
+_RESERVED = {
+    **{name: name for name in ("model", "revision", "tokenizer", "trust_remote_code", "speculative_config")},
+    **{n: n for n in ("tensor_parallel_size", "pipeline_parallel_size", "max_batch_size", "max_seq_len")},
+    "gpus_per_node": "ranks_per_node",
+    "max_num_tokens": "max_batch_tokens",
+    "max_input_len": "max_seq_len",
+    "enable_chunked_prefill": "chunked_prefill",
+    "decoding_config": "speculative_config",
+    **dict.fromkeys(("_mpi_session", "mpi_session", "orchestrator_type", "backend", "sampler_type")),
+    **dict.fromkeys(("context_parallel_size", "max_beam_width", "num_postprocess_workers")),
+    **dict.fromkeys(("enable_iter_perf_stats", "iter_stats_max_iterations")),
+    **dict.fromkeys(("generation_config", "skip_tokenizer_init")),
 }
 
 
-def check_settings(engine: TensorRTConfig, release: Release, max_seq_len: int) -> None:
+def _is_changed(engine: TensorRTConfig, setting: str) -> bool:
+    return bool(getattr(engine, setting) != TensorRTConfig.model_fields[setting].default)
+
+
+def check_settings(engine: TensorRTConfig, release: str, max_seq_len: int) -> None:
     if engine.chunked_prefill and (engine.max_batch_tokens or _TOKENS_PER_BLOCK) < _TOKENS_PER_BLOCK:
         raise StartupError(f"max_batch_tokens must be at least {_TOKENS_PER_BLOCK} on TensorRT-LLM")
     if engine.prompt_lookup_tokens and engine.speculative_config is not None:
@@ -55,30 +51,36 @@ def check_settings(engine: TensorRTConfig, release: Release, max_seq_len: int) -
         raise StartupError("TensorRT-LLM cannot combine prompt_lookup_tokens with pipeline_parallel_size")
     if engine.speculative_config is not None and "decoding_type" not in engine.speculative_config:
         raise StartupError('speculative_config needs a "decoding_type", such as "Eagle" or "MTP"')
-    _check_pass_through(engine.tensorrt_args)
+    if engine.tensor_parallel_size % (engine.expert_parallel_size or 1):
+        raise StartupError("expert_parallel_size must divide tensor_parallel_size")
+    _check_pass_through(engine)
     if engine.prebuilt_folder is not None:
         _check_prebuilt(engine.prebuilt_folder, engine, release, max_seq_len)
 
 
-def _check_pass_through(arguments: dict[str, Any]) -> None:
-    cache = arguments.get("kv_cache_config", {})
-    if not isinstance(cache, dict):
+def _check_pass_through(engine: TensorRTConfig) -> None:
+    extra = engine.tensorrt_args
+    if not isinstance(cache := extra.get("kv_cache_config", {}), dict):
         raise StartupError("tensorrt_args: kv_cache_config must be a JSON object")
-    for name in (*arguments, *(f"kv_cache_config.{name}" for name in cache)):
+    if extra.get("guided_decoding_backend") not in (None, "llguidance"):
+        raise StartupError("tensorrt_args cannot set guided_decoding_backend: our grammars are llguidance's")
+    for name in (*extra, *(f"kv_cache_config.{name}" for name in cache)):
         if name in _RESERVED:
             advice = f"use the setting {_RESERVED[name]}" if _RESERVED[name] else "Stopline depends on it"
             raise StartupError(f"tensorrt_args cannot set {name}: {advice}")
+        if name in _OPTIONAL and _is_changed(engine, _OPTIONAL[name]):
+            raise StartupError(f"tensorrt_args cannot set {name} beside the setting {_OPTIONAL[name]}")
 
 
-def _check_prebuilt(folder: Path, engine: TensorRTConfig, release: Release, max_seq_len: int) -> None:
-    if not release.runs_prebuilt_engines:
-        raise StartupError(
-            f"TensorRT-LLM {release.name} runs no prebuilt engines: remove tensorrt_engine_dir, or use 1.2.1"
-        )
-    for name in ("dtype", "kv_cache_memory", "prompt_lookup_tokens"):
-        if getattr(engine, name) != TensorRTConfig.model_fields[name].default:
+def _check_prebuilt(folder: Path, engine: TensorRTConfig, release: str, max_seq_len: int) -> None:
+    if release != "1.2":
+        raise StartupError(f"TensorRT-LLM {release} runs no prebuilt engines: remove tensorrt_engine_dir")
+    for name in ("dtype", "kv_cache_memory", "kv_cache_dtype", "prompt_lookup_tokens"):
+        if _is_changed(engine, name):
             raise StartupError(f"{name} does not apply to a prebuilt engine: remove it")
-    config = _read_prebuilt(folder)
+    config = read_json(folder / "config.json")
+    if not {"pretrained_config", "build_config"} <= config.keys():
+        raise StartupError(f"tensorrt_engine_dir: {folder} is not a folder that trtllm-build wrote")
     mapping = config["pretrained_config"].get("mapping", {})
     for name, key in (("tensor_parallel_size", "tp_size"), ("pipeline_parallel_size", "pp_size")):
         if getattr(engine, name) != (built := mapping.get(key, 1)):
@@ -87,24 +89,12 @@ def _check_prebuilt(folder: Path, engine: TensorRTConfig, release: Release, max_
         raise StartupError(f"the prebuilt engine takes {built} tokens: set max_seq_len={built} or less")
 
 
-def _read_prebuilt(folder: Path) -> dict[str, Any]:
-    config = read_json(folder / "config.json")
-    if not {"pretrained_config", "build_config"} <= config.keys():
-        raise StartupError(f"tensorrt_engine_dir: {folder} is not a folder that trtllm-build wrote")
-    return config
-
-
-def build_arguments(spec: TensorRTSpec) -> dict[str, Any]:
-    """Plain data. Downloads the weights if they are not here yet."""
+def build_arguments(spec: TensorRTSpec, release: str) -> dict[str, Any]:
+    """Plain data, as in `trtllm-serve`'s options file."""
     engine = spec.engine
-    cache: dict[str, Any] = {
-        "enable_block_reuse": engine.prefix_caching,
-        "free_gpu_memory_fraction": engine.kv_cache_fraction,
-    }
-    if engine.kv_cache_memory is not None:
-        cache["max_gpu_total_bytes"] = int(engine.kv_cache_memory)
     whole_prompt = 0 if engine.chunked_prefill else spec.max_seq_len
     arguments: dict[str, Any] = {
+        "model": str(engine.prebuilt_folder or locate(spec.model, weights=False)),
         "skip_tokenizer_init": True,
         "trust_remote_code": spec.model.trust_remote_code,
         "tensor_parallel_size": engine.tensor_parallel_size,
@@ -113,34 +103,38 @@ def build_arguments(spec: TensorRTSpec) -> dict[str, Any]:
         "max_batch_size": engine.max_batch_size,
         "max_num_tokens": engine.max_batch_tokens or max(_DEFAULT_BATCH_TOKENS, whole_prompt),
         "enable_chunked_prefill": engine.chunked_prefill,
-        "speculative_config": _speculative_settings(engine),
+        "speculative_config": engine.speculative_config,
+        "kv_cache_config": {},
     }
-    if engine.prebuilt_folder is None:
-        arguments |= {
-            "model": str(locate(spec.model, weights=True)),
-            "dtype": engine.dtype,
-            "max_seq_len": spec.max_seq_len,
-            "max_input_len": spec.max_seq_len,
-            "enable_iter_perf_stats": True,
-            # With overlap, a logits processor is not shown the newest token. The modes of
-            # `speculative_config` rule out the processor anyway, so they may as well keep it.
-            "disable_overlap_scheduler": engine.speculative_config is None,
-        }
-    else:
-        arguments["model"] = str(engine.prebuilt_folder)
-        built = _read_prebuilt(engine.prebuilt_folder)["build_config"]
+    config = read_json(Path(arguments["model"], "config.json"))
+    if engine.prebuilt_folder is not None:
         for name in ("max_batch_size", "max_num_tokens"):
-            arguments[name] = min(arguments[name], built.get(name) or arguments[name])
-    extra = engine.tensorrt_args
-    return {**arguments, **extra, "kv_cache_config": {**cache, **extra.get("kv_cache_config", {})}}
-
-
-def _speculative_settings(engine: TensorRTConfig) -> dict[str, Any] | None:
-    if not engine.prompt_lookup_tokens:
-        return engine.speculative_config
-    return {
-        "decoding_type": "NGram",
-        "max_draft_len": engine.prompt_lookup_tokens,
-        "max_matching_ngram_size": 3,
-        "is_public_pool": False,  # a shared pool grows for ever, and drafts from other users' text
-    }
+            arguments[name] = min(arguments[name], config["build_config"].get(name) or arguments[name])
+    else:
+        arguments |= dict.fromkeys(("max_seq_len", "max_input_len"), spec.max_seq_len)
+        arguments["enable_iter_perf_stats"] = True
+        # Without padding, only a few batch sizes above 32 have a graph.
+        arguments["cuda_graph_config"] = {"enable_padding": True, "max_batch_size": engine.max_batch_size}
+        if "batch_sizes" in (engine.tensorrt_args.get("cuda_graph_config") or {}):
+            del arguments["cuda_graph_config"]["max_batch_size"]
+        if engine.tensorrt_args.get("guided_decoding_backend", True) and read_tokenizer(spec):
+            arguments |= {"guided_decoding_backend": "llguidance", "skip_tokenizer_init": False}
+            arguments["tokenizer"] = str(locate_tokenizer(spec.model))
+        if release == "1.2" and any(key.startswith(("mamba_", "linear_conv_")) for key in config):
+            arguments["kv_cache_config"]["enable_block_reuse"] = False  # 1.3 knows this of a hybrid itself
+    if engine.prompt_lookup_tokens:
+        arguments["speculative_config"] = {
+            "decoding_type": "NGram",
+            "max_draft_len": engine.prompt_lookup_tokens,
+            "max_matching_ngram_size": 3,
+            "is_public_pool": False,  # a shared pool grows for ever, and drafts from other users' text
+        }
+    settings = engine.model_dump(mode="json")
+    for path, setting in _OPTIONAL.items():
+        section, _, name = path.rpartition(".")
+        if _is_changed(engine, setting):
+            arguments.get(section, arguments)[name] = settings[setting]
+    arguments = {name: value for name, value in arguments.items() if value not in (None, {})}
+    for name, value in engine.tensorrt_args.items():
+        arguments[name] = {**arguments.get(name, {}), **value} if isinstance(value, dict) else value
+    return arguments

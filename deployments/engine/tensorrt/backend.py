@@ -3,43 +3,47 @@
 import asyncio
 import logging
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from stopline.deployments.engine.tensorrt.config import TensorRTSpec
 from stopline.deployments.engine.tensorrt.engine import Engine, LibraryRequestError
-from stopline.deployments.engine.tensorrt.gate import Gate
 from stopline.deployments.engine.tensorrt.generation import Generation, Shared
 from stopline.deployments.engine.tensorrt.processor import Processor, Site
 from stopline.deployments.engine.tensorrt.reports import Mailbox
-from stopline.deployments.errors import ServingError
-from stopline.deployments.messages import EngineStats, Failure, Output, Sampling, SequenceRequest, Step
-from stopline.deployments.model.files import one_line
+from stopline.deployments.engine.tensorrt.scores import Scorer
+from stopline.deployments.engine.tensorrt.support import describe
+from stopline.deployments.engine.tensorrt.warm_up import warm_up
+from stopline.deployments.errors import ServingError, one_line
+from stopline.deployments.fairness import Turnstile
+from stopline.deployments.messages import Claim, EngineStats, Failure, Output, Sampling, SequenceRequest, Step
 
 logger = logging.getLogger(__name__)
 
 # Has the ranks load the vocabulary's tables now. Later, every sequence would have to wait for that.
 _WARM_UP = SequenceRequest(
-    prompt_ids=[0], max_tokens=1, sampling=Sampling(seed=0, bad_words=("a",)), grammar="start: /.+/"
+    prompt_ids=[0], max_tokens=2, sampling=Sampling(seed=0, bad_words=("a",)), grammar="start: /.+/"
 )
 
 
 class TensorRtBackend:
     def __init__(self, spec: TensorRTSpec) -> None:
-        """Call it inside the event loop that will use it."""
+        """Call it inside the event loop that will use it. No watchdog runs until it has returned."""
         self._config = config = spec.engine
         self._engine = engine = Engine(spec)
-        self.description = (
-            f"TensorRT-LLM {engine.version} on {config.num_ranks} GPU(s), "
-            f"{engine.kv_blocks_total} KV blocks, sequences of up to {engine.max_seq_len} tokens"
-        )
         self._mailbox = Mailbox(str(Path(spec.link_path).with_name("reports")))
-        first_of_last_stage = config.num_ranks - config.tensor_parallel_size
-        reporting_rank = None if config.tensorrt_args.get("enable_attention_dp") else first_of_last_stage
-        site = Site(spec.model, engine.vocab_size, self._mailbox.path, reporting_rank)
-        self._shared = Shared(engine, site, self._mailbox, Gate(), asyncio.Lock(), self._emit)
-        if engine.setup.obstacle is None:
-            with self._mailbox.open_run() as run:
-                engine.warm_up(logits_processor=Processor(site, run, _WARM_UP, draws=True))
+        reporting_rank = None if config.has_attention_dp else config.num_ranks - config.tensor_parallel_size
+        site = Site(spec.model, spec.vocab_size, self._mailbox.path, reporting_rank)
+        with ThreadPoolExecutor(1) as outside_the_loop:  # where the library lets a caller block
+            self._shared = outside_the_loop.submit(self._warm_up, site).result()
+        self.description = (
+            f"TensorRT-LLM {engine.version} on {config.num_ranks} GPU(s), {engine.kv_blocks_total} KV blocks,"
+            f" sequences of up to {engine.max_seq_len} tokens; {describe(engine.native, engine.obstacle)}"
+        )
+        # The library's queue has no order of fairness, so it gets just enough to fill each place at once.
+        batches = config.num_ranks if config.has_attention_dp else config.pipeline_parallel_size
+        self._turnstile = Turnstile(batches * config.max_batch_size * 9 // 8)
 
         self._sequences: dict[int, tuple[Generation, asyncio.Task[None]]] = {}
         self._outputs: list[Output] = []
@@ -52,9 +56,19 @@ class TensorRtBackend:
         self._is_closed = threading.Event()
         threading.Thread(target=self._watch_batches, daemon=True).start()
 
+    def _warm_up(self, site: Site) -> Shared:
+        self._engine.native = warm_up(self._engine)
+        with self._mailbox.open_run() as run:
+            if self._engine.obstacle is None:
+                self._engine.generate([0], 2, logits_processor=Processor(site, run, _WARM_UP)).result()
+            is_overlapped = self._mailbox.count_first_calls(run) > 1
+        self._engine.refresh_stats()
+        return Shared(self._engine, site, self._mailbox, Scorer(self._engine), is_overlapped)
+
     def submit(self, sequence_id: int, request: SequenceRequest) -> None:
-        generation = Generation(self._shared, sequence_id, request)
-        self._sequences[sequence_id] = (generation, asyncio.create_task(self._run(sequence_id, generation)))
+        generation = Generation(self._shared, request, partial(self._emit, sequence_id))
+        task = asyncio.create_task(self._run(sequence_id, generation, request.claim))
+        self._sequences[sequence_id] = (generation, task)
 
     def abort(self, sequence_id: int) -> None:
         if self._outputs:
@@ -90,31 +104,27 @@ class TensorRtBackend:
         self._mailbox.close()
         self._engine.shut_down(self._config.shutdown_timeout_s / 2)
 
-    def _emit(self, output: Output) -> None:
+    def _emit(self, sequence_id: int, output: Output) -> None:
+        output.sequence = sequence_id
         if output.finished or output.failure:
             self._sequences.pop(output.sequence, None)
         self._outputs.append(output)
         self._has_news.set()
 
-    async def _run(self, sequence_id: int, generation: Generation) -> None:
+    async def _run(self, sequence_id: int, generation: Generation, claim: Claim) -> None:
         try:
-            if failure := await self._run_to_failure(generation):
-                self._emit(Output(sequence_id, [], failure=failure))
+            try:
+                async with self._turnstile.enter(claim):
+                    await generation.run()
+            except ServingError as error:
+                self._emit(sequence_id, Output(0, [], failure=error.failure))
+            except LibraryRequestError as error:
+                await self._engine.probe()  # an engine that cannot compute blames each request, and stays up
+                failure = Failure("internal", f"TensorRT-LLM failed the request: {one_line(error)}")
+                self._emit(sequence_id, Output(0, [], failure=failure))
         except Exception as error:
             self._breakage = error
             self._has_news.set()
-
-    async def _run_to_failure(self, generation: Generation) -> Failure | None:
-        """Raises if the engine is at fault."""
-        try:
-            await generation.run()
-        except ServingError as error:
-            return error.failure
-        except LibraryRequestError as error:
-            # An engine that can no longer compute blames each request in turn, and stays up.
-            await self._engine.probe().aresult()
-            return Failure("internal", f"TensorRT-LLM failed the request: {one_line(error)}")
-        return None
 
     def _watch_batches(self) -> None:
         """A long prompt brings no token for many batches. The library's statistics show that they run."""

@@ -3,25 +3,39 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import ByteSize, Field
 
-from stopline.deployments.config import EngineConfig, FromJson
+from stopline.deployments.config import EngineConfig, FromJson, FromJsonOrFile
 from stopline.deployments.engine.backend import GroupSpec
 
 
 class TensorRTConfig(EngineConfig):
     pipeline_parallel_size: int = Field(1, ge=1)
     """Stages that split the layers."""
+    expert_parallel_size: int | None = Field(None, ge=1)
+    """Share out a mixture's experts among this many of the `tensor_parallel_size` ranks."""
+    attention_data_parallel: bool = False
+    """Give each rank sequences of its own in attention, up to `max_batch_size`."""
+    kv_cache_host_memory: ByteSize | None = Field(None, gt=0)
+    """Host memory of each rank, such as `32GiB`, for cached blocks that leave the GPU."""
     speculative_config: Annotated[dict[str, Any] | None, FromJson] = None
     """Its speculative decoding settings, as a JSON object with a `decoding_type`."""
     tensorrt_engine_dir: str | None = None
     """On 1.2, a folder of prebuilt engines. `model` still gives the tokenizer."""
-    tensorrt_args: Annotated[dict[str, Any], FromJson] = Field({})
-    """Further arguments of `LLM`, as a JSON object."""
+    tensorrt_args: Annotated[dict[str, Any], FromJsonOrFile] = Field({})
+    """Further arguments of `LLM`: a JSON object, or a YAML file like `trtllm-serve`'s."""
 
     @property
     def num_ranks(self) -> int:
         return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def has_attention_dp(self) -> bool:
+        return bool(self.attention_data_parallel or self.tensorrt_args.get("enable_attention_dp"))
+
+    @property
+    def is_speculative(self) -> bool:
+        return bool(self.prompt_lookup_tokens or self.speculative_config)
 
     @property
     def prebuilt_folder(self) -> Path | None:

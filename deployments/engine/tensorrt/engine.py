@@ -2,120 +2,102 @@
 
 import secrets
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
 from typing import Any
 
 import tensorrt_llm
+from tensorrt_llm.llmapi import GuidedDecodingParams
 from tensorrt_llm.llmapi import RequestError as LibraryRequestError
-from tensorrt_llm.llmapi.llm_args import DecodingBaseConfig
+from tensorrt_llm.llmapi.llm_args import DecodingBaseConfig, update_llm_args_with_extra_dict
 
 from stopline.deployments.engine.tensorrt.arguments import build_arguments
 from stopline.deployments.engine.tensorrt.config import TensorRTSpec
-from stopline.deployments.engine.tensorrt.releases import find_release, speculative_argument
-from stopline.deployments.engine.tensorrt.support import Setup, is_greedy
-from stopline.deployments.errors import RequestError, StartupError
+from stopline.deployments.engine.tensorrt.guide import Guide, read_tokenizer
+from stopline.deployments.engine.tensorrt.launch import find_release
+from stopline.deployments.engine.tensorrt.support import find_obstacle, is_greedy
+from stopline.deployments.errors import CONTEXT_OVERFLOW, RequestError, StartupError, one_line
 from stopline.deployments.messages import Sampling
-from stopline.deployments.model.files import locate, one_line, read_json
-from stopline.deployments.model.vocabulary import load_vocabulary
 
-__all__ = ["GREEDY", "Engine", "LibraryRequestError"]
+__all__ = ["GREEDY", "Engine", "GuidedDecodingParams", "LibraryRequestError", "start_llm"]
 
 GREEDY = Sampling(temperature=0)
 _STATS_WAIT_S = 0.5
 _MAX_TEMPERATURE = 1e6  # as good as uniform, yet finite in single precision
 
 
-def _read_vocab_size(spec: TensorRTSpec) -> int:
-    config = read_json(locate(spec.model, weights=False) / "config.json")
-    config |= config.get("text_config") or {}
-    return (
-        config.get("padded_vocab_size") or config.get("vocab_size") or len(load_vocabulary(spec.model).pieces)
-    )
+def start_llm(spec: TensorRTSpec) -> Any:
+    arguments = deepcopy(build_arguments(spec, find_release(tensorrt_llm.__version__)))
+    llm_class = tensorrt_llm.LLM
+    if spec.engine.prebuilt_folder is not None:
+        from tensorrt_llm._tensorrt_engine import LLM as PrebuiltLLM
+
+        llm_class = PrebuiltLLM
+    if spec.engine.is_speculative and "allow_advanced_sampling" in DecodingBaseConfig.model_fields:
+        arguments["speculative_config"]["allow_advanced_sampling"] = True  # or some modes are always greedy
+    try:  # each release has its own classes for nested arguments; this is how `trtllm-serve` finds them
+        return llm_class(**update_llm_args_with_extra_dict({}, arguments))
+    except Exception as error:
+        reason = one_line(error.__cause__ or error)  # a rank's own error, under a general one
+        raise StartupError(f"TensorRT-LLM did not start: {reason}") from error
 
 
 class Engine:
     def __init__(self, spec: TensorRTSpec) -> None:
-        """Returns once the model has made a token."""
         self.version = tensorrt_llm.__version__
-        self.setup = Setup.of(spec.engine, find_release(self.version))
-        self.vocab_size = _read_vocab_size(spec)
-        arguments = build_arguments(spec)
-        self._llm = self._start(arguments)
-        self.warm_up()
+        self.config, self.vocab_size, self.max_seq_len = spec.engine, spec.vocab_size, spec.max_seq_len
+        self._llm = llm = start_llm(spec)
+        tokenizer = llm.tokenizer and read_tokenizer(spec, llm.tokenizer.eos_token_id)
+        self.guide = Guide(tokenizer) if tokenizer else None
+        self.obstacle = find_obstacle(spec.engine)
+        self.native: frozenset[str] = frozenset()  # the fields that it honours, once `warm_up` has seen
+        self.kv_blocks_used = self.kv_blocks_total = 0
 
-        self.max_prompt_tokens = None if spec.engine.chunked_prefill else arguments["max_num_tokens"]
-        self.kv_blocks_used = self.kv_blocks_total = self._kv_tokens = 0
-        self.refresh_stats()
-        # The library shortens sequences to fit its cache, and tells only its log.
-        is_bound_by_cache = self._kv_tokens and not arguments["kv_cache_config"].get("max_attention_window")
-        self.max_seq_len = min(spec.max_seq_len, self._kv_tokens) if is_bound_by_cache else spec.max_seq_len
-
-    def _start(self, arguments: dict[str, Any]) -> Any:
-        llm_class = tensorrt_llm.LLM
-        if self.setup.is_prebuilt:
-            from tensorrt_llm._tensorrt_engine import LLM as PrebuiltLLM
-
-            llm_class = PrebuiltLLM
-        try:
-            settings = arguments["speculative_config"]
-            speculation = settings and speculative_argument(settings, DecodingBaseConfig)
-            return llm_class(**{**arguments, "speculative_config": speculation})
-        except Exception as error:
-            cause = error.__cause__  # a rank's own error, under a general one
-            reason = one_line(cause if isinstance(cause, Exception) else error)
-            raise StartupError(f"TensorRT-LLM did not start: {reason}") from error
+    def check_length(self, length: int) -> None:
+        if length >= self.max_seq_len:
+            reason = f"the KV cache holds {self.max_seq_len} for prompt and answer together"
+        elif not self.config.chunked_prefill and length > (most := self._llm.args.max_num_tokens):
+            reason = f"without chunked_prefill this server takes {most} (max_batch_tokens)"
+        else:
+            return
+        raise RequestError(f"The prompt has {length} tokens, but {reason}.", "prompt", CONTEXT_OVERFLOW)
 
     def generate(
         self,
         token_ids: list[int],
         max_tokens: int,
         sampling: Sampling = GREEDY,
-        ending_ids: tuple[int, ...] = (),
-        *,
-        streaming: bool = False,
+        end_id: int | None = None,
         cache_salt: str | None = None,
+        streaming: bool = False,
         **extra: Any,
     ) -> Any:
         """Starts a request on the basics of `sampling`. `extra` is more arguments of `SamplingParams`."""
-        if is_greedy(sampling):
-            choice: dict[str, Any] = {"temperature": 1.0, "top_k": 1, "top_p": 1.0}
-        else:  # always all three, since unset means greedy
-            choice = {
-                "temperature": min(sampling.temperature, _MAX_TEMPERATURE),
-                "top_k": sampling.top_k if sampling.top_k < self.vocab_size else 0,
-                "top_p": sampling.top_p,
-            }
-            if self.setup.is_prebuilt:
+        choice: dict[str, Any] = {"temperature": 1.0, "top_k": 1, "top_p": 1.0}
+        if not is_greedy(sampling):  # always all three, since unset means greedy
+            top_k = sampling.top_k if sampling.top_k < self.vocab_size else 0
+            choice = {"temperature": min(sampling.temperature, _MAX_TEMPERATURE), "top_k": top_k}
+            choice["top_p"] = sampling.top_p
+            if self.config.prebuilt_folder:
                 choice["seed"] = secrets.randbits(63)  # or else every request has the seed 0
         try:
-            parameters = tensorrt_llm.SamplingParams(
-                max_tokens=max_tokens,
-                end_id=ending_ids[0] if ending_ids else 0,
-                ignore_eos=not ending_ids,  # never beside stop ids, which 1.3 would ignore too
-                stop_token_ids=list(ending_ids[1:]) or None,
-                include_stop_str_in_output=True,
-                detokenize=False,
-                **choice,
-                **extra,
-            )
+            ending = {"max_tokens": max_tokens, "end_id": end_id or 0, "ignore_eos": end_id is None}
+            parameters = tensorrt_llm.SamplingParams(detokenize=False, **ending, **choice | extra)
             return self._llm.generate_async(token_ids, parameters, streaming=streaming, cache_salt=cache_salt)
-        except (ValueError, LibraryRequestError) as error:
+        except (TypeError, ValueError, LibraryRequestError) as error:
             raise RequestError(f"TensorRT-LLM refused the request: {one_line(error)}") from error
 
-    def probe(self, **extra: Any) -> Any:
-        """The smallest request. Only a broken engine fails it."""
-        return self.generate([0], 1, **extra)
-
-    def warm_up(self, **extra: Any) -> None:
-        with ThreadPoolExecutor(1) as outside_the_loop:  # where the library lets a caller block
-            outside_the_loop.submit(lambda: self.probe(**extra).result()).result()
+    async def probe(self) -> None:
+        """The smallest request. Only a broken engine fails it. By its end, any aborted earlier has gone."""
+        await self.generate([0], 1).aresult()
 
     def refresh_stats(self) -> bool:
         """Whether any batch has run since the last call. Blocks, on a hung engine perhaps for ever."""
         iterations = self._llm.get_stats(timeout=_STATS_WAIT_S)
         if iterations and (cache := iterations[-1].get("kvCacheStats")):
             self.kv_blocks_used, self.kv_blocks_total = cache["usedNumBlocks"], cache["maxNumBlocks"]
-            self._kv_tokens = cache["maxNumBlocks"] * cache["tokensPerBlock"]
+            # The library shortens sequences to fit its cache, and tells only its log.
+            if self.kv_blocks_total and not self._llm.args.kv_cache_config.max_attention_window:
+                self.max_seq_len = min(self.max_seq_len, self.kv_blocks_total * cache["tokensPerBlock"])
         return any(
             (each.get("inflightBatchingStats") or {}).get("numScheduledRequests") for each in iterations
         )

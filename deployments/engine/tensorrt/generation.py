@@ -1,224 +1,194 @@
 """One sequence, from its request to its last output, over as many calls to the library as it takes."""
 
 import asyncio
-import contextlib
+import math
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
-from stopline.deployments.engine.tensorrt import scores
-from stopline.deployments.engine.tensorrt.engine import GREEDY, Engine
-from stopline.deployments.engine.tensorrt.gate import Gate
-from stopline.deployments.engine.tensorrt.processor import Processor, Site
-from stopline.deployments.engine.tensorrt.reports import Mailbox
-from stopline.deployments.engine.tensorrt.support import is_greedy, needs_processor, refusal
-from stopline.deployments.errors import CONTEXT_OVERFLOW, RequestError, ServingError
-from stopline.deployments.messages import Admission, Logprob, Output, SequenceRequest
+from stopline.deployments.engine.logits.rules import is_slow_to_build
+from stopline.deployments.engine.tensorrt.engine import GREEDY, Engine, LibraryRequestError
+from stopline.deployments.engine.tensorrt.native import Native
+from stopline.deployments.engine.tensorrt.processor import Processor, Site, get_rule_factory
+from stopline.deployments.engine.tensorrt.reports import Mailbox, Report
+from stopline.deployments.engine.tensorrt.scores import Scorer, read_entry
+from stopline.deployments.engine.tensorrt.support import find_foreign, refusal
+from stopline.deployments.errors import RequestError, ServingError
+from stopline.deployments.messages import Admission, Logprob, Output, Sampling, SequenceRequest
 
-# An aborted request may stay for another step, and the library need not say when it has gone.
-_ABORT_GRACE_S = 1.0
+_MAX_GUESSES = 4  # at the number of a prompt's chunks; after them comes a single token, which needs none
 
 
-@dataclass(frozen=True)
+@dataclass
 class Shared:
     """What all the sequences of a backend use."""
 
     engine: Engine
     site: Site
     mailbox: Mailbox
-    # The library finds a processor's logits by its request's place in the batch. That is the wrong row
-    # whenever a neighbour asks for a row per prompt token, so the two take turns.
-    gate: Gate
-    scoring_lock: asyncio.Lock  # the library reserves no memory for a prompt's logits, so one at a time
-    emit: Callable[[Output], None]
+    scorer: Scorer
+    is_overlapped: bool
+    usual_end: int | None = None  # the ending id that came last
 
 
 class Generation:
-    def __init__(self, shared: Shared, sequence_id: int, request: SequenceRequest) -> None:
+    def __init__(self, shared: Shared, request: SequenceRequest, emit: Callable[[Output], None]) -> None:
         """Raises `RequestError` for what cannot be honoured."""
-        self._shared = shared
-        self._engine = shared.engine
-        self._id = sequence_id
-        self._is_steered = needs_processor(request, self._engine.setup)
-        self._request = request
-        self._check_length()
+        self._shared, self._engine, self._request, self._emit = shared, shared.engine, request, emit
         self._output_ids = list(request.output_ids)
         self._submitted_at = time.monotonic()
-        self._admission: Admission | None = None
-        self._cache_salt: str | None = None
-        self._is_finished = False
-        self.has_output = False
+        self._salt = request.cache_seed.hex() or None
+        self._prompt_logprobs: list[Logprob] | None = None
+        self._native: Native | None = None
+        self._num_chunks = 1
+        self._is_finished = self.has_output = False
+        self._engine.check_length(len(request.prompt_ids) + len(request.output_ids))
+        self._foreign = find_foreign(request, self._engine.native)
+        if self._foreign:
+            self._turn_to_processor(self._foreign)
 
-    def _check_length(self) -> None:
-        engine, request = self._engine, self._request
-        length = len(request.prompt_ids) + len(request.output_ids)
-        if not request.prompt_ids:
-            raise RequestError("The prompt is empty.", "prompt")
-        if length >= engine.max_seq_len:
-            raise RequestError(
-                f"The prompt has {length} tokens, but the KV cache holds {engine.max_seq_len} "
-                "for prompt and answer together.",
-                "prompt",
-                CONTEXT_OVERFLOW,
-            )
-        if engine.max_prompt_tokens is not None and length > engine.max_prompt_tokens:
-            raise RequestError(
-                f"The prompt has {length} tokens, but without chunked_prefill this server takes "
-                f"{engine.max_prompt_tokens} (max_batch_tokens).",
-                "prompt",
-                CONTEXT_OVERFLOW,
-            )
-        if request.sampling.prompt_logprobs is not None:
-            scores.check_prompt(engine, request.prompt_ids)
+    def _turn_to_processor(self, field: str) -> None:
+        if self._engine.obstacle:
+            raise refusal(field, self._engine.obstacle)
+        self._native = None
 
-    async def run(self) -> None:
+    async def run(self, script: list[int] | None = None) -> None:
         """Emits every output but a failure, which it raises. Cancelling it aborts the library's request."""
-        if self._request.sampling.prompt_logprobs is not None:
-            await self._score_prompt(self._request.sampling.prompt_logprobs)
-        if len(self._output_ids) >= self._request.max_tokens:
+        request, site = self._request, self._shared.site
+        if request.sampling.prompt_logprobs is not None:
+            self._prompt_logprobs = await self._score_prompt(request.sampling.prompt_logprobs)
+        if len(self._output_ids) >= request.max_tokens:
             self._is_finished = True
-            self._emit([], [], cached_tokens=0)
+            self._send([], 0)
+        elif not (self._foreign or script):
+            parts = request, self._engine, get_rule_factory(site.model, site.vocab_size)
+            is_slow = is_slow_to_build(request)
+            self._native = await asyncio.to_thread(Native, *parts) if is_slow else Native(*parts)
+            if self._native.lacks_grammar:
+                self._turn_to_processor("grammar")
         num_fruitless = 0
         while not self._is_finished:
-            num_made = len(self._output_ids)
-            await self._extend()
-            num_fruitless = 0 if self._is_finished or len(self._output_ids) > num_made else num_fruitless + 1
-            if num_fruitless > 2:
+            if num_fruitless > _MAX_GUESSES:
                 raise ServingError("internal", "TensorRT-LLM does not apply the logits processor.")
-
-    @contextlib.asynccontextmanager
-    async def _call(self, kind: str | None, start: Callable[[], Any]) -> AsyncIterator[Any]:
-        """The library's result, which is aborted if the block leaves it unfinished."""
-        gate, grace_s = self._shared.gate, 0.0
-        if kind:
-            await gate.enter(kind)
-        try:
-            result = start()
+            num_made = len(self._output_ids)
             try:
-                yield result
-            finally:
-                if not result.finished:
-                    grace_s = _ABORT_GRACE_S
-                    result.abort()  # a queued request gets no reply to this, so never wait for one
-        finally:
-            if kind:
-                asyncio.get_running_loop().call_later(grace_s, gate.leave)
+                with self._shared.mailbox.open_run() as run:
+                    await self._extend(run, num_fruitless, script)
+            except LibraryRequestError:  # a grammar can outgrow the library's limits at any token
+                if not (self._native and request.grammar):
+                    raise
+                self._turn_to_processor("grammar")
+            num_fruitless = 0 if len(self._output_ids) > num_made else num_fruitless + 1
 
-    async def _score_prompt(self, num_top: int) -> None:
-        # Reused blocks come without logits. A new salt finds none, yet lets the answer reuse these.
-        self._cache_salt = secrets.token_hex(16)
-        engine, prompt_ids = self._engine, self._request.prompt_ids
-        asked = scores.prompt_parameters(engine, num_top)
-        start = partial(engine.generate, prompt_ids, 1, cache_salt=self._cache_salt, **asked)
-        async with self._shared.scoring_lock:
-            async with self._call("scoring", start) as result:
-                await result.aresult()
-            logprobs = await asyncio.to_thread(scores.read_prompt, engine, result, prompt_ids, num_top)
-        self._admission = Admission(queued_s=time.monotonic() - self._submitted_at, prompt_logprobs=logprobs)
+    async def _score_prompt(self, num_top: int) -> list[Logprob]:
+        """Where one pass is ruled out, the processor dictates the prompt, a token at each step."""
+        prompt_ids, salt = self._request.prompt_ids, secrets.token_hex(16)
+        if (logprobs := await self._shared.scorer.score(prompt_ids, num_top, salt)) is not None:
+            self._salt = salt  # so that the answer reuses these blocks
+            return logprobs
+        self._turn_to_processor("prompt_logprobs")
+        outputs: list[Output] = []
+        start = SequenceRequest(prompt_ids=prompt_ids[:1], max_tokens=len(prompt_ids) - 1)
+        start = replace(start, sampling=Sampling(logprobs=num_top), cache_seed=self._request.cache_seed)
+        await Generation(self._shared, start, outputs.append).run(script=prompt_ids[1:])
+        return [logprob for output in outputs for logprob in output.logprobs or ()]
 
-    async def _extend(self) -> None:
+    async def _extend(self, run: int, num_fruitless: int, script: list[int] | None) -> None:
         """Goes on from the tokens so far, until the end or a token that has to be made again."""
-        with self._shared.mailbox.open_run() as run:
-            async with self._call(
-                "steered" if self._is_steered else None, partial(self._start, run)
-            ) as result:
-                cursor = 0
-                async for _ in result:  # always the same object, with everything so far
-                    completion = result.outputs[0]
-                    token_ids = completion.token_ids[cursor:]
-                    if completion.finish_reason == "stop" and not self._has_ended(completion.token_ids):
-                        token_ids.append(self._request.ending_ids[0])  # the C++ sampler drops `end_id`
-                    kept_ids, logprobs = self._accept(run, token_ids, completion.logprobs, cursor)
-                    cursor += len(token_ids)
-                    is_sound = len(kept_ids) == len(token_ids)
-                    if result.finished and is_sound and not self._is_finished:
-                        self._finish_early(completion.finish_reason)
-                    if kept_ids or self._is_finished:
-                        self._emit(kept_ids, logprobs, result.cached_tokens)
-                    if self._is_finished or not is_sound:
-                        return
-
-    def _has_ended(self, token_ids: list[int]) -> bool:
-        return bool(token_ids) and token_ids[-1] in self._request.ending_ids
-
-    def _start(self, run: int) -> Any:
-        request = replace(self._request, output_ids=list(self._output_ids))
-        sampling, extra = request.sampling, dict[str, Any]()
-        if self._is_steered:
-            shapes_the_draw = not is_greedy(sampling) and (sampling.seed is not None or sampling.min_p > 0)
-            draws = shapes_the_draw or sampling.logprobs is not None
-            if sampling.seed is None:
-                request = replace(request, sampling=replace(sampling, seed=secrets.randbits(63)))
-            extra["logits_processor"] = Processor(self._shared.site, run, request, draws=draws)
-            sampling = GREEDY if draws else sampling
-        elif sampling.logprobs is not None:
-            extra["logprobs"] = max(1, sampling.logprobs)  # 0 may mean none at all
-        room = self._engine.max_seq_len - len(request.prompt_ids)  # more would never be scheduled
-        return self._engine.generate(
-            request.prompt_ids + request.output_ids,
-            min(request.max_tokens, room) - len(request.output_ids),
-            sampling,
-            request.ending_ids,
-            streaming=True,
-            cache_salt=self._cache_salt,
-            **extra,
-        )
-
-    def _accept(
-        self, run: int, token_ids: list[int], entries: list[Any], cursor: int
-    ) -> tuple[list[int], list[Logprob]]:
-        """Appends tokens to the answer, up to its end or to the first that cannot stand."""
-        request, start = self._request, len(self._output_ids)
-        logprobs = []
-        for index, token_id in enumerate(token_ids, cursor):
-            is_ending = token_id in request.ending_ids
-            if self._is_steered:
-                report = self._shared.mailbox.take(run, len(self._output_ids))
-                # The library skips the processor for one token when it resumes a request that it paused.
-                if report is None or report.token_id not in (None, token_id):
-                    break
-                if report.failure is not None:
-                    raise ServingError.from_failure(report.failure)
-                if report.is_past_end:
-                    self._is_finished = True
-                    break
-                if report.logprob is not None:
-                    logprobs.append(report.logprob)
-            elif is_ending and len(self._output_ids) < request.sampling.min_tokens:
-                if self._engine.setup.obstacle:
-                    raise refusal("min_tokens", self._engine.setup)
-                self._is_steered = True
-                break
-            elif request.sampling.logprobs is not None:
-                logprobs.append(scores.read_entry(entries[index], token_id, request.sampling.logprobs))
-            self._output_ids.append(token_id)
-            if is_ending or len(self._output_ids) >= request.max_tokens:
-                self._is_finished = True
-                break
-        return self._output_ids[start:], logprobs
-
-    def _finish_early(self, reason: str | None) -> None:
-        if reason != "length":
-            raise ServingError("unavailable", f"TensorRT-LLM ended the answer early ({reason}).")
-        if self._request.grammar is not None:  # finishing would say that the grammar is complete
-            raise RequestError(
-                "The answer outgrew the KV cache before its format was complete.", "max_tokens"
+        shared, request, start = self._shared, self._request, len(self._output_ids)
+        room = min(request.max_tokens, self._engine.max_seq_len - len(request.prompt_ids)) - start
+        count = 1 if num_fruitless == _MAX_GUESSES else room
+        guess = 1 if num_fruitless < 2 else self._num_chunks  # at the second try, most of it is cached
+        num_chunks = guess if shared.is_overlapped and count > 1 else math.inf
+        # The library gets one ending id, since more cost it time at every step. The others end in an abort.
+        end_id = min(request.ending_ids, key=lambda each: each != shared.usual_end, default=None)
+        if self._native:
+            sampling, extra = request.sampling, self._native.parameters
+        else:
+            rest = replace(request, output_ids=list(self._output_ids))
+            sampling, extra = (
+                GREEDY,
+                {"logits_processor": Processor(shared.site, run, rest, num_chunks, script)},
             )
-        self._is_finished = True  # it fills the KV cache
+        if is_placed := not self._native or "guided_decoding" in extra:
+            async with shared.scorer.lock:
+                shared.scorer.num_placed += 1
+        result, token_ids = None, request.prompt_ids + self._output_ids
+        try:
+            result = self._engine.generate(token_ids, count, sampling, end_id, self._salt, True, **extra)
+            async for _ in result:  # always the same object, with everything so far
+                if not self._native and len(self._output_ids) == start:
+                    # By the first token, the processor has had each chunk's call and the one after.
+                    self._num_chunks = max(1, shared.mailbox.count_first_calls(run) - 1)
+                    if num_chunks not in (self._num_chunks, math.inf):
+                        return
+                if not self._take(result, run, len(self._output_ids) - start, end_id, count == room):
+                    return
+        finally:
+            shared.scorer.num_placed -= is_placed
+            if result is not None and not result.finished:
+                result.abort()  # a queued request gets no reply to this, so never wait for one
 
-    def _emit(self, token_ids: list[int], logprobs: list[Logprob], cached_tokens: int) -> None:
-        output = Output(self._id, token_ids, self._is_finished)
+    def _take(self, result: Any, run: int, cursor: int, end_id: int | None, is_last_call: bool) -> bool:
+        """Sends on the new tokens that can stand. Returns whether to listen for more."""
+        made, reports = result.outputs[0], []
+        token_ids = made.token_ids[cursor:]
+        if made.finish_reason == "stop" and made.token_ids[-1:] != [end_id]:
+            token_ids.append(end_id)  # the C++ sampler drops it
+        for index, token_id in enumerate(token_ids, cursor):
+            entry = made.logprobs[index] if self._native and made.logprobs else None
+            if self._is_finished or not (report := self._accept(run, token_id, entry)):
+                break
+            reports.append(report)
+        is_sound = len(reports) == len(token_ids)
+        if result.finished and is_sound and is_last_call and not self._is_finished:
+            if made.finish_reason != "length":
+                raise ServingError("unavailable", f"TensorRT-LLM ended the answer ({made.finish_reason}).")
+            if self._request.grammar is not None:  # finishing would say that the grammar is complete
+                raise RequestError("The answer outgrew the KV cache before it was complete.", "max_tokens")
+            self._is_finished = True  # it fills the KV cache
+        if reports or self._is_finished:
+            self._send(reports, 0 if self._prompt_logprobs else result.cached_tokens)
+        return is_sound and not self._is_finished
+
+    def _accept(self, run: int, token_id: int, entry: Any) -> Report | None:
+        """Appends a token to the answer, unless it cannot stand."""
+        request, position = self._request, len(self._output_ids)
+        if self._native is None:
+            report = self._shared.mailbox.take(run, position)
+            # The library skips the processor for one token when it resumes a request that it paused.
+            if report is None or report.token_id != token_id:
+                return None
+            if report.failure is not None:
+                raise ServingError.from_failure(report.failure)
+            if report.is_past_end:
+                self._is_finished = True
+                return None
+        elif field := self._native.advance(token_id, position):
+            self._turn_to_processor(field)
+            return None
+        else:
+            logprob = entry and read_entry(entry, token_id, request.sampling.logprobs or 0)
+            report = Report(run, position, 0, token_id, logprob)
+        self._output_ids.append(token_id)
+        if is_ending := token_id in request.ending_ids:
+            self._shared.usual_end = token_id
+        self._is_finished = is_ending or position + 1 >= request.max_tokens
+        return report
+
+    def _send(self, reports: list[Report], cached_tokens: int) -> None:
+        output = Output(0, [report.token_id for report in reports], self._is_finished)
         if self._request.sampling.logprobs is not None:
-            output.logprobs = logprobs
+            output.logprobs = [report.logprob for report in reports if report.logprob]
         if not self.has_output:
             self.has_output = True
-            output.admission = self._admission or Admission(
+            output.admission = Admission(
                 cached_tokens=min(cached_tokens, len(self._request.prompt_ids)),
                 queued_s=time.monotonic() - self._submitted_at,
+                prompt_logprobs=self._prompt_logprobs,
             )
-        self._shared.emit(output)
+        self._emit(output)

@@ -2,20 +2,26 @@
 
 import json
 import os
+import shutil
 import subprocess
+from pathlib import Path
+
+from packaging.version import Version
 
 from stopline.deployments.config import EngineConfig, ModelConfig
 from stopline.deployments.engine.mpirun import rank_environment, rank_python
 from stopline.deployments.engine.tensorrt.arguments import check_settings
 from stopline.deployments.engine.tensorrt.config import TensorRTConfig
-from stopline.deployments.engine.tensorrt.rank import find_launcher
-from stopline.deployments.engine.tensorrt.releases import Release, find_release
+from stopline.deployments.engine.worker import FOLDER_VARIABLE
 from stopline.deployments.errors import StartupError
 from stopline.deployments.messages import ModelInfo
 from stopline.deployments.model.files import fingerprint_files, fingerprint_weights, locate
 
+_LAUNCHER = "trtllm-llmapi-launch"
 _PROBE_TIMEOUT_S = 30
 _OUR_PACKAGES = ("huggingface_hub", "llguidance", "msgspec", "psutil", "pydantic")
+# Left alone, the library reports its use to NVIDIA, and moves its ranks off the CPUs that Ray gave them.
+_DEFAULTS = {"TRTLLM_NO_USAGE_STATS": "1", "TLLM_NUMA_AWARE_WORKER_AFFINITY": "0"}
 
 # Reads metadata only: importing the package would start MPI, and takes many seconds.
 _PROBE = """
@@ -38,7 +44,11 @@ def is_available(engine: EngineConfig) -> bool:
 
 def check(model: ModelConfig, engine: TensorRTConfig, info: ModelInfo) -> None:
     release = find_installed_release(engine)
-    find_launcher(rank_python(engine))
+    python = Path(rank_python(engine))
+    if not (python3 := python.with_name("python3")).exists() or not python3.samefile(python):
+        raise StartupError(f"TensorRT-LLM runs {python3}, which is not {python}: use a virtualenv")
+    if not (shutil.which(_LAUNCHER, path=python.parent) or shutil.which(_LAUNCHER)):
+        raise StartupError(f"{_LAUNCHER} is neither beside {python} nor on the PATH: reinstall TensorRT-LLM")
     check_settings(engine, release, info.max_seq_len)
 
 
@@ -50,15 +60,27 @@ def fetch_weights(model: ModelConfig, engine: TensorRTConfig) -> str:
 
 
 def command(python: str, engine: TensorRTConfig) -> list[str]:
-    return [python, "-m", "stopline.deployments.engine.tensorrt.rank"]
+    # Groups on one host could race for the launcher's own choice of address. Some split arguments at spaces.
+    variables = f'PATH="$0:$PATH" TLLM_SPAWN_PROXY_PROCESS_IPC_ADDR="ipc://${FOLDER_VARIABLE}/launcher"'
+    return [
+        "sh",
+        "-c",
+        f"exec env {variables} {_LAUNCHER} python3 -m {__package__}",
+        str(Path(python).parent),
+    ]
 
 
 def environment(engine: TensorRTConfig) -> dict[str, str]:
-    # From 1.3, the library reports its use to NVIDIA unless it is told not to.
-    return {"TRTLLM_NO_USAGE_STATS": os.environ.get("TRTLLM_NO_USAGE_STATS", "1")}
+    return {name: os.environ.get(name, value) for name, value in _DEFAULTS.items()}
 
 
-def find_installed_release(engine: EngineConfig) -> Release:
+def find_release(version: str) -> str:
+    if not (1, 2, 1) <= (numbers := Version(version).release) < (1, 4):
+        raise StartupError(f"TensorRT-LLM {version} is not supported: install 1.2.1 or a 1.3 release")
+    return f"1.{numbers[1]}"
+
+
+def find_installed_release(engine: EngineConfig) -> str:
     python = rank_python(engine)
     try:
         probe = subprocess.run(
@@ -70,13 +92,9 @@ def find_installed_release(engine: EngineConfig) -> Release:
         )
         versions, has_stopline = json.loads(probe.stdout)
     except (OSError, ValueError, subprocess.SubprocessError):
-        raise StartupError(
-            f"cannot list the packages of {python}: set rank_python to a working Python"
-        ) from None
+        raise StartupError(f"cannot run {python}: set rank_python to a working Python") from None
     if versions["tensorrt_llm"] is None:
-        raise StartupError(
-            f"TensorRT-LLM is not installed for {python}: pip install '.[tensorrt]', or set engine=pytorch"
-        )
+        raise StartupError(f"{python} has no TensorRT-LLM: pip install '.[tensorrt]', or set engine=pytorch")
     if missing := [name for name in _OUR_PACKAGES if versions[name] is None]:
         raise StartupError(f"the ranks need more packages: {python} -m pip install {' '.join(missing)}")
     if not has_stopline:

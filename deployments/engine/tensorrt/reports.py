@@ -18,10 +18,11 @@ _MAX_BYTES = 2**17
 _SEND_TIMEOUT_S = 5
 
 
-class Report(msgspec.Struct, frozen=True, array_like=True):
+class Report(msgspec.Struct, array_like=True):
     run: int
     position: int  # in the answer
-    token_id: int | None = None  # if the processor chose it
+    num_first_calls: int  # so far, that showed the processor no new token
+    token_id: int = 0
     logprob: Logprob | None = None
     failure: Failure | None = None
     is_past_end: bool = False  # the grammar was already complete, and no ending id can say so
@@ -75,6 +76,10 @@ class Mailbox:
     def take(self, run: int, position: int) -> Report | None:
         self.collect()
         return self._runs[run].pop(position, None)
+
+    def count_first_calls(self, run: int) -> int:
+        self.collect()
+        return max((report.num_first_calls for report in self._runs[run].values()), default=0)
 
     def close(self) -> None:
         self._socket.close()

@@ -11,7 +11,8 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 
-# With this variable naming a file, the engine does what the file says: "hang", "fail" or "slow".
+# With this variable naming a file, the engine does what the file says: "hang", "fail", "slow",
+# or "rank 1 cannot load".
 FAULT_VARIABLE = "TENSORRT_DOUBLE_FAULT"
 
 
@@ -23,12 +24,9 @@ def install(folder: Path, version: str) -> dict[str, str]:
     (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: tensorrt_llm\nVersion: {version}\n")
     (folder / "tensorrt_llm" / "version.py").write_text(f"__version__ = {version!r}\n")
 
-    # Which launcher 1.2.1 has is unconfirmed, so it gets the older and more awkward one.
-    address = HERE / "bin" / ("probed-port.sh" if version.startswith("1.2") else "given-address.sh")
     launcher = folder / "bin" / "trtllm-llmapi-launch"
     launcher.parent.mkdir()
-    script = (HERE / "bin" / launcher.name).read_text()
-    launcher.write_text(script.replace("CHOOSE_ADDRESS", address.read_text()))
+    shutil.copyfile(HERE / "bin" / launcher.name, launcher)
     launcher.chmod(0o755)
     return {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")])),

@@ -1,6 +1,14 @@
+import json
+import tempfile
+
 import pytest
 
+from stopline.deployments.config import ModelConfig
+from stopline.deployments.engine.tensorrt.config import TensorRTConfig, TensorRTSpec
 from tests.support import tensorrt_double
+from tests.support.reciter import PIECES
+from tests.support.sequences import Driver
+from tests.support.tensorrt_host import OLDEST, Host, library
 
 
 @pytest.fixture
@@ -12,3 +20,44 @@ def install(tmp_path, monkeypatch):
             monkeypatch.setenv(name, value)
 
     return install
+
+
+@pytest.fixture
+def fault(tmp_path, monkeypatch):
+    monkeypatch.setenv(tensorrt_double.FAULT_VARIABLE, str(tmp_path / "fault"))
+    return (tmp_path / "fault").write_text
+
+
+@pytest.fixture
+def prebuilt(tmp_path, reciter):
+    config = {
+        "pretrained_config": {},
+        "build_config": {"max_seq_len": 512},
+        "double_checkpoint": str(reciter),
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    return str(tmp_path)
+
+
+@pytest.fixture
+async def start(reciter, monkeypatch):
+    drivers = []
+
+    def start(version=OLDEST, model=reciter, **settings):
+        monkeypatch.setattr(library, "__version__", version)
+        spec = TensorRTSpec(
+            model=ModelConfig(model=str(model)),
+            engine=TensorRTConfig(**{"shutdown_timeout_s": 0.2, **settings}),
+            max_seq_len=512,
+            vocab_size=len(PIECES),
+            link_path=f"{tempfile.mkdtemp(dir=folder)}/link",
+        )
+        driver = Driver()
+        driver.engine = Host(spec, driver)
+        drivers.append(driver)
+        return driver
+
+    with tempfile.TemporaryDirectory() as folder:  # short enough for a socket's path
+        yield start
+        for driver in drivers:
+            driver.engine.close()

@@ -3,26 +3,16 @@
 import asyncio
 import json
 import shutil
-import tempfile
 import time
 
 import pytest
 
-from stopline.deployments.config import ModelConfig
 from stopline.deployments.engine.logits.rules import Rules
-from stopline.deployments.engine.tensorrt.config import TensorRTConfig, TensorRTSpec
-from stopline.deployments.errors import ServingError, StartupError
-from stopline.deployments.messages import EngineStats, Output, Step
-from tests.support import tensorrt_double
-from tests.support.reciter import EOS, PIECES, RUNNER_UP, SCRIPTS
-from tests.support.sequences import Driver, ids, recite
-
-library = tensorrt_double.load()
-
-from tensorrt_llm.llmapi.executor import Executor  # noqa: E402
-
-from stopline.deployments.engine.tensorrt import scores  # noqa: E402
-from stopline.deployments.engine.tensorrt.backend import TensorRtBackend  # noqa: E402
+from stopline.deployments.errors import StartupError
+from stopline.deployments.messages import Claim
+from tests.support.reciter import EOS, RUNNER_UP, SCRIPTS
+from tests.support.sequences import ids, recite
+from tests.support.tensorrt_host import NEWEST, OLDEST, Executor
 
 OAKS = ids(*SCRIPTS["1"][:8])
 TICK, TOCK, ELSE = ids("▁tick", "▁tock", RUNNER_UP)
@@ -32,147 +22,72 @@ HOT = {"temperature": 20}
 MTP = {"decoding_type": "MTP", "max_draft_len": 3}
 
 
-class Host:
-    """Drives a backend as a group's rank 0 does."""
-
-    def __init__(self, backend, driver):
-        self.backend, self._driver = backend, driver
-        self.library = backend._engine._llm
-        self.calls = self.library.calls
-        self.calls.clear()
-        self._stepping = asyncio.create_task(self._step_forever())
-
-    async def _step_forever(self):
-        try:
-            while True:
-                self._driver.on_step(await self.backend.step())
-        except Exception as error:
-            self._driver.on_broken(str(error))
-
-    def submit(self, sequences):
-        for sequence_id, request in sequences.items():
-            try:
-                self.backend.submit(sequence_id, request)
-            except ServingError as error:
-                self._driver.on_step(Step([Output(sequence_id, [], failure=error.failure)], EngineStats()))
-
-    def abort(self, sequence_ids):
-        for sequence_id in sequence_ids:
-            self.backend.abort(sequence_id)
-
-    def close(self):
-        self._stepping.cancel()
-        self.backend.close()
-
-
-@pytest.fixture
-def fault(tmp_path, monkeypatch):
-    monkeypatch.setenv(tensorrt_double.FAULT_VARIABLE, str(tmp_path / "fault"))
-    return (tmp_path / "fault").write_text
-
-
-@pytest.fixture
-def prebuilt(tmp_path, reciter):
-    config = {
-        "pretrained_config": {},
-        "build_config": {"max_seq_len": 512},
-        "double_checkpoint": str(reciter),
-    }
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    return str(tmp_path)
-
-
-@pytest.fixture
-async def start(reciter, monkeypatch):
-    drivers = []
-
-    def start(version="1.2.1", model=reciter, **settings):
-        monkeypatch.setattr(library, "__version__", version)
-        spec = TensorRTSpec(
-            model=ModelConfig(model=str(model)),
-            engine=TensorRTConfig(**{"shutdown_timeout_s": 0.2, **settings}),
-            max_seq_len=512,
-            link_path=f"{folder}/link",
-        )
-        driver = Driver()
-        driver.engine = Host(TensorRtBackend(spec), driver)
-        drivers.append(driver)
-        return driver
-
-    with tempfile.TemporaryDirectory() as folder:  # short enough for a socket's path
-        yield start
-        for driver in drivers:
-            driver.engine.close()
-
-
-async def test_a_config_may_leave_out_the_vocabularys_size_as_gemma_3s_does(
-    start, reciter, prebuilt, tmp_path
-):
-    model = shutil.copytree(reciter, tmp_path / "model")
-    config = json.loads((model / "config.json").read_text())
-    del config["vocab_size"]
-    (model / "config.json").write_text(json.dumps(config))
-    driver = start(model=model, tensorrt_engine_dir=prebuilt)
-    assert (await driver.run(PENALIZED)).token_ids == PENALIZED_IDS
-
-
-async def test_what_common_clients_send_runs_once_and_without_the_processor(start):
-    driver = start()
-    await driver.run(recite("1", sampling={"seed": 1234, "min_tokens": 1, "logprobs": 1}))
-    await driver.run(recite("1", sampling={"temperature": 1}))
-    greedy, sampled = (parameters for _, parameters in driver.engine.calls)
-    assert greedy.logits_processor is sampled.logits_processor is None
-    assert greedy.is_greedy
-    assert (sampled.temperature, sampled.top_k, sampled.top_p) == (1, 0, 1)
-
-
-@pytest.mark.parametrize(
-    "sampling",
-    [
+async def test_extreme_values_harm_nobody(start):
+    extremes = [
         {"temperature": 1e-300},
         {"temperature": 1, "top_p": 1e-300},
-        {"temperature": 1, "top_k": 2**40},
+        {"temperature": 1, "top_k": 2**40, "seed": -1},
         {"temperature": 1e300, "logit_bias": {ELSE: 1}, "min_tokens": 2},
         {"temperature": 1e-5, "logit_bias": {TICK: 1e37}},
-    ],
-    ids=str,
-)
-async def test_extreme_values_harm_nobody(start, sampling):
-    extreme, neighbour = await start().run_all(recite("6", 2, sampling=sampling), recite("1"))
-    assert (len(extreme.token_ids), neighbour.token_ids) == (2, OAKS)
+        {"temperature": 1e-5, "frequency_penalty": -1e39},
+        {"temperature": 1e-5, "repetition_penalty": 1e-39},
+    ]
+    requests = [recite("6", 4, ending_ids=(), sampling=each) for each in extremes]
+    neighbour, *answers = await start(NEWEST).run_all(recite("1"), *requests)
+    assert [len(answer.token_ids) for answer in answers] == [4] * len(extremes)
+    assert neighbour.token_ids == OAKS
 
 
-async def test_1_3_gives_logprobs_itself_and_they_are_the_same(start):
-    driver = start("1.3.0rc29")
-    await driver.run(recite("1", 1, padding=80))
-    answer = await driver.run(
-        recite("6", 4, padding=80, sampling={**HOT, "logprobs": 0, "prompt_logprobs": 1})
-    )
-    assert not any(each.logits_processor or each.return_context_logits for _, each in driver.engine.calls)
-    assert [logprob.top for logprob in answer.logprobs] == [[]] * len(answer.token_ids)
-    assert min(logprob.value for logprob in answer.logprobs) < -9
-    scored = answer.admission.prompt_logprobs
-    assert [logprob.top[0][0] for logprob in scored] == [EOS] * 81
-    assert all(logprob.value == pytest.approx(-(len(PIECES) ** 0.5), abs=0.1) for logprob in scored)
-
-
-async def test_1_3_ends_at_every_ending_id(start):
-    answer = await start("1.3.0rc29").run(recite("1", ending_ids=(EOS, OAKS[2])))
-    assert answer.token_ids == OAKS[:3]
-
-
-async def test_a_prompt_with_too_many_logits_is_not_scored(start, monkeypatch):
-    monkeypatch.setattr(scores, "_MAX_PROMPT_LOGITS", 10_000)
-    answer = await start().run(recite("1", padding=80, sampling={"prompt_logprobs": 0}))
-    assert (answer.failure.kind, answer.failure.field) == ("invalid", "prompt_logprobs")
-
-
-async def test_prompts_are_scored_one_at_a_time(start, fault):
+async def test_every_path_is_compiled_before_the_first_request(start, monkeypatch):
+    compiled = set()
+    monkeypatch.setattr(Executor, "_compile", lambda _, kernel: compiled.add(kernel))
     driver = start()
-    fault("slow")
-    answers = await driver.run_all(*[recite("1", 0, sampling={"prompt_logprobs": 0})] * 3)
-    assert [len(answer.admission.prompt_logprobs) for answer in answers] == [1] * 3
-    assert max(len(step.outputs) for step in driver.steps) == 1
+    at_start = set(compiled)
+    narrowings = [{}, {"top_k": 5}, {"top_p": 0.5}, {"top_k": 5, "top_p": 0.5}]
+    sampled = [recite("6", 1, sampling=HOT | each) for each in narrowings]
+    await driver.run_all(*sampled, recite("1", grammar='start: "a"'))
+    assert compiled == at_start
+    assert len(compiled) == 5
+
+
+async def test_by_default_steps_overlap_and_every_batch_size_has_a_graph(start):
+    arguments = start(max_batch_size=200).engine.library.args
+    assert not arguments.disable_overlap_scheduler
+    assert all(map(arguments.cuda_graph_config.has_graph, range(1, 201)))
+
+
+@pytest.mark.parametrize("version", [OLDEST, NEWEST])
+async def test_a_hybrid_model_starts_with_default_settings(start, reciter, tmp_path, version):
+    model = shutil.copytree(reciter, tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"mamba_d_state": 16}))
+    assert (await start(version, model).run(recite("1"))).token_ids == OAKS
+
+
+async def test_the_library_gets_one_ending_id_and_learns_which(start):
+    driver = start()
+    for _ in range(2):
+        assert (await driver.run(recite("1", 400, ending_ids=(EOS, OAKS[2])))).token_ids == OAKS[:3]
+    assert [(each.end_id, each.stop_token_ids) for _, each in driver.engine.calls] == [
+        (EOS, None),
+        (OAKS[2], None),
+    ]
+    assert driver.engine.library.num_aborts == 1
+
+
+async def test_a_cache_seed_keeps_prompts_apart(start):
+    driver = start()
+    answers = [
+        await driver.run(recite("1", 1, padding=80, cache_seed=seed)) for seed in (b"a", b"b", b"", b"a")
+    ]
+    assert [answer.admission.cached_tokens for answer in answers] == [0, 0, 0, 64]
+
+
+async def test_another_tenant_and_a_better_priority_pass_a_flood(start):
+    driver = start(max_batch_size=1)
+    flood = driver.submit(*[recite("6", 30, claim=Claim("a"))] * 8)
+    await driver.run_all(recite("1", claim=Claim("b")), recite("1", claim=Claim("a", priority=-1)))
+    assert sum(answer.is_over for answer in flood) < 4
 
 
 @pytest.mark.parametrize(
@@ -194,7 +109,7 @@ async def test_the_processor_keeps_its_place_when_tokens_come_together(start):
 
 
 async def test_without_the_processor_min_tokens_1_is_refused_only_when_it_matters(start):
-    driver = start(tensorrt_args={"disable_overlap_scheduler": False})
+    driver = start(prompt_lookup_tokens=2)
     fine, mute = await driver.run_all(*(recite(cue, sampling={"min_tokens": 1}) for cue in "1x"))
     assert fine.token_ids == OAKS
     assert (mute.token_ids, mute.failure.field) == ([], "min_tokens")
@@ -254,6 +169,23 @@ async def test_a_bug_in_the_processor_fails_its_own_sequence_only(start, monkeyp
     assert neighbour.token_ids == OAKS
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"prefix_caching": False}, {"tensorrt_args": {"disable_overlap_scheduler": True}}],
+    ids=str,
+)
+async def test_the_processor_keeps_its_place_after_a_prompt_in_chunks(start, settings):
+    driver = start(max_batch_tokens=32, **settings)
+    paddings = (0, 40, 100, 200)
+    answers = await driver.run_all(
+        *(recite("6", padding=each, sampling={"frequency_penalty": 6}) for each in paddings)
+    )
+    assert [answer.token_ids for answer in answers] == [PENALIZED_IDS] * len(paddings)
+    driver.engine.calls.clear()
+    await driver.run(recite("6", padding=300, sampling={"frequency_penalty": 6}))
+    assert len(driver.engine.calls) <= 3
+
+
 async def test_a_token_that_missed_the_processor_is_made_again(start, monkeypatch):
     driver, process = start(), Executor._process
     monkeypatch.setattr(Executor, "_process", lambda *call: len(call[1].made) == 4 or process(*call))
@@ -292,7 +224,7 @@ async def test_an_abort_reaches_the_library_and_frees_a_queued_sequences_turn(st
     driver.abort(queued, running)
     scored = await driver.run(recite("1", 0, sampling={"prompt_logprobs": 0}))
     assert len(scored.admission.prompt_logprobs) == 1
-    assert driver.engine.library.num_aborts == 2
+    assert driver.engine.library.num_aborts == 1
     assert not queued.outputs
 
 

@@ -1,11 +1,9 @@
 """Whole groups on the double, through `mpirun` and the launcher."""
 
-import asyncio
-import contextlib
-
 import psutil
+import pytest
 
-from tests.support import tensorrt_double
+from stopline.deployments.errors import StartupError
 from tests.support.processes import is_alive
 from tests.support.reciter import EOS, RUNNER_UP, SCRIPTS
 from tests.support.sequences import ids, recite, start_group
@@ -22,34 +20,21 @@ async def assert_gone(processes):
     await eventually(lambda: not any(map(is_alive, processes)))
 
 
-async def test_two_groups_start_together_on_one_host_and_go_though_they_hang(
-    install, reciter, tmp_path, monkeypatch
-):
+async def test_a_second_rank_that_cannot_load_ends_the_start_with_its_error(install, reciter, fault):
     install("1.2.1")
-    monkeypatch.setenv(tensorrt_double.FAULT_VARIABLE, str(tmp_path / "fault"))
+    fault("rank 1 cannot load")
+    before = set(psutil.Process().children(recursive=True))
+    with pytest.raises(StartupError, match=r"^rank 1 did not start: CUDA out of memory\.$"):
+        await start_group(
+            reciter, engine="tensorrt", device="cuda", tensor_parallel_size=2, start_timeout_s=200
+        )
+    await assert_gone(set(psutil.Process().children(recursive=True)) - before)
+
+
+async def test_pipeline_stages_on_1_3_steer_from_the_last_and_break_when_one_dies(
+    install, reciter, monkeypatch
+):
     monkeypatch.setenv("SLURM_PROCID", "3")  # the launcher would take this for its rank
-    settings = {"engine": "tensorrt", "device": "cuda", "stall_timeout_s": 2, "shutdown_timeout_s": 1}
-    async with contextlib.AsyncExitStack() as stack:
-
-        async def start():
-            driver = await start_group(reciter, **settings)
-            stack.push_async_callback(driver.engine.close)
-            return driver
-
-        busy, idle = await asyncio.gather(start(), start())
-        for driver in (busy, idle):
-            assert (await driver.run(recite("1"))).token_ids == OAKS
-        processes = processes_of(busy) + processes_of(idle)
-
-        (tmp_path / "fault").write_text("hang")
-        busy.submit(recite("1"))
-        await busy.until(lambda: busy.breakage)
-        assert "no progress" in busy.breakage
-        assert idle.breakage is None
-    await assert_gone(processes)
-
-
-async def test_pipeline_stages_on_1_3_steer_from_the_last_and_break_when_one_dies(install, reciter):
     install("1.3.0rc29")
     driver = await start_group(reciter, engine="tensorrt", device="cuda", pipeline_parallel_size=2)
     try:
@@ -60,6 +45,7 @@ async def test_pipeline_stages_on_1_3_steer_from_the_last_and_break_when_one_die
 
         processes = processes_of(driver)
         ranks = [each for each in processes if "tensorrt_llm.llmapi.mgmn_node" in each.cmdline()]
+        assert [rank.cpu_affinity() for rank in ranks] == [psutil.Process().cpu_affinity()] * 2
         next(rank for rank in ranks if rank.environ()["OMPI_COMM_WORLD_RANK"] == "1").kill()
         await driver.until(lambda: driver.breakage)
     finally:

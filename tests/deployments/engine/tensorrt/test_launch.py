@@ -9,9 +9,10 @@ from stopline.deployments.config import ModelConfig
 from stopline.deployments.engine.tensorrt import launch
 from stopline.deployments.engine.tensorrt.arguments import build_arguments, check_settings
 from stopline.deployments.engine.tensorrt.config import TensorRTConfig, TensorRTSpec
-from stopline.deployments.engine.tensorrt.releases import V1_2, V1_3, find_release, speculative_argument
+from stopline.deployments.engine.tensorrt.launch import find_release
 from stopline.deployments.errors import StartupError
 from stopline.deployments.messages import ModelInfo
+from tests.support.reciter import PIECES
 
 INFO = ModelInfo(identity="", revision=None, max_seq_len=512, vocab_size=10, eos_token_ids=())
 
@@ -35,7 +36,10 @@ def check(**settings):
 
 def arguments_for(model, max_seq_len=512, **settings):
     model, engine = ModelConfig(model=str(model)), TensorRTConfig(**settings)
-    return build_arguments(TensorRTSpec(model=model, engine=engine, max_seq_len=max_seq_len, link_path=""))
+    spec = TensorRTSpec(
+        model=model, engine=engine, max_seq_len=max_seq_len, vocab_size=len(PIECES), link_path=""
+    )
+    return build_arguments(spec, "1.3")
 
 
 def test_a_missing_package_names_the_extra(bare_python):
@@ -85,10 +89,10 @@ def test_a_missing_launcher_is_named(install, monkeypatch):
 
 @pytest.mark.parametrize(
     ("version", "release"),
-    [("1.2.1", V1_2), ("1.2.2.post1", V1_2), ("1.3.0rc15", V1_3), ("1.3.1+local", V1_3)],
+    [("1.2.1", "1.2"), ("1.2.2.post1", "1.2"), ("1.3.0rc15", "1.3"), ("1.3.1+local", "1.3")],
 )
 def test_versions_belong_to_a_release(version, release):
-    assert find_release(version) is release
+    assert find_release(version) == release
 
 
 @pytest.mark.parametrize("version", ["0.21.0", "1.2.0", "1.4.0rc1", "1.30.0", "2.3.0"])
@@ -105,14 +109,19 @@ def test_other_versions_are_refused(version):
         ({"speculative_config": {}}, "decoding_type"),
         ({"tensorrt_args": {"max_num_tokens": 5}}, "use the setting max_batch_tokens"),
         ({"tensorrt_args": {"orchestrator_type": "ray"}}, "Stopline depends on it"),
-        ({"tensorrt_args": {"kv_cache_config": {"enable_block_reuse": False}}}, "prefix_caching"),
+        (
+            {"tensorrt_args": {"kv_cache_config": {"dtype": "nvfp4"}}, "kv_cache_dtype": "fp8"},
+            "kv_cache_dtype",
+        ),
+        ({"tensorrt_args": {"guided_decoding_backend": "xgrammar"}}, "llguidance"),
+        ({"expert_parallel_size": 2}, "must divide"),
         ({"tensorrt_args": {"kv_cache_config": 3}}, "JSON object"),
         ({"tensorrt_engine_dir": "/no/such/folder"}, "trtllm-build"),
         ({"tensorrt_engine_dir": "/no/such/folder", "dtype": "float16"}, "dtype does not apply"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(settings, expected):
-    assert expected in complaint(check_settings, TensorRTConfig(**settings), V1_2, 512)
+    assert expected in complaint(check_settings, TensorRTConfig(**settings), "1.2", 512)
 
 
 def test_a_prebuilt_engine_must_fit_the_settings(tmp_path):
@@ -122,10 +131,10 @@ def test_a_prebuilt_engine_must_fit_the_settings(tmp_path):
     single = TensorRTConfig(tensorrt_engine_dir=str(tmp_path))
     double = single.model_copy(update={"tensor_parallel_size": 2})
 
-    assert "tensor_parallel_size=2" in complaint(check_settings, single, V1_2, 256)
-    assert "max_seq_len=256" in complaint(check_settings, double, V1_2, 512)
-    assert "runs no prebuilt engines" in complaint(check_settings, double, V1_3, 256)
-    check_settings(double, V1_2, 256)
+    assert "tensor_parallel_size=2" in complaint(check_settings, single, "1.2", 256)
+    assert "max_seq_len=256" in complaint(check_settings, double, "1.2", 512)
+    assert "runs no prebuilt engines" in complaint(check_settings, double, "1.3", 256)
+    check_settings(double, "1.2", 256)
     arguments = arguments_for("a/model-that-is-never-fetched", tensorrt_engine_dir=str(tmp_path))
     assert (arguments["model"], arguments["max_batch_size"]) == (str(tmp_path), 8)
 
@@ -154,11 +163,19 @@ def test_settings_become_arguments(reciter):
         prefix_caching=False,
         kv_cache_fraction=0.5,
         kv_cache_memory="1GiB",
-        tensorrt_args={"stream_interval": 4, "kv_cache_config": {"dtype": "fp8"}},
+        kv_cache_dtype="fp8",
+        kv_cache_host_memory="2GiB",
+        expert_parallel_size=2,
+        attention_data_parallel=True,
+        tensorrt_args={"stream_interval": 4, "kv_cache_config": {"tokens_per_block": 64}},
     )
     assert arguments == {
         "model": str(reciter),
-        "skip_tokenizer_init": True,
+        "tokenizer": str(reciter),
+        "skip_tokenizer_init": False,
+        "guided_decoding_backend": "llguidance",
+        "moe_expert_parallel_size": 2,
+        "enable_attention_dp": True,
         "trust_remote_code": False,
         "dtype": "bfloat16",
         "tensor_parallel_size": 4,
@@ -170,29 +187,41 @@ def test_settings_become_arguments(reciter):
         "max_input_len": 10_000,
         "enable_chunked_prefill": False,
         "enable_iter_perf_stats": True,
-        "disable_overlap_scheduler": True,
-        "speculative_config": None,
+        "cuda_graph_config": {"enable_padding": True, "max_batch_size": 7},
         "stream_interval": 4,
         "kv_cache_config": {
             "enable_block_reuse": False,
             "free_gpu_memory_fraction": 0.5,
             "max_gpu_total_bytes": 2**30,
             "dtype": "fp8",
+            "host_cache_size": 2**31,
+            "tokens_per_block": 64,
         },
     }
 
 
-def test_the_pass_through_can_undo_nothing_that_we_send(reciter):
-    arguments = arguments_for(reciter, kv_cache_memory="1GiB")
-    cache = arguments.pop("kv_cache_config")
-    del arguments["disable_overlap_scheduler"]  # allowed, and what it rules out is refused by name
-    for extra in [{name: 1} for name in arguments] + [{"kv_cache_config": {name: 1}} for name in cache]:
-        assert "cannot set" in complaint(check_settings, TensorRTConfig(tensorrt_args=extra), V1_2, 512)
+def test_a_default_is_not_passed_since_it_would_override_the_models(reciter):
+    assert not {"kv_cache_config", "dtype", "enable_attention_dp"} & arguments_for(reciter).keys()
 
 
-def test_a_library_that_takes_plain_speculative_settings_gets_them():
-    class DecodingBaseConfig:
-        model_fields = ("max_draft_len",)
+def test_the_pass_through_can_undo_nothing_that_we_depend_on(reciter):
+    for name in arguments_for(reciter).keys() - {"cuda_graph_config", "guided_decoding_backend"}:
+        assert "cannot set" in complaint(check_settings, TensorRTConfig(tensorrt_args={name: 1}), "1.2", 512)
 
-    settings = {"decoding_type": "MTP", "max_draft_len": 2}
-    assert speculative_argument(settings, DecodingBaseConfig) == settings
+
+def test_further_arguments_may_come_from_an_options_file(reciter, tmp_path):
+    options = tmp_path / "options.yaml"
+    text = "cuda_graph_config:\r\n  batch_sizes: [1, 64]\r\nguided_decoding_backend: null\r\n"
+    options.write_text(text, encoding="utf-8-sig")
+    arguments = arguments_for(reciter, tensorrt_args=str(options))
+    assert arguments["cuda_graph_config"] == {"enable_padding": True, "batch_sizes": [1, 64]}
+    assert arguments["skip_tokenizer_init"]
+    with pytest.raises(ValueError, match="neither a JSON object nor a YAML file"):
+        TensorRTConfig(tensorrt_args=str(tmp_path / "missing.yaml"))
+
+
+def test_a_tokenizer_that_guided_decoding_cannot_read_does_not_stop_the_start(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    assert "guided_decoding_backend" not in arguments_for(tmp_path)
+    (tmp_path / "tokenizer.json").write_text("{}")
+    assert "guided_decoding_backend" not in arguments_for(tmp_path)

@@ -3,6 +3,11 @@ from typing import Any
 
 
 @dataclass(slots=True, kw_only=True)
+class GuidedDecodingParams:
+    grammar: str
+
+
+@dataclass(slots=True, kw_only=True)
 class SamplingParams:
     end_id: int | None = None
     max_tokens: int = 32
@@ -17,17 +22,21 @@ class SamplingParams:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     return_context_logits: bool = False
+    embedding_bias: Any = None
+    guided_decoding: GuidedDecodingParams | None = None
 
-    # Accepted and then ignored, except that prebuilt engines use the seed.
+    # Always accepted, and ignored until the sampler's era has them.
+    prompt_ignore_length: int | None = None
     seed: int | None = None
     min_p: float | None = None
-    min_tokens: int | None = None
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     bad_token_ids: list[int] | None = None
 
     def __post_init__(self):
+        if self.embedding_bias is not None:
+            self.embedding_bias = self.embedding_bias.numpy()  # a tensor would travel as shared memory
         if (
             not 0 <= (self.top_p or 0) <= 1
             or not 0 <= (self.top_k or 0) < 2**31

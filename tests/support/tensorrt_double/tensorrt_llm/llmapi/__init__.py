@@ -1,3 +1,4 @@
+from ..sampling_params import GuidedDecodingParams
 from .result import RequestError
 
-__all__ = ["RequestError"]
+__all__ = ["GuidedDecodingParams", "RequestError"]

@@ -1,11 +1,13 @@
 """The caller's side. Everything that it sends the engine is pickled, even when that is a thread."""
 
 import itertools
+import json
 import multiprocessing
 import os
 import threading
 import time
 from multiprocessing.connection import Client
+from pathlib import Path
 
 import tensorrt_llm
 
@@ -14,8 +16,7 @@ from .result import RequestError, RequestOutput
 
 
 def launcher_address():
-    scheme, place = os.environ["TLLM_SPAWN_PROXY_PROCESS_IPC_ADDR"].split("://")
-    return place if scheme == "ipc" else ("127.0.0.1", int(place.split(":")[1]))
+    return os.environ["TLLM_SPAWN_PROXY_PROCESS_IPC_ADDR"].removeprefix("ipc://")
 
 
 def _connect():
@@ -32,6 +33,15 @@ def _connect():
             time.sleep(0.05)
 
 
+class Tokenizer:
+    def __init__(self, folder):
+        self.text = Path(folder, "tokenizer.json").read_text()
+        eos = json.loads(Path(folder, "tokenizer_config.json").read_text())["eos_token"]
+        self.eos_token_id = next(
+            each["id"] for each in json.loads(self.text)["added_tokens"] if each["content"] == eos
+        )
+
+
 class LLM:
     args_class = TorchLlmArgs
 
@@ -39,6 +49,7 @@ class LLM:
         if unknown := arguments.keys() - self.args_class.model_fields.keys():
             raise ValueError(f"LLM got invalid argument: {min(unknown)}")
         self.args = self.args_class(**arguments)
+        self.tokenizer = None if self.args.skip_tokenizer_init else Tokenizer(self.args.tokenizer)
         self.calls = []  # for tests: the ids and parameters of every request
         self.num_aborts = 0  # likewise
         self._results = {}
@@ -46,7 +57,7 @@ class LLM:
         self._stats = []
         self._is_shut_down = False
         self._connection = _connect()
-        self._connection.send((tensorrt_llm.__version__, self.args))
+        self._connection.send((tensorrt_llm.__version__, self.args, self.tokenizer))
         if error := self._connection.recv():
             raise RuntimeError("Executor worker returned error") from error
         self._dispatcher = threading.Thread(target=self._dispatch, daemon=True)
@@ -61,6 +72,8 @@ class LLM:
             raise RequestError("The prompt length should not exceed max_num_tokens")
         request_id = next(self._ids)
         result = self._results[request_id] = RequestOutput(lambda: self._abort(request_id))
+        if cache_salt is not None and not 0 < len(cache_salt) <= 256:
+            raise ValueError("cache_salt has a wrong length")
         self.calls.append((inputs, sampling_params))
         self._connection.send(("submit", request_id, inputs, sampling_params, streaming, cache_salt))
         return result

@@ -15,15 +15,24 @@ class KvCacheConfig(Strict):
     max_attention_window: list[int] | None = None
     tokens_per_block: int = 32
     dtype: str = "auto"
+    host_cache_size: int | None = None
+
+
+class CudaGraphConfig(Strict):
+    batch_sizes: list[int] | None = None
+    max_batch_size: int = 0
+    enable_padding: bool = False
+
+    def has_graph(self, batch_size):
+        most = self.max_batch_size or 128
+        sizes = [1, 2, 4, *range(8, 129, 8)] if self.enable_padding else [*range(1, 33), 64, 128]
+        sizes = self.batch_sizes or [*(size for size in sizes if size < most), most]
+        return batch_size <= max(sizes) if self.enable_padding else batch_size in sizes
 
 
 class DecodingBaseConfig(Strict):
     max_draft_len: int
     allow_advanced_sampling: bool = False
-
-    @classmethod
-    def from_dict(cls, data):
-        return {"NGram": NGramDecodingConfig, "MTP": MTPDecodingConfig}[data.pop("decoding_type")](**data)
 
 
 class NGramDecodingConfig(DecodingBaseConfig):
@@ -37,11 +46,14 @@ class MTPDecodingConfig(DecodingBaseConfig):
 
 class BaseLlmArgs(Strict):
     model: str
-    skip_tokenizer_init: Literal[True]  # the double has no tokenizer
+    tokenizer: str | None = None
+    skip_tokenizer_init: bool = False
     trust_remote_code: bool = False
     dtype: str = "auto"
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
+    moe_expert_parallel_size: int | None = None
+    enable_attention_dp: bool = False
     gpus_per_node: int | None = None
     max_batch_size: int | None = None
     max_input_len: int | None = None
@@ -60,3 +72,14 @@ class TorchLlmArgs(BaseLlmArgs):
     disable_overlap_scheduler: bool = False
     enable_iter_perf_stats: bool = False
     stream_interval: int = 1
+    cuda_graph_config: CudaGraphConfig | None = CudaGraphConfig()
+    guided_decoding_backend: Literal["xgrammar", "llguidance"] | None = None
+
+
+def update_llm_args_with_extra_dict(llm_args, llm_args_dict):
+    """Alone in knowing how this release builds a `speculative_config`. None is not a value for it."""
+    if "speculative_config" in llm_args_dict:
+        data = llm_args_dict["speculative_config"]
+        kind = {"NGram": NGramDecodingConfig, "MTP": MTPDecodingConfig}[data.pop("decoding_type")]
+        llm_args_dict["speculative_config"] = kind(**data)
+    return llm_args | llm_args_dict

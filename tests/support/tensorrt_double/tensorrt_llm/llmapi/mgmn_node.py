@@ -1,5 +1,6 @@
-"""A rank under the launcher. Rank 0 binds the launcher's address only now, well after it was chosen."""
+"""A rank under the launcher."""
 
+import os
 from multiprocessing.connection import Listener
 
 from mpi4py import MPI
@@ -10,14 +11,12 @@ from .llm import launcher_address
 
 def _await_task():
     with Listener(launcher_address()) as listener:
-        while True:
-            connection = listener.accept()
-            try:
-                return connection, connection.recv()
-            except (EOFError, ConnectionError):  # not the library's client
-                connection.close()
+        connection = listener.accept()
+    return connection, connection.recv()
 
 
 world = MPI.COMM_WORLD
+if os.environ.get("TLLM_NUMA_AWARE_WORKER_AFFINITY") != "0":
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 connection, task = _await_task() if world.rank == 0 else (None, None)
 serve(connection, task, world)

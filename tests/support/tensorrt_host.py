@@ -1,0 +1,55 @@
+"""Runs the TensorRT-LLM backend in this process, with the double's engine as a thread."""
+
+import asyncio
+
+from stopline.deployments.errors import ServingError
+from stopline.deployments.messages import EngineStats, Output, Step
+from tests.support import tensorrt_double
+
+library = tensorrt_double.load()
+
+from tensorrt_llm.llmapi.executor import Executor  # noqa: E402
+
+from stopline.deployments.engine.tensorrt.backend import TensorRtBackend  # noqa: E402
+
+__all__ = ["NEWEST", "OLDEST", "Executor", "Host", "library"]
+
+OLDEST, NEWEST = "1.2.1", "1.3.0rc29"
+
+
+class Host:
+    """Drives a backend as a group's rank 0 does."""
+
+    def __init__(self, spec, driver):
+        self.backend, self._driver = TensorRtBackend(spec), driver
+        self.library = self.backend._engine._llm
+        self.calls = self.library.calls
+        self.calls.clear()
+        self._stepping = asyncio.create_task(self._step_forever())
+
+    async def _step_forever(self):
+        try:
+            while True:
+                self._driver.on_step(await self.backend.step())
+        except Exception as error:
+            self._driver.on_broken(str(error))
+
+    @property
+    def steered(self):
+        """For each call to the library so far, whether it had the processor."""
+        return [parameters.logits_processor is not None for _, parameters in self.calls]
+
+    def submit(self, sequences):
+        for sequence_id, request in sequences.items():
+            try:
+                self.backend.submit(sequence_id, request)
+            except ServingError as error:
+                self._driver.on_step(Step([Output(sequence_id, [], failure=error.failure)], EngineStats()))
+
+    def abort(self, sequence_ids):
+        for sequence_id in sequence_ids:
+            self.backend.abort(sequence_id)
+
+    def close(self):
+        self._stepping.cancel()
+        self.backend.close()
