@@ -11,12 +11,12 @@ http_options:
 grpc_options:
   port: 8001
   grpc_servicer_functions:
-    - app.triton.grpc.add_servicer
+    - stopline.add_triton_servicer
 
 # Triton's clients do not name an application, so there must be exactly one.
 applications:
   - name: default
-    import_path: app:build
+    import_path: stopline:build
     args:
       model: HuggingFaceTB/SmolLM2-360M-Instruct
       # Serve's gRPC port listens on every interface, whatever the HTTP host is.
