@@ -26,7 +26,7 @@ from stopline.deployments.config import ModelConfig
 from stopline.deployments.engine.pytorch.backend import PyTorchBackend
 from stopline.deployments.engine.pytorch.config import PyTorchConfig, PyTorchSpec
 from stopline.deployments.engine.pytorch.runner import Runner, load_model
-from stopline.deployments.engine.pytorch.sharding import Cut
+from stopline.deployments.engine.pytorch.weights import Cut
 from stopline.deployments.messages import Sampling, SequenceRequest
 
 _DIMENSIONS = (
@@ -101,7 +101,7 @@ async def report(model: Runner, spec: PyTorchSpec, arguments: argparse.Namespace
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
     bandwidth = measure_bandwidth(arguments.device)
-    token_bytes = model.block_bytes / model.block_size
+    token_bytes = model.block_bytes / model.capacity.block_size
     print(f"Memory bandwidth: {bandwidth / 1e9:.0f} GB/s\n")
     print("| Batch | Output tokens/s | Decode step, ms | Share of the bandwidth limit |\n|---|---|---|---|")
     for size, total_s, decode_s in results[1:]:
@@ -112,7 +112,7 @@ async def report(model: Runner, spec: PyTorchSpec, arguments: argparse.Namespace
         rate = size * arguments.output_tokens / total_s
         print(f"| {size} | {rate:.0f} | {step_s * 1e3:.1f} | {read / step_s / bandwidth:.0%} |")
     if arguments.device == "cpu":
-        held = model.weight_bytes + model.num_blocks * model.block_bytes
+        held = model.weight_bytes + model.capacity.num_blocks * model.block_bytes
         above = peak - measure_bare_torch()
         print(
             f"\nPeak memory above bare torch: {above / 2**20:.0f} MiB, "

@@ -26,7 +26,7 @@ def score(model: ModelConfig, quantization: str, windows: list[list[int]]) -> tu
         {"engine": "pytorch", "device": "cpu", "quantization": quantization}
     )
     runner = load_model(PyTorchSpec(model=model, engine=engine, max_seq_len=_WINDOW, link_path=""))
-    blocks = list(range(_WINDOW // runner.block_size))
+    blocks = list(range(_WINDOW // runner.capacity.block_size))
     losses, choices = [], []
     for window in windows:
         logits = runner.forward([Chunk(window[:-1], 0, blocks, len(window) - 1)])

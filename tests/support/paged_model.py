@@ -1,6 +1,7 @@
 """The PyTorch backend on a model with no weights, and a way to run any backend to its end."""
 
 import asyncio
+import math
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,56 +9,85 @@ import torch
 
 from stopline.deployments.config import ModelConfig
 from stopline.deployments.engine.pytorch.backend import PyTorchBackend
+from stopline.deployments.engine.pytorch.batch import NO_STATE, Capacity
 from stopline.deployments.engine.pytorch.config import PyTorchConfig, PyTorchSpec
 from stopline.deployments.messages import Admission, Failure, Sampling, SequenceRequest
 
 
 class PagedModel:
-    """Two "layers" over a paged cache. Logits hash all that a token reads, so one wrong slot changes them."""
+    """ "Layers" over a paged cache. Logits hash all that a token reads, so one wrong slot changes them.
+
+    Two layers see the whole context. `extras`, which go to `Capacity`, add one for each window and a state.
+    """
 
     description = "a hash of the context"
 
-    def __init__(self, num_blocks=64, block_size=4, vocab_size=6):
-        self.num_blocks, self.block_size, self.vocab_size = num_blocks, block_size, vocab_size
+    def __init__(self, num_blocks=64, block_size=4, vocab_size=6, **extras):
+        self.capacity = Capacity(num_blocks, block_size=block_size, **extras)
+        self.vocab_size = vocab_size
         self.steps = []  # the chunks of each
-        self._layers = [[-1] * (num_blocks * block_size) for _ in range(2)]
+        self._tokens, self._hidden = ([-1] * (num_blocks * block_size) for _ in range(2))
+        self._windows = {
+            window: [-1] * (count * block_size) for window, count in self.capacity.window_blocks.items()
+        }
+        self._states = [None] * self.capacity.num_states
 
-    def logits_after(self, token_ids):
-        """What `forward` gives for this context if the cache is right."""
-        return self._logits([hash(tuple(token_ids[: end + 1])) for end in range(len(token_ids))])
+    def logits_after(self, token_ids, length=None):
+        """What `forward` gives for this context if the cache is right. `length` is the whole sequence's."""
+        is_long = (length or len(token_ids)) > (self.capacity.rotary_limit or math.inf)
+        keys = tuple((token_id, is_long) for token_id in token_ids)
+        hidden = tuple(hash(keys[: end + 1]) for end in range(len(keys)))
+        return self._logits(
+            hidden, *(hidden[-window:] for window in self._windows), keys if self._states else ()
+        )
 
     def forward(self, chunks):
         self.steps.append(chunks)
-        tokens, hidden = self._layers
         for chunk in chunks:
             for position, token_id in enumerate(chunk.token_ids, chunk.start):
-                tokens[self._slot(chunk, position)] = token_id
+                self._tokens[self._slot(chunk, position)] = (token_id, chunk.is_long)
         for chunk in chunks:
             for position in self._last_positions(chunk, len(chunk.token_ids)):
-                hidden[self._slot(chunk, position)] = hash(self._read(tokens, chunk, position))
-        rows = [
-            self._logits(self._read(hidden, chunk, position))
-            for chunk in chunks
-            for position in self._last_positions(chunk, chunk.num_logits)
-        ]
+                hidden = hash(self._read(self._tokens, chunk, position))
+                for window, layer in {None: self._hidden, **self._windows}.items():
+                    layer[self._slot(chunk, position, window)] = hidden
+        rows = []
+        for chunk in chunks:
+            state = self._advance_state(chunk)
+            for position in self._last_positions(chunk, chunk.num_logits):
+                near = (self._read(layer, chunk, position, window) for window, layer in self._windows.items())
+                rows.append(
+                    self._logits(self._read(self._hidden, chunk, position), *near, state[: position + 1])
+                )
         return torch.stack(rows) if rows else torch.empty(0, self.vocab_size)
 
     def close(self):
         pass
 
-    def _logits(self, context):
-        generator = np.random.default_rng(hash(tuple(context)) % 2**64)
+    def _advance_state(self, chunk):
+        if not self._states:
+            return ()
+        read, write = chunk.state
+        before = () if read == NO_STATE else self._states[read]
+        assert len(before) == chunk.start
+        self._states[write] = (*before, *((token_id, chunk.is_long) for token_id in chunk.token_ids))
+        return self._states[write]
+
+    def _logits(self, *contexts):
+        generator = np.random.default_rng(hash(contexts) % 2**64)
         return torch.from_numpy(generator.standard_normal(self.vocab_size, np.float32))
 
     def _last_positions(self, chunk, count):
         end = chunk.start + len(chunk.token_ids)
         return range(end - count, end)
 
-    def _slot(self, chunk, position):
-        return chunk.blocks[position // self.block_size] * self.block_size + position % self.block_size
+    def _slot(self, chunk, position, window=None):
+        size = self.capacity.block_size
+        return chunk.table(window)[position // size] * size + position % size
 
-    def _read(self, layer, chunk, position):
-        return tuple(layer[self._slot(chunk, earlier)] for earlier in range(position + 1))
+    def _read(self, layer, chunk, position, window=None):
+        first = max(0, position + 1 - window) if window else 0
+        return tuple(layer[self._slot(chunk, earlier, window)] for earlier in range(first, position + 1))
 
 
 def make_spec(model="unused", max_seq_len=1024, **engine):

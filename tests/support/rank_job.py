@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 from mpi4py import MPI
 
-from stopline.deployments.engine.pytorch import runner
+from stopline.deployments.engine.pytorch import runner, site
 from stopline.deployments.engine.pytorch.ranks import TorchRanks
 from stopline.deployments.errors import StartupError
 from tests.support.tiny_models import make_spec, run_steps
@@ -18,12 +18,32 @@ from tests.support.tiny_models import make_spec, run_steps
 WORLD = MPI.COMM_WORLD
 
 
-def run(model, compilers, idle_s=0, collectives=None, **engine):
-    join = (lambda comm: TorchRanks(comm, collectives)) if collectives else runner.join_ranks
+def generate(folder):
+    from benchmarks.architectures import ENGINE, MAX_SEQ_LEN, serve  # brings in transformers
+
+    spec = make_spec(folder, MAX_SEQ_LEN, **ENGINE)
+    model = runner.load_model(spec, WORLD)
+    module = model.model.network.module
+    packed = sum(
+        each.matrix.num_outputs * each.matrix.num_inputs
+        for each in module.modules()
+        if hasattr(each, "matrix")
+    )
+    return {
+        "answers": serve(model, spec) if WORLD.rank == 0 else model.follow(),
+        "weight_bytes": WORLD.gather(model.weight_bytes),
+        "held_bytes": WORLD.gather(2 * (packed + sum(each.numel() for each in module.parameters()))),
+    }
+
+
+def run(model, compilers, idle_s=0, collectives=None, generates=False, **engine):
+    if generates:
+        return generate(model)
+    join = (lambda comm: TorchRanks(comm, collectives)) if collectives else site.join_ranks
     try:
         with (
             mock.patch.dict(os.environ, CC=compilers[WORLD.rank]),
-            mock.patch.object(runner, "join_ranks", join),
+            mock.patch.object(site, "join_ranks", join),
         ):
             model = runner.load_model(make_spec(model, **engine), WORLD)
     except StartupError as error:

@@ -1,18 +1,17 @@
-"""The paged KV cache, and attention over it for transformers' layers."""
+"""What a paged KV cache does for the layers that attend, and a cache that does it on any device."""
 
 import math
 import mmap
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stopline.deployments.engine.pytorch.batch import Chunk
+from stopline.deployments.engine.pytorch.batch import BLOCK_SIZE, Capacity, Chunk
 
-BLOCK_SIZE = 16
 _SPAN_TOKENS = 512
 # These bound the memory of one call, which a GPU must find beside a cache that nearly fills it.
 _CALL_SLOTS = 2**16  # keys gathered, unless one span's context is longer
@@ -25,10 +24,31 @@ class Scoring(NamedTuple):
     scale: float
     window: int | None
     softcap: float | None
+    is_chunked: bool = False  # the window does not slide: it begins at each multiple of its size
 
 
-# (layer, queries, keys, values, scoring) -> outputs. Tensors are `[tokens, heads, head_size]`.
-Attend = Callable[[int, Tensor, Tensor, Tensor, Scoring], Tensor]
+class AttentionLayer(NamedTuple):
+    """One rank's part of a layer."""
+
+    num_heads: int
+    num_kv_heads: int
+    key_size: int
+    value_size: int
+    scoring: Scoring
+    sinks: Tensor | None = None  # for each head, a score that joins the softmax and has no value
+    is_latent: bool = False  # a value is the start of its key, so the keys alone need be stored
+
+    @property
+    def window(self) -> int | None:
+        return self.scoring.window
+
+    @property
+    def group_size(self) -> int:
+        return self.num_heads // self.num_kv_heads
+
+
+# (index of the layer, queries, keys, values) -> outputs. Tensors are `[tokens, heads, size]`, in any strides.
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
 class Cache(Protocol):
@@ -36,21 +56,10 @@ class Cache(Protocol):
         """A function that stores a layer's keys and values for these chunks, and attends."""
 
 
-def paged_attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, attend: Attend, **options: Any
-) -> tuple[Tensor, None]:
-    """Our side of transformers' attention interface. A step's tokens come as one long sequence."""
-    scale = options.get("scaling")
-    if scale is None:  # GPT-2 before transformers 5
-        scale = query.shape[-1] ** -0.5 if module.scale_attn_weights else 1.0
-        scale /= module.layer_idx + 1 if module.scale_attn_by_inverse_layer_idx else 1
-    scoring = Scoring(scale, options.get("sliding_window"), options.get("softcap"))
-    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    return attend(module.layer_idx, query, key, value, scoring)[None], None
-
-
-def reserve(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Zeros in main memory, which take up none until they are written."""
+def reserve(shape: Sequence[int], dtype: torch.dtype, device: torch.device | None = None) -> Tensor:
+    """Zeros. In main memory they take up none until they are written."""
+    if device is not None and device.type != "cpu":
+        return torch.zeros(*shape, dtype=dtype, device=device)
     pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
     return torch.frombuffer(pages, dtype=dtype).view(*shape)
 
@@ -75,43 +84,57 @@ class TorchCache:
     """Works on any device, by gathering each sequence's visible keys and values."""
 
     def __init__(
-        self,
-        num_layers: int,
-        num_blocks: int,
-        heads: tuple[int, int],
-        dtype: torch.dtype,
-        device: torch.device,
+        self, layers: Sequence[AttentionLayer], capacity: Capacity, dtype: torch.dtype, device: torch.device
     ) -> None:
-        shape = (num_layers, 2, num_blocks * BLOCK_SIZE, *heads)
-        on_cpu = device.type == "cpu"
-        self._slots = reserve(shape, dtype) if on_cpu else torch.empty(shape, dtype=dtype, device=device)
+        self._layers = layers
+        self._device = device
+        # A slot holds each head's key and then its value.
+        self._slots = [
+            reserve(
+                (capacity.count(layer.window) * BLOCK_SIZE, layer.num_kv_heads, _width(layer)), dtype, device
+            )
+            for layer in layers
+        ]
+
+    @staticmethod
+    def block_bytes(layer: AttentionLayer, dtype: torch.dtype) -> int:
+        return BLOCK_SIZE * layer.num_kv_heads * _width(layer) * dtype.itemsize
 
     def begin_step(self, chunks: Sequence[Chunk]) -> Attend:
-        device = self._slots.device
-        new_slots = torch.tensor(
-            [
-                chunk.blocks[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE
-                for chunk in chunks
-                for position in range(chunk.start, chunk.start + len(chunk.token_ids))
-            ],
-            device=device,
-        )
-        groups_by_window: dict[int | None, list[_Group]] = {}
+        plans: dict[tuple[int | None, bool], tuple[Tensor, list[_Group]]] = {}
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-            keys, values = self._slots[layer]
-            keys[new_slots], values[new_slots] = key, value
-            if scoring.window not in groups_by_window:
-                groups_by_window[scoring.window] = _group_spans(chunks, scoring.window, device)
-            output = query.new_empty(query.shape)
-            for rows, slots, visible in groups_by_window[scoring.window]:
-                output[rows] = _attend(query[rows], keys[slots], values[slots], visible, scoring)
+        def attend(index: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            layer, slots = self._layers[index], self._slots[index]
+            if (kind := (layer.window, layer.scoring.is_chunked)) not in plans:
+                new_slots = torch.tensor(_list_new_slots(chunks, layer.window), device=self._device)
+                plans[kind] = new_slots, _group_spans(chunks, layer.scoring, self._device)
+            new_slots, groups = plans[kind]
+            slots[new_slots] = (key if layer.is_latent else torch.cat((key, value), dim=-1)).to(slots.dtype)
+            output = query.new_empty(*query.shape[:2], layer.value_size)
+            for rows, context, visible in groups:
+                held = slots[context].to(query.dtype)
+                keys = held[..., : layer.key_size]
+                values = held[..., : layer.value_size] if layer.is_latent else held[..., layer.key_size :]
+                output[rows] = _attend(query[rows], keys, values, visible, layer)
             return output
 
         return attend
 
 
-def _group_spans(chunks: Sequence[Chunk], window: int | None, device: torch.device) -> list[_Group]:
+def _width(layer: AttentionLayer) -> int:
+    return layer.key_size + (0 if layer.is_latent else layer.value_size)
+
+
+def _list_new_slots(chunks: Sequence[Chunk], window: int | None) -> list[int]:
+    return [
+        chunk.table(window)[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE
+        for chunk in chunks
+        for position in range(chunk.start, chunk.start + len(chunk.token_ids))
+    ]
+
+
+def _group_spans(chunks: Sequence[Chunk], scoring: Scoring, device: torch.device) -> list[_Group]:
+    window = scoring.window
     alike: dict[tuple[int, int], list[_Span]] = defaultdict(list)
     row = 0
     for chunk in chunks:
@@ -120,14 +143,14 @@ def _group_spans(chunks: Sequence[Chunk], window: int | None, device: torch.devi
         for offset in range(0, len(chunk.token_ids), step):
             length = min(step, len(chunk.token_ids) - offset)
             start = chunk.start + offset
-            alike[length, (start + length).bit_length()].append(_Span(row, start, chunk.blocks))
+            alike[length, (start + length).bit_length()].append(_Span(row, start, chunk.table(window)))
             row += length
     groups = []
     for (length, _), spans in alike.items():
         context = _measure_context(max(span.start for span in spans) + length, window)
         count = max(1, min(_CALL_SLOTS, _CALL_SCORES // length) // context)
         for first in range(0, len(spans), count):
-            group = _pad_spans(spans[first : first + count], length, window)
+            group = _pad_spans(spans[first : first + count], length, scoring)
             groups.append(_Group(*(tensor.to(device) for tensor in group)))
     return groups
 
@@ -137,33 +160,39 @@ def _measure_context(end: int, window: int | None) -> int:
     return end if window is None else min(end, window + _SPAN_TOKENS)
 
 
-def _pad_spans(spans: list[_Span], length: int, window: int | None) -> _Group:
+def _pad_spans(spans: list[_Span], length: int, scoring: Scoring) -> _Group:
     rows = torch.tensor([[span.row] for span in spans]) + torch.arange(length)
     positions = torch.tensor([[span.start] for span in spans]) + torch.arange(length)
     last = positions[:, -1:]
-    reach = window or int(last.max()) + 1
-    first = (positions[:, :1] - reach + 1).clamp_min(0)
+    reach = scoring.window or int(last.max()) + 1
+    earliest = positions // reach * reach if scoring.is_chunked else (positions - reach + 1).clamp_min(0)
+    first = earliest[:, :1]
     context = first + torch.arange(int((last - first).max()) + 1)
-    distance = positions[:, :, None] - context[:, None, :]
+    visible = (context[:, None, :] >= earliest[:, :, None]) & (context[:, None, :] <= positions[:, :, None])
     # Padding repeats the span's last slot: any other might hold a NaN, which no mask hides.
     context = context.minimum(last)
     width = max(len(span.blocks) for span in spans)
     blocks = torch.tensor([span.blocks + [0] * (width - len(span.blocks)) for span in spans])
     slots = blocks.gather(1, context // BLOCK_SIZE) * BLOCK_SIZE + context % BLOCK_SIZE
-    return _Group(rows, slots, ((distance >= 0) & (distance < reach))[:, None])
+    return _Group(rows, slots, visible[:, None])
 
 
-def _attend(query: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scoring: Scoring) -> Tensor:
-    """`[spans, tokens, heads, head_size]` in and out."""
+def _attend(query: Tensor, keys: Tensor, values: Tensor, visible: Tensor, layer: AttentionLayer) -> Tensor:
+    """`[spans, tokens, heads, size]` in and out."""
+    scoring = layer.scoring
     num_spans, num_tokens, num_heads, head_size = query.shape
     keys, values = keys.transpose(1, 2), values.transpose(1, 2)
     # Heads that share a key-value head become more of its queries, so that no key is repeated.
     query = query.transpose(1, 2).reshape(num_spans, keys.shape[1], -1, head_size)
     visible = visible.repeat(1, 1, num_heads // keys.shape[1], 1)
-    if scoring.softcap is None:
+    if scoring.softcap is None and layer.sinks is None:
         output = F.scaled_dot_product_attention(query, keys, values, visible, scale=scoring.scale)
     else:
-        scores = torch.tanh(query @ keys.mT * (scoring.scale / scoring.softcap)) * scoring.softcap
-        weights = scores.masked_fill_(~visible, -math.inf).softmax(-1, dtype=torch.float32)
-        output = weights.to(values.dtype) @ values
-    return output.reshape(num_spans, num_heads, num_tokens, head_size).transpose(1, 2)
+        scores = (query @ keys.mT).float() * scoring.scale
+        if scoring.softcap is not None:
+            scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
+        total = scores.masked_fill_(~visible, -math.inf).logsumexp(-1, keepdim=True)
+        if layer.sinks is not None:
+            total = total.logaddexp(layer.sinks.repeat_interleave(num_tokens).view(layer.num_kv_heads, -1, 1))
+        output = scores.sub_(total).exp_().to(values.dtype) @ values
+    return output.reshape(num_spans, num_heads, num_tokens, -1).transpose(1, 2)

@@ -29,8 +29,7 @@ class PyTorchBackend:
         engine = spec.engine
         self.description = model.description
         self.scheduler = Scheduler(
-            num_blocks=model.num_blocks,
-            block_size=model.block_size,
+            capacity=model.capacity,
             max_batch_size=engine.max_batch_size,
             max_batch_tokens=count_batch_tokens(engine),
             order=FairQueue(),
@@ -43,8 +42,10 @@ class PyTorchBackend:
             if sampler and not self.scheduler.makes_drafts
             else Steps(model, self.scheduler, sampler)
         )
+        if engine.prompt_lookup_tokens and model.capacity.num_states:
+            logger.warning("prompt_lookup_tokens is ignored: a recurrent state cannot forget a wrong guess.")
         self._model = model
-        self._max_length = min(spec.max_seq_len, model.num_blocks * model.block_size)
+        self._max_length = min(spec.max_seq_len, model.capacity.num_blocks * model.capacity.block_size)
         self._rule_factory = RuleFactory(spec.model, model.vocab_size)
         # Two threads, so that one large schema does not hold up everyone else's.
         self._builders = ThreadPoolExecutor(2, thread_name_prefix="rules")

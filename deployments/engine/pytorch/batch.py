@@ -8,6 +8,10 @@ if TYPE_CHECKING:
     import torch
 
 
+BLOCK_SIZE = 16
+NO_STATE = -1  # as the slot to read: the zeros from which a sequence starts
+
+
 class Chunk(Struct, frozen=True, array_like=True):
     """The tokens that one sequence computes in this step."""
 
@@ -15,22 +19,45 @@ class Chunk(Struct, frozen=True, array_like=True):
     start: int  # the first token's position; keys and values before it are in the cache
     blocks: list[int]  # position `p` lives in slot `p % block_size` of `blocks[p // block_size]`
     num_logits: int  # how many of the last tokens need logits; 0 in the middle of a prompt
+    # Layers with a window have blocks of their own. Entries that the window has left mean nothing.
+    window_blocks: dict[int, list[int]] = {}
+    state: tuple[int, int] | None = None  # the slots that recurrent layers read and write
+    is_long: bool = False  # whether the sequence, which may go on after the chunk, exceeds `rotary_limit`
+
+    def table(self, window: int | None) -> list[int]:
+        """The blocks of the layers that have this window."""
+        return self.window_blocks.get(window or 0, self.blocks)
+
+
+class Capacity(Struct, frozen=True):
+    """What a model's cache holds, for the scheduler to allot."""
+
+    num_blocks: int
+    window_blocks: dict[int, int] = {}  # how many more for each window
+    num_states: int = 0  # slots, if the model has recurrent state
+    rotary_limit: int | None = None  # a longer sequence has other rotary frequencies, at all its positions
+    block_size: int = BLOCK_SIZE
+
+    def count(self, window: int | None) -> int:
+        """The blocks of a layer that has this window."""
+        return self.window_blocks.get(window or 0, self.num_blocks)
 
 
 class Model(Protocol):
-    """A model split over the ranks, as rank 0 sees it."""
+    """A model split over the ranks. Each rank has one, and all must be given the same steps."""
 
     description: str
     vocab_size: int
-    block_size: int
-    num_blocks: int
+    capacity: Capacity
+    weight_bytes: int  # on this rank
+    block_bytes: int  # on this rank, in all layers
 
     def forward(self, chunks: list[Chunk]) -> "torch.Tensor":
-        """Runs one step on every rank. Returns float32 logits, `[sum of num_logits, vocab_size]`.
+        """Runs one step. On rank 0, returns float32 logits, `[sum of num_logits, vocab_size]`.
 
         Each layer stores all chunks' keys and values before it attends, so a chunk may read blocks that
         another chunk of the same step fills. The caller may overwrite the logits until its next call.
         """
 
     def close(self) -> None:
-        """Lets the other ranks exit."""
+        """Ends the steps."""

@@ -1,10 +1,12 @@
 """The PyTorch backend's `Launcher`."""
 
 import os
+from importlib.metadata import version
 
 from stopline.deployments.config import ModelConfig
-from stopline.deployments.engine.pytorch.architectures import find_architecture
 from stopline.deployments.engine.pytorch.config import PyTorchConfig
+from stopline.deployments.engine.pytorch.native.architectures import ARCHITECTURES
+from stopline.deployments.engine.pytorch.precision import overflows_float16
 from stopline.deployments.errors import StartupError
 from stopline.deployments.messages import ModelInfo
 from stopline.deployments.model.files import fingerprint_weights, locate, read_json
@@ -20,7 +22,23 @@ def check(model: ModelConfig, engine: PyTorchConfig, info: ModelInfo) -> None:
             f"quantization={engine.quantization} runs on CPU only: remove it, or set device=cpu."
         )
     config = read_json(locate(model, weights=False) / "config.json")
-    find_architecture(config, engine.tensor_parallel_size, info.max_seq_len)
+    model_type = config.get("model_type")
+    if engine.dtype == "float16" and overflows_float16(config):
+        raise StartupError(f"{model_type} overflows in float16: set dtype=bfloat16 or float32.")
+    if engine.rank_python is None and not _is_known(model_type):
+        raise StartupError(
+            f"The PyTorch engine cannot serve the architecture {model_type!r}, "
+            f"which transformers {version('transformers')} does not have."
+        )
+
+
+def _is_known(model_type: object) -> bool:
+    """Only loading a model tells whether it can be served, but this much is known before its download."""
+    if model_type in ARCHITECTURES:
+        return True
+    from transformers import CONFIG_MAPPING
+
+    return model_type in CONFIG_MAPPING
 
 
 def fetch_weights(model: ModelConfig, engine: PyTorchConfig) -> str:

@@ -1,12 +1,14 @@
 """How much memory there is, and how much of it the KV cache gets."""
 
 import math
+from bisect import bisect_right
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
 
-from stopline.deployments.engine.pytorch.attention import BLOCK_SIZE
+from stopline.deployments.engine.pytorch.batch import BLOCK_SIZE, Capacity
 from stopline.deployments.engine.pytorch.config import PyTorchConfig
 from stopline.deployments.errors import StartupError
 
@@ -14,7 +16,20 @@ _DEFAULT_CPU_CACHE_BYTES = 2 * 2**30
 _CPU_CACHE_SHARE = 0.8  # of the free memory, at most: activations and the rest of the graph need some
 _DEFAULT_BATCH_TOKENS = {"cpu": 256, "cuda": 8192}
 _FIXED_STEP_BYTES = 2**30  # one attention call, sampling, and the buffers of cuBLAS and NCCL
+_BLOCKS_PER_STATE = 32  # a short conversation's
+_MAX_EMPTY_BLOCKS = 2**17  # for a model whose layers all have a window or a state
 _CGROUP = Path("/sys/fs/cgroup")
+
+
+class Needs(NamedTuple):
+    """What a rank's cache costs."""
+
+    block_bytes: dict[int | None, int]  # of one block in all the layers that have each window, or none
+    state_bytes: int = 0  # of one sequence's recurrent state
+
+    def measure(self, capacity: Capacity) -> int:
+        blocks = sum(size * capacity.count(window) for window, size in self.block_bytes.items())
+        return blocks + self.state_bytes * capacity.num_states
 
 
 def free_bytes(device: torch.device, num_local_ranks: int) -> int:
@@ -42,38 +57,64 @@ def count_batch_tokens(engine: PyTorchConfig) -> int:
     return engine.max_batch_tokens or _DEFAULT_BATCH_TOKENS[engine.device]
 
 
-def count_blocks(
-    engine: PyTorchConfig, max_seq_len: int, block_bytes: int, activation_bytes: int, free: int
-) -> int:
-    """The size of a rank's cache, given one token's activations and the memory that the weights leave."""
-    per_sequence = math.ceil(max_seq_len / BLOCK_SIZE)
-    sequence_bytes = per_sequence * block_bytes
+def estimate_step_bytes(engine: PyTorchConfig, max_seq_len: int, activation_bytes: int) -> int:
+    """From one token's activations. On the plain path each token also has a byte of mask for each key."""
+    return _FIXED_STEP_BYTES + count_batch_tokens(engine) * (activation_bytes + max_seq_len)
+
+
+def plan_cache(engine: PyTorchConfig, max_seq_len: int, needs: Needs, step_bytes: int, free: int) -> Capacity:
+    """The size of a rank's cache, given the memory that the weights leave and what a step on a GPU takes."""
+
+    def measure(scale: int, length: int = max_seq_len) -> int:
+        return needs.measure(_shape_cache(engine, length, needs, scale))
+
+    per_sequence = _count_blocks(max_seq_len)
     if engine.kv_cache_memory is not None:
         budget, remedy = int(engine.kv_cache_memory), "raise kv_cache_memory"
     elif engine.device == "cuda":
         budget, remedy = int(free * engine.kv_cache_fraction), "raise kv_cache_fraction"
-        # A step that finds no memory breaks the group. Each token also has a byte of mask for each key.
-        step_bytes = _FIXED_STEP_BYTES + count_batch_tokens(engine) * (activation_bytes + max_seq_len)
-        if budget > free - step_bytes:
+        if budget > free - step_bytes:  # a step that finds no memory breaks the group
             budget, remedy = max(0, free - step_bytes), "lower max_batch_tokens"
     else:
-        budget = min(max(_DEFAULT_CPU_CACHE_BYTES, sequence_bytes), int(free * _CPU_CACHE_SHARE))
+        budget = min(max(_DEFAULT_CPU_CACHE_BYTES, measure(per_sequence)), int(free * _CPU_CACHE_SHARE))
         remedy = "free some memory"
-    if budget < sequence_bytes:
-        if budget >= block_bytes:
-            remedy += f", or set max_seq_len={budget // block_bytes * BLOCK_SIZE} or less"
+    if budget < measure(0):
+        lengths = range(BLOCK_SIZE, max_seq_len, BLOCK_SIZE)
+        if num_fitting := bisect_right(lengths, budget, key=lambda length: measure(0, length)):
+            remedy += f", or set max_seq_len={lengths[num_fitting - 1]} or less"
         raise StartupError(
-            f"One sequence of {max_seq_len} tokens needs {_show(sequence_bytes)} of KV cache, "
-            f"but a rank has {_show(budget)}: {remedy}."
+            f"One sequence of {max_seq_len} tokens needs {_show(measure(0))} of KV cache, "
+            f"but a rank has {_show(max(budget, 0))}: {remedy}."
         )
-    # A full batch, and as much again for the prefixes that earlier requests left.
-    useful = engine.max_batch_size * per_sequence * (2 if engine.prefix_caching else 1)
-    num_blocks = min(budget // block_bytes, useful)
-    if num_blocks * block_bytes > free:
+    scales = range(_count_useful_sequences(engine) * per_sequence + 1)
+    scale = bisect_right(scales, budget, key=measure) - 1
+    if measure(scale) > free:
         raise StartupError(
             f"kv_cache_memory is {_show(budget)}, but the weights leave a rank only {_show(free)}: lower it."
         )
-    return num_blocks
+    return _shape_cache(engine, max_seq_len, needs, scale)
+
+
+def _shape_cache(engine: PyTorchConfig, max_seq_len: int, needs: Needs, scale: int) -> Capacity:
+    """Each pool has `scale` blocks, but no fewer than one sequence needs and no more than a batch can use."""
+    per_sequence, step = _count_blocks(max_seq_len), _count_blocks(count_batch_tokens(engine))
+    num_sequences = _count_useful_sequences(engine)
+    window_blocks = {}
+    for window in filter(None, needs.block_bytes):
+        reach = _count_blocks(window) + 1  # a window seldom begins with a block
+        window_blocks[window] = max(min(per_sequence, reach + step), min(scale, num_sequences * reach + step))
+    num_states = max(1, min(scale // min(_BLOCKS_PER_STATE, per_sequence), num_sequences))
+    most = scale if needs.block_bytes.get(None) else min(num_sequences * per_sequence, _MAX_EMPTY_BLOCKS)
+    return Capacity(max(per_sequence, most), window_blocks, num_states if needs.state_bytes else 0)
+
+
+def _count_useful_sequences(engine: PyTorchConfig) -> int:
+    """A full batch, and as many again for the prefixes that earlier requests left."""
+    return engine.max_batch_size * (2 if engine.prefix_caching else 1)
+
+
+def _count_blocks(num_tokens: int) -> int:
+    return math.ceil(num_tokens / BLOCK_SIZE)
 
 
 def _show(num_bytes: int) -> str:

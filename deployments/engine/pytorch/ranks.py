@@ -45,6 +45,10 @@ class Ranks:
         """On rank 0, the ranks' matrices side by side."""
         return tensor
 
+    def share_columns(self, tensor: torch.Tensor, widths: Sequence[int]) -> torch.Tensor:
+        """On every rank, the ranks' tensors joined along their last dimension."""
+        return tensor
+
     @contextmanager
     def failing_together(self) -> Iterator[None]:
         """Raises any rank's `StartupError` on all, so that none is left waiting and rank 0 can report it."""
@@ -94,6 +98,15 @@ class MpiRanks(Ranks):
             return tensor
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
 
+    def share_columns(self, tensor: torch.Tensor, widths: Sequence[int]) -> torch.Tensor:
+        padded = torch.nn.functional.pad(tensor, (0, max(widths) - tensor.shape[-1])).contiguous()
+        parts = padded.new_empty(self.size, *padded.shape)
+        self._gather_everywhere(padded, parts)
+        return torch.cat([part[..., :width] for part, width in zip(parts, widths, strict=True)], dim=-1)
+
+    def _gather_everywhere(self, tensor: torch.Tensor, parts: torch.Tensor) -> None:
+        self._comm.Allgather(tensor.numpy(), parts.numpy())
+
     def _gather(self, tensor: torch.Tensor, parts: torch.Tensor) -> None:
         self._comm.Gather(tensor.numpy(), parts.numpy() if self.rank == 0 else None)
 
@@ -117,6 +130,9 @@ class TorchRanks(MpiRanks):
 
     def sum(self, tensor: torch.Tensor) -> None:
         dist.all_reduce(tensor)
+
+    def _gather_everywhere(self, tensor: torch.Tensor, parts: torch.Tensor) -> None:
+        dist.all_gather(list(parts), tensor)
 
     def _gather(self, tensor: torch.Tensor, parts: torch.Tensor) -> None:
         dist.gather(tensor, list(parts) if self.rank == 0 else None, dst=0)

@@ -10,12 +10,14 @@ a long prompt gets just the budget that the running streams leave.
 Who is admitted next, and who is preempted for lack of blocks or for the next one's sake, is up to `order`.
 """
 
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from stopline.deployments.engine.pytorch.batch import Chunk
+from stopline.deployments.engine.pytorch.batch import Capacity, Chunk
 from stopline.deployments.engine.pytorch.blocks import BlockPool, hash_block
+from stopline.deployments.engine.pytorch.pools import make_side_pools
 from stopline.deployments.engine.pytorch.sequence import Sequence
 from stopline.deployments.fairness import FairQueue
 from stopline.deployments.messages import EngineStats
@@ -43,28 +45,38 @@ class Work:
         return self.end == len(self.sequence.token_ids)
 
     def as_chunk(self) -> Chunk:
-        token_ids = self.sequence.token_ids[self.start : self.end] + self.draft
-        return Chunk(token_ids, self.start, self.sequence.blocks, self.num_logits)
+        sequence = self.sequence
+        token_ids = sequence.token_ids[self.start : self.end] + self.draft
+        return Chunk(
+            token_ids,
+            self.start,
+            sequence.blocks,
+            self.num_logits,
+            sequence.window_blocks,
+            sequence.state,
+            sequence.is_long,
+        )
 
 
 class Scheduler:
     def __init__(
         self,
         *,
-        num_blocks: int,
-        block_size: int,
+        capacity: Capacity,
         max_batch_size: int,
         max_batch_tokens: int,
         order: FairQueue[Sequence],
         prefix_caching: bool = True,
         propose: Callable[[Sequence], list[int]] | None = None,
     ) -> None:
-        self._pool = BlockPool(num_blocks)
-        self._block_size = block_size
+        self._pool = BlockPool(capacity.num_blocks)
+        self._side_pools = make_side_pools(capacity, max_batch_tokens, prefix_caching)
+        self._block_size = capacity.block_size
+        self._rotary_limit = capacity.rotary_limit or sys.maxsize
         self._max_batch_size = max_batch_size
         self._max_batch_tokens = max_batch_tokens
         self._prefix_caching = prefix_caching
-        self._propose = propose
+        self._propose = None if capacity.num_states else propose  # state cannot forget a wrong guess
         self._order = order
         self._waiting: dict[int, Sequence] = {}
         self._running: dict[int, Sequence] = {}  # oldest first
@@ -93,9 +105,10 @@ class Scheduler:
         self._order.add(sequence, sequence.request.claim)
 
     def remove(self, sequence_id: int) -> None:
+        if sequence_id in self._running:
+            self._release(self._running[sequence_id])
         if sequence := self._waiting.pop(sequence_id, None) or self._running.pop(sequence_id, None):
             self._order.remove(sequence)
-            self._pool.release(sequence.blocks)
 
     def schedule(self) -> list[Work]:
         """Plans a step, which must then be run: its blocks are already offered to other sequences."""
@@ -122,9 +135,13 @@ class Scheduler:
         for work in batch:
             # A draft token that was accepted is computed already. The newest token never is.
             work.sequence.num_computed = len(work.sequence.token_ids) - 1 if work.draft else work.end
+            for pool in self._side_pools if work.sequence.id in self._running else ():
+                pool.settle(work.sequence)
 
     def check_integrity(self) -> None:
         self._pool.check_integrity(sequence.blocks for sequence in self._running.values())
+        for pool in self._side_pools:
+            pool.check_integrity(list(self._running.values()))
         assert not any(sequence.blocks for sequence in self._waiting.values())
         assert len(self._running) <= self._max_batch_size
 
@@ -132,6 +149,8 @@ class Scheduler:
         """Starts the next in line if there is room for all the tokens that it has."""
         if (sequence := self._order.first()) is None or (shared := self._find_room(sequence)) is None:
             return None
+        for pool in self._side_pools:
+            pool.admit(sequence, len(shared), len(self._find_known(sequence)))
         self._pool.share(shared)
         sequence.blocks = shared
         sequence.num_published = len(shared)
@@ -148,13 +167,28 @@ class Scheduler:
         """The cached blocks that a waiting sequence would start with, or None if it does not fit."""
         if len(self._running) == self._max_batch_size:
             return None
-        num_reusable = self._hash_blocks(sequence, sequence.first_logits_position)
-        shared = self._pool.find_prefix(sequence.block_hashes[:num_reusable])
+        if self._outgrows_rotary(sequence):
+            sequence.is_long, sequence.block_hashes = True, []
+        shared = self._find_known(sequence)
+        while not all(pool.can_resume(sequence, len(shared)) for pool in self._side_pools):
+            shared.pop()
+        if not all(pool.can_admit(sequence, len(shared)) for pool in self._side_pools):
+            return None
         num_new = self._count_blocks(len(sequence.token_ids)) - len(shared)
         return shared if self._pool.can_take(num_new, shared) else None
 
+    def _find_known(self, sequence: Sequence) -> list[int]:
+        num_reusable = self._hash_blocks(sequence, sequence.first_logits_position)
+        return self._pool.find_prefix(sequence.block_hashes[:num_reusable])
+
+    def _outgrows_rotary(self, sequence: Sequence) -> bool:
+        """All its keys change then, so it starts again."""
+        return len(sequence.token_ids) > self._rotary_limit and not sequence.is_long
+
     def _make_room(self, sequence: Sequence) -> None:
         """Finds blocks for all its tokens by preempting, which may come to include it."""
+        if sequence.id in self._running and self._outgrows_rotary(sequence):
+            self._preempt(sequence)
         while sequence.id in self._running and not self._grow(sequence, len(sequence.token_ids)):
             self._preempt(self._order.last())
 
@@ -169,15 +203,25 @@ class Scheduler:
 
     def _grow(self, sequence: Sequence, num_tokens: int) -> bool:
         num_missing = self._count_blocks(num_tokens) - len(sequence.blocks)
-        if num_missing > self._pool.num_available:
+        end = min(num_tokens, sequence.num_computed + self._max_batch_tokens)
+        if num_missing > self._pool.num_available or not all(
+            pool.has_room(sequence, end) for pool in self._side_pools
+        ):
             return False
+        for pool in self._side_pools:
+            pool.take(sequence, end)
         for _ in range(num_missing):
             sequence.blocks.append(self._pool.take())
         return True
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def _release(self, sequence: Sequence) -> None:
         self._pool.release(sequence.blocks)
         sequence.blocks = []
+        for pool in self._side_pools:
+            pool.release(sequence)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._release(sequence)
         self._waiting[sequence.id] = self._running.pop(sequence.id)
         self._order.set_aside(sequence)
         self._num_preemptions += 1
@@ -185,10 +229,14 @@ class Scheduler:
     def _plan(self, sequence: Sequence, budget: int) -> Work:
         start, logits_start = sequence.num_computed, sequence.first_logits_position
         end = min(len(sequence.token_ids), start + budget, logits_start + MAX_LOGITS_PER_CHUNK)
+        for pool in self._side_pools:
+            end = pool.limit(sequence, end)
         # Publishing before the step runs lets choices and beams that arrive together share one prefill.
         num_full = self._hash_blocks(sequence, min(end, sequence.num_known))
         for place in range(sequence.num_published, num_full):
             self._pool.publish(sequence.blocks[place], sequence.block_hashes[place])
+        for pool in self._side_pools:
+            pool.publish(sequence, range(sequence.num_published, num_full))
         sequence.num_published = num_full
         return Work(sequence, start, end, min(logits_start, end))
 
@@ -198,6 +246,8 @@ class Scheduler:
             return
         for work in batch:
             room = min(budget, work.sequence.max_length - work.end - 1)
+            if not work.sequence.is_long:
+                room = min(room, self._rotary_limit - work.end)
             draft = self._propose(work.sequence)[:room] if room > 0 else []
             if self._grow(work.sequence, work.end + len(draft)):
                 work.draft = draft
@@ -209,7 +259,7 @@ class Scheduler:
             return 0
         hashes, size = sequence.block_hashes, self._block_size
         for start in range(len(hashes) * size, num_tokens - size + 1, size):
-            parent = hashes[-1] if hashes else sequence.request.cache_seed
+            parent = hashes[-1] if hashes else sequence.request.cache_seed + b"long" * sequence.is_long
             hashes.append(hash_block(parent, sequence.token_ids[start : start + size]))
         return num_tokens // size
 

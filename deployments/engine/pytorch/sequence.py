@@ -20,6 +20,9 @@ class Sequence:
         # The scheduler's.
         self.num_computed = 0  # tokens whose keys and values are in `blocks`
         self.blocks: list[int] = []
+        self.window_blocks: dict[int, list[int]] = {}
+        self.state: tuple[int, int] | None = None
+        self.is_long = False
         self.block_hashes: list[bytes] = []
         self.num_published = 0  # blocks
         self.queued_s: float | None = None  # set, like `num_cached`, when it first runs

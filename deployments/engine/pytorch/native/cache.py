@@ -7,11 +7,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from stopline.deployments.engine.pytorch.attention import BLOCK_SIZE, Attend, Scoring, reserve
-from stopline.deployments.engine.pytorch.batch import Chunk
+from stopline.deployments.engine.pytorch.attention import Attend, AttentionLayer, reserve
+from stopline.deployments.engine.pytorch.batch import BLOCK_SIZE, Capacity, Chunk
 from stopline.deployments.engine.pytorch.native.library import Attention, Batch, Library
 from stopline.deployments.engine.pytorch.native.linear import Buffer
-from stopline.deployments.engine.pytorch.sharding import Shard
 
 
 def pad_head(head_size: int, library: Library) -> int:
@@ -21,20 +20,22 @@ def pad_head(head_size: int, library: Library) -> int:
 class FlatBatch:
     """Owns the arrays that `struct` points to."""
 
-    def __init__(self, chunks: Sequence[Chunk], group_size: int, tile_rows: int, num_blocks: int) -> None:
+    def __init__(
+        self, chunks: Sequence[Chunk], window: int | None, group_size: int, tile_rows: int, num_blocks: int
+    ) -> None:
         self._arrays = token_ids, positions, tables, blocks, logit_rows, tiles = [
             array("i") for _ in range(6)
         ]
         for chunk in chunks:
-            count = len(chunk.token_ids)
+            count, table = len(chunk.token_ids), chunk.table(window)
             # The kernels trust their indices.
-            if not chunk.num_logits <= count <= len(chunk.blocks) * BLOCK_SIZE - chunk.start:
+            if not chunk.num_logits <= count <= len(table) * BLOCK_SIZE - chunk.start:
                 raise ValueError("A chunk lacks blocks for its tokens, or tokens for its logits.")
             first_query = len(token_ids) * group_size
             token_ids.extend(chunk.token_ids)
             positions.extend(range(chunk.start, chunk.start + count))
             tables.extend([len(blocks)] * count)
-            blocks.extend(chunk.blocks)
+            blocks.extend(table)
             logit_rows.extend(range(len(token_ids) - chunk.num_logits, len(token_ids)))
             end_query = len(token_ids) * group_size
             for query in range(first_query, end_query, tile_rows):
@@ -46,30 +47,49 @@ class FlatBatch:
 
 
 class NativeCache:
-    def __init__(self, shard: Shard, num_blocks: int, library: Library) -> None:
+    def __init__(self, layers: Sequence[AttentionLayer], capacity: Capacity, library: Library) -> None:
         self.library = library
-        self._shard = shard
-        self._num_blocks = num_blocks
-        block = BLOCK_SIZE * pad_head(shard.head_size, library)
-        self._blocks = reserve((shard.num_layers, 2, shard.num_kv_heads, num_blocks, block), torch.float32)
+        self._layers = layers
+        self._capacity = capacity
+        self._blocks = [
+            reserve((capacity.count(layer.window), self.block_bytes(layer, library)), torch.uint8)
+            for layer in layers
+        ]
 
-    def describe(self, layer: int, scoring: Scoring) -> Attention:
-        shard = self._shard
-        keys, values = (half.data_ptr() for half in self._blocks[layer])
-        sizes = (self._num_blocks, shard.num_heads, shard.num_kv_heads, shard.head_size)
-        return Attention(keys, values, *sizes, scoring.window or 0, scoring.scale, scoring.softcap or 0)
+    @staticmethod
+    def can_hold(layer: AttentionLayer) -> bool:
+        return layer.sinks is None and layer.key_size == layer.value_size and not layer.scoring.is_chunked
 
-    def flatten(self, chunks: Sequence[Chunk]) -> FlatBatch:
-        group_size = self._shard.num_heads // self._shard.num_kv_heads
-        return FlatBatch(chunks, group_size, self.library.tile_rows, self._num_blocks)
+    @staticmethod
+    def block_bytes(layer: AttentionLayer, library: Library) -> int:
+        return (
+            2 * layer.num_kv_heads * BLOCK_SIZE * pad_head(layer.key_size, library) * torch.float32.itemsize
+        )
+
+    def describe(self, index: int) -> Attention:
+        layer, blocks = self._layers[index], self._blocks[index]
+        keys, values = (half.data_ptr() for half in blocks.view(2, -1))
+        sizes = (len(blocks), layer.num_heads, layer.num_kv_heads, layer.key_size)
+        return Attention(
+            keys, values, *sizes, layer.window or 0, layer.scoring.scale, layer.scoring.softcap or 0
+        )
+
+    def flatten(self, chunks: Sequence[Chunk], index: int = 0) -> FlatBatch:
+        """For all layers with the same window and group size as this one."""
+        layer = self._layers[index]
+        num_blocks = self._capacity.count(layer.window)
+        return FlatBatch(chunks, layer.window, layer.group_size, self.library.tile_rows, num_blocks)
 
     def begin_step(self, chunks: Sequence[Chunk]) -> Attend:
-        batch = self.flatten(chunks)
+        batches: dict[tuple[int | None, int], FlatBatch] = {}
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-            inputs = Buffer(torch.cat((query, key, value), dim=1).flatten(1))
+        def attend(index: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            kind = (self._layers[index].window, self._layers[index].group_size)
+            if kind not in batches:
+                batches[kind] = self.flatten(chunks, index)
+            inputs = Buffer(torch.cat((query, key, value), dim=1).flatten(1).contiguous())
             outputs = Buffer(torch.empty(query.shape).flatten(1))
-            self.library.attend(self.describe(layer, scoring), batch.struct, inputs.rows, outputs.rows)
+            self.library.attend(self.describe(index), batches[kind].struct, inputs.rows, outputs.rows)
             return outputs.tensor.view(query.shape)
 
         return attend

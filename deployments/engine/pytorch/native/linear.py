@@ -6,10 +6,10 @@ import mmap
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from stopline.deployments.engine.pytorch.linear import INT8_GROUP_SIZE, Linear, quantize, split_slabs
 from stopline.deployments.engine.pytorch.native.library import Library, Matrix, Rows
+from stopline.deployments.engine.pytorch.native.quantizing import INT8_GROUP_SIZE, quantize, split_slabs
 
 _FORMATS = (torch.float32, torch.bfloat16, torch.float16, torch.int8)
 _GROUP_BYTES = INT8_GROUP_SIZE + 8
@@ -43,7 +43,9 @@ class Buffer:
         self.rows = Rows(tensor.data_ptr(), tensor.stride(0), address(self._groups))
 
 
-class PackedLinear(Linear):
+class PackedLinear(nn.Module):
+    """`x @ weight.T + bias`. It copies the weight, and keeps the bias."""
+
     def __init__(
         self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, library: Library, arena: Arena
     ) -> None:

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from stopline.deployments.engine.pytorch.batch import Chunk
-from stopline.deployments.engine.pytorch.blueprint import Blueprint
-from stopline.deployments.engine.pytorch.linear import Linear
+from stopline.deployments.engine.pytorch.native.blueprint import Blueprint
 from stopline.deployments.engine.pytorch.native.cache import NativeCache
 from stopline.deployments.engine.pytorch.native.library import Activations, Layer, Matrix, Stack, SumUpdate
-from stopline.deployments.engine.pytorch.native.linear import Buffer, PackedLinear, address
-from stopline.deployments.engine.pytorch.parameters import Parameters
+from stopline.deployments.engine.pytorch.native.linear import Buffer, address
+from stopline.deployments.engine.pytorch.native.parameters import Parameters
 from stopline.deployments.engine.pytorch.ranks import Ranks
 
 _ACTIVATIONS = {"silu": 0, "swish": 0, "gelu_pytorch_tanh": 1, "gelu_new": 1}
@@ -20,7 +19,7 @@ _LINE = 16  # floats in a line of the processor's cache
 
 
 def can_fuse(blueprint: Blueprint) -> bool:
-    return blueprint.arithmetic is not None and blueprint.arithmetic.activation in _ACTIVATIONS
+    return blueprint.arithmetic.activation in _ACTIVATIONS
 
 
 class FusedStack:
@@ -28,7 +27,6 @@ class FusedStack:
 
     def __init__(self, parameters: Parameters, cache: NativeCache, ranks: Ranks) -> None:
         blueprint, fusion = parameters.blueprint, parameters.architecture.fusion
-        assert fusion is not None and blueprint.arithmetic is not None
         self._fusion, self._arithmetic = fusion, blueprint.arithmetic
         self._parameters = parameters
         self._cache = cache
@@ -43,8 +41,8 @@ class FusedStack:
             layers=(Layer * len(layers))(*layers),
             final_norm=address(self._norms["norm.weight"]),
             rotaries=address(self._rotary_table),
-            embedding=_matrix(parameters.embedding),
-            head=_matrix(parameters.head),
+            embedding=parameters.embedding.matrix,
+            head=parameters.head.matrix,
             num_layers=len(layers),
             first_token_id=parameters.shard.vocabulary.parts[0].start,
             activation=_ACTIVATIONS[self._arithmetic.activation],
@@ -76,7 +74,7 @@ class FusedStack:
 
     def _grow(self, num_tokens: int) -> None:
         shard, hidden = self._parameters.shard, self._parameters.blueprint.hidden_size
-        quantized = self._parameters.kernels.weight_dtype == torch.int8
+        quantized = self._parameters.dtype == torch.int8
         mlp = shard.cut(["mlp"]).size
         qkv = shard.cut(["query", "key_value", "key_value"]).size
         inputs = {"normed": hidden, "attended": shard.cut(["query"]).size, "activated": mlp}
@@ -92,13 +90,13 @@ class FusedStack:
         projections, architecture = self._parameters.layers[index], self._parameters.architecture
 
         def norm(name: str | None) -> int | None:
-            return address(self._norms.get(f"{architecture.layers}.{index}.{name}.weight"))
+            return address(self._norms.get(f"layers.{index}.{name}.weight"))
 
         qkv: list[Matrix] = []
         gate_up: list[Matrix] = []
         for name, axes in architecture.split_outputs.items():
-            (gate_up if "mlp" in axes else qkv).append(_matrix(projections[name]))
-        output, down = (_matrix(projections[name]) for name in architecture.split_inputs)
+            (gate_up if "mlp" in axes else qkv).append(projections[name].matrix)
+        output, down = (projections[name].matrix for name in architecture.split_inputs)
         return Layer(
             qkv=tuple(qkv),
             gate_up=tuple(gate_up),
@@ -112,11 +110,6 @@ class FusedStack:
             after_mlp=norm(self._fusion.after_mlp),
             query_norm=norm("self_attn.q_norm"),
             key_norm=norm("self_attn.k_norm"),
-            attention=self._cache.describe(index, self._arithmetic.scorings[index]),
+            attention=self._cache.describe(index),
             rotary=self._rotaries.index(self._arithmetic.rotaries[index]),
         )
-
-
-def _matrix(linear: Linear) -> Matrix:
-    assert isinstance(linear, PackedLinear)
-    return linear.matrix

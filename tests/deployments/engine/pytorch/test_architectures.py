@@ -1,4 +1,4 @@
-"""Every architecture against transformers' logits, by both routes, alone and split over ranks."""
+"""Each kind of architecture against transformers, by both models, alone and split over ranks."""
 
 import json
 import os
@@ -8,16 +8,37 @@ import sys
 import pytest
 import torch
 
+from benchmarks.architectures import ENGINE, load_reference, measure_error, serve
+from benchmarks.tiny_configs import MAX_SEQ_LEN, save_random_model
 from stopline.deployments.engine import mpirun
 from stopline.deployments.engine.pytorch import launch
-from stopline.deployments.engine.pytorch.architectures import ARCHITECTURES
 from stopline.deployments.engine.pytorch.config import PyTorchConfig
+from stopline.deployments.engine.pytorch.native.architectures import ARCHITECTURES
 from stopline.deployments.engine.pytorch.runner import load_model
 from tests.support.tiny_models import CASES, make_spec, run_steps, save_checkpoint
 
 COMPILERS = {"native": os.environ.get("CC", "cc"), "no-compiler": "false"}
 UNFUSED = ("gpt2", "llama-relu")
-IDLE_S = 1.5
+# The general model needs no case for each family, since it knows none.
+ROUTES = [(case, "native") for case in CASES] + [
+    (case, "no-compiler") for case in ("llama-biased", "llama-dynamic", "gemma2", "phi3", "gpt2")
+]
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [3.0] * 8, "rope_theta": 100.0}
+KINDS = {
+    "scaled logits": ("granite", {"logits_scaling": 8.0, "attention_multiplier": 0.4}),
+    "windows": ("cohere2", {"num_key_value_heads": 1}),  # which two ranks must both hold
+    "fused heads": ("gpt_neox", {}),
+    "norms across heads": ("olmo2", {}),
+    # One prompt is beyond the trained length, and another crosses it while it generates.
+    "longrope": ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 99}),
+    "experts": ("qwen3_moe", {"num_experts": 5}),
+    "sinks": ("gpt_oss", {}),
+    "latent attention": ("deepseek_v3", {}),
+    "recurrent state": ("qwen3_5_text", {}),
+    "convolution state": ("lfm2", {}),
+    "chunked attention": ("llama4_text", {}),
+}
+IDLE_S = 0.5
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +52,15 @@ def references(folder):
 
 
 @pytest.fixture(scope="module")
-def results(folder, references):
+def kinds(folder):
+    """transformers' model of each."""
+    for kind, (model_type, changes) in KINDS.items():
+        save_random_model(model_type, folder / kind, **changes)
+    return {kind: load_reference(folder / kind) for kind in KINDS}
+
+
+@pytest.fixture(scope="module")
+def results(folder, references, kinds):
     """One MPI job runs them all, since starting it takes longer than they do."""
 
     def job(case, route="native", **options):
@@ -40,7 +69,8 @@ def results(folder, references):
     jobs = {
         "fresh": job("gemma3"),
         "idle": job("gemma3", idle_s=IDLE_S),
-        **{f"{case} {route}": job(case, route) for route in reversed(COMPILERS) for case in CASES},
+        **{f"{case} {route}": job(case, route) for case, route in ROUTES},
+        **{kind: job(kind, generates=True) for kind in KINDS},
         "gloo": job("llama-biased", "no-compiler", collectives="gloo"),
         "one compiler": job("gemma3") | {"compilers": list(COMPILERS.values())},
         "too small for one rank": job("llama", kv_cache_memory=200_000),
@@ -60,23 +90,39 @@ def assert_same_logits(logits, reference):
 
 
 def test_every_row_of_the_table_has_a_case():
-    assert {model_type for model_type, _ in CASES.values()} == set(ARCHITECTURES)
+    assert {model_type for model_type, _ in CASES.values()} >= set(ARCHITECTURES)
 
 
-@pytest.mark.parametrize("route", COMPILERS)
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(("case", "route"), ROUTES)
 def test_one_rank(folder, references, monkeypatch, case, route):
     monkeypatch.setenv("CC", COMPILERS[route])
     model = load_model(make_spec(folder / case))
-    assert ("native kernels" in model.description) == (route == "native")
+    assert ("torch kernels" in model.description) == (route != "native")
     assert ("fused" in model.description) == (route == "native" and case not in UNFUSED)
     assert_same_logits(run_steps(model), references[case])
 
 
-@pytest.mark.parametrize("route", COMPILERS)
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(("case", "route"), ROUTES)
 def test_two_ranks(results, references, case, route):
     assert_same_logits(results[f"{case} {route}"]["logits"], references[case])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_on_one_rank(folder, kinds, kind):
+    spec = make_spec(folder / kind, MAX_SEQ_LEN, **ENGINE)
+    assert measure_error(kinds[kind], serve(load_model(spec), spec)) < 1e-4
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_on_two_ranks(results, kinds, kind):
+    assert measure_error(kinds[kind], results[kind]["answers"]) < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["scaled logits", "experts", "sinks", "latent attention", "recurrent state"])
+def test_a_rank_holds_about_half_of_each_kind(results, kinds, kind):
+    whole = 2 * kinds[kind].num_parameters()
+    assert 0.4 * whole < min(results[kind]["held_bytes"]) <= max(results[kind]["held_bytes"]) < 0.65 * whole
+    assert results[kind]["weight_bytes"] == pytest.approx(results[kind]["held_bytes"], rel=0.1)
 
 
 def test_fused_ranks_never_import_transformers(results, references):
@@ -99,7 +145,7 @@ def test_ranks_divide_the_weights_and_the_cache(folder, results):
 
 
 def test_an_idle_follower_sleeps(results):
-    assert results["idle"]["cpu_s"][1] < 0.05 * IDLE_S
+    assert results["idle"]["cpu_s"][1] < 0.1 * IDLE_S
 
 
 def test_one_ranks_failure_to_start_reaches_all(results):

@@ -2,19 +2,24 @@ import pytest
 import torch
 
 from stopline.deployments.engine.pytorch import attention
-from stopline.deployments.engine.pytorch.attention import Scoring, TorchCache
-from stopline.deployments.engine.pytorch.batch import Chunk
+from stopline.deployments.engine.pytorch.attention import AttentionLayer, Scoring, TorchCache
+from stopline.deployments.engine.pytorch.batch import Capacity, Chunk
 
 PROMPT = [Chunk([0] * 100, 0, list(range(7)), 1)]
 CHOICES = [Chunk([0], 96, [*range(6), 7 + index], 1) for index in range(8)]  # they share the prompt's blocks
 
 
 def attend_to_steps(window):
-    cache = TorchCache(1, 15, (2, 4), torch.float32, torch.device("cpu"))
+    cache = TorchCache(
+        [AttentionLayer(2, 2, 4, 4, Scoring(1.0, window, None))],
+        Capacity(15),
+        torch.float32,
+        torch.device("cpu"),
+    )
     generator, outputs = torch.Generator().manual_seed(0), []
     for chunks in (PROMPT, CHOICES):
         tensors = torch.randn(3, sum(len(chunk.token_ids) for chunk in chunks), 2, 4, generator=generator)
-        outputs.append(cache.begin_step(chunks)(0, *tensors, Scoring(1.0, window, None)))
+        outputs.append(cache.begin_step(chunks)(0, *tensors))
     return torch.cat(outputs)
 
 

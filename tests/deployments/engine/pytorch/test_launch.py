@@ -16,7 +16,6 @@ LLAMA = {
     "num_key_value_heads": 3,
     "max_position_embeddings": 2048,
 }
-LONGROPE = {"type": "longrope", "long_factor": [2.0], "short_factor": [1.0]}
 
 
 def check(folder, config, **engine):
@@ -28,18 +27,9 @@ def check(folder, config, **engine):
 @pytest.mark.parametrize(
     ("config", "engine", "reason"),
     [
-        ({"model_type": "mixtral"}, {}, "cannot serve the architecture 'mixtral'; it serves llama"),
-        ({"quantization_config": {"quant_method": "awq"}}, {}, "quantized checkpoint"),
-        ({"use_bidirectional_attention": True}, {}, "causal decoders only"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, {}, "set max_seq_len=2048"),
-        ({"rope_scaling": LONGROPE, "original_max_position_embeddings": 512}, {}, "set max_seq_len=512"),
-        (
-            {"rope_parameters": {**LONGROPE, "original_max_position_embeddings": 256}},
-            {},
-            "set max_seq_len=256",
-        ),
-        ({"rope_parameters": {"full_attention": {"rope_type": "dynamic"}}}, {}, "dynamic rotary"),
-        ({}, {"tensor_parallel_size": 4}, "set it to 3 or less"),
+        ({"model_type": "nonesuch"}, {}, "cannot serve the architecture 'nonesuch', which transformers"),
+        ({"model_type": "gemma3"}, {"dtype": "float16"}, "gemma3 overflows in float16: set dtype=bfloat16"),
+        ({"model_type": "glm4_moe"}, {"dtype": "float16"}, "overflows in float16"),
         ({}, {"quantization": "int8", "device": "cuda"}, "CPU only"),
     ],
 )
@@ -49,8 +39,8 @@ def test_refusals_are_one_line(tmp_path, config, engine, reason):
     assert "\n" not in str(refusal.value)
 
 
-def test_a_rank_for_each_key_value_head_is_allowed(tmp_path):
-    assert check(tmp_path, {"rope_scaling": {"rope_type": "yarn"}}, tensor_parallel_size=3) is None
+def test_an_architecture_that_transformers_has_passes(tmp_path):
+    assert check(tmp_path, {"model_type": "mixtral"}, tensor_parallel_size=4, dtype="float16") is None
 
 
 def test_the_operators_variables_win(monkeypatch):

@@ -9,7 +9,9 @@ KIB, MIB, GIB = 2**10, 2**20, 2**30
 
 
 def count_blocks(max_seq_len, free=64 * GIB, device="cpu", **settings):
-    return memory.count_blocks(PyTorchConfig(device=device, **settings), max_seq_len, MIB, 120 * KIB, free)
+    engine = PyTorchConfig(device=device, **settings)
+    step_bytes = memory.estimate_step_bytes(engine, max_seq_len, 120 * KIB)
+    return memory.plan_cache(engine, max_seq_len, memory.Needs({None: MIB}), step_bytes, free).num_blocks
 
 
 @pytest.mark.parametrize(
@@ -52,3 +54,21 @@ def test_a_containers_limit_is_shared_by_its_ranks(tmp_path, monkeypatch):
     (tmp_path / "memory.stat").write_text("anon 300\nfile 600\nshmem 100\n")
     monkeypatch.setattr(memory, "_CGROUP", tmp_path)
     assert memory.free_bytes(torch.device("cpu"), 2) == 300
+
+
+def test_layers_with_a_window_need_room_for_no_more():
+    needs = memory.Needs({None: MIB, 1024: 5 * MIB})
+    tight = memory.plan_cache(
+        PyTorchConfig(device="cpu", kv_cache_memory=8597 * MIB), 131072, needs, 0, 64 * GIB
+    )
+    assert (tight.num_blocks, tight.window_blocks) == (8192, {1024: 64 + 1 + 16})  # a window, and one step
+    engine = PyTorchConfig(device="cpu", kv_cache_memory="20GiB", max_batch_size=4)
+    ample = memory.plan_cache(engine, 131072, needs, 0, 64 * GIB)
+    assert ample.window_blocks == {1024: 2 * 4 * 65 + 16}
+    assert needs.measure(ample) == 20 * GIB
+
+
+def test_a_long_context_leaves_state_slots_for_a_batch():
+    needs = memory.Needs({None: MIB}, state_bytes=20 * MIB)
+    capacity = memory.plan_cache(PyTorchConfig(device="cpu"), 131072, needs, 0, 64 * GIB)
+    assert (capacity.num_blocks, capacity.num_states) == (8192, 128)

@@ -8,9 +8,9 @@ import torch
 
 from stopline.deployments.engine.pytorch import runner
 from stopline.deployments.engine.pytorch.batch import Chunk
-from stopline.deployments.engine.pytorch.linear import Int8Linear, quantize
 from stopline.deployments.engine.pytorch.native.library import load_library
 from stopline.deployments.engine.pytorch.native.linear import Arena, PackedLinear
+from stopline.deployments.engine.pytorch.native.quantizing import quantize
 from tests.support.tiny_models import SEQUENCES, make_spec, run_steps, save_checkpoint
 
 TARGETS = {"this machine": ()}
@@ -24,7 +24,8 @@ if torch.backends.cpu.get_cpu_capability() == "AVX512":
 def library(request, monkeypatch):
     library = load_library(*TARGETS[request.param])
     assert library is not None, "these tests need a C compiler with OpenMP"
-    monkeypatch.setattr(runner, "load_library", lambda: library)
+    for user in ("native.model", "general.cpu"):
+        monkeypatch.setattr(f"stopline.deployments.engine.pytorch.{user}.load_library", lambda: library)
     return library
 
 
@@ -49,13 +50,14 @@ def test_products_and_rows(library, dtype, outputs, inputs):
 def test_int8_products_are_exact_where_the_input_is(library, outputs, inputs):
     weight = randn(outputs, inputs)
     weight[0] = -1  # the largest products, which would overflow a careless 16-bit sum
-    linear, plain = PackedLinear(weight, None, torch.int8, library, Arena()), Int8Linear(weight, None)
-    assert torch.equal(linear.rows(torch.arange(outputs)), plain.rows(torch.arange(outputs)))
+    linear = PackedLinear(weight, None, torch.int8, library, Arena())
+    rounded = torch.mul(*quantize(weight)).flatten(1)[:, :inputs]
+    assert torch.equal(linear.rows(torch.arange(outputs)), rounded)
     for rows in range(1, 11):
         x = quantize(randn(rows, inputs))[0].flatten(1)[:, :inputs].float()
         x[:, ::32] = 127
         x[0] = -127
-        torch.testing.assert_close(linear(x), plain(x), atol=0.01, rtol=1e-5)
+        torch.testing.assert_close(linear(x), x @ rounded.T, atol=0.01, rtol=1e-5)
     assert not linear(torch.zeros(1, inputs)).any()
 
 

@@ -11,22 +11,21 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, Gemma3Config, Gemma3ForConditionalGeneration
 
-from stopline.deployments.engine.pytorch import memory, runner
-from stopline.deployments.engine.pytorch.attention import BLOCK_SIZE
-from stopline.deployments.engine.pytorch.batch import Chunk
-from stopline.deployments.engine.pytorch.blueprint import read_blueprint
-from stopline.deployments.engine.pytorch.linear import FbgemmLinear
+from stopline.deployments.engine.pytorch import memory, site
+from stopline.deployments.engine.pytorch.batch import BLOCK_SIZE, Chunk
+from stopline.deployments.engine.pytorch.general import model as general
+from stopline.deployments.engine.pytorch.general.kernels import Kernels
+from stopline.deployments.engine.pytorch.general.network import load_network
+from stopline.deployments.engine.pytorch.native.surveyor import read_blueprint, survey_apart
 from stopline.deployments.engine.pytorch.runner import load_model
 from stopline.deployments.errors import StartupError
 from tests.support.tiny_models import CASES, make_spec, run_steps, save_checkpoint, save_model
 
 
-@pytest.fixture(params=["native", "FBGEMM", "portable"])
+@pytest.fixture(params=["native", "portable"])
 def any_kernels(request, monkeypatch):
     if request.param != "native":
         monkeypatch.setenv("CC", "false")
-    if request.param == "portable":
-        monkeypatch.setattr(FbgemmLinear, "is_available", lambda: False)
 
 
 def edit_config(folder, **changes):
@@ -50,15 +49,21 @@ def test_dtype_rounds_the_weights(tmp_path):
     rounded = save_checkpoint("gpt2", tmp_path / "narrow", torch.bfloat16)
     save_checkpoint("gpt2", tmp_path / "wide", torch.float32)
     wide, narrow = (load_model(make_spec(tmp_path / "wide", dtype=dtype)) for dtype in ("auto", "bfloat16"))
-    assert narrow.weight_bytes * 2 == wide.weight_bytes
+    assert narrow.weight_bytes < 0.6 * wide.weight_bytes
     assert (run_steps(narrow) - rounded).abs().mean() < 0.02
 
 
 @pytest.mark.parametrize("case", ["llama", "phi3", "gpt2"])
-def test_int8_stays_near(tmp_path, any_kernels, case):
+def test_int8_stays_near(tmp_path, case):
     reference = save_checkpoint(case, tmp_path)
     error = run_steps(load_model(make_spec(tmp_path, quantization="int8"))) - reference
     assert 0 < error.std() < 0.05 * reference.std()
+
+
+def test_int8_without_a_compiler_is_a_warning(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("CC", "false")
+    assert_serves(tmp_path, save_checkpoint("llama", tmp_path), quantization="int8")
+    assert "quantization=int8 needs a C compiler" in caplog.text
 
 
 @pytest.mark.parametrize("case", ["llama", "mistral"])
@@ -103,7 +108,7 @@ def test_a_checkpoint_in_several_files(tmp_path):
     assert_serves(tmp_path / "split", reference)
 
 
-def test_gemma3_is_served_without_its_vision_tower(tmp_path):
+def test_gemma3_is_served_without_its_vision_tower(tmp_path, any_kernels):
     save_checkpoint("gemma3", tmp_path / "text")
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     text = json.loads((tmp_path / "text" / "config.json").read_text()) | {"dtype": "float32"}
@@ -116,7 +121,7 @@ def test_the_cache_takes_no_memory_until_it_is_used(tmp_path, any_kernels):
     before = psutil.Process().memory_info().rss
     model = load_model(make_spec(tmp_path, kv_cache_memory="512MiB", max_batch_size=10_000))
     run_steps(model)
-    assert model.num_blocks == 512 * 2**20 // model.block_bytes
+    assert model.capacity.num_blocks == 512 * 2**20 // model.block_bytes
     assert psutil.Process().memory_info().rss - before < 128 * 2**20
 
 
@@ -125,14 +130,14 @@ def test_the_cache_takes_no_memory_until_it_is_used(tmp_path, any_kernels):
     [
         (
             {"intermediate_size": 100},
-            r"gate_proj.weight has shape \[101, 72\], but config.json implies \[100, 72\]",
+            r"proj.weight has shape \[.*101.*\], but config.json implies \[.*100.*\]",
         ),
-        ({"num_hidden_layers": 3}, "no tensor layers.2.self_attn.q_proj.weight"),
+        ({"num_hidden_layers": 3}, "no tensor (model.)?layers.2"),
         ({"hidden_act": "nonesuch"}, "transformers cannot build the model.*nonesuch"),
-        ({"model_type": "mamba"}, "cannot serve the architecture 'mamba'"),
+        ({"model_type": "t5"}, "causal decoders only"),
     ],
 )
-def test_a_config_that_does_not_match(tmp_path, changes, reason):
+def test_a_config_that_does_not_match(tmp_path, any_kernels, changes, reason):
     save_checkpoint("llama", tmp_path)
     edit_config(tmp_path, **changes)
     with pytest.raises(StartupError, match=reason):
@@ -147,7 +152,7 @@ def test_a_truncated_file(tmp_path):
         load_model(make_spec(tmp_path))
 
 
-def test_weights_that_do_not_fit(tmp_path, monkeypatch):
+def test_weights_that_do_not_fit(tmp_path, any_kernels, monkeypatch):
     save_checkpoint("llama", tmp_path)
     monkeypatch.setattr(memory, "free_bytes", lambda device, num_local_ranks: 1000)
     with pytest.raises(StartupError, match="A rank's weights take"):
@@ -156,26 +161,31 @@ def test_weights_that_do_not_fit(tmp_path, monkeypatch):
 
 def test_a_blueprint_is_kept_until_its_config_changes(tmp_path, monkeypatch):
     save_checkpoint("gemma2", tmp_path)
-    expected = read_blueprint(tmp_path, apart=False)
+    expected = read_blueprint(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     with monkeypatch.context() as patch:
         child = CompletedProcess([], 0, b"a library's chatter\n" + msgspec.json.encode(expected))
         patch.setattr("subprocess.run", lambda *args, **options: child)
-        assert read_blueprint(tmp_path, apart=True) == expected
+        assert survey_apart(tmp_path) == expected
     monkeypatch.setattr("sys.executable", "false")
-    assert read_blueprint(tmp_path, apart=True) == expected
+    assert survey_apart(tmp_path) == expected
     edit_config(tmp_path, sliding_window=5)
     with pytest.raises(StartupError):
-        read_blueprint(tmp_path, apart=True)
+        survey_apart(tmp_path)
 
 
-@pytest.mark.parametrize("case", ["llama-biased", "gemma2", "gemma3", "phi3", "gpt2"])
-def test_off_the_cpu_devices_and_16_bit_arithmetic_agree(tmp_path, monkeypatch, case):
-    """The meta device takes the route that CUDA does, and like it refuses tensors from another device."""
+@pytest.mark.parametrize("case", ["llama-biased", "gemma2", "gpt2"])
+def test_16_bit_arithmetic_as_on_a_gpu_stays_near(tmp_path, case):
     reference = save_checkpoint(case, tmp_path)
-    monkeypatch.setattr(runner, "_claim_device", lambda engine, ranks: torch.device("meta"))
-    logits = run_steps(load_model(make_spec(tmp_path)))
-    assert (logits.shape, logits.dtype, logits.is_meta) == (reference.shape, torch.float32, True)
+    place = site.claim_site(make_spec(tmp_path), None, needs_weights=True)
+    with torch.no_grad():
+        network = load_network(place, None, lambda _, dtype: Kernels(place.device, dtype, dtype))
+        model = general.GeneralModel(place, network)
+        general.check_against_plain(model, network, 128)
+        logits = run_steps(model)
+    assert {parameter.dtype for parameter in network.module.parameters()} == {torch.bfloat16}
+    assert logits.dtype == torch.float32
+    assert 0 < (logits - reference).std() < 0.05 * reference.std()
 
 
 @pytest.mark.gpu

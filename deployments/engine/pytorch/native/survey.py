@@ -10,37 +10,43 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AutoConfig, AutoModel
 
-from stopline.deployments.engine.pytorch.architectures import ARCHITECTURES
-from stopline.deployments.engine.pytorch.attention import Scoring, paged_attention
-from stopline.deployments.engine.pytorch.blueprint import Arithmetic, Blueprint
-from stopline.deployments.errors import StartupError
-from stopline.deployments.model.files import one_line
+from stopline.deployments.engine.pytorch.attention import Scoring
+from stopline.deployments.engine.pytorch.native.architectures import ARCHITECTURES
+from stopline.deployments.engine.pytorch.native.blueprint import Arithmetic, Blueprint
+from stopline.deployments.errors import StartupError, one_line
 
 
-def build_empty_model(folder: Path, device: torch.device) -> Any:
-    """The bare decoder, which attends through `paged_attention`."""
-    AttentionInterface.register("stopline", paged_attention)
+def _report_scoring(module: Any, query: Tensor, *_: Any, scorings: list[Scoring], **options: Any) -> Any:
+    scorings.append(Scoring(options["scaling"], options.get("sliding_window"), options.get("softcap")))
+    return query.transpose(1, 2), None
+
+
+def _build_empty_model(folder: Path) -> Any:
+    """The bare decoder."""
+    AttentionInterface.register("stopline_survey", _report_scoring)
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
         with torch.device("meta"):
-            model = AutoModel.from_config(config, attn_implementation="stopline", trust_remote_code=False)
+            model = AutoModel.from_config(
+                config, attn_implementation="stopline_survey", trust_remote_code=False
+            )
     except Exception as error:  # whatever a bad value happens to break
         raise StartupError(f"transformers cannot build the model in {folder}: {one_line(error)}") from error
     for name, child in list(model.named_children()):
         if name.startswith("rotary_emb"):  # its frequencies are computed, not loaded
-            model.set_submodule(name, type(child)(child.config).to(device))
+            model.set_submodule(name, type(child)(child.config))
     return model.eval()
 
 
 def survey(folder: Path) -> Blueprint:
-    model = build_empty_model(folder, torch.device("cpu"))
+    model = _build_empty_model(folder)
     config = model.config
     embedding = model.get_input_embeddings().weight
     return Blueprint(
         config=json.loads(config.to_json_string(use_diff=False)),
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
-        mlp_size=getattr(config, "intermediate_size", None) or config.n_inner or 4 * config.hidden_size,
+        mlp_size=config.intermediate_size,
         num_layers=config.num_hidden_layers,
         num_heads=config.num_attention_heads,
         num_kv_heads=getattr(config, "num_key_value_heads", None) or config.num_attention_heads,
@@ -48,24 +54,19 @@ def survey(folder: Path) -> Blueprint:
         is_tied=config.tie_word_embeddings,
         embedding=next(name for name, tensor in model.named_parameters() if tensor is embedding),
         shapes={name: list(tensor.shape) for name, tensor in model.named_parameters()},
-        arithmetic=_observe_arithmetic(model) if ARCHITECTURES[config.model_type].fusion else None,
+        arithmetic=_observe_arithmetic(model),
     )
 
 
 def _observe_arithmetic(model: Any) -> Arithmetic:
     config = model.config
     rotaries = [_find_rotary(model, index) for index in range(len(model.layers))]
-    scorings = []
-
-    def record(layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        scorings.append(scoring)
-        return query
-
+    scorings: list[Scoring] = []
     # Each architecture has its own rules for windows and caps, so let its code say.
     hidden = torch.empty(1, 1, config.hidden_size, device="meta", dtype=model.dtype)
     turns = hidden.new_empty(1, 1, 2 * (len(rotaries[0]) - 1))
     for layer in model.layers:
-        layer.self_attn(hidden, position_embeddings=(turns, turns), attention_mask=None, attend=record)
+        layer.self_attn(hidden, position_embeddings=(turns, turns), attention_mask=None, scorings=scorings)
     activation = getattr(config, ARCHITECTURES[config.model_type].activation_field)
     return Arithmetic(activation, config.rms_norm_eps, scorings, rotaries)
 

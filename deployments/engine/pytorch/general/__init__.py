@@ -1,0 +1,1 @@
+"""The general model: any of transformers' causal LMs, behind its attention interface."""

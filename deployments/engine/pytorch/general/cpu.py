@@ -1,0 +1,118 @@
+"""The general model's kernels on CPU, where arithmetic is in float32 whatever the weights' precision."""
+
+import logging
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.integrations.moe import ExpertsInterface
+
+from stopline.deployments.engine.pytorch.attention import AttentionLayer, Cache
+from stopline.deployments.engine.pytorch.batch import Capacity
+from stopline.deployments.engine.pytorch.general.kernels import Kernels
+from stopline.deployments.engine.pytorch.native.cache import NativeCache
+from stopline.deployments.engine.pytorch.native.library import Library, load_library
+from stopline.deployments.engine.pytorch.native.linear import Arena, PackedLinear
+from stopline.deployments.engine.pytorch.native.quantizing import INT8_GROUP_SIZE
+
+logger = logging.getLogger(__name__)
+
+
+class CpuKernels(Kernels):
+    """With no compiler: torch has no quick product of float32 inputs and narrower weights, so they widen."""
+
+    experts_implementation = "stopline_cpu"
+
+    def __init__(self, weight_dtype: torch.dtype) -> None:
+        super().__init__(torch.device("cpu"), weight_dtype, torch.float32)
+        ExpertsInterface.register(self.experts_implementation, _run_experts)
+
+    def experts(self, module: Any) -> None:
+        for side, name in (("ups", "gate_up_proj" if module.has_gate else "up_proj"), ("downs", "down_proj")):
+            weights = getattr(module, name)
+            biases = getattr(module, f"{name}_bias") if module.has_bias else [None] * len(weights)
+            pairs = zip(weights.mT if module.is_transposed else weights, biases, strict=True)
+            module.add_module(side, nn.ModuleList(self.linear(*pair) for pair in pairs))
+            delattr(module, name)
+
+
+class NativeKernels(CpuKernels):
+    """The fused model's products and attention, a layer at a time."""
+
+    name = "native"
+
+    def __init__(self, weight_dtype: torch.dtype, library: Library) -> None:
+        super().__init__(weight_dtype)
+        self._library = library
+        self._arena = Arena()
+
+    @property
+    def bytes_per_weight(self) -> float:
+        return self.weight_dtype.itemsize + (
+            0 if self.weight_dtype.is_floating_point else 2 / INT8_GROUP_SIZE
+        )
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> nn.Module:
+        bias = None if bias is None else self.keep(bias)
+        return _Packed(weight, bias, self.weight_dtype, self._library, self._arena)
+
+    def embedding(self, module: nn.Embedding, weight: Tensor, tied: nn.Module | None) -> None:
+        if type(module) is not nn.Embedding:  # it may compute in its table's precision
+            super().embedding(module, weight, None)
+            return
+        # A tied table stays a view of the file, which holds only the rows that were looked up.
+        module.weight = nn.Parameter(weight if tied else weight.clone(), requires_grad=False)
+        module.register_forward_hook(lambda _module, _ids, rows: rows.float())
+
+    def block_bytes(self, layers: Sequence[AttentionLayer]) -> list[int]:
+        if not all(map(NativeCache.can_hold, layers)):
+            return super().block_bytes(layers)
+        return [NativeCache.block_bytes(layer, self._library) for layer in layers]
+
+    def cache(self, layers: Sequence[AttentionLayer], capacity: Capacity) -> Cache:
+        if not all(map(NativeCache.can_hold, layers)):
+            return super().cache(layers, capacity)
+        return NativeCache(layers, capacity, self._library)
+
+
+class _Packed(PackedLinear):
+    """Has the attributes of `nn.Linear`, since a few models read them."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, *arguments: Any) -> None:
+        super().__init__(weight, bias, *arguments)
+        self.out_features, self.in_features = weight.shape
+        self.bias = bias
+
+    @cached_property
+    def weight(self) -> Tensor:
+        return self.rows(torch.arange(self.out_features))
+
+
+def choose_cpu_kernels(weight_dtype: torch.dtype, quantization: str) -> CpuKernels:
+    if library := load_library():
+        return NativeKernels(weight_dtype if quantization == "none" else torch.int8, library)
+    if quantization != "none":
+        logger.warning("quantization=%s needs a C compiler, so the weights are not quantized.", quantization)
+    return CpuKernels(weight_dtype)
+
+
+def _run_experts(module: Any, hidden: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+    """`choices` and `weights` are `[tokens, top k]`. Choices beyond the module's experts are other ranks'."""
+    experts, order = choices.flatten().sort(stable=True)
+    counts = experts.bincount(minlength=module.num_experts).tolist()[: module.num_experts]
+    experts, order = experts[: sum(counts)], order[: sum(counts)]
+    if not len(order):
+        return torch.zeros_like(hidden)
+
+    def multiply(linears: nn.ModuleList, rows: Tensor) -> Tensor:
+        parts = zip(linears, rows.split(counts), counts, strict=True)
+        return torch.cat([linear(part) for linear, part, count in parts if count])
+
+    tokens = order // choices.shape[1]
+    inner = multiply(module.ups, hidden[tokens])
+    outputs = multiply(module.downs, module._apply_gate(inner) if module.has_gate else module.act_fn(inner))
+    if getattr(module, "has_post_expert_norm", False):
+        outputs = module._apply_post_expert_norm(outputs, experts)
+    return torch.zeros_like(hidden).index_add_(0, tokens, outputs * weights.flatten()[order, None])

@@ -1,0 +1,57 @@
+"""The choice of linear layer and KV cache for a device and a precision."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from stopline.deployments.engine.pytorch.attention import AttentionLayer, Cache, TorchCache
+from stopline.deployments.engine.pytorch.batch import Capacity
+
+
+class Kernels:
+    """torch's operators, for any device."""
+
+    name = "torch"
+    experts_implementation = "grouped_mm"  # its name in transformers' `ExpertsInterface`
+
+    def __init__(self, device: torch.device, weight_dtype: torch.dtype, dtype: torch.dtype) -> None:
+        self.device = device
+        self.weight_dtype = weight_dtype
+        self.dtype = dtype  # of the arithmetic
+
+    @property
+    def bytes_per_weight(self) -> float:
+        return self.dtype.itemsize
+
+    def keep(self, tensor: Tensor) -> Tensor:
+        """A copy on the device. What transformers loaded in float32 it wants in float32."""
+        is_narrow = tensor.dtype in (torch.float16, torch.bfloat16)
+        dtype = self.dtype if is_narrow else tensor.dtype
+        return tensor.to(self.device, dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> nn.Module:
+        """Copies both. `weight` is `[outputs, inputs]`."""
+        linear = nn.Linear(weight.shape[1], weight.shape[0], bias is not None, device="meta")
+        if weight.itemsize < 4 or self.weight_dtype.itemsize < self.dtype.itemsize:
+            weight = weight.to(self.weight_dtype)
+        linear.weight = nn.Parameter(self.keep(weight), requires_grad=False)
+        if bias is not None:
+            linear.bias = nn.Parameter(self.keep(bias), requires_grad=False)
+        return linear
+
+    def embedding(self, module: nn.Embedding, weight: Tensor, tied: nn.Module | None) -> None:
+        """Gives the module its table. `tied` is a layer from `linear` that holds the same weight."""
+        if isinstance(tied, nn.Linear):
+            module.weight = tied.weight
+        else:
+            module.weight = nn.Parameter(self.keep(weight), requires_grad=False)
+
+    def experts(self, module: nn.Module) -> None:
+        """Prepares a module of experts, which holds this rank's, for `experts_implementation`."""
+
+    def block_bytes(self, layers: Sequence[AttentionLayer]) -> list[int]:
+        return [TorchCache.block_bytes(layer, self.dtype) for layer in layers]
+
+    def cache(self, layers: Sequence[AttentionLayer], capacity: Capacity) -> Cache:
+        return TorchCache(layers, capacity, self.dtype, self.device)

@@ -1,0 +1,101 @@
+"""Has transformers build the model and load its weights, which stay views of their files where they can."""
+
+import copy
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig
+
+from stopline.deployments.engine.pytorch.general.tensors import Stored
+from stopline.deployments.errors import StartupError, one_line
+
+logger = logging.getLogger(__name__)
+
+_NAMES_SHOWN = 3
+
+
+@contextmanager
+def blaming(problem: str) -> Iterator[None]:
+    """A model's own code may break in any way on a bad value, or on being run as we run it."""
+    try:
+        yield
+    except StartupError:
+        raise
+    except Exception as error:
+        raise StartupError(f"{problem}: {type(error).__name__}: {one_line(error)}") from error
+
+
+def build_skeleton(folder: Path) -> Any:
+    """The model without weights."""
+    if int(transformers.__version__.partition(".")[0]) < 5:
+        raise StartupError(
+            f"The PyTorch engine needs transformers 5 for this model, not {transformers.__version__}."
+        )
+    with blaming(f"transformers cannot build the model in {folder}"):
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        if getattr(config, "quantization_config", None):
+            raise StartupError("The PyTorch engine cannot load a quantized checkpoint.")
+        model_class = _find_class(config)
+        if model_class.config_class is type(config.get_text_config()):
+            config = config.get_text_config()
+        with torch.device("meta"):
+            return model_class(config)
+
+
+def load_module(skeleton: Any, tensors: Mapping[str, Stored], dtype: torch.dtype) -> Any:
+    """The same model with its weights. `dtype` is that of the arithmetic."""
+    with blaming("transformers cannot load the model's weights"), _quietly():
+        module, report = type(skeleton).from_pretrained(
+            None,
+            config=copy.deepcopy(skeleton.config),
+            state_dict=dict(tensors),
+            dtype=dtype,
+            attn_implementation="eager",
+            use_kernels=False,  # they come from the hub
+            ignore_mismatched_sizes=True,  # so that we get the report
+            output_loading_info=True,
+        )
+    for name, found, expected in sorted(report["mismatched_keys"]):
+        raise StartupError(
+            f"The tensor {name} has shape {list(found)}, but config.json implies {list(expected)}."
+        )
+    if missing := report["missing_keys"]:
+        raise StartupError(
+            f"The checkpoint has no tensor {_show(missing)}: it is incomplete, or not a language model's."
+        )
+    if unused := report["unexpected_keys"]:
+        logger.warning("The model has no use for the checkpoint's %s.", _show(unused))
+    return module.requires_grad_(False)
+
+
+def _find_class(config: Any) -> Any:
+    if not config.is_encoder_decoder:
+        for classes in (
+            transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+            transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+        ):
+            if type(config) in classes:
+                return classes[type(config)]
+    raise StartupError(f"The PyTorch engine serves causal decoders only, and {config.model_type} is not one.")
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Without transformers' progress bar, and its table of what we report in one line."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def _show(names: set[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(sorted(names)[:_NAMES_SHOWN]) + more

@@ -1,0 +1,73 @@
+"""A checkpoint as the state dict that transformers loads from, with nothing read until it is needed."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stopline.deployments.engine.pytorch.weights import Cut, Weights, find_tensors, map_tensor
+
+_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.")
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Stands where transformers expects a slice of a safetensors file."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    read: Callable[[], Tensor]
+
+    def __getitem__(self, index: Any) -> Tensor:
+        tensor = self.read()[index]
+        is_narrow_matrix = tensor.ndim > 1 and tensor.dtype in (torch.float16, torch.bfloat16)
+        return tensor.as_subclass(_Unconverted) if is_narrow_matrix else tensor
+
+
+class _Unconverted(Tensor):
+    """Ignores the loader's conversion, which would copy the whole matrix before a rank has cut its part."""
+
+    def to(self, *arguments: Any, **options: Any) -> Tensor:
+        return self.as_subclass(Tensor)
+
+
+def open_tensors(folder: Path) -> dict[str, Stored]:
+    """By their names in the checkpoint."""
+    return {
+        name: Stored(shape, dtype, partial(map_tensor, path, name))
+        for name, (path, shape, dtype) in find_tensors(folder).items()
+    }
+
+
+def stand_in(weights: Weights, skeleton: nn.Module) -> dict[str, Stored]:
+    return {
+        name: Stored(
+            tensor.shape, weights.dtype(name), partial(weights.read, name, list(map(Cut.whole, tensor.shape)))
+        )
+        for name, tensor in skeleton.named_parameters()
+    }
+
+
+def find_main_dtype(tensors: Mapping[str, Stored]) -> torch.dtype:
+    sizes: Counter[torch.dtype] = Counter()
+    for tensor in tensors.values():
+        sizes[tensor.dtype] += tensor.shape.numel() * tensor.dtype.is_floating_point
+    return max(sizes, key=sizes.__getitem__, default=torch.float32)
+
+
+def skip_experts(tensors: Mapping[str, Stored], share: Callable[[int], Cut]) -> dict[str, Stored]:
+    """Puts zeros in place of other ranks' experts, which transformers would read to stack them with ours."""
+    experts = {name: (match[1], int(match[2])) for name in tensors if (match := _EXPERT.match(name))}
+    counts = Counter(group for group, _ in set(experts.values()))
+    kept = dict(tensors)
+    for name, (group, index) in experts.items():
+        if index not in share(counts[group]).parts[0]:
+            zeros = torch.zeros((), dtype=kept[name].dtype).expand(kept[name].shape)
+            kept[name] = replace(kept[name], read=zeros.detach)
+    return kept
