@@ -24,6 +24,14 @@ class _Parser(argparse.ArgumentParser):
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parse(arguments)
     try:
+        if options.command == "check":
+            from stopline.app.cli.check.run import check
+
+            return check(options.url, options.model, options.prompt)
+        if options.command == "serve" and options.dry_run:
+            from stopline.app.cli.dry_run import dry_run
+
+            return dry_run(given_settings(options))
         if options.command == "doctor":
             from stopline.app.cli.doctor import doctor
 
@@ -45,7 +53,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = _Parser(
         prog="stopline", description="An LLM server whose answers start and end where you asked."
     )
-    commands = parser.add_subparsers(dest="command", required=True, metavar="{serve,doctor}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="{serve,check,doctor}")
     _add_serve_flags(
         commands.add_parser(
             "serve",
@@ -55,6 +63,10 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
             allow_abbrev=False,
         )
     )
+    check = commands.add_parser("check", help="test a running server on its own model")
+    check.add_argument("url", metavar="URL", help=f"The server. Its key, if any, goes in {API_KEY_VARIABLE}.")
+    check.add_argument("--model", help="Which of its models. Default: the first.")
+    check.add_argument("--prompt", help="A text that the model is sure how to continue. Default: a list.")
     doctor = commands.add_parser("doctor", help="check that this machine can serve, and say what to fix")
     doctor.add_argument("--rank-python", help=Settings.model_fields["rank_python"].description)
     options, unknown = parser.parse_known_args(arguments)
@@ -80,6 +92,7 @@ def _add_serve_flags(parser: argparse.ArgumentParser) -> None:
         metavar="PORT",
         help="Triton's gRPC port. Default: %(default)s.",
     )
+    parser.add_argument("--dry-run", action="store_true", help="Print how the engine would start, and exit.")
     parser.add_argument(
         "--verbose", action="store_true", help="Show every request's log lines, and Ray's own."
     )
@@ -137,6 +150,6 @@ def _suggest(argument: str) -> str:
         return f" (set the key in {API_KEY_VARIABLE}: other users can read a command line)"
     if not (equals or argument.startswith("-")):
         return f" (did you mean --model {argument}?)"
-    names = [*Settings.model_fields, "host", "port", "grpc_port", "verbose"]
+    names = [*Settings.model_fields, "host", "port", "grpc_port", "dry_run", "verbose"]
     advice = advise(name.replace("-", "_"), names, _flag)
     return f" ({advice})" if advice else ""

@@ -1,0 +1,1 @@
+"""`stopline check`: tests a running server on its own model, over OpenAI's API."""
