@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import yaml
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field
 
-from stopline.deployments.messages import ToolFormat
+from stopline.deployments.dialect import ToolFormat
 
 
 def _parse_json(value: Any) -> Any:
@@ -76,7 +76,9 @@ class ModelConfig(Config):
     max_seq_len: int | None = Field(None, ge=2)
     """Most tokens in a prompt and its answer together. Unset, the model's context length."""
     tool_call_format: Literal["auto"] | ToolFormat = "auto"
-    """How the model writes tool calls. `auto` tells from the chat template."""
+    """How the model writes tool calls. `auto` learns it from the chat template."""
+    use_generation_config: bool = False
+    """Take sampling fields that a request leaves out from the model's `generation_config.json`."""
 
 
 class StopConfig(Config):

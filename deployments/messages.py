@@ -12,6 +12,8 @@ from typing import Any, Literal
 from msgspec import Raw, Struct, field
 from msgspec.structs import replace
 
+from stopline.deployments.dialect import CallSyntax, Dialect, Markers
+
 FailureKind = Literal["invalid", "overloaded", "unavailable", "internal"]
 Task = Literal["generate", "embed", "rerank"]
 
@@ -42,6 +44,8 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     max_seq_len: int
     vocab_size: int  # rows of the embedding, which may outnumber the tokenizer's tokens
     eos_token_ids: tuple[int, ...]
+    dialect: Dialect = Dialect()
+    sampling_defaults: dict[str, int | float] = field(default_factory=dict)  # by the names in `Sampling`
     task: Task = "generate"
 
 
@@ -171,6 +175,7 @@ class Request(Options, frozen=True, kw_only=True):
     word_bias: dict[str, float] = field(default_factory=dict)  # biases each token of each word
     output_format: OutputFormat | None = None
     max_reasoning_tokens: int | None = None
+    unsent_sampling: tuple[str, ...] = ()  # fields of `sampling` in which the model's own default may stand
     echo: bool = False
     truncate_prompt_tokens: int | None = None  # keep only the last so many; -1 is as many as fit
 
@@ -181,13 +186,21 @@ class Request(Options, frozen=True, kw_only=True):
 class Reasoning(Struct, frozen=True, kw_only=True):
     """Marks an answer that may begin with reasoning, which grammars and bad words leave alone."""
 
-    is_open: bool  # the prompt already ends inside `<think>`
+    is_open: bool  # the prompt already ends inside it
+    is_past: bool = False  # the prompt already ends inside the answer
+    markers: Markers = Markers()
     max_tokens: int | None = None
     closing_ids: tuple[int, ...] = ()  # forced once `max_tokens` are spent
+    call_tokens: tuple[str, ...] = ()  # special tokens that are part of the answer's text, though others hide
+    must_call: bool = False  # so none of `markers.answer_opens` may come
 
 
-THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
-ToolFormat = Literal["hermes", "llama3"]
+class Calls(Struct, frozen=True, kw_only=True):
+    """How to read the tool calls in an answer."""
+
+    syntaxes: tuple[CallSyntax, ...]
+    types: dict[str, dict[str, tuple[str, ...]]]  # for each tool, the JSON types that its arguments may have
+    is_parallel: bool = True  # if not, calls after the first are dropped
 
 
 class Conditions(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -212,8 +225,7 @@ class PreparedPrompt(Conditions, frozen=True, kw_only=True):
     max_tokens: int  # already lowered to the room left
     echo: str = ""
     checks: Checks | None = None
-    tool_format: ToolFormat | None = None
-    parallel_tool_calls: bool = True  # if not, calls after the first are dropped
+    calls: Calls | None = None
 
 
 class Job(Options, frozen=True, kw_only=True):

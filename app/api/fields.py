@@ -29,6 +29,7 @@ _SOURCES = {
         *("text", "output_config", "guided_decoding_guide_type", "guided_decoding_guide"),
     ),
 }
+_MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 def flatten_words(value: Any) -> list[str]:
@@ -173,6 +174,7 @@ class SharedFields(Body):
             "max_reasoning_tokens": self.max_reasoning_tokens,
             "skip_special_tokens": self.skip_special_tokens,
             "explain": self.explain,
+            "unsent_sampling": tuple(each for each in _MODEL_DEFAULTS if each not in self.model_fields_set),
             "truncate_prompt_tokens": self.truncate_prompt_tokens,
             "cache_salt": self.cache_salt,
             "priority": self.priority,

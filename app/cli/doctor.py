@@ -1,23 +1,27 @@
 """`stopline doctor`: tries what serving needs, and says how to fix what is missing."""
 
 import importlib.metadata
+import itertools
 import os
 import platform
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from packaging.requirements import Requirement
 
-from stopline.deployments.config import EngineConfig
+from stopline.app.cli.dialect import describe_dialect
+from stopline.deployments.config import EngineConfig, ModelConfig
+from stopline.deployments.dialect import Dialect
 from stopline.deployments.engine import mpirun
 from stopline.deployments.engine.selection import count_local_gpus
 from stopline.deployments.engine.tensorrt import launch as tensorrt
 from stopline.deployments.errors import StartupError
+from stopline.deployments.model.info import inspect_model
 
 _TIMEOUT_S = 60
 _OLDEST_PYTHON = (3, 10)
@@ -40,23 +44,38 @@ _COUNT_CUDA_DEVICES = "import torch; print(torch.cuda.device_count())"
 
 @dataclass(frozen=True)
 class Finding:
-    status: Literal["ok", "note", "warn", "FAIL"]
+    status: Literal["", "ok", "note", "warn", "FAIL"]
     text: str
     fix: str = ""
 
 
-def doctor(engine: EngineConfig) -> int:
+def doctor(engine: EngineConfig, model: ModelConfig | None = None) -> int:
     """1 if this machine cannot serve."""
     mpirun.rank_python(engine)  # refuses a wrong --rank-python once, and not in every check
+    findings = ((name, check(engine)) for name, check in _CHECKS.items())
     num_failures = 0
-    for name, check in _CHECKS.items():
-        finding = check(engine)
+    for name, finding in itertools.chain(findings, check_model(model) if model else ()):
         print(f"{finding.status:<6}{name:<14}{finding.text}", flush=True)
         if finding.fix:
             print(f"{'':<20}fix: {finding.fix}", flush=True)
         num_failures += finding.status == "FAIL"
     print("\nFix what failed, and run this again." if num_failures else "\nReady to run `stopline serve`.")
     return 1 if num_failures else 0
+
+
+def check_model(model: ModelConfig) -> Iterator[tuple[str, Finding]]:
+    """Needs no weights."""
+    try:
+        info = inspect_model(model)
+    except StartupError as error:
+        yield "Model", Finding("FAIL", str(error))
+        return
+    yield "Model", Finding("ok", f"{model.model}, with a context of {info.max_seq_len} tokens")
+    if info.dialect != Dialect():
+        yield from ((name, Finding("", text)) for name, text in describe_dialect(info.dialect))
+    if info.dialect.refusal:
+        fix = "give another template with --chat-template, or name the format with --tool-call-format"
+        yield "Tool calls", Finding("warn", f"refused: {info.dialect.refusal}", fix)
 
 
 def check_python(engine: EngineConfig) -> Finding:

@@ -12,7 +12,7 @@ from pydantic.fields import FieldInfo
 from stopline.app.cli.local_ray import DEFAULTS
 from stopline.app.graph.settings import API_KEY_VARIABLE, GROUPS, Settings
 from stopline.app.graph.vllm_names import ALIASES, DTYPES, SHORT_FLAGS, advise
-from stopline.deployments.config import EngineConfig
+from stopline.deployments.config import EngineConfig, ModelConfig
 from stopline.deployments.errors import StartupError
 
 
@@ -35,7 +35,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if options.command == "doctor":
             from stopline.app.cli.doctor import doctor
 
-            return doctor(EngineConfig(rank_python=options.rank_python))
+            model = Settings.parse(given_settings(options)).part(ModelConfig) if "model" in options else None
+            return doctor(EngineConfig(rank_python=options.rank_python), model)
         from stopline.app.cli.addresses import Addresses
         from stopline.app.cli.serve import serve
 
@@ -69,6 +70,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     check.add_argument("--prompt", help="A text that the model is sure how to continue. Default: a list.")
     doctor = commands.add_parser("doctor", help="check that this machine can serve, and say what to fix")
     doctor.add_argument("--rank-python", help=Settings.model_fields["rank_python"].description)
+    _add_setting_flags(doctor, "With --model, also show how that model writes", ModelConfig.model_fields)
     options, unknown = parser.parse_known_args(arguments)
     if unknown:
         hint = _suggest(unknown[0]) if options.command == "serve" else ""
@@ -97,13 +99,17 @@ def _add_serve_flags(parser: argparse.ArgumentParser) -> None:
         "--verbose", action="store_true", help="Show every request's log lines, and Ray's own."
     )
     for title, fields in GROUPS.items():
-        group = parser.add_argument_group(title)
-        for name, field in fields.items():
-            shape: dict[str, Any] = {"metavar": _describe_value(field)}
-            if field.annotation is bool:
-                shape = {"action": argparse.BooleanOptionalAction}
-            group.add_argument(_flag(name), default=argparse.SUPPRESS, help=_describe(name, field), **shape)
+        _add_setting_flags(parser, title, fields)
     _add_vllm_flags(parser)
+
+
+def _add_setting_flags(parser: argparse.ArgumentParser, title: str, fields: dict[str, FieldInfo]) -> None:
+    group = parser.add_argument_group(title)
+    for name, field in fields.items():
+        shape: dict[str, Any] = {"metavar": _describe_value(field)}
+        if field.annotation is bool:
+            shape = {"action": argparse.BooleanOptionalAction}
+        group.add_argument(_flag(name), default=argparse.SUPPRESS, help=_describe(name, field), **shape)
 
 
 def _add_vllm_flags(parser: argparse.ArgumentParser) -> None:

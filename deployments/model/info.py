@@ -1,7 +1,7 @@
 """Reads, once, what every stage must agree on about the model."""
 
 import hashlib
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -9,8 +9,8 @@ from stopline.deployments.config import ModelConfig
 from stopline.deployments.errors import StartupError
 from stopline.deployments.messages import ModelInfo
 from stopline.deployments.model.files import locate, read_json, resolved_revision
-from stopline.deployments.model.template import check_template, find_turn_closers
-from stopline.deployments.model.tokenizer import load_tokenizer
+from stopline.deployments.model.learning.learn import learn_dialect
+from stopline.deployments.model.tokenizer import check_template, load_tokenizer
 from stopline.deployments.model.vocabulary import Vocabulary
 
 # In order of trust: the later names appear beside the earlier with other meanings.
@@ -32,13 +32,17 @@ def inspect_model(config: ModelConfig) -> ModelInfo:
     for token_id in config.eos_token_ids:
         if token_id >= vocab_size:
             raise StartupError(f"eos_token_ids has {token_id}, but the model's ids end at {vocab_size - 1}")
-    named = [
-        source.get("eos_token_id")
-        for source in (outer, architecture, read_json(folder / "generation_config.json"))
-    ]
-    eos_ids: set[int | None] = {*config.eos_token_ids, *find_turn_closers(tokenizer, vocabulary)}
-    for ids in (tokenizer.eos_token_id, *named):
-        eos_ids.update(ids if isinstance(ids, list) else [ids])
+    generation = read_json(folder / "generation_config.json")
+    eos_ids = set(config.eos_token_ids)
+    for ids in (
+        tokenizer.eos_token_id,
+        *(each.get("eos_token_id") for each in (outer, architecture, generation)),
+    ):
+        eos_ids.update(each for each in (ids if isinstance(ids, list) else [ids]) if isinstance(each, int))
+    special_ids = {vocabulary.spell(each): each for each in vocabulary.special_ids if vocabulary.piece(each)}
+    eos_tokens = set(filter(str.strip, map(vocabulary.spell, eos_ids)))
+    dialect = learn_dialect(tokenizer, special_ids, eos_tokens, config.tool_call_format)
+    eos_ids.update(special_ids[each] for each in dialect.ending_tokens)
 
     meaning = msgspec.msgpack.encode([vocab_size, vocabulary.pieces, sorted(vocabulary.special_ids)])
     return ModelInfo(
@@ -46,8 +50,33 @@ def inspect_model(config: ModelConfig) -> ModelInfo:
         revision=resolved_revision(config, folder),
         max_seq_len=_choose_max_seq_len(config.max_seq_len, _context_length(architecture)),
         vocab_size=vocab_size,
-        eos_token_ids=tuple(sorted(i for i in eos_ids if isinstance(i, int) and 0 <= i < vocab_size)),
+        eos_token_ids=tuple(sorted(i for i in eos_ids if 0 <= i < vocab_size)),
+        dialect=dialect,
+        sampling_defaults=_read_sampling_defaults(generation) if config.use_generation_config else {},
     )
+
+
+class _GenerationConfig(msgspec.Struct):
+    do_sample: bool | None = None
+    temperature: Annotated[float, msgspec.Meta(ge=0)] | None = None
+    top_k: int | None = None
+    top_p: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
+    min_p: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, msgspec.Meta(gt=0)] | None = None
+
+
+def _read_sampling_defaults(generation: dict[str, Any]) -> dict[str, int | float]:
+    try:
+        values = msgspec.structs.asdict(msgspec.convert(generation, _GenerationConfig))
+    except msgspec.ValidationError as error:
+        raise StartupError(
+            f"use_generation_config is set, but generation_config.json is wrong: {error}"
+        ) from None
+    if values.pop("do_sample") is False:
+        values["temperature"] = 0.0
+    return {
+        name: max(value, 0) for name, value in values.items() if value is not None
+    }  # a top_k of -1 is none
 
 
 def _context_length(architecture: dict[str, Any]) -> int | None:

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from jinja2 import TemplateSyntaxError
 from tokenizers import AddedToken, Tokenizer
 
 from stopline.deployments.config import ModelConfig
@@ -32,6 +33,26 @@ def load_tokenizer(config: ModelConfig) -> AnyTokenizer:
     if config.chat_template is not None:
         tokenizer.chat_template = _read_template(config.chat_template)
     return tokenizer
+
+
+def encode_text(tokenizer: AnyTokenizer, text: str) -> list[int]:
+    """The text's own tokens, with nothing added. Thread-safe."""
+    if (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:
+        return tokenizer.convert_tokens_to_ids(tokenizer.tokenize(text))
+    # Unlike `encode`, this releases the GIL and computes no offsets.
+    return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+
+def check_template(tokenizer: AnyTokenizer) -> None:
+    """Raises `StartupError` if there is a template and it is not valid Jinja."""
+    if not tokenizer.chat_template:
+        return
+    try:
+        tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], tokenize=False)
+    except TemplateSyntaxError as error:
+        raise StartupError(f"chat_template is broken at line {error.lineno}: {one_line(error)}") from None
+    except Exception:  # it may rightly insist on another kind of conversation
+        return
 
 
 def unlisted_special_tokens(tokenizer: AnyTokenizer) -> dict[str, int]:

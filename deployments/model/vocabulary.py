@@ -3,11 +3,17 @@
 import codecs
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from stopline.deployments.config import ModelConfig
 from stopline.deployments.errors import StartupError
-from stopline.deployments.model.tokenizer import AnyTokenizer, load_tokenizer, unlisted_special_tokens
+from stopline.deployments.model.tokenizer import (
+    AnyTokenizer,
+    encode_text,
+    load_tokenizer,
+    unlisted_special_tokens,
+)
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -21,10 +27,14 @@ class Vocabulary:
     pieces: list[bytes]  # what each token adds in mid-text; special tokens spelled out
     special_ids: frozenset[int]
     strips_first_space: bool  # the first visible token of a text loses its leading space
+    encode: Callable[[str], list[int]] | None = None  # only on request: it holds the whole tokenizer
 
     def piece(self, token_id: int) -> bytes:
         """Empty beyond the table: an embedding often has more rows than there are tokens."""
         return self.pieces[token_id] if 0 <= token_id < len(self.pieces) else b""
+
+    def spell(self, token_id: int) -> str:
+        return self.piece(token_id).decode(errors="replace")
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
         """A whole text. A character cut short by the end is dropped; an invalid byte becomes U+FFFD."""
@@ -59,8 +69,10 @@ class Vocabulary:
         return cls(pieces, frozenset(special), strips_first_space=not decoded.startswith(" "))
 
 
-def load_vocabulary(config: ModelConfig) -> Vocabulary:
-    return Vocabulary.from_tokenizer(load_tokenizer(config))
+def load_vocabulary(config: ModelConfig, with_encoder: bool = False) -> Vocabulary:
+    tokenizer = load_tokenizer(config)
+    vocabulary = Vocabulary.from_tokenizer(tokenizer)
+    return replace(vocabulary, encode=partial(encode_text, tokenizer)) if with_encoder else vocabulary
 
 
 def _find_spelling(tokenizer: AnyTokenizer) -> Callable[[str], bytes]:

@@ -8,7 +8,7 @@ from msgspec import Struct, msgpack
 
 from stopline.deployments.messages import Job, PreparedPrompt
 from stopline.deployments.postprocess.detokenizer import Detokenizer, PieceTable
-from stopline.deployments.postprocess.opening import Opening
+from stopline.deployments.postprocess.opening import Opening, Settled
 from stopline.deployments.stop import Criterion, Piece, Stop
 from stopline.deployments.stop.registry import report_fault
 
@@ -69,7 +69,7 @@ class Chain:
         if self._opening is None:
             self._check(piece)
         else:
-            self._settle(*self._opening.feed(piece))
+            self._settle(self._opening.feed(piece))
             if self._opening.is_over:
                 self._opening = None
         self._num_fed += 1
@@ -79,7 +79,7 @@ class Chain:
     def close(self, cause: Cause, stop_reason: str | None = None) -> None:
         """Ends the answer with its text so far, unless that text has ended it."""
         if self._opening and not self.ending:
-            self._settle(*self._opening.finish())
+            self._settle(self._opening.finish())
         self.ending = self.ending or Ending(cause, "stop" if cause == "format" else "length", stop_reason)
 
     def take_text(self) -> str:
@@ -102,7 +102,8 @@ class Chain:
 
     def fork(self) -> "Chain":
         twin = copy.copy(self)
-        twin._detokenizer, twin._opening = copy.copy(self._detokenizer), copy.copy(self._opening)
+        twin._detokenizer = copy.copy(self._detokenizer)
+        twin._opening = self._opening and self._opening.fork()
         twin._text, twin._taken = self._text.copy(), self._taken.copy()
         twin._reasoning = self._reasoning.copy()
         twin._watchers = watchers = []
@@ -113,17 +114,14 @@ class Chain:
                 raise report_fault(watcher.name, error) from error
         return twin
 
-    def _settle(self, reasoning: str, pieces: list[tuple[Piece, bool]]) -> None:
-        """`reasoning` comes from the last of the pieces."""
-        for piece, is_reasoning in pieces:
+    def _settle(self, settled: list[Settled]) -> None:
+        for piece, is_reasoning, reasoning, half_marker in settled:
             if self.ending:
                 return
             self.num_reasoning_tokens += is_reasoning
             self._check(piece)
-        if self.ending and self._opening and self._opening.is_reasoning:
-            reasoning += self._opening.finish()[0]
-        if reasoning:
-            self._reasoning.append(reasoning)
+            if reasoning := reasoning + half_marker if self.ending else reasoning:
+                self._reasoning.append(reasoning)
 
     def _check(self, piece: Piece) -> None:
         self.num_tokens += 1
@@ -176,11 +174,11 @@ class Chain:
         """An ending id adds no text, but a special one may complete a stop string begun before it."""
         is_reasoning = self._opening is not None and self._opening.is_reasoning
         if self._opening:
-            self._settle(*self._opening.finish())
+            self._settle(self._opening.finish())
             if self.ending:
                 return
         self.num_tokens += 1
-        piece = Piece(token_id, "", self._table.spell(token_id))
+        piece = Piece(token_id, "", self._table.vocabulary.spell(token_id))
         if token_id in self._table.vocabulary.special_ids and not is_reasoning:
             for watcher in self._watchers:
                 stop = watcher.criterion.feed(piece) if watcher.cause == "string" else None

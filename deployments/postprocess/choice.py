@@ -15,10 +15,10 @@ from stopline.deployments.messages import (
     ScoredToken,
     Token,
 )
+from stopline.deployments.model.reading.parser import CallParser
 from stopline.deployments.model.vocabulary import Vocabulary
 from stopline.deployments.postprocess.chain import Chain, Ending
 from stopline.deployments.postprocess.explanation import summarize
-from stopline.deployments.postprocess.tools import make_tool_parser
 
 
 class Choice:
@@ -28,9 +28,7 @@ class Choice:
         self._index = index
         self._job = job
         self._vocabulary = vocabulary
-        self._tool_parser = (
-            make_tool_parser(prompt.tool_format, prompt.parallel_tool_calls) if prompt.tool_format else None
-        )
+        self._tool_parser = CallParser(prompt.calls) if prompt.calls else None
         self._logprobs: list[Logprob] | None = None if job.sampling.logprobs is None else []  # not yet sent
         self._num_sent = 0
         self._has_started = False

@@ -23,9 +23,6 @@ class PieceTable:
         self.hidden_ids = hidden_ids
         self.whole: dict[int, Piece] = {}  # tokens met so far that begin and end between characters
 
-    def spell(self, token_id: int) -> str:
-        return self.vocabulary.piece(token_id).decode(errors="replace")
-
 
 class Detokenizer:
     """Gives the text that each new token adds to the prompt. A character never finished is never given."""
@@ -46,7 +43,7 @@ class Detokenizer:
         if is_plain and (piece := table.whole.get(token_id)) is not None:
             return piece
         if token_id in table.hidden_ids:
-            return Piece(token_id, "", table.spell(token_id))
+            return Piece(token_id, "", table.vocabulary.spell(token_id))
         data = self._unfinished + table.vocabulary.piece(token_id)
         if self._drops_space and data:
             data, self._drops_space = data.removeprefix(b" "), False

@@ -1,95 +1,106 @@
-"""What comes before a chat answer proper: white space, and reasoning between think tags."""
+"""Sets aside what is no part of a chat answer's text: leading white space, reasoning and markers."""
 
-from enum import Enum, auto
+import copy
+from typing import NamedTuple
 
-from stopline.deployments.messages import THINK_CLOSE, THINK_OPEN, PreparedPrompt
+from stopline.deployments.dialect import MARKER
+from stopline.deployments.messages import PreparedPrompt, Reasoning
+from stopline.deployments.model.reading.tracker import Kind, Phase, Span, Tracker
 from stopline.deployments.stop import Piece
 
+_NO_REASONING = Reasoning(is_open=False, is_past=True)
 
-class _Phase(Enum):
-    UNDECIDED = auto()  # the text so far may begin the opening tag
-    REASONING = auto()
-    SPACE = auto()
-    ANSWER = auto()
+
+class Settled(NamedTuple):
+    piece: Piece  # with only the answer's text left in it
+    is_reasoning: bool
+    reasoning: str
+    half_marker: str = ""  # which is reasoning too, should the answer end on this piece
 
 
 class Opening:
-    """Passes on every piece, in order, with only the answer's text left in it.
+    """Passes on every piece, in order.
 
-    Pieces that may begin the opening tag wait until that is known, so that a stop in them still
-    ends the answer on the right token. No attribute is edited in place: `copy.copy` forks it.
+    Pieces that may begin a marker wait until that is known, so that a stop in them still ends the answer
+    on the right token. Only the tracker is edited in place.
     """
 
     def __init__(self, prompt: PreparedPrompt) -> None:
-        self._strips_space = prompt.strips_leading_space
-        self._phase = self._answer_phase()
+        reasoning = prompt.reasoning or _NO_REASONING
+        self._tracker = Tracker(reasoning, prompt.strips_leading_space)
+        self._closer = reasoning.markers.reasoning_close
+        self._half_closer = ""
+        self._call_tokens = reasoning.call_tokens
+        self._strips_space = prompt.strips_leading_space  # until the answer has begun
         self._cutting_ids: tuple[int, ...] = ()
-        if reasoning := prompt.reasoning:
-            self._phase = _Phase.REASONING if reasoning.is_open else _Phase.UNDECIDED
-            if len(reasoning.closing_ids) == 1 or reasoning.max_tokens is not None:
-                self._cutting_ids = reasoning.closing_ids[:1]
-        self._waiting: tuple[Piece, ...] = ()
-        self._tag = ""  # the end of the text, which may begin the tag that is due
+        if len(reasoning.closing_ids) == 1 or reasoning.max_tokens is not None:
+            self._cutting_ids = reasoning.closing_ids[:1]
+        self._waiting: tuple[tuple[Piece, int], ...] = ()  # each with the length of what the tracker was fed
+        self._spans: tuple[Span, ...] = ()  # of those pieces, as far as the tracker has told
         self._space: str | None = None  # what ends the reasoning so far; None until it has begun
 
     @property
     def is_over(self) -> bool:
-        return self._phase is _Phase.ANSWER
+        return self._tracker.is_over and not (self._strips_space or self._call_tokens)
 
     @property
     def is_reasoning(self) -> bool:
-        return self._phase is _Phase.REASONING
+        return self._tracker.phase is Phase.REASONING
 
     def is_cut_by(self, token_id: int) -> bool:
-        """Whether the token is the closing tag, or begins one that a budget may have forced."""
+        """Whether the token is the closing marker, or begins one that a budget may have forced."""
         return self.is_reasoning and token_id in self._cutting_ids
 
-    def feed(self, piece: Piece) -> tuple[str, list[tuple[Piece, bool]]]:
-        """New reasoning text, and the pieces now settled, each with whether it is a reasoning token."""
-        if self._phase is _Phase.UNDECIDED:
-            return self._decide(piece)
-        if self._phase is _Phase.REASONING:
-            return self._reason(piece.token_id, THINK_CLOSE if piece.hidden == THINK_CLOSE else piece.text)
-        return "", [(self._strip(piece), False)]
+    def feed(self, piece: Piece) -> list[Settled]:
+        tracker = self._tracker
+        text = piece.hidden if piece.hidden and tracker.reads(piece.hidden) else piece.text
+        if tracker.is_over and not (self._strips_space or piece.hidden):
+            return [Settled(piece, False, "")]
+        self._waiting += ((piece, len(text)),)
+        return self._settle(tracker.feed(text))
 
-    def finish(self) -> tuple[str, list[tuple[Piece, bool]]]:
-        """Gives up waiting: half a tag is ordinary text."""
-        if self._phase is _Phase.UNDECIDED:
-            return "", self._release()
-        tag, self._tag = self._tag, ""
-        return self._trim(tag), []
+    def finish(self) -> list[Settled]:
+        """Gives up waiting."""
+        return self._settle(self._tracker.finish())
 
-    def _answer_phase(self) -> _Phase:
-        return _Phase.SPACE if self._strips_space else _Phase.ANSWER
+    def fork(self) -> "Opening":
+        twin = copy.copy(self)
+        twin._tracker = copy.copy(self._tracker)
+        return twin
 
-    def _decide(self, piece: Piece) -> tuple[str, list[tuple[Piece, bool]]]:
-        text = (self._tag + (THINK_OPEN if piece.hidden == THINK_OPEN else piece.text)).lstrip()
-        if text.startswith(THINK_OPEN):
-            tag_pieces = [(Piece(each.token_id, ""), True) for each in self._waiting]
-            self._phase, self._waiting, self._tag = _Phase.REASONING, (), ""
-            reasoning, pieces = self._reason(piece.token_id, text.removeprefix(THINK_OPEN))
-            return reasoning, tag_pieces + pieces
-        if not text and not self._waiting and (self._strips_space or not piece.text):
-            return "", [(Piece(piece.token_id, "", piece.hidden), False)]
-        self._waiting += (piece,)
-        self._tag = text
-        return "", [] if THINK_OPEN.startswith(text) else self._release()
+    def _settle(self, new_spans: list[Span]) -> list[Settled]:
+        spans = [*self._spans, *(span for span in new_spans if span[1])]
+        num_known = sum(len(text) for _, text in spans)
+        settled = []
+        for piece, length in self._waiting:
+            if length > num_known:
+                break
+            num_known -= length
+            settled.append(self._label(piece, _take(spans, length) or self._context(spans)))
+        self._waiting, self._spans = self._waiting[len(settled) :], tuple(spans)
+        return settled
 
-    def _release(self) -> list[tuple[Piece, bool]]:
-        waiting = self._waiting
-        self._phase, self._waiting, self._tag = self._answer_phase(), (), ""
-        return [(self._strip(piece), False) for piece in waiting]
+    def _context(self, following: list[Span]) -> list[Span]:
+        """A piece without text is of the kind around it."""
+        return [(following[0][0] if following else Kind.REASONING if self.is_reasoning else Kind.ANSWER, "")]
 
-    def _reason(self, token_id: int, text: str) -> tuple[str, list[tuple[Piece, bool]]]:
-        thought, closed, answer = (self._tag + text).partition(THINK_CLOSE)
-        self._tag = ""
-        if closed:
-            self._phase = self._answer_phase()
-            return self._trim(thought), [(self._strip(Piece(token_id, answer)), True)]
-        start = thought.rfind(THINK_CLOSE[0])
-        if start >= 0 and THINK_CLOSE.startswith(thought[start:]):
-            thought, self._tag = thought[:start], thought[start:]
-        return self._trim(thought), [(Piece(token_id, ""), True)]
+    def _label(self, piece: Piece, spans: list[Span]) -> Settled:
+        kinds = {kind for kind, _ in spans}
+        answer = "".join(text for kind, text in spans if kind is Kind.ANSWER)
+        thought = "".join(text for kind, text in spans if kind is Kind.REASONING)
+        hidden = ""
+        if piece.hidden and not (answer and piece.hidden in self._call_tokens):
+            answer, thought, hidden = "", "", piece.hidden if kinds == {Kind.ANSWER} else ""
+        if self._strips_space:
+            answer = answer.lstrip()
+            self._strips_space = not answer
+        is_reasoning = not kinds <= {Kind.ANSWER, Kind.ANSWER_MARKER}
+        settled = Settled(Piece(piece.token_id, answer, hidden), is_reasoning, self._trim(thought))
+        closer = self._half_closer + "".join(text for kind, text in spans if kind is Kind.REASONING_CLOSER)
+        self._half_closer = half = closer.removeprefix(self._closer)
+        if half and not MARKER.search(half):
+            return settled._replace(half_marker=(self._space or "") + half)
+        return settled
 
     def _trim(self, thought: str) -> str:
         """Drops the reasoning's leading white space, and keeps back what may be its trailing."""
@@ -101,9 +112,14 @@ class Opening:
         self._space = thought[len(kept) :]
         return released
 
-    def _strip(self, piece: Piece) -> Piece:
-        if self._phase is not _Phase.SPACE:
-            return piece
-        if text := piece.text.lstrip():
-            self._phase = _Phase.ANSWER
-        return Piece(piece.token_id, text, piece.hidden)
+
+def _take(spans: list[Span], length: int) -> list[Span]:
+    """Removes that many characters from the start."""
+    taken = []
+    while length:
+        kind, text = spans.pop(0)
+        if len(text) > length:
+            spans.insert(0, (kind, text[length:]))
+        taken.append((kind, text[:length]))
+        length -= len(taken[-1][1])
+    return taken

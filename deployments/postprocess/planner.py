@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 
 from stopline.deployments.config import StopConfig
-from stopline.deployments.messages import Job, Stops, ToolFormat
+from stopline.deployments.messages import Job, Stops
 from stopline.deployments.model.vocabulary import Vocabulary
 from stopline.deployments.postprocess.beams import BeamSearch
 from stopline.deployments.postprocess.chain import Cause, Chain, Watcher
@@ -12,7 +12,6 @@ from stopline.deployments.postprocess.choice import Choice
 from stopline.deployments.postprocess.choices import Choices, Timeout
 from stopline.deployments.postprocess.detokenizer import PieceTable
 from stopline.deployments.postprocess.generation import Generation
-from stopline.deployments.postprocess.tools import make_tool_parser
 from stopline.deployments.stop import Criterion
 from stopline.deployments.stop.regex import PatternSet, StopPatterns
 from stopline.deployments.stop.regex_program import limit_width
@@ -32,7 +31,10 @@ class Planner:
     def __init__(self, vocabulary: Vocabulary, config: StopConfig) -> None:
         self._vocabulary = vocabulary
         self._registry = Registry(config)
-        self._piece_table = lru_cache(maxsize=None)(self._make_piece_table)
+        self._piece_tables = {  # by whether special tokens are hidden
+            True: PieceTable(vocabulary, vocabulary.special_ids),
+            False: PieceTable(vocabulary, frozenset()),
+        }
         self._kept_strings = lru_cache(_NUM_KEPT_AUTOMATA)(StringSet)
         self._kept_patterns = lru_cache(_NUM_KEPT_AUTOMATA)(PatternSet)
 
@@ -40,8 +42,8 @@ class Planner:
         recipes = self._recipes(job.stops, len(job.prompts) * (job.beams.width if job.beams else job.n))
         choices: list[Choice] = []
         timeouts = []
+        table = self._piece_tables[job.skip_special_tokens]
         for prompt in job.prompts:
-            table = self._piece_table(job.skip_special_tokens, prompt.tool_format)
             for _ in range(job.n):
                 watchers = [Watcher(make(), cause, name) for make, cause, name in recipes]
                 timeouts += [
@@ -75,9 +77,3 @@ class Planner:
         if self._kept_strings(strings).is_large:
             self._kept_strings.cache_clear()
         return self._kept_strings(strings)
-
-    def _make_piece_table(self, skips_special: bool, tool_format: ToolFormat | None) -> PieceTable:
-        markers = [each.encode() for each in make_tool_parser(tool_format).markers] if tool_format else []
-        special_ids = self._vocabulary.special_ids if skips_special else ()
-        hidden_ids = frozenset(each for each in special_ids if self._vocabulary.piece(each) not in markers)
-        return PieceTable(self._vocabulary, hidden_ids)

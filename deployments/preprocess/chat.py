@@ -1,61 +1,90 @@
 """A conversation to the text that the model continues."""
 
 import inspect
-from typing import Literal
+import json
+from collections.abc import Iterator
+from typing import Any, Literal
 
-from stopline.deployments.errors import RequestError
-from stopline.deployments.messages import THINK_CLOSE, THINK_OPEN, ChatPrompt, ToolFormat
-from stopline.deployments.model.files import one_line
-from stopline.deployments.model.template import find_tool_format, shows_tools
+from stopline.deployments.dialect import CallSyntax, Dialect, Markers
+from stopline.deployments.errors import RequestError, one_line
+from stopline.deployments.messages import Calls, ChatPrompt
 from stopline.deployments.model.tokenizer import AnyTokenizer
+from stopline.deployments.model.writing import write_calls
+from stopline.deployments.preprocess.calls.schema import ToolSchema
+from stopline.deployments.preprocess.conversation import fit_conversation
 
 # Where a prompt leaves the model, relative to its reasoning.
 Thinking = Literal["ahead", "open", "past"]
+Tool = dict[str, Any]
+
+_BLANK_FUNCTION = {"description": "", "parameters": {}}
+_BLANK_PARAMETERS = {"type": "object", "properties": {}, "required": []}
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: AnyTokenizer, tool_call_format: Literal["auto"] | ToolFormat) -> None:
+    def __init__(self, tokenizer: AnyTokenizer, dialect: Dialect) -> None:
         self._tokenizer = tokenizer
-        self._shows_tools = shows_tools(tokenizer)
-        self._tool_format = find_tool_format(tokenizer) if tool_call_format == "auto" else tool_call_format
+        self._dialect = dialect
         # A variable with one of these names would steer transformers, or even replace the template.
         arguments = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved = {*arguments, "self", "messages", "conversations"} - {"documents"}
 
     def render(self, prompt: ChatPrompt) -> str:
         self._check(prompt)
-        try:
-            return self._tokenizer.apply_chat_template(
-                prompt.messages,
-                tools=prompt.tools or None,
-                add_generation_prompt=prompt.add_generation_prompt and not prompt.continue_final_message,
-                continue_final_message=prompt.continue_final_message,
-                tokenize=False,
-                **prompt.template_kwargs,
+        variables = prompt.template_kwargs
+        if "enable_thinking" in variables:
+            variables = {self._dialect.thinking_switch: variables["enable_thinking"]} | variables
+        errors = []
+        for tools, instructions in self._ways_to_offer(prompt):
+            messages = fit_conversation(
+                prompt.messages, self._dialect, instructions, prompt.continue_final_message
             )
-        except Exception as error:  # a template is a program, and the messages are its input
-            raise RequestError(
-                f"the chat template refused the messages: {one_line(error)}", "messages"
-            ) from None
+            try:
+                return self._tokenizer.apply_chat_template(
+                    messages,
+                    tools=tools or None,
+                    add_generation_prompt=prompt.add_generation_prompt and not prompt.continue_final_message,
+                    continue_final_message=prompt.continue_final_message,
+                    tokenize=False,
+                    **variables,
+                )
+            except Exception as error:  # a template is a program, and the messages are its input
+                errors.append(one_line(error))
+        raise RequestError(f"the chat template refused the messages: {errors[0]}", "messages")
 
-    def tool_format(self, prompt: ChatPrompt) -> ToolFormat | None:
-        """How calls will be written in the answer, or None if the request allows none."""
+    def calls(self, prompt: ChatPrompt) -> Calls | None:
+        """How to read the calls in the answer, or None if the request allows none."""
         if prompt.tool_choice == "required" and not prompt.tools:
             raise RequestError("tool_choice asks for a call, but the request has no tools", "tool_choice")
         if not prompt.tools or prompt.tool_choice == "none":
             return None
-        if not self._shows_tools:
+        if not (syntaxes := self._dialect.syntaxes):
             raise RequestError(
-                "this model's chat template ignores tools: serve another model, or set chat_template",
+                f"this model's tool calls cannot be read: {self._dialect.refusal}. "
+                "The server's chat_template or tool_call_format setting may help",
                 "tools",
             )
-        if self._tool_format is None:
-            raise RequestError(
-                "this model writes tool calls in neither the Hermes nor the Llama 3 format, "
-                "unless the tool_call_format setting says so",
-                "tools",
-            )
-        return self._tool_format
+        needs_types = any(each.pairs and not each.pairs.quote for each in syntaxes)
+        types = {
+            each["name"]: ToolSchema(each.get("parameters") or {}).argument_types() if needs_types else {}
+            for each in (tool["function"] for tool in prompt.tools)
+        }
+        return Calls(syntaxes=syntaxes, types=types, is_parallel=prompt.parallel_tool_calls)
+
+    def _ways_to_offer(self, prompt: ChatPrompt) -> Iterator[tuple[list[Tool], str]]:
+        """Tools for the template, and instructions for the system turn. Each way serves if the last fails.
+
+        Templates that walk through a schema break on many a valid one.
+        """
+        dialect = self._dialect
+        functions = [{k: v for k, v in tool["function"].items() if k != "strict"} for tool in prompt.tools]
+        if not functions or ("tools" in dialect.takes and dialect.syntax_source != "ours"):
+            yield [{"type": "function", "function": each} for each in functions], ""
+            if not functions:
+                return
+            yield [{"type": "function", "function": _filled_in(each)} for each in functions], ""
+        may_call = dialect.syntaxes and prompt.tool_choice != "none"
+        yield [], _describe(functions, dialect.syntaxes[0]) if may_call else ""
 
     def _check(self, prompt: ChatPrompt) -> None:
         if not self._tokenizer.chat_template:
@@ -74,14 +103,30 @@ class ChatTemplate:
             raise RequestError(f"chat_template_kwargs may not set {min(reserved)!r}", "chat_template_kwargs")
 
 
-def find_thinking(prompt: ChatPrompt, rendered: str) -> Thinking:
-    """Looks only at the turn that the answer belongs to: earlier ones may mention the tags freely."""
+def find_thinking(prompt: ChatPrompt, rendered: str, markers: Markers) -> Thinking:
+    """Looks only at the turn that the answer belongs to: earlier ones may mention the markers freely."""
+    opener, closer = markers.reasoning_open, markers.reasoning_close
     if not prompt.continue_final_message:
-        return "open" if rendered.rstrip().endswith(THINK_OPEN) else "ahead"
-    begun = (prompt.messages[-1].get("content") or "").strip()
+        return "open" if rendered.rstrip().endswith(opener) else "ahead"
+    begun = prompt.prefill.strip()
     header = rendered.rstrip().removesuffix(begun).rstrip()
-    if THINK_CLOSE in begun:
+    if closer in begun:
         return "past"
-    if begun.startswith(THINK_OPEN) or header.endswith(THINK_OPEN):
+    if begun.startswith(opener) or header.endswith(opener):
         return "open"
-    return "past" if begun or header.endswith(THINK_CLOSE) else "ahead"
+    return "past" if begun or header.endswith((closer, *map(str.rstrip, markers.answer_opens))) else "ahead"
+
+
+def _filled_in(function: Tool) -> Tool:
+    filled = function | {key: value for key, value in _BLANK_FUNCTION.items() if key not in function}
+    return filled | {"parameters": _BLANK_PARAMETERS | filled["parameters"]}
+
+
+def _describe(functions: list[Tool], syntax: CallSyntax) -> str:
+    listed = "\n".join(json.dumps(each, ensure_ascii=False) for each in functions)
+    example = write_calls(syntax, [("function_name", {"argument_name": "value"})])
+    return (
+        f"You have access to these functions:\n<tools>\n{listed}\n</tools>\n\n"
+        f"When one of them can help, call it by replying in exactly this format:\n{example}\n"
+        "Once you have its result, or if no function is needed, answer in plain words."
+    )

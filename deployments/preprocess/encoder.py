@@ -1,7 +1,7 @@
 """Text to token ids, with exactly one BOS and at a cost that the context length bounds."""
 
 from stopline.deployments.errors import RequestError
-from stopline.deployments.model.tokenizer import AnyTokenizer
+from stopline.deployments.model.tokenizer import AnyTokenizer, encode_text
 from stopline.deployments.model.vocabulary import Vocabulary
 
 _CHUNK_CHARS = 2**16
@@ -30,10 +30,7 @@ class Encoder:
             text.encode()
         except UnicodeEncodeError:
             raise RequestError("the text has a lone surrogate, which is not a character") from None
-        if self._backend is None:
-            return self._tokenizer.convert_tokens_to_ids(self._tokenizer.tokenize(text))
-        # Unlike `encode`, this releases the GIL and computes no offsets.
-        return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return encode_text(self._tokenizer, text)
 
     def encode_prompt(self, text: str, *, add_start: bool, limit: int) -> list[int]:
         """Raises `TooManyTokens` above `limit`. Never appends an EOS, which would end the text unasked."""

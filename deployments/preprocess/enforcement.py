@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from stopline.deployments.dialect import Dialect
 from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import ChatPrompt, Checks, OutputFormat
 from stopline.deployments.notices import warn
@@ -51,9 +52,16 @@ def enforce_format(output_format: OutputFormat | None, grammars: GrammarWriter) 
     return Enforcement(loose, grammars.for_format(loose), Checks(answer=split.whole) if split.notes else None)
 
 
-def enforce_tools(
-    chat: ChatPrompt, answer: Enforcement, *, constrains_all: bool = False
-) -> tuple[ChatPrompt, Checks | None]:
+def constrained_tools(chat: ChatPrompt, answer: Enforcement, dialect: Dialect) -> set[str]:
+    """Those whose arguments a grammar holds to their schemas."""
+    if chat.forced_tool is not None:
+        return {chat.forced_tool}
+    takes_all = chat.tool_choice == "required" or answer.grammar or dialect.syntax_source == "ours"
+    functions = (tool["function"] for tool in chat.tools)
+    return {each["name"] for each in functions if takes_all or each.get("strict")}
+
+
+def enforce_tools(chat: ChatPrompt, names: set[str], answer: Enforcement) -> tuple[ChatPrompt, Checks | None]:
     """The chat with the schemas that the grammar gets, and the checks of both its calls and its answer.
 
     One tool's faulty schema does not fail a turn in which others may be called.
@@ -61,12 +69,6 @@ def enforce_tools(
     functions = {tool["function"]["name"]: tool["function"] for tool in chat.tools}
     if chat.tool_choice == "required" and answer.grammar:
         warn("response_format is not used, since tool_choice requires a call")
-    if chat.forced_tool is not None:
-        names = {chat.forced_tool}
-    elif constrains_all or chat.tool_choice == "required" or answer.grammar:
-        names = set(functions)
-    else:
-        names = {name for name, function in functions.items() if function.get("strict")}
     chosen = [name for name, each in functions.items() if name in names and each.get("parameters")]
     schemas = [{"type": "object"} | functions[name]["parameters"] for name in chosen]
     checks = {}

@@ -2,25 +2,31 @@
 
 import functools
 import json
+from collections.abc import Collection
 from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer, regex_to_lark
 
+from stopline.deployments.dialect import Dialect
 from stopline.deployments.errors import RequestError
-from stopline.deployments.messages import ChatPrompt, OutputFormat, ToolFormat
-from stopline.deployments.model.template import CALL_CLOSE, CALL_OPEN, PYTHON_TAG
+from stopline.deployments.messages import ChatPrompt, OutputFormat
 from stopline.deployments.model.vocabulary import Vocabulary
 from stopline.deployments.preprocess.apart import run_apart
+from stopline.deployments.preprocess.calls.lark import Lark, literal
+from stopline.deployments.preprocess.calls.rules import CallRules
 from stopline.deployments.preprocess.trial import to_lark
 
 # SentencePiece models begin with a space, and reasoning models leave a blank line after thinking.
 _LEAD = r"/[ \n]{1,2}/?"
+_OBJECT = {"type": "object"}
 
 
 class GrammarWriter:
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        # Text in a grammar never matches a special token, which goes by its id.
-        self._tokens = {vocabulary.piece(i).decode(): f"<[{i}]>" for i in vocabulary.special_ids}
+    def __init__(self, vocabulary: Vocabulary, dialect: Dialect) -> None:
+        self._dialect = dialect
+        spelled = " ".join((*dialect.call_tokens, *dialect.markers.answer_closes))
+        tokens = {vocabulary.spell(each): each for each in vocabulary.special_ids}
+        self._tokens = {text: each for text, each in tokens.items() if text.strip() and text in spelled}
 
     def for_format(self, output_format: OutputFormat) -> str:
         if output_format.kind == "grammar":
@@ -28,49 +34,40 @@ class GrammarWriter:
             return _validated(text, "response_format")
         return _validated(f"start: answer\n{_answer_rules(output_format)}", "response_format")
 
-    def for_tools(self, chat: ChatPrompt, tool_format: ToolFormat, answer: OutputFormat | None) -> str | None:
-        """The grammar of a request that may call tools. None if the model is free."""
-        if chat.tool_choice == "required":
-            return _validated(f"start: {_LEAD} calls\n{self._call_rules(chat, tool_format)}", "tools")
-        if answer is None:
+    def for_tools(
+        self, chat: ChatPrompt, constrained: Collection[str], answer: OutputFormat | None
+    ) -> str | None:
+        """The grammar of a request that may call tools. None if the model is free.
+
+        Tools that are not `constrained` may have any arguments.
+        """
+        if not constrained:
             return None
-        # The first token must tell a call from an answer.
-        if answer.kind == "grammar" or (tool_format == "llama3" and PYTHON_TAG not in self._tokens):
+        schemas = {
+            each["name"]: _arguments_schema(each.get("parameters"))
+            if each["name"] in constrained
+            else _OBJECT
+            for each in (tool["function"] for tool in chat.tools)
+            if chat.forced_tool in (None, each["name"])
+        }
+        if not schemas:
+            raise RequestError(
+                f"tool_choice names {chat.forced_tool!r}, which is not in tools", "tool_choice"
+            )
+        lark, may_repeat = Lark(self._tokens), chat.parallel_tool_calls and chat.forced_tool is None
+        rules = CallRules(lark, self._dialect, schemas, may_repeat, _json_rule)
+        if chat.tool_choice == "required":
+            start = f"{_LEAD} {rules.calls()}"
+        elif answer is None:
+            start = rules.content_or_calls()
+        elif answer.kind != "grammar" and (calls := rules.calls(needs_marker=True)):
+            start = f"answer | {_LEAD} {calls}\n{_answer_rules(answer)}"
+        else:  # nothing would tell a call from an answer
             raise RequestError(
                 "this response_format cannot be combined with tools: set tool_choice to none or required",
                 "response_format",
             )
-        calls = self._call_rules(chat, tool_format, needs_tag=True)
-        return _validated(f"start: answer | {_LEAD} calls\n{_answer_rules(answer)}\n{calls}", "tools")
-
-    def _call_rules(self, chat: ChatPrompt, tool_format: ToolFormat, needs_tag: bool = False) -> str:
-        schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in chat.tools}
-        if chat.forced_tool is not None:
-            if chat.forced_tool not in schemas:
-                raise RequestError(
-                    f"tool_choice names {chat.forced_tool!r}, which is not in tools", "tool_choice"
-                )
-            schemas = {chat.forced_tool: schemas[chat.forced_tool]}
-
-        if tool_format == "hermes":
-            key, opening, separator = "arguments", "", "\n"
-            start, end = (self._tokens.get(marker, _literal(marker)) for marker in (CALL_OPEN, CALL_CLOSE))
-            call = rf'{start} "\n" body "\n" {end}'
-        else:
-            key, opening, separator = "parameters", self._tokens.get(PYTHON_TAG, ""), "; "
-            opening += "?" if opening and not needs_tag else ""
-            call = "body"
-        may_repeat = chat.parallel_tool_calls and chat.forced_tool is None
-        rules = [
-            f"calls: {opening} call" + (f" ({_literal(separator)} call)*" if may_repeat else ""),
-            f"call: {call}",
-            "body: " + " | ".join(f"tool_{i}" for i in range(len(schemas))),
-        ]
-        for i, (name, schema) in enumerate(schemas.items()):
-            head = f'{{"name": {_literal(name)}, "{key}": '
-            rules.append(f'tool_{i}: {_literal(head)} arguments_{i} "}}"')
-            rules.append(f"arguments_{i}: {_json_rule(_arguments_schema(schema))}")
-        return "\n".join(rules)
+        return _validated(f"start: {start}\n{lark}", "tools")
 
 
 def _answer_rules(output_format: OutputFormat) -> str:
@@ -80,8 +77,8 @@ def _answer_rules(output_format: OutputFormat) -> str:
     if kind == "choice":
         if not value:
             raise RequestError("response_format needs at least one choice", "response_format")
-        return "answer: CHOICE\nCHOICE: " + " | ".join(map(_literal, value))
-    schema = {"type": "object"} if kind == "json_object" else value
+        return "answer: CHOICE\nCHOICE: " + " | ".join(map(literal, value))
+    schema = _OBJECT if kind == "json_object" else value
     if not isinstance(schema, dict):
         raise RequestError("the JSON schema in response_format must be an object", "response_format")
     return f"answer: {_LEAD} value\nvalue: {_json_rule(schema)}"
@@ -89,15 +86,11 @@ def _answer_rules(output_format: OutputFormat) -> str:
 
 def _arguments_schema(parameters: dict[str, Any] | None) -> dict[str, Any]:
     """Arguments are always an object. A function that declares no parameters takes none."""
-    return {"type": "object"} | (parameters or {"additionalProperties": False})
+    return _OBJECT | (parameters or {"additionalProperties": False})
 
 
 def _json_rule(schema: dict[str, Any]) -> str:
     return "%json " + json.dumps(schema | {"x-guidance": json_spacing()})
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 @functools.cache

@@ -6,7 +6,6 @@ from stopline.deployments.cache_seed import mix_seed
 from stopline.deployments.config import Limits, ModelConfig, StopConfig
 from stopline.deployments.errors import CONTEXT_OVERFLOW, RequestError
 from stopline.deployments.messages import (
-    THINK_CLOSE,
     ChatPrompt,
     Job,
     ModelInfo,
@@ -25,11 +24,12 @@ from stopline.deployments.messages import (
 from stopline.deployments.model.tokenizer import load_tokenizer
 from stopline.deployments.model.vocabulary import Vocabulary
 from stopline.deployments.notices import collecting
-from stopline.deployments.preprocess.chat import ChatTemplate, find_thinking
+from stopline.deployments.preprocess.chat import ChatTemplate, Thinking, find_thinking
 from stopline.deployments.preprocess.encoder import Encoder, TooManyTokens
 from stopline.deployments.preprocess.enforcement import (
     Enforcement,
     begun_format,
+    constrained_tools,
     enforce_format,
     enforce_tools,
 )
@@ -52,9 +52,9 @@ class Preparer:
         self._vocabulary = Vocabulary.from_tokenizer(tokenizer)
         self._encoder = Encoder(tokenizer, self._vocabulary)
         self._infill = Infill(tokenizer.get_added_vocab())
-        self._template = ChatTemplate(tokenizer, model.tool_call_format)
-        self._grammars = GrammarWriter(self._vocabulary)
-        self._think_closing_ids = self._spell_think_close()
+        self._template = ChatTemplate(tokenizer, info.dialect)
+        self._grammars = GrammarWriter(self._vocabulary, info.dialect)
+        self._closing_ids = self._spell(info.dialect.markers.reasoning_close)
         self._tokenize_limit = max(_MIN_TOKENIZE_LIMIT, 2 * info.max_seq_len)
 
     def prepare(self, request: Request) -> Job:
@@ -71,7 +71,7 @@ class Preparer:
             else self._prepare_plain(request, prompt, answer)
             for prompt in request.prompts
         ]
-        sampling = self._add_word_bias(request.sampling, request.word_bias)
+        sampling = self._add_word_bias(self._add_model_defaults(request), request.word_bias)
         return Job(
             model_identity=self._info.identity,
             eos_token_ids=() if request.stops.ignore_eos else self._eos_ids(request.prompts[0]),
@@ -94,10 +94,10 @@ class Preparer:
         check_ids("tokens", ids, self._info.vocab_size)
         return self._vocabulary.decode(ids, skip_special_tokens)
 
-    def _spell_think_close(self) -> tuple[int, ...]:
+    def _spell(self, marker: str) -> tuple[int, ...]:
         """The model's own token if it has one, which encoding the text need not give."""
-        pieces, tag = self._vocabulary.pieces[: self._info.vocab_size], THINK_CLOSE.encode()
-        return (pieces.index(tag),) if tag in pieces else tuple(self._encoder.encode(THINK_CLOSE))
+        pieces, tag = self._vocabulary.pieces[: self._info.vocab_size], marker.encode()
+        return (pieces.index(tag),) if tag in pieces else tuple(self._encoder.encode(marker))
 
     def _prepare_plain(
         self, request: Request, prompt: TextPrompt | TokenPrompt, answer: Enforcement
@@ -117,28 +117,40 @@ class Preparer:
     def _prepare_chat(self, request: Request, prompt: ChatPrompt, answer: Enforcement) -> PreparedPrompt:
         rendered = self._render(prompt)
         ids, max_tokens = self._fit(rendered, request, "messages")
-        grammar, checks = answer.grammar, answer.checks
-        if tool_format := self._template.tool_format(prompt):
-            loosened, checks = enforce_tools(prompt, answer)
-            grammar = self._grammars.for_tools(loosened, tool_format, answer.output_format)
-        reasoning = None
-        if (thinking := find_thinking(prompt, rendered.text)) != "past":
-            reasoning = Reasoning(
-                is_open=thinking == "open",
-                max_tokens=request.max_reasoning_tokens,
-                closing_ids=self._think_closing_ids,
-            )
+        grammar, checks, dialect = answer.grammar, answer.checks, self._info.dialect
+        if calls := self._template.calls(prompt):
+            names = constrained_tools(prompt, answer, dialect)
+            loosened, checks = enforce_tools(prompt, names, answer)
+            grammar = self._grammars.for_tools(loosened, names, answer.output_format)
+        thinking = find_thinking(prompt, rendered.text, dialect.markers)
+        begun = begun_format(prompt, answer, dialect.markers.reasoning_close) if thinking == "past" else ""
         return PreparedPrompt(
             token_ids=ids,
             max_tokens=max_tokens,
             echo=prompt.prefill if request.echo else "",
             strips_leading_space=not prompt.continue_final_message,
-            reasoning=reasoning,
-            tool_format=tool_format,
-            parallel_tool_calls=prompt.parallel_tool_calls,
+            reasoning=self._reasoning(request, prompt, thinking, may_call=calls is not None),
+            calls=calls,
             grammar=grammar,
-            grammar_prefix=begun_format(prompt, answer, THINK_CLOSE) if thinking == "past" else "",
+            grammar_prefix=begun,
             checks=checks,
+        )
+
+    def _reasoning(
+        self, request: Request, prompt: ChatPrompt, thinking: Thinking, may_call: bool
+    ) -> Reasoning | None:
+        """None if no marker can follow the prompt."""
+        markers, call_tokens = self._info.dialect.markers, self._info.dialect.call_tokens if may_call else ()
+        if thinking == "past" and not (call_tokens or markers.answer_closes):
+            return None
+        return Reasoning(
+            is_open=thinking == "open",
+            is_past=thinking == "past",
+            markers=markers,
+            max_tokens=request.max_reasoning_tokens,
+            closing_ids=self._closing_ids,
+            call_tokens=call_tokens,
+            must_call=prompt.tool_choice == "required",
         )
 
     def _render(self, prompt: ChatPrompt) -> TextPrompt:
@@ -197,6 +209,10 @@ class Preparer:
         return RequestError(
             f"the text has {size}; at most {self._tokenize_limit} are converted at once", field
         )
+
+    def _add_model_defaults(self, request: Request) -> Sampling:
+        defaults = self._info.sampling_defaults
+        return replace(request.sampling, **{k: defaults[k] for k in request.unsent_sampling if k in defaults})
 
     def _add_word_bias(self, sampling: Sampling, word_bias: dict[str, float]) -> Sampling:
         if not word_bias:

@@ -3,8 +3,10 @@
 import time
 
 from stopline.deployments.config import StopConfig
+from stopline.deployments.dialect import Markers
 from stopline.deployments.messages import (
     Admission,
+    Calls,
     Delta,
     Job,
     Logprob,
@@ -13,6 +15,7 @@ from stopline.deployments.messages import (
     Sampling,
     Stops,
 )
+from stopline.deployments.model.learning.conventions import NAMED_FORMATS, add_call_variants
 from stopline.deployments.model.vocabulary import Vocabulary
 from stopline.deployments.postprocess.planner import Planner
 
@@ -73,6 +76,12 @@ class Script:
 
     def answer(self, job, **playing):
         return join(self.deltas(job, **playing))
+
+
+def calls_in(tool_format, **fields):
+    """For a prompt that offers the tool `f`."""
+    syntaxes = add_call_variants(NAMED_FORMATS[tool_format], Markers(), ["<|python_tag|>"])
+    return Calls(syntaxes=syntaxes, types={"f": {}}, **fields)
 
 
 def join(deltas):

@@ -73,6 +73,7 @@ def _request(
         n=n,
         beams=beams,
         sampling=_sampling(row, settings.triton_defaults),
+        unsent_sampling=(),  # Triton's clients count on its defaults
         word_bias=word_bias(row.embedding_bias_words, row.embedding_bias_weights),
         stops=_stops(row, settings.triton_defaults),
         output_format=_output_format(row, settings),

@@ -9,7 +9,8 @@ from stopline.deployments.engine.logits.edits import Edits, pack_bits
 from stopline.deployments.errors import RequestError
 from stopline.deployments.model.vocabulary import Vocabulary
 
-_MAX_DICTATED_TOKENS = 16
+_MAX_DICTATED_TOKENS, _MAX_DICTATED_BYTES = 16, 512
+_ANCHOR = "\x02"  # merges with nothing, and takes the space that some tokenizers put before a text
 
 
 class _TokenTable:
@@ -30,13 +31,34 @@ class _TokenTable:
             for token_id, piece in enumerate(self.tokens[:vocab_size])
             if token_id not in vocabulary.special_ids
         }
+        self._vocabulary = vocabulary
         self._longest = max(map(len, self._ids))
 
     def __call__(self, text: bytes) -> list[int]:
-        """Splits text that the grammar dictates, longest piece first.
+        """Splits text that the grammar dictates as the model would, since it may use no other tokens for it.
 
         llguidance asks again at every step and allows only the first token, so a long text's end is left off.
         """
+        text = text[:_MAX_DICTATED_BYTES]
+        return (self._encode(text) or self._split_greedily(text))[:_MAX_DICTATED_TOKENS]
+
+    def _encode(self, text: bytes) -> list[int]:
+        """Empty unless the tokenizer spells these bytes in ordinary tokens."""
+        vocabulary = self._vocabulary
+        characters = text.decode(errors="ignore")
+        if vocabulary.encode is None or not text.startswith(whole := characters.encode()):
+            return []
+        token_ids = vocabulary.encode(_ANCHOR + characters)
+        pieces = list(map(vocabulary.piece, token_ids))
+        start = next((i + 1 for i, piece in enumerate(pieces) if piece.endswith(_ANCHOR.encode())), 0)
+        is_ordinary = (
+            vocabulary.special_ids.isdisjoint(token_ids) and max(token_ids, default=0) < self.eos_token_id
+        )
+        if not is_ordinary or b"".join(pieces[start:]) != whole:
+            return []
+        return token_ids[start:] + self._split_greedily(text[len(whole) :])
+
+    def _split_greedily(self, text: bytes) -> list[int]:
         token_ids: list[int] = []
         start = 0
         while start < len(text) and len(token_ids) < _MAX_DICTATED_TOKENS:
@@ -85,6 +107,11 @@ class Grammar:
     def is_exhausted(self) -> bool:
         """The text is valid, and nothing may follow it."""
         return self._matcher.is_stopped() and self._matcher.is_accepting()
+
+    @property
+    def has_failed(self) -> bool:
+        """It has been given a token that it did not allow."""
+        return self._matcher.is_error()
 
     def apply(self, edits: Edits) -> None:
         allowed = np.zeros_like(self._ending_bits)

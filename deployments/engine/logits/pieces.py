@@ -1,6 +1,6 @@
 """Finds tokens by their bytes without scanning the vocabulary."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 
 import numpy as np
@@ -24,6 +24,10 @@ class PieceIndex:
         keys = np.ndarray(len(owners), ">u8", text, strides=(1,)).astype(np.uint64)
         suffixes = keys.argsort()
         self._keys, self._owners = keys[suffixes], owners[suffixes]
+
+    def spelling(self, text: bytes) -> list[int]:
+        pieces = self._sorted_pieces
+        return self._sorted_ids[bisect_left(pieces, text) : bisect_right(pieces, text)].tolist()
 
     def containing(self, text: bytes) -> list[int]:
         first, last = (

@@ -1,158 +1,168 @@
-"""Keeps constraints off the model's reasoning, and closes the reasoning when its budget is spent."""
+"""Keeps constraints off the reasoning and its markers, and closes the reasoning when its budget is spent."""
 
 import math
-from collections import deque
+from codecs import utf_8_decode
+from collections import defaultdict, deque
 from collections.abc import Sequence
-from enum import Enum, auto
 
+from stopline.deployments.dialect import MARKER, Markers
 from stopline.deployments.engine.logits.edits import Edits
+from stopline.deployments.engine.logits.grammar import Grammar
 from stopline.deployments.engine.logits.pieces import PieceIndex
 from stopline.deployments.engine.logits.rule import Constraint
-from stopline.deployments.messages import THINK_CLOSE, THINK_OPEN, Reasoning
+from stopline.deployments.messages import SequenceRequest
+from stopline.deployments.model.reading.tracker import Kind, Phase, Tracker
 from stopline.deployments.model.vocabulary import Vocabulary
 
-_OPEN, _CLOSE = THINK_OPEN.encode(), THINK_CLOSE.encode()
-# Models leave a blank line after reasoning. Where the answer drops it, a grammar need not allow it.
+# Models leave a blank line after a marker. Where the answer drops it, a grammar need not allow it.
 _MAX_GAP_BYTES = 2
 
+_Table = dict[bytes, list[int]]  # token ids, by the part of a marker that has been written
 
-class ThinkTags:
-    """The tokens of one vocabulary that play a part in opening or closing the reasoning."""
 
-    def __init__(self, vocabulary: Vocabulary, index: PieceIndex, vocab_size: int) -> None:
+class MarkerTokens:
+    """The tokens of one vocabulary that play a part in a dialect's markers."""
+
+    def __init__(self, markers: Markers, vocabulary: Vocabulary, index: PieceIndex, vocab_size: int) -> None:
         self.vocabulary = vocabulary
-        pieces = vocabulary.pieces
-        # These tables are indexed by how many bytes of the tag have been written.
-        self.opening_ids = [
-            [
-                each
-                for each in index.containing(_OPEN[size:])
-                if (_OPEN[:size] + pieces[each]).lstrip().startswith(_OPEN)
-            ]
-            for size in range(len(_OPEN))
-        ]
-        overshoots = [
-            {
-                each: (_CLOSE[:size] + pieces[each]).partition(_CLOSE)[2]
-                for each in index.containing(_CLOSE[size:])
-            }
-            for size in range(len(_CLOSE))
-        ]
-        self.overshooting_ids = [[each for each in rests if rests[each]] for rests in overshoots]
-        self.overshooting_ids_when_stripped = [
-            [each for each in rests if rests[each].strip()] for rests in overshoots
-        ]
+        self._index = index
+        self._is_framed = bool(markers.answer_opens)
+        self.reasoning_openers = self._openers([markers.reasoning_open], may_overshoot=True)
+        self.answer_openers = self._openers(markers.answer_opens, may_overshoot=False)
+        closer = markers.reasoning_close.encode()
+        rests = {closer[:size]: self._completing(closer, size) for size in range(len(closer))}
+        # Tokens that close the reasoning and go on into the answer; and those that bring more than space.
+        self.overshooters = {written: [i for i in ids if ids[i][1]] for written, ids in rests.items()}
+        self.wordy_overshooters = {
+            written: [i for i in ids if ids[i][1].strip()] for written, ids in rests.items()
+        }
         self.gap_ids = [
             each
-            for each, piece in enumerate(pieces[:vocab_size])
+            for each, piece in enumerate(vocabulary.pieces[:vocab_size])
             if piece.isspace() and len(piece) <= _MAX_GAP_BYTES
         ]
 
+    def _completing(self, marker: bytes, size: int) -> dict[int, tuple[bytes, bytes]]:
+        """Tokens that complete the marker after `size` bytes of it, with the text before and after it."""
+        found = {}
+        for each in self._index.containing(marker[size:]):
+            before, whole, after = (marker[:size] + self.vocabulary.pieces[each]).partition(marker)
+            if whole:
+                found[each] = before, after
+        return found
 
-class _Stage(Enum):
-    START = auto()  # nothing yet but white space and part of `<think>`
-    REASONING = auto()
-    GAP = auto()  # nothing but white space since `</think>`, in an answer that drops it
-    ANSWER = auto()
+    def _openers(self, markers: Sequence[str], may_overshoot: bool) -> _Table:
+        """Tokens that are surely part of a marker. A mere "<" may be the start of an answer."""
+        table: _Table = defaultdict(list)
+        for marker in map(str.encode, markers):
+            for size in range(len(marker)):
+                ids = table[marker[:size]]
+                for each, (before, after) in self._completing(marker, size).items():
+                    ids += [each] * (not before.strip() and (may_overshoot or not after.strip()))
+                for end in range(size + 1, len(marker)):
+                    if self._is_framed or MARKER.search(marker[:end].decode(errors="ignore")):
+                        ids += self._index.spelling(marker[size:end])
+                        ids += [] if size else self._index.spelling(b" " + marker[:end])
+        return dict(table)
 
 
 class ReasoningGate:
-    """Follows the tags in the answer's bytes, so it does not matter how they are split into tokens."""
+    """Follows the answer with the tracker that the postprocessor has, so the two agree on where it begins."""
 
     def __init__(
         self,
-        reasoning: Reasoning,
-        tags: ThinkTags,
+        request: SequenceRequest,
+        tokens: MarkerTokens,
         constraints: Sequence[Constraint],
-        premature_ids: Sequence[int],
-        skip_special_tokens: bool,
-        strips_leading_space: bool,
+        grammar: Grammar | None,
     ) -> None:
-        """`premature_ids` are banned during the reasoning."""
-        self._tags = tags
+        """`grammar` is one of the constraints."""
+        assert request.reasoning is not None
+        self._reasoning = reasoning = request.reasoning
+        self._tokens = tokens
         self._constraints = constraints
-        self._premature_ids = premature_ids
-        self._hidden_ids = tags.vocabulary.special_ids if skip_special_tokens else frozenset()
-        if strips_leading_space:
-            self._after_reasoning, self._overshooting_ids = _Stage.GAP, tags.overshooting_ids_when_stripped
-        else:
-            self._after_reasoning, self._overshooting_ids = _Stage.ANSWER, tags.overshooting_ids
-        self._closing_ids = reasoning.closing_ids
+        self._grammar = grammar
+        self._tracker = Tracker(reasoning, request.strips_leading_space)
+        self._hidden_ids = tokens.vocabulary.special_ids if request.skip_special_tokens else frozenset()
+        # An answer that has to fit a grammar may not end before it has begun.
+        self._premature_ids = () if grammar is None else request.ending_ids
+        self._overshooters = (
+            tokens.wordy_overshooters if request.strips_leading_space else tokens.overshooters
+        )
+        self._max_gap = _MAX_GAP_BYTES if request.strips_leading_space else 0
+        self._gap = 0  # how many more bytes of white space the constraints are spared
+        self._unfinished = b""  # the start of a character
         self._num_tokens_left = math.inf if reasoning.max_tokens is None else reasoning.max_tokens
+        self._is_spent = False
         self._forced_ids: deque[int] = deque()
-        self._stage = _Stage.REASONING if reasoning.is_open else _Stage.START
-        self._pending = b""  # the part of the stage's tag that is written, or the gap so far
         self._enforce_budget()
 
     @property
     def is_answering(self) -> bool:
-        return self._stage is not _Stage.REASONING and not self._forced_ids
+        return self._tracker.phase is not Phase.REASONING and not self._forced_ids
 
     def apply(self, edits: Edits) -> None:
+        written = self._tracker.pending.lstrip().encode() + self._unfinished
         if self._forced_ids:
             edits.allow_only([self._forced_ids[0]])
-        elif self._stage is _Stage.START:
-            # Only a token that completes the tag is exempt: a mere "<" may be the start of an answer.
-            self._constrain(edits, self._tags.opening_ids[len(self._pending)])
-        elif self._stage is _Stage.REASONING:
+        elif self._tracker.phase is Phase.REASONING:
             edits.ban(self._premature_ids)
-            if self._constraints:
-                # The answer must start with a token of its own, which the constraints can judge.
-                edits.ban(self._overshooting_ids[len(self._pending)])
-        elif self._stage is _Stage.GAP:
-            self._constrain(edits, self._tags.gap_ids)
+            if self._constraints:  # the answer must start with a token of its own, which they can judge
+                edits.ban(self._overshooters.get(written, self._overshooters[b""]))
+        elif self._tracker.phase is Phase.START:
+            self._apply_at_start(edits, written)
         else:
             self._constrain(edits, [])
 
     def advance(self, token_id: int) -> None:
-        piece = self._tags.vocabulary.piece(token_id)
-        if token_id in self._hidden_ids and piece not in (_OPEN, _CLOSE):
-            piece = b""
+        was, piece = self._tracker.phase, self._tokens.vocabulary.piece(token_id)
+        kinds = (
+            set() if self._tracker.is_over else {kind for kind, _ in self._tracker.feed(self._text(token_id))}
+        )
         if self._forced_ids:
             self._forced_ids.popleft()
-            self._stage, self._pending = self._after_reasoning, b""
-        elif self._stage is _Stage.START:
-            self._advance_start(token_id, (self._pending + piece).lstrip())
-        elif self._stage is _Stage.REASONING:
+        elif was is Phase.REASONING:
             self._num_tokens_left -= 1
-            self._advance_reasoning(self._pending + piece)
-        elif self._stage is _Stage.GAP and piece.isspace():
-            self._pending += piece
-            if len(self._pending) >= _MAX_GAP_BYTES:
-                self._stage = _Stage.ANSWER
+        elif self._gap > 0 and piece.isspace():
+            self._gap -= len(piece)
         else:
-            self._stage = _Stage.ANSWER
-            self._advance_constraints(token_id)
-
-    def _advance_start(self, token_id: int, text: bytes) -> None:
-        if text.startswith(_OPEN):
+            self._gap = 0
+            for constraint in self._constraints:
+                constraint.advance(token_id)
+        if was is not Phase.ANSWER and kinds - {Kind.REASONING, Kind.ANSWER}:
+            self._gap = self._max_gap
             for constraint in self._constraints:
                 constraint.restart()
-            self._stage = _Stage.REASONING
-            self._advance_reasoning(text[len(_OPEN) :])
-            return
-        self._pending = text
-        if not _OPEN.startswith(text):
-            self._stage = _Stage.ANSWER
-        self._advance_constraints(token_id)
-
-    def _advance_reasoning(self, text: bytes) -> None:
-        if _CLOSE in text:
-            self._stage, self._pending = self._after_reasoning, b""
-            return
-        last_tag = text[text.rfind(b"<") :]
-        self._pending = last_tag if _CLOSE.startswith(last_tag) else b""
         self._enforce_budget()
 
+    def _text(self, token_id: int) -> str:
+        vocabulary = self._tokens.vocabulary
+        if token_id in self._hidden_ids:
+            spelled = vocabulary.spell(token_id)
+            return spelled if self._tracker.reads(spelled) else ""
+        data = self._unfinished + vocabulary.piece(token_id)
+        text, num_used = utf_8_decode(data, "replace", False)
+        self._unfinished = data[num_used:]
+        return text
+
+    def _apply_at_start(self, edits: Edits, written: bytes) -> None:
+        to_reasoning = self._tokens.reasoning_openers.get(written, [])
+        to_answer = self._tokens.answer_openers.get(written, [])
+        if self._is_spent:  # or the model could open its reasoning again and again
+            edits.ban([each for each in to_reasoning if each not in to_answer])
+            to_reasoning = []
+        openers = to_reasoning + ([] if self._reasoning.must_call else to_answer)
+        if self._grammar and self._grammar.has_failed and openers:  # on a marker, which must now be finished
+            edits.allow_only(openers)
+        else:
+            self._constrain(edits, openers)
+
     def _enforce_budget(self) -> None:
-        if self._stage is _Stage.REASONING and self._num_tokens_left <= 0:
-            self._forced_ids.extend(self._closing_ids)
+        if self._tracker.phase is Phase.REASONING and self._num_tokens_left <= 0 and not self._forced_ids:
+            self._forced_ids.extend(self._reasoning.closing_ids)
+            self._is_spent, self._unfinished = True, b""
 
-    def _advance_constraints(self, token_id: int) -> None:
-        for constraint in self._constraints:
-            constraint.advance(token_id)
-
-    def _constrain(self, edits: Edits, exempt_ids: Sequence[int]) -> None:
-        with edits.exempting(exempt_ids):
+    def _constrain(self, edits: Edits, exempt_ids: list[int]) -> None:
+        with edits.exempting(exempt_ids + self._tokens.gap_ids if self._gap > 0 else exempt_ids):
             for constraint in self._constraints:
                 constraint.apply(edits)

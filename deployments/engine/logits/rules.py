@@ -9,13 +9,14 @@ import torch
 from llguidance import LLMatcher, LLTokenizer
 
 from stopline.deployments.config import ModelConfig
+from stopline.deployments.dialect import Markers
 from stopline.deployments.engine.logits.bad_words import BadWords, WordList
 from stopline.deployments.engine.logits.bans import AllowedTokens, BadTokenSequences, MinTokens
 from stopline.deployments.engine.logits.edits import Edits
 from stopline.deployments.engine.logits.grammar import Grammar, compile_grammar, make_tokenizer
 from stopline.deployments.engine.logits.penalties import CountPenalty, LogitBias, RepetitionPenalty
 from stopline.deployments.engine.logits.pieces import PieceIndex
-from stopline.deployments.engine.logits.reasoning import ReasoningGate, ThinkTags
+from stopline.deployments.engine.logits.reasoning import MarkerTokens, ReasoningGate
 from stopline.deployments.engine.logits.rule import Constraint, Rule
 from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import Failure, SequenceRequest
@@ -101,15 +102,11 @@ class _Tables:
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        return load_vocabulary(self._model)
+        return load_vocabulary(self._model, with_encoder=True)
 
     @cached_property
     def index(self) -> PieceIndex:
         return PieceIndex(self.vocabulary.pieces[: self._vocab_size])
-
-    @cached_property
-    def tags(self) -> ThinkTags:
-        return ThinkTags(self.vocabulary, self.index, self._vocab_size)
 
     @cached_property
     def tokenizer(self) -> LLTokenizer:
@@ -126,6 +123,7 @@ class RuleFactory:
         self._compile = lru_cache(_NUM_CACHED)(self._compile_afresh)
         self._bias = lru_cache(_NUM_CACHED)(self._bias_afresh)
         self._allow = lru_cache(_NUM_CACHED)(self._allow_afresh)
+        self._find_markers = lru_cache(_NUM_CACHED)(self._find_markers_afresh)
         self._list_words = lru_cache(_NUM_CACHED)(self._list_words_afresh)
 
     def build(self, request: SequenceRequest) -> Rules | None:
@@ -158,7 +156,7 @@ class RuleFactory:
             )
             constraints.append(grammar)
 
-        gate = self._make_gate(request, constraints)
+        gate = self._make_gate(request, constraints, grammar)
         rules += [gate] if gate else constraints
         minimum = None
         if (ending_ids or grammar) and sampling.min_tokens > len(request.output_ids):
@@ -194,21 +192,17 @@ class RuleFactory:
         self._check_range("logit_bias", biases.value)
         return LogitBias(biases.value)
 
-    def _make_gate(self, request: SequenceRequest, constraints: list[Constraint]) -> ReasoningGate | None:
+    def _make_gate(
+        self, request: SequenceRequest, constraints: list[Constraint], grammar: Grammar | None
+    ) -> ReasoningGate | None:
         if request.reasoning is None or not _needs_gate(request):
             return None
+        return ReasoningGate(request, self._find_markers(request.reasoning.markers), constraints, grammar)
+
+    def _find_markers_afresh(self, markers: Markers) -> MarkerTokens:
         with self._tables_lock:
-            tags = self._tables.tags
-        # An answer that has to fit a grammar may not end before it has begun.
-        premature_ids = () if request.grammar is None else request.ending_ids
-        return ReasoningGate(
-            request.reasoning,
-            tags,
-            constraints,
-            premature_ids,
-            skip_special_tokens=request.skip_special_tokens,
-            strips_leading_space=request.strips_leading_space,
-        )
+            vocabulary, index = self._tables.vocabulary, self._tables.index
+        return MarkerTokens(markers, vocabulary, index, self._vocab_size)
 
     def _allow_afresh(self, token_ids: _Same) -> AllowedTokens:
         self._check_range("allowed_token_ids", token_ids.value)

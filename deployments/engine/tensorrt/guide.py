@@ -34,11 +34,14 @@ class Guide:
         eos_id = self._tokenizer.eos_token  # the only end that the library knows
         if request.output_ids or request.grammar_prefix or eos_id not in request.ending_ids:
             return None
+        if request.reasoning and request.reasoning.markers.answer_opens:  # left to the processor
+            return None
         start, rules = "answer", f"answer: %lark {{\n{request.grammar}\n}}"
         if others := [f"<[{each}]>" for each in request.ending_ids if each != eos_id]:
             start += f" ({' | '.join(others)})?"
-        if reasoning := request.reasoning:
-            opening, closing = self._spell("<think>"), self._spell("</think>")
+        if (reasoning := request.reasoning) and not reasoning.is_past:
+            markers = reasoning.markers
+            opening, closing = self._spell(markers.reasoning_open), self._spell(markers.reasoning_close)
             thought = f"thought {_SPACE if request.strips_leading_space else ''}"
             start = f"{thought} {start}" if reasoning.is_open else f"({_SPACE} {opening} {thought})? {start}"
             rules += f"\nthought{'' if closing.startswith('<') else '[lazy]'}: /(?s:.*)/ {closing}"

@@ -2,9 +2,10 @@ import pytest
 from msgspec.structs import replace
 
 from stopline.deployments.errors import RequestError
-from stopline.deployments.messages import Admission, Failure, Logprob, Output, Token
-from tests.support.answers import BOS, EOS, PROMPT, Script, answer, outcome
+from stopline.deployments.messages import Admission, Failure, Logprob, Output, Reasoning, Token
+from tests.support.answers import BOS, EOS, PROMPT, Script, answer, calls_in, outcome
 
+HERMES = {"calls": calls_in("hermes")}
 CALL = ["<tool_call>", '{"name": "f", ', '"arguments": {"a": ', "1}}", "</tool_call>", "</s>"]
 
 
@@ -77,20 +78,22 @@ def test_an_engine_that_ends_early_has_completed_the_grammar():
 
 @pytest.mark.parametrize("special", [(), ("<tool_call>", "</tool_call>")])
 def test_tool_calls(special):
-    whole = answer(CALL, special, prompt={"tool_format": "hermes"})
+    whole = answer(
+        CALL, special, prompt=HERMES | {"reasoning": Reasoning(is_open=False, call_tokens=special)}
+    )
     assert (whole.text, whole.finish.reason) == ("", "tool_calls")
     assert [(call.name, call.arguments) for call in whole.tool_calls] == [("f", '{"a": 1}')]
 
 
 @pytest.mark.parametrize(("parallel", "num_calls"), [(True, 2), (False, 1)])
 def test_further_calls_may_be_ruled_out(parallel, num_calls):
-    whole = answer(CALL[:-1] + CALL, prompt={"tool_format": "hermes", "parallel_tool_calls": parallel})
+    whole = answer(CALL[:-1] + CALL, prompt={"calls": calls_in("hermes", is_parallel=parallel)})
     assert len(whole.tool_calls) == num_calls
 
 
 def test_a_call_cut_short_is_length():
-    assert outcome(CALL[:3], prompt={"tool_format": "hermes"})[1] == "length"
-    assert outcome(CALL, prompt={"tool_format": "hermes"}, stops={"strings": ("1",)})[1] == "length"
+    assert outcome(CALL[:3], prompt=HERMES)[1] == "length"
+    assert outcome(CALL, prompt=HERMES, stops={"strings": ("1",)})[1] == "length"
 
 
 def test_explanation():

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from stopline.deployments.messages import Reasoning
-from tests.support.answers import EOS, NOTE, Script
+from tests.support.answers import EOS, NOTE, Script, calls_in
 from tests.support.naive_stops import expect
 
 WORDS = [*"aaabbc  \n.1<", "é", "好", "🦊", "ab", "<think>", "</think>", "<|note|>", '{"a": "]"}', "[x]"]
@@ -92,7 +92,7 @@ def test_tool_calls_do_not_depend_on_the_split():
     rng = random.Random(0)
     for _ in range(100):
         script = Script([*(token for token in tokenize(rng, text) if token not in ("</s>", b"\xff")), "</s>"])
-        job = script.job(prompt={"tool_format": "hermes"}, stops={"strings": ("city!",)})
+        job = script.job(prompt={"calls": calls_in("hermes")}, stops={"strings": ("city!",)})
         whole = script.answer(job, step_sizes=[rng.randint(1, 4)], resumes_after=[rng.randint(1, 9)])
         calls = [(call.name, call.arguments) for call in whole.tool_calls]
         assert (whole.text.strip(), calls) == ("Well.", [("f", '{"city": "北京"}')])

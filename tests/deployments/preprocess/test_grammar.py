@@ -6,11 +6,13 @@ import re
 
 import pytest
 
+from stopline.deployments.dialect import Dialect
 from stopline.deployments.engine.logits.grammar import compile_grammar, make_tokenizer
 from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import ChatPrompt, OutputFormat
 from stopline.deployments.model.vocabulary import Vocabulary
 from stopline.deployments.preprocess.grammar import GrammarWriter, json_spacing
+from tests.support.answers import calls_in
 
 MARKERS = ["<|python_tag|>", "<tool_call>", "</tool_call>"]
 CITY = {
@@ -27,7 +29,8 @@ class Model:
     def __init__(self, special_ids):
         pieces = [*(bytes([byte]) for byte in range(256)), *map(str.encode, MARKERS)]
         vocabulary = Vocabulary(pieces, frozenset(special_ids), strips_first_space=False)
-        self.writer = GrammarWriter(vocabulary)
+        self._vocabulary = vocabulary
+        self.writer = GrammarWriter(vocabulary, Dialect())
         self._tokenizer = make_tokenizer(vocabulary, len(pieces))
 
     def allows(self, grammar, text):
@@ -40,7 +43,9 @@ class Model:
         return matcher.is_accepting()
 
     def with_tools(self, tool_format, answer=None, **fields):
-        grammar = self.writer.for_tools(ChatPrompt(messages=[], tools=TOOLS, **fields), tool_format, answer)
+        dialect = Dialect(syntaxes=calls_in(tool_format).syntaxes, call_tokens=tuple(MARKERS))
+        chat = ChatPrompt(messages=[], tools=TOOLS, **fields)
+        grammar = GrammarWriter(self._vocabulary, dialect).for_tools(chat, {"weather", "wait"}, answer)
         return functools.partial(self.allows, grammar)
 
 

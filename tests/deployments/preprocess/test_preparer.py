@@ -133,19 +133,12 @@ def test_where_the_prompt_leaves_the_reasoning(begun, think, is_open):
         )
 
 
-def test_tool_format_comes_from_the_template():
-    assert prepare(chat(tools=TOOLS)).tool_format == "hermes"
-    assert prepare(chat(tools=TOOLS), "sentencepiece").tool_format == "llama3"
-    assert prepare(chat(tools=TOOLS, tool_choice="none"), "chatglm").tool_format is None
-    assert prepare(chat()).tool_format is None
-
-
-def test_an_unknown_tool_format_needs_the_setting():
-    request, template = make_request(chat(tools=TOOLS)), "{{ tools }}<tool_call><function=name>"
-    with pytest.raises(RequestError, match="tool_call_format"):
-        make_preparer("byte_level", chat_template=template).prepare(request)
-    job = make_preparer("byte_level", chat_template=template, tool_call_format="llama3").prepare(request)
-    assert job.prompts[0].tool_format == "llama3"
+def test_calls_are_read_only_where_they_are_allowed():
+    assert prepare(chat(tools=TOOLS)).calls.syntaxes[0].openings == ("<tool_call>\n",)
+    assert (
+        prepare(chat(tools=TOOLS), "sentencepiece").calls.syntaxes[0].envelope.arguments_key == "parameters"
+    )
+    assert prepare(chat(tools=TOOLS, tool_choice="none")).calls is prepare(chat()).calls is None
 
 
 def test_defaults_and_word_biases_are_merged():
@@ -191,11 +184,9 @@ def test_defaults_and_word_biases_are_merged():
         ("echo", {"prompt": chat(), "echo": True}),
         ("messages", {"prompt": ChatPrompt(messages=[])}),
         ("messages", {"prompt": chat(), "family": "baichuan"}),
-        ("messages", {"prompt": chat({"role": "tool", "content": ""}), "family": "sentencepiece"}),
         ("continue_final_message", {"prompt": chat(continue_final_message=True)}),
         ("chat_template_kwargs", {"prompt": chat(template_kwargs={"chat_template": "{{ 1 }}"})}),
         ("chat_template_kwargs", {"prompt": chat(template_kwargs={"tokenize": True})}),
-        ("tools", {"prompt": chat(tools=TOOLS), "family": "chatglm"}),
         ("tools", {"prompt": chat(tools=TOOLS * 9999)}),
         ("tool_choice", {"prompt": chat(tool_choice="required")}),
         ("tool_choice", {"prompt": chat(tools=TOOLS, tool_choice="required", forced_tool="g")}),

@@ -43,7 +43,7 @@ def ids(*pieces):
 @pytest.fixture(scope="module")
 def build():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rules_module, "load_vocabulary", lambda model: VOCABULARY)
+        patch.setattr(rules_module, "load_vocabulary", lambda *_, **__: VOCABULARY)
         factory = RuleFactory(ModelConfig(), VOCAB_SIZE)
 
         def build(*answer, prompt_ids=(EOS,), ending_ids=(EOS, END), **fields):

@@ -18,7 +18,7 @@ def vocabulary_may_load(monkeypatch):
     """Clear it to hold up every slow build."""
     gate = threading.Event()
     gate.set()
-    monkeypatch.setattr(rules, "load_vocabulary", lambda model: gate.wait() and VOCABULARY)
+    monkeypatch.setattr(rules, "load_vocabulary", lambda *_, **__: gate.wait() and VOCABULARY)
     yield gate
     gate.set()
 
@@ -105,6 +105,6 @@ async def test_others_run_while_rules_are_built_and_an_aborted_build_never_does(
 
 
 async def test_a_vocabulary_that_will_not_load_fails_only_those_who_need_it(monkeypatch):
-    monkeypatch.setattr(rules, "load_vocabulary", lambda model: 1 / 0)
+    monkeypatch.setattr(rules, "load_vocabulary", lambda *_, **__: 1 / 0)
     failed, spared = await generate(make_backend(), make_request([1], bad_words=("a",)), make_request([1]))
     assert (failed.failure.kind, len(spared.token_ids)) == ("internal", 8)

@@ -43,7 +43,7 @@ CASES = [
     (recite("1", 1, sampling={"logprobs": 21}), OAKS[:1], NEVER),
     (recite("1", grammar=WORDS, sampling={"logprobs": 0}), [*OAKS[:2], EOS], NEVER),
     (recite("1", grammar=WORDS, output_ids=OAKS[:1]), [OAKS[1], EOS], NEVER),
-    (recite("1", grammar='start: " Oaks have"', ending_ids=()), OAKS[:2], NEVER),
+    (recite("1", grammar="start: /.[A-Z]aks.[a-z]ave/", ending_ids=()), OAKS[:2], NEVER),
 ]
 
 

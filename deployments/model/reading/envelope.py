@@ -1,29 +1,34 @@
-"""Reads one call's JSON object, a character at a time."""
+"""Reads a call that is one JSON object, a character at a time."""
 
 import json
+from collections.abc import Container
 from typing import Any
 
+from stopline.deployments.dialect import Envelope
+
 _SPACE = " \t\r\n"
-_ARGUMENT_KEYS = ("arguments", "parameters")
-_TEXT_KEYS = ("name", "type", "id")
 
 
-class CallReader:
+class EnvelopeReader:
     """Feed it `{"name": ..., "arguments": {...}}` with the keys in any order.
 
     The object counts as a call once it has a name and its arguments have begun. Until then anything
     unexpected shows that it was not one.
     """
 
-    def __init__(self, needs_arguments: bool) -> None:
+    def __init__(self, envelope: Envelope, names: Container[str] | None) -> None:
+        """With `names`, the object may be ordinary JSON: it needs one of them, and arguments."""
         self.name: str | None = None
         self.is_call = False
         self.is_complete = False  # the call's arguments have ended
         self.is_closed = False  # and so has the object
-        self._needs_arguments = needs_arguments
+        self._names = names
+        self._name_keys = (envelope.name_key, "name")
+        self._argument_keys = (envelope.arguments_key, "arguments", "parameters")
+        self._text_keys = (*self._name_keys, *envelope.other_keys, "type", "id")
         self._expected = "{"  # the punctuation that may come next
         self._key: str | None = None  # whose value is next, or being read
-        self._value: _Value | None = None
+        self._value: JsonValue | None = None
         self._is_streaming = False
         self._arguments: list[str] | None = None  # not yet taken
 
@@ -38,7 +43,7 @@ class CallReader:
         if char == "}":
             return self._close()
         if char == ":":
-            self._expected = '"{' if self._key in _ARGUMENT_KEYS else '"'
+            self._expected = '"{' if self._key in self._argument_keys else '"'
         elif char == '"' or self._key is not None:
             self._begin_value(char)
         else:
@@ -51,12 +56,12 @@ class CallReader:
         return text
 
     def _begin_value(self, char: str) -> None:
-        self._value = _Value(char)
+        self._value = JsonValue(char)
         if char == "{" and self.name is not None:
             self.is_call = self._is_streaming = True
             self._arguments = [char]
 
-    def _feed_value(self, value: "_Value", char: str) -> bool:
+    def _feed_value(self, value: "JsonValue", char: str) -> bool:
         if not value.feed(char):
             return False
         if self._is_streaming and self._arguments is not None:
@@ -72,15 +77,17 @@ class CallReader:
 
     def _record_key(self, text: str) -> bool:
         self._key, self._expected = _parse(text), ":"
-        if self._key in _ARGUMENT_KEYS:
+        if self._key in self._argument_keys:
             return self._arguments is None
-        return self._key in _TEXT_KEYS and not (self._key == "name" and self.name)
+        return self._key in self._text_keys and not (self._key in self._name_keys and self.name)
 
     def _record_value(self, key: str, text: str) -> bool:
         value = _parse(text)
-        if key == "name":
+        if key in self._name_keys:
+            if self._names is not None and value not in self._names:
+                return False
             self.name = value or None
-        elif key in _ARGUMENT_KEYS:
+        elif key in self._argument_keys:
             if isinstance(value, str):  # some models quote their arguments, as the API does
                 text, value = value, _parse(value)
             if not isinstance(value, dict):
@@ -92,7 +99,7 @@ class CallReader:
 
     def _close(self) -> bool:
         if not self.is_call:
-            if self.name is None or self._needs_arguments:
+            if self.name is None or self._names is not None:
                 return False
             self.is_call = self.is_complete = True
             self._arguments = ["{}"]
@@ -100,7 +107,7 @@ class CallReader:
         return True
 
 
-class _Value:
+class JsonValue:
     """Finds where a JSON string or object ends."""
 
     def __init__(self, first: str) -> None:

@@ -1,4 +1,3 @@
-import copy
 import itertools
 import json
 
@@ -7,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stopline.deployments.messages import Delta
-from stopline.deployments.postprocess.tools import make_tool_parser
+from stopline.deployments.model.reading.parser import CallParser
+from tests.support.answers import calls_in
 
 CALL = '{"name": "f", "arguments": {"a": 1}}'
 LLAMA_CALL = CALL.replace("arguments", "parameters")
@@ -19,7 +19,7 @@ def tagged(body):
 
 
 def parse(tool_format, chunks, **options):
-    parser, whole = make_tool_parser(tool_format, **options), Delta(0)
+    parser, whole = CallParser(calls_in(tool_format, **options)), Delta(0)
     for chunk in [*chunks, None]:
         text, calls = parser.finish() if chunk is None else parser.feed(chunk)
         whole.extend(Delta(0, text, tool_calls=calls))
@@ -44,6 +44,15 @@ def parse(tool_format, chunks, **options):
         ("llama3", f"Sure.<|python_tag|>{LLAMA_CALL}; {LLAMA_CALL}\n{CALL} Done", "Sure.Done", [F, F, F]),
         ("llama3", '{"type": "function", "parameters": {"a": 1}, "name": "f"}', "", [F]),
         ("llama3", "<|python_tag|>print(1)", "print(1)", []),
+        ("hermes", f"Wait.\n<tool_call>[{CALL}, {CALL}]</tool_call>", "Wait.", [F, F]),
+        ("llama3", "[f(a=1), f( a = 1, )]", "", [F, F]),
+        ("llama3", "<|python_tag|>[f()]", "", [("f", "{}")]),
+        (
+            "llama3",
+            r"[f(a='it\'s \xe9\d', b=[True, None,])]",
+            "",
+            [("f", r"""{"a": "it's \u00e9\\d", "b": [true, null]}""")],
+        ),
     ],
 )
 def test_calls(tool_format, text, content, calls):
@@ -66,6 +75,9 @@ def test_calls(tool_format, text, content, calls):
         ("llama3", ' {"name": "Ada"} '),
         ("llama3", f"For example {LLAMA_CALL}"),
         ("llama3", "{}"),
+        ("llama3", '{"name": "Ada", "parameters": {}}'),
+        ("llama3", "[g(a=1)]"),
+        ("llama3", "[f(x)](https://example.org)"),
     ],
 )
 def test_anything_else_is_content(tool_format, text):
@@ -73,14 +85,13 @@ def test_anything_else_is_content(tool_format, text):
 
 
 def test_arguments_stream_and_content_is_not_held():
-    parser = make_tool_parser("hermes")
+    parser = CallParser(calls_in("hermes"))
     assert parser.feed("a <") == ("a ", [])
     assert parser.feed("b") == ("<b", [])
     _, [first] = parser.feed('<tool_call>{"name": "f", "arguments": {"a')
     assert (first.name, first.arguments, parser.in_call) == ("f", '{"a', True)
-    for each in (copy.deepcopy(parser), parser):
-        _, [rest] = each.feed('": 1}}')
-        assert (rest.id, rest.arguments, each.in_call, each.num_complete_calls) == (None, '": 1}', False, 1)
+    _, [rest] = parser.feed('": 1}}')
+    assert (rest.id, rest.arguments, parser.in_call, parser.num_complete_calls) == (None, '": 1}', False, 1)
 
 
 def test_a_call_cut_short_or_left_unclosed_is_not_complete():
@@ -89,7 +100,7 @@ def test_a_call_cut_short_or_left_unclosed_is_not_complete():
 
 
 def test_without_parallel_calls_only_the_first_is_kept():
-    assert parse("hermes", tagged(CALL) * 2, parallel=False)[:2] == ("", [F])
+    assert parse("hermes", tagged(CALL) * 2, is_parallel=False)[:2] == ("", [F])
 
 
 AWKWARD = st.sampled_from(["</tool_call>", "<tool_call>", "<|python_tag|>", '"', "\\", "}", "{", "你", "\n"])

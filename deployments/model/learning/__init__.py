@@ -1,0 +1,1 @@
+"""Learns a model's dialect by rendering small conversations with its template and comparing the results."""
