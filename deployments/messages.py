@@ -318,6 +318,7 @@ class EngineCall(Struct, frozen=True, kw_only=True):
     sequences: dict[int, SequenceRequest]  # the keys come back as `Output.sequence`
     is_retry: bool = False  # the group that the prompt's prefix leads to may be the one that just failed it
     has_rounds: bool = False  # the call stays open for a `Round` once its sequences have ended
+    trace: dict[str, str] = field(default_factory=dict)
 
     @property
     def claim(self) -> Claim:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar, cast
 from urllib.parse import urlsplit
 
 from opentelemetry.context import Context
@@ -15,10 +15,12 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from stopline.deployments.config import TracingConfig
 from stopline.deployments.errors import ServingError
 from stopline.deployments.messages import Failure
 
 Call = Callable[..., Awaitable[Any]]
+Stage = TypeVar("Stage")
 
 _W3C = TraceContextTextMapPropagator()
 _EXPORT_EVERY_MS = 1000  # a replica that is killed loses its last spans
@@ -82,6 +84,25 @@ class Tracer:
                 return result
 
         return traced
+
+
+def make_tracer(config: TracingConfig, model_name: str) -> Tracer | None:
+    return Tracer(config.otlp_traces_endpoint, model_name) if config.otlp_traces_endpoint else None
+
+
+def with_spans(stage: Stage, tracer: Tracer | None, **span_names: str) -> Stage:
+    """`stage`, with a span around each call of the methods that the keywords name."""
+    return cast(Stage, _Traced(stage, tracer, span_names)) if tracer else stage
+
+
+class _Traced:
+    def __init__(self, stage: Any, tracer: Tracer, span_names: Mapping[str, str]) -> None:
+        self._stage = stage
+        for method, name in span_names.items():
+            setattr(self, method, tracer.wrap(name, getattr(stage, method)))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stage, name)
 
 
 def as_parent(span: Span) -> dict[str, str]:

@@ -8,6 +8,8 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
 from typing import Any
 
+from msgspec.structs import replace
+
 from stopline.app.api.fleet import Fleet
 from stopline.app.api.http.answers import write_whole
 from stopline.app.api.http.body import parse_json, run_sized, too_large
@@ -21,6 +23,8 @@ from stopline.deployments.messages import Delta, Request
 from stopline.deployments.notices import collecting
 
 Json = dict[str, Any]
+
+_TRACE_FIELDS = ("traceparent", "tracestate")  # what HTTP has as headers
 
 
 class _FlatChatReply(ChatReply):
@@ -76,6 +80,8 @@ class _Call:
         settings, fields = self._fleet.settings, self._fields
         if not isinstance(fields, dict):
             raise RequestError(f"the request must be a dict, not {type(fields).__name__}")
+        trace = {name: fields[name] for name in _TRACE_FIELDS if isinstance(fields.get(name), str)}
+        fields = {name: value for name, value in fields.items() if name not in _TRACE_FIELDS}
         is_chat = fields.get("messages") is not None
         if is_chat == (fields.get("prompt") is not None):
             raise RequestError("send either prompt or messages")
@@ -92,7 +98,7 @@ class _Call:
         if unknown := body.unknown_fields:
             self._notes["unknown_fields"] = unknown
         reply = (_FlatChatReply if is_chat else CompletionReply)(body, request, service.settings.model)
-        return body.generate(service, request), request, reply
+        return body.generate(service, replace(request, trace=trace)), request, reply
 
 
 # Both raise after their `except` has ended, so that no exception of ours rides along as the context.

@@ -14,7 +14,7 @@ from stopline.app.graph.settings import Settings
 from stopline.app.ingress.deployment import Ingress
 from stopline.app.ingress.placement import Colocated, Split, Subgraph
 from stopline.app.ingress.service import CheckedModel, FailedModel
-from stopline.deployments.config import Limits, ModelConfig, RecoveryConfig, StopConfig
+from stopline.deployments.config import Limits, ModelConfig, RecoveryConfig, StopConfig, TracingConfig
 from stopline.deployments.engine.deployment import Engine
 from stopline.deployments.errors import StartupError
 from stopline.deployments.model.vocabulary import load_vocabulary
@@ -72,7 +72,7 @@ def _bind_model(checked: CheckedModel, suffix: str, *, is_alone: bool) -> Subgra
     ).bind(model, info, stops, settings.part(Limits))
     postprocessor = Postprocessor.options(
         name=f"Postprocessor{suffix}", **scaling.postprocessor_options(settings)
-    ).bind(engine, name, vocabulary, stops, settings.part(RecoveryConfig))
+    ).bind(engine, name, vocabulary, stops, settings.part(RecoveryConfig), settings.part(TracingConfig))
     return Subgraph(settings, info, engine, Split(preprocessor, postprocessor))
 
 

@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import logging
 
-from stopline.app.ingress.pipeline import Pipeline
+from stopline.app.ingress.assembly import assemble
 from stopline.app.ingress.placement import Subgraph
-from stopline.app.ingress.service import FailedModel
+from stopline.app.ingress.service import FailedModel, Service
+from stopline.app.ingress.tenants import Ledger
 from stopline.deployments.errors import ServingError, StartupError
 from stopline.deployments.serving.calls import Stub
 from stopline.deployments.serving.census import Census
@@ -16,7 +17,9 @@ logger = logging.getLogger("ray.serve")
 _ENGINE_ANSWER_S = 1.0
 
 
-async def connect(model: Subgraph | FailedModel, census: Census, *, is_alone: bool) -> Pipeline | FailedModel:
+async def connect(
+    model: Subgraph | FailedModel, census: Census, ledger: Ledger, *, is_alone: bool
+) -> Service | FailedModel:
     """Only a server's sole model fails the replica."""
     if isinstance(model, FailedModel):
         return model
@@ -39,4 +42,4 @@ async def connect(model: Subgraph | FailedModel, census: Census, *, is_alone: bo
                 return bool(await asyncio.wait_for(engine.is_loaded(), _ENGINE_ANSWER_S))
         return True
 
-    return Pipeline(settings, model.info, preprocessor, postprocessor, is_ready)
+    return assemble(settings, model.info, preprocessor, postprocessor, is_ready, ledger)

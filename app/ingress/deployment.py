@@ -1,5 +1,6 @@
 """The ingress on Serve: the one deployment that HTTP, gRPC and handle callers reach."""
 
+import logging
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from typing import Any
@@ -10,17 +11,18 @@ from starlette.types import Receive, Scope, Send
 from stopline.app.api import handle
 from stopline.app.api.fleet import Fleet
 from stopline.app.api.http.keys import Keys
+from stopline.app.api.http.request_ids import guard_log_prefix
 from stopline.app.api.routes import make_http_app
 from stopline.app.api.triton.grpc import TritonRpcs
 from stopline.app.api.web import routes as web
 from stopline.app.graph.settings import Settings, read_api_key
-from stopline.app.ingress import metrics
+from stopline.app.ingress import metrics, prefix_cache
 from stopline.app.ingress.connect import connect
-from stopline.app.ingress.pipeline import Pipeline
 from stopline.app.ingress.placement import Subgraph
 from stopline.app.ingress.service import FailedModel
+from stopline.app.ingress.tenants import Ledger
 from stopline.deployments.serving.census import Census
-from stopline.deployments.serving.meter import send_last_report
+from stopline.deployments.serving.meter import ServeMeter, send_last_report
 
 
 class _Forwarder:
@@ -39,14 +41,14 @@ class _Forwarder:
 @serve.ingress(_Forwarder())
 class Ingress(TritonRpcs):
     async def __init__(self, settings: Settings, subgraphs: list[Subgraph | FailedModel]) -> None:  # type: ignore[misc]
-        census = Census()
-        models = [await connect(each, census, is_alone=len(subgraphs) == 1) for each in subgraphs]
-        self._pipelines = [model for model in models if isinstance(model, Pipeline)]
+        guard_log_prefix(logging.getLogger("ray.serve"))
+        census, ledger = Census(), Ledger(settings, ServeMeter())
+        models = [await connect(each, census, ledger, is_alone=len(subgraphs) == 1) for each in subgraphs]
+        engines = [each.engine for each in subgraphs if isinstance(each, Subgraph)]
         self.keys = Keys(read_api_key(), settings.api_keys_file)
         self.fleet = Fleet(settings, models)
-        self.http = make_http_app(
-            self.fleet, self.keys, [*metrics.routes(), *web.routes()], proxy_echoes_id=True
-        )
+        own_routes = [*metrics.routes(), *prefix_cache.routes(engines, census), *web.routes()]
+        self.http = make_http_app(self.fleet, self.keys, own_routes, proxy_echoes_id=True)
 
     async def generate(self, request: dict[str, Any]) -> dict[str, Any]:
         """The whole answer, for `handle.generate.remote(request)`."""
@@ -60,7 +62,7 @@ class Ingress(TritonRpcs):
 
     async def close_door(self) -> tuple[str, int]:
         """Internal, for `draining`. Returns this replica's id, and how many requests it has open."""
-        num_open = sum(pipeline.close_door() for pipeline in self._pipelines)
+        num_open = sum(service.close_door() for service in self.fleet.services)
         return serve.get_replica_context().replica_id.unique_id, num_open
 
     async def __del__(self) -> None:

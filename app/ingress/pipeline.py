@@ -94,7 +94,6 @@ class Pipeline:
         return not self._is_closed and await self._is_ready()
 
     def close_door(self) -> int:
-        """Refuses requests from now on. Returns how many are still open."""
         self._is_closed = True
         return self._num_open
 

@@ -9,7 +9,7 @@ from ray.serve.handle import DeploymentHandle
 from stopline.app.graph.settings import Settings
 from stopline.app.ingress.pipeline import Postprocessor, Preprocessor
 from stopline.app.ingress.relay import Relay
-from stopline.deployments.config import Limits, ModelConfig, RecoveryConfig, StopConfig
+from stopline.deployments.config import Limits, ModelConfig, RecoveryConfig, StopConfig, TracingConfig
 from stopline.deployments.messages import ModelInfo
 from stopline.deployments.model.vocabulary import Vocabulary
 from stopline.deployments.postprocess.deployment import make_stage
@@ -61,5 +61,7 @@ class Colocated:
         part = model.settings.part
         stops, name = part(StopConfig), model.settings.model_names[0]
         preparer = await asyncio.to_thread(Preparer, part(ModelConfig), model.info, stops, part(Limits))
-        postprocessor = make_stage(model.engine, census, name, self.vocabulary, stops, part(RecoveryConfig))
+        postprocessor = make_stage(
+            model.engine, census, name, self.vocabulary, stops, part(RecoveryConfig), part(TracingConfig)
+        )
         return PreprocessStage(preparer), postprocessor

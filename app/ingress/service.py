@@ -28,6 +28,9 @@ class Service(Protocol):
     async def is_ready(self) -> bool:
         """Whether requests will be answered. True with no engine running; starts none."""
 
+    def close_door(self) -> int:
+        """Refuses requests from now on. Returns how many are still open."""
+
 
 class CheckedModel(NamedTuple):
     settings: Settings  # with the engine, device and revision settled

@@ -48,18 +48,20 @@ class Ledger:
         self._accounts: defaultdict[str, _Account] = defaultdict(_Account)
 
     @contextmanager
-    def admit(self, arrived_at: float | None = None) -> Iterator[Tenant]:
+    def admit(self, model: str, arrived_at: float | None = None) -> Iterator[Tenant]:
         """Holds a place for the caller. Its calls with one `arrived_at` are one request."""
         caller = CALLER.get()
         tenant, request = caller.identify(), (caller, arrived_at)
         account = self._accounts[tenant.name]
         if account.num_calls and account.num_calls >= _SHARE_OF_ROOM * (self._room - 1):
-            self._refuse(tenant, "the server is full for this key; the rest is kept for others")
+            self._refuse(tenant, model, "the server is full for this key; the rest is kept for others")
         if request not in account.open:
             if len(account.open) >= (limit := tenant.max_concurrent_requests or math.inf):
-                self._refuse(tenant, f"this key may have {limit} requests open (max_concurrent_requests)")
-            self.check_tokens(tenant)
-            self._record(metrics.TENANT_REQUESTS, tenant, 1)
+                self._refuse(
+                    tenant, model, f"this key may have {limit} requests open (max_concurrent_requests)"
+                )
+            self.check_tokens(tenant, model)
+            self._record(metrics.TENANT_REQUESTS, tenant, 1, model=model)
         account.open[request] += 1
         account.num_calls += 1
         self._room -= 1
@@ -72,21 +74,23 @@ class Ledger:
             if not account.open[request]:
                 del account.open[request]
 
-    def check_tokens(self, tenant: Tenant) -> None:
+    def check_tokens(self, tenant: Tenant, model: str) -> None:
         if (wait_s := self.charge(tenant, 0)) >= 0:
             limit = tenant.tokens_per_minute
-            self._refuse(tenant, f"this key has used its {limit} tokens (tokens_per_minute)", int(wait_s) + 1)
+            self._refuse(
+                tenant, model, f"this key has used its {limit} tokens (tokens_per_minute)", int(wait_s) + 1
+            )
 
     def charge(self, tenant: Tenant, num_tokens: int) -> float:
         return self._accounts[tenant.name].charge(num_tokens, tenant.tokens_per_minute)
 
-    def count(self, tenant: Tenant, **num_tokens: int) -> None:
+    def count(self, tenant: Tenant, model: str, **num_tokens: int) -> None:
         """Records tokens of each kind in the metrics."""
         for kind, number in num_tokens.items():
-            self._record(metrics.TENANT_TOKENS, tenant, number, kind=kind)
+            self._record(metrics.TENANT_TOKENS, tenant, number, kind=kind, model=model)
 
-    def _refuse(self, tenant: Tenant, reason: str, wait_s: int = 1) -> NoReturn:
-        self._record(metrics.TENANT_REFUSALS, tenant, 1)
+    def _refuse(self, tenant: Tenant, model: str, reason: str, wait_s: int = 1) -> NoReturn:
+        self._record(metrics.TENANT_REFUSALS, tenant, 1, model=model)
         message = f"{reason}; retry in {wait_s} s"
         raise HttpError(429, message, code="rate_limit_exceeded", headers={"Retry-After": str(wait_s)})
 
@@ -100,12 +104,13 @@ class TenantService:
     def __init__(self, service: Service, ledger: Ledger) -> None:
         self._service = service
         self._ledger = ledger
+        self._model = service.settings.model_names[0]
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._service, name)
 
     async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
-        with self._ledger.admit(request.arrived_at) as tenant:
+        with self._ledger.admit(self._model, request.arrived_at) as tenant:
             num_made = 0
             try:
                 async with aclosing(self._service.generate(replace(request, tenant=tenant.name))) as deltas:
@@ -114,23 +119,24 @@ class TenantService:
                         self._ledger.charge(tenant, len(delta.token_ids))
                         yield delta
             finally:
-                self._ledger.count(tenant, completion=num_made)
+                self._ledger.count(tenant, self._model, completion=num_made)
 
     async def tokenize(self, prompt: Prompt) -> list[Token]:
-        with self._ledger.admit():
+        with self._ledger.admit(self._model):
             return await self._service.tokenize(prompt)
 
     async def detokenize(self, token_ids: list[int], skip_special_tokens: bool = True) -> str:
-        with self._ledger.admit():
+        with self._ledger.admit(self._model):
             return await self._service.detokenize(token_ids, skip_special_tokens)
 
 
 class BilledPreprocessor:
     """Charges a prompt as soon as its size is known, so that neither a burst nor a hang-up escapes."""
 
-    def __init__(self, preprocessor: Preprocessor, ledger: Ledger) -> None:
+    def __init__(self, preprocessor: Preprocessor, ledger: Ledger, model_name: str) -> None:
         self._preprocessor = preprocessor
         self._ledger = ledger
+        self._model = model_name
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._preprocessor, name)
@@ -139,7 +145,7 @@ class BilledPreprocessor:
         job = await self._preprocessor.prepare(request)
         if isinstance(job, Job):
             tenant, num_tokens = CALLER.get().identify(), sum(len(each.token_ids) for each in job.prompts)
-            self._ledger.check_tokens(tenant)
+            self._ledger.check_tokens(tenant, self._model)
             self._ledger.charge(tenant, num_tokens)
-            self._ledger.count(tenant, prompt=num_tokens)
+            self._ledger.count(tenant, self._model, prompt=num_tokens)
         return job

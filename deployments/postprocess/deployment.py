@@ -4,7 +4,7 @@ import ray
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from stopline.deployments.config import RecoveryConfig, StopConfig
+from stopline.deployments.config import RecoveryConfig, StopConfig, TracingConfig
 from stopline.deployments.model.vocabulary import Vocabulary
 from stopline.deployments.postprocess.planner import Planner
 from stopline.deployments.postprocess.remote import RemotePostprocessor
@@ -12,6 +12,7 @@ from stopline.deployments.postprocess.stage import PostprocessStage
 from stopline.deployments.serving.calls import Stub
 from stopline.deployments.serving.census import Census
 from stopline.deployments.serving.meter import ServeMeter, send_last_report
+from stopline.deployments.tracing import make_tracer, with_spans
 
 
 def make_stage(
@@ -21,9 +22,11 @@ def make_stage(
     vocabulary: Vocabulary,
     stops: StopConfig,
     recovery: RecoveryConfig,
+    tracing: TracingConfig,
 ) -> PostprocessStage:
     """In any Serve replica, on the loop that will serve the calls."""
     stub = Stub(engine, census, recovery.engine_wait_s)
+    stub = with_spans(stub, make_tracer(tracing, model_name), generate="engine")
     host = ray.util.get_node_ip_address()
     return PostprocessStage(Planner(vocabulary, stops), stub.generate, recovery, ServeMeter(model_name), host)
 
@@ -38,8 +41,9 @@ class Postprocessor(RemotePostprocessor):
         vocabulary: Vocabulary,
         stops: StopConfig,
         recovery: RecoveryConfig,
+        tracing: TracingConfig,
     ) -> None:
-        super().__init__(make_stage(engine, Census(), model_name, vocabulary, stops, recovery))
+        super().__init__(make_stage(engine, Census(), model_name, vocabulary, stops, recovery, tracing))
 
     async def __del__(self) -> None:
         await send_last_report()

@@ -101,6 +101,7 @@ class Session:
                     sequences=sequences,
                     is_retry=failure is not None,
                     has_rounds=self._generation.has_rounds,
+                    trace=self._job.trace,
                 )
             )
 

@@ -24,13 +24,14 @@ _BOARD_WAIT_S = 8.0  # within Prometheus's own 10 s
 
 
 class ServeMeter:
-    def __init__(self, model_name: str) -> None:
+    def __init__(self, model_name: str = "") -> None:
+        """Without a model, each record names its own."""
         self._model_name = model_name
         self._reporter = _reporter()
         self._gauges: dict[Metric, float] = {}
 
     def record(self, metric: Metric, value: float = 1, **labels: str) -> None:
-        labels["model"] = self._model_name
+        labels.setdefault("model", self._model_name)
         self._reporter.totals.record(metric, value, labels)
         self._reporter.has_news = True
         if value or metric.kind != "counter":  # Ray refuses to add 0

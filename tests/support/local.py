@@ -4,13 +4,15 @@ import asyncio
 import collections
 import contextlib
 import functools
+from types import SimpleNamespace
 
 import msgspec
 
 from stopline.app.graph.settings import Settings
-from stopline.app.ingress.pipeline import Pipeline
+from stopline.app.ingress.assembly import assemble
 from stopline.app.ingress.relay import Relay
-from stopline.deployments.config import Limits, ModelConfig, RecoveryConfig, StopConfig
+from stopline.app.ingress.tenants import Ledger
+from stopline.deployments.config import Limits, ModelConfig, RecoveryConfig, StopConfig, TracingConfig
 from stopline.deployments.engine.backend import GroupSpec
 from stopline.deployments.engine.replica import Replica
 from stopline.deployments.errors import ServingError
@@ -22,6 +24,7 @@ from stopline.deployments.postprocess.remote import RemotePostprocessor
 from stopline.deployments.postprocess.stage import PostprocessStage
 from stopline.deployments.preprocess.preparer import Preparer
 from stopline.deployments.preprocess.stage import PreprocessStage
+from stopline.deployments.tracing import make_tracer, with_spans
 from tests.support.waiting import eventually
 
 HOST = "127.0.0.1"
@@ -31,7 +34,7 @@ class RecordingMeter:
     def __init__(self):
         self.values = collections.defaultdict(list)
 
-    def record(self, metric, value=1, **labels):
+    def record(self, metric, value=1, model=None, **labels):
         self.values[(metric, *labels.values()) if labels else metric].append(value)
 
 
@@ -72,7 +75,7 @@ class LocalGroup:
             await asyncio.sleep(self.step_s)
 
 
-class LocalService(Pipeline):
+class LocalService:
     """A `Service` on the real PyTorch backend. `group` is its engine, and `meter` has its metrics."""
 
     def __init__(self, settings):
@@ -82,18 +85,20 @@ class LocalService(Pipeline):
         self.meter = RecordingMeter()
         preprocessor = PreprocessStage(Preparer(model, info, stops, settings.part(Limits)))
         planner = Planner(load_vocabulary(model), stops)
-        self.postprocessor = PostprocessStage(
-            planner,
-            lambda *call: self.replica.generate(*call),
-            settings.part(RecoveryConfig),
-            self.meter,
-            HOST,
-        )
+        engine = SimpleNamespace(generate=lambda *call: self.replica.generate(*call))
+        tracer = make_tracer(settings.part(TracingConfig), settings.model_names[0])
+        engine = with_spans(engine, tracer, generate="engine")
+        recovery = settings.part(RecoveryConfig)
+        self.postprocessor = PostprocessStage(planner, engine.generate, recovery, self.meter, HOST)
         self.remote = RemotePostprocessor(self.postprocessor)
         self.relay = Relay(lambda *call: self.remote.answer(*call), HOST)
         answerer = self.relay if settings.placement == "split" else self.postprocessor
-        super().__init__(settings, info, preprocessor, answerer, functools.partial(asyncio.sleep, 0, True))
+        is_ready, ledger = functools.partial(asyncio.sleep, 0, True), Ledger(settings, self.meter)
+        self._service = assemble(settings, info, preprocessor, answerer, is_ready, ledger)
         self._start_engine("first weights")
+
+    def __getattr__(self, name):
+        return getattr(self._service, name)
 
     def break_engine(self, next_weights="first weights"):
         """Fails the group's open calls, and puts a fresh group in its place."""

@@ -6,21 +6,30 @@ import time
 
 import pytest
 
+from stopline.app.api.http.keys import CALLER, Caller, Keys
 from stopline.deployments.messages import Request, Sampling, TextPrompt
 from tests.support.local import local_service
 from tests.support.waiting import eventually
 
 
-async def ask(service, prompt, **fields):
-    fields |= {"prompts": [TextPrompt(prompt)], "sampling": Sampling(temperature=0)}
-    deltas = service.generate(Request(id="r", arrived_at=time.time(), **fields))
-    return "".join([delta.text async for delta in deltas])
+@pytest.fixture
+def ask(tmp_path):
+    (tmp_path / "keys.yaml").write_text("loud: loud\nquiet: quiet")
+    keys = Keys(None, tmp_path / "keys.yaml")
+
+    async def ask(service, prompt, tenant, **fields):
+        CALLER.set(Caller(keys, {"x-api-key": tenant}))
+        fields |= {"prompts": [TextPrompt(prompt)], "sampling": Sampling(temperature=0)}
+        deltas = service.generate(Request(id="r", arrived_at=time.time(), **fields))
+        return "".join([delta.text async for delta in deltas])
+
+    return lambda *arguments, **fields: asyncio.create_task(ask(*arguments, **fields))
 
 
 @pytest.fixture
-async def flooded(reciter):
+async def flooded(reciter, ask):
     with local_service(reciter, max_batch_size=2, max_resumes=0) as service:
-        flood = [asyncio.create_task(ask(service, "6", tenant="loud")) for _ in range(20)]
+        flood = [ask(service, "6", tenant="loud") for _ in range(20)]
         await eventually(lambda: service.replica.turnstile.num_waiting == 16)
         yield service, flood
         for task in flood:
@@ -29,7 +38,7 @@ async def flooded(reciter):
                 await task
 
 
-async def test_another_tenant_and_an_urgent_request_pass_every_queue(flooded):
+async def test_another_tenant_and_an_urgent_request_pass_every_queue(flooded, ask):
     service, flood = flooded
     assert await ask(service, "3", tenant="quiet") == " Well hello, yes please"
     assert await ask(service, "3", tenant="loud", priority=-1) == " Well hello, yes please"

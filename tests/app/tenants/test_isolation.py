@@ -6,7 +6,8 @@ import pytest
 
 from stopline.app.api import handle
 from stopline.app.api.fleet import Fleet
-from tests.support.api import said
+from stopline.deployments import metrics
+from tests.support.api import said, serving
 
 BODIES = {
     "/v1/completions": lambda text: {"prompt": text},
@@ -52,3 +53,16 @@ async def test_a_reset_forgets_every_prefix_and_harms_no_running_answer(api):
     api.service.replica.reset_prefix_cache()
     assert [await count_cached(api.service, prompt) > 0 for _ in range(2)] == [False, True]
     assert text + "".join([chunk["text"] async for chunk in chunks]) == " tick tock" * 10
+
+
+async def test_each_key_has_its_own_cache_and_pays_for_its_prompts(api, tmp_path):
+    (tmp_path / "keys.yaml").write_text("ann: a\nbob: {key: b, tokens_per_minute: 1}")
+    body = {"prompt": fresh_prompt(), "max_tokens": 1}
+    async with serving(api.service, None, tmp_path / "keys.yaml") as site:
+        *served, refused = [
+            await site.http.post("/v1/completions", json=body, headers={"x-api-key": key}) for key in "aabb"
+        ]
+    usages = [reply.json()["usage"] for reply in served]
+    assert [usage["prompt_tokens_details"]["cached_tokens"] > 0 for usage in usages] == [False, True, False]
+    assert api.service.meter.values[metrics.TENANT_TOKENS, "bob", "prompt"] == [usages[2]["prompt_tokens"]]
+    assert refused.status_code == 429

@@ -1,0 +1,28 @@
+"""Puts a model's stages together, inside the accounts and the traces that every request passes through."""
+
+from collections.abc import Awaitable, Callable
+
+from stopline.app.graph.settings import Settings
+from stopline.app.ingress.pipeline import Pipeline, Postprocessor, Preprocessor
+from stopline.app.ingress.service import Service
+from stopline.app.ingress.tenants import BilledPreprocessor, Ledger, TenantService
+from stopline.app.ingress.tracing import TracedService
+from stopline.deployments.config import TracingConfig
+from stopline.deployments.messages import ModelInfo
+from stopline.deployments.tracing import make_tracer, with_spans
+
+
+def assemble(
+    settings: Settings,
+    info: ModelInfo,
+    preprocessor: Preprocessor,
+    postprocessor: Postprocessor,
+    is_ready: Callable[[], Awaitable[bool]],
+    ledger: Ledger,
+) -> Service:
+    name = settings.model_names[0]
+    tracer = make_tracer(settings.part(TracingConfig), name)
+    preprocessor = BilledPreprocessor(with_spans(preprocessor, tracer, prepare="preprocess"), ledger, name)
+    postprocessor = with_spans(postprocessor, tracer, answer="postprocess")
+    service: Service = Pipeline(settings, info, preprocessor, postprocessor, is_ready)
+    return TenantService(TracedService(service, tracer) if tracer else service, ledger)
