@@ -1,124 +1,127 @@
-"""Stopline beside its peers, through HTTP, on the same weights and workload. See docs/performance.md."""
+"""Stopline beside llama-server, through HTTP, on the same weights and workload. See docs/performance.md.
+
+python -m benchmarks.peers --llama-server build/bin/llama-server --ggufs FOLDER
+"""
 
 import argparse
 import asyncio
-import functools
 import json
 import statistics
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from benchmarks import servers
-from benchmarks.load import Body, fresh_words, ratios, run_clients, spread
-from stopline.deployments.config import ModelConfig
-from stopline.deployments.model.tokenizer import load_tokenizer
+from benchmarks.bandwidth import measure_cpu_bandwidth
+from benchmarks.load import Reply, fresh_words, ratios, run_clients, spread
 
-NEW_TOKENS = 64
-_OVERHEAD_TOKENS = 42  # the chat template and the instruction
+MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
+QUANTIZATIONS = {"F16": "none", "Q8_0": "int8", "Q4_0": "int4"}  # ours that is held against each GGUF type
+WORKLOADS = ("1 client", "16 clients", "2,000-token prompt")
 
-Figures = dict[str, dict[str, dict[str, list[float]]]]  # server, workload, measure: one value a repeat
+_PROMPT_TOKENS, _NEW_TOKENS = 70, 64
+_OVERHEAD_TOKENS = 26  # the chat template and the instruction
 
-
-@dataclass(frozen=True)
-class Workload:
-    num_clients: int
-    num_requests: int
-    prompt_tokens: int
+Round = dict[str, float]  # tokens a second by workload, and while one client's answer was being decoded
 
 
-SHORT = {"1 client": Workload(1, 6, 70), "16 clients": Workload(16, 32, 70)}
-LONG = {"1 client, 2,000 tokens": Workload(1, 2, 2000), "16 clients, 2,000 tokens": Workload(16, 16, 2000)}
-_WARM_UP = Workload(4, 4, 70)
-
-# Each peer, and the server of ours that is held against it.
-PAIRS = {
-    "transformers serve": "Stopline",
-    "llama-server F16": "Stopline",
-    "llama-server Q8_0": "Stopline int8",
-}
-
-
-@functools.cache
-def find_eos(model: str) -> int:
-    return load_tokenizer(ModelConfig(model=model)).eos_token_id
-
-
-def make_body(model: str, prompt_tokens: int) -> Body:
-    """Chat, which every peer serves. The system prompt differs too, so that no prefix is shared."""
-    words = fresh_words(prompt_tokens - _OVERHEAD_TOKENS + 16)
-    messages = [
-        {"role": "system", "content": words},
-        {"role": "user", "content": "Write a very long story about the words above, in ten chapters."},
-    ]
-    # After a long jumble a small model may say nothing. Only the peers of the long workloads take a bias.
-    bias = {"logit_bias": {find_eos(model): -100}} if prompt_tokens > _WARM_UP.prompt_tokens else {}
-    return {
-        **bias,
-        "model": model,
-        "messages": messages,
-        "max_tokens": NEW_TOKENS,
-        "temperature": 0,
-        "stream_options": {"include_usage": True},
-    }
-
-
-def measure(url: str, model: str, workload: Workload) -> dict[str, float]:
-    bodies = [make_body(model, workload.prompt_tokens) for _ in range(workload.num_requests)]
-    replies, seconds = asyncio.run(run_clients(f"{url}/v1/chat/completions", bodies, workload.num_clients))
-    return {
-        "tokens a second": sum(reply.usage["completion_tokens"] for reply in replies) / seconds,
-        "first token, ms": statistics.median(reply.first_token_s for reply in replies) * 1000,
-        "tokens in": statistics.mean(reply.usage["prompt_tokens"] for reply in replies),
-        "tokens out": statistics.mean(reply.usage["completion_tokens"] for reply in replies),
-    }
-
-
-def take_turn(
-    name: str, command: servers.Command, model: str, workloads: dict[str, Workload], figures: Figures
-) -> None:
-    with servers.running(command, model) as server:
-        print(f"{name}: first answer after {server.start_s:.0f} s", flush=True)
-        measure(server.url, model, _WARM_UP)
-        for label, workload in workloads.items():
-            found = measure(server.url, model, workload)
-            print(f"  {label}: " + "; ".join(f"{k} {v:.0f}" for k, v in found.items()), flush=True)
-            for quantity, value in found.items():
-                figures.setdefault(name, {}).setdefault(label, {}).setdefault(quantity, []).append(value)
-
-
-def choose_servers(options: argparse.Namespace) -> dict[str, servers.Command]:
-    """In an order that puts each peer next to its rival, since a shared machine's speed drifts."""
-    chosen = {}
-    if not options.no_transformers:
-        chosen["transformers serve"] = servers.transformers_serve(options.model)
-    chosen["Stopline"] = servers.stopline(options.model)
-    if options.f16:
-        chosen["llama-server F16"] = servers.llama_server(options.llama_server, options.f16)
-    if options.q8:
-        chosen["Stopline int8"] = servers.stopline(options.model, "--quantization", "int8")
-        chosen["llama-server Q8_0"] = servers.llama_server(options.llama_server, options.q8)
-    return chosen
-
-
-def compare(figures: Figures, measure: str) -> dict[str, dict[str, list[float]]]:
-    """Ours over the peer's, for each peer and workload."""
-    return {
-        peer: {
-            name: ratios(figures[ours][name][measure], theirs[measure])
-            for name, theirs in figures[peer].items()
+def ask(
+    url: str, model: str, num_clients: int, num_requests: int, sizes: tuple[int, int]
+) -> tuple[list[Reply], float]:
+    """Greedy chats of these sizes, in and out. The system prompts differ, so that no prefix is shared."""
+    story = {"role": "user", "content": "Write a very long story about the words above, in ten chapters."}
+    bodies = [
+        {
+            "model": model,
+            "messages": [{"role": "system", "content": fresh_words(sizes[0] - _OVERHEAD_TOKENS)}, story],
+            "max_tokens": sizes[1],
+            "ignore_eos": True,
+            "temperature": 0,
+            "stream_options": {"include_usage": True},
         }
-        for peer, ours in PAIRS.items()
-        if peer in figures
-    }
+        for _ in range(num_requests)
+    ]
+    return asyncio.run(run_clients(f"{url}/v1/chat/completions", bodies, num_clients))
 
 
-def plot(speedups: dict[str, dict[str, list[float]]], title: str, path: Path) -> None:
+def count(replies: Sequence[Reply], kind: str) -> int:
+    return sum(reply.usage[f"{kind}_tokens"] for reply in replies)
+
+
+def take_round(url: str, model: str, workloads: Sequence[str]) -> Round:
+    rates = {}
+    if "1 client" in workloads:
+        replies, seconds = ask(url, model, 1, 2, (_PROMPT_TOKENS, _NEW_TOKENS))
+        rates["1 client"] = count(replies, "completion") / seconds
+        decoding_s = seconds - sum(reply.first_token_s for reply in replies)
+        rates["decoding"] = (count(replies, "completion") - len(replies)) / decoding_s
+    if "16 clients" in workloads:
+        replies, seconds = ask(url, model, 16, 16, (_PROMPT_TOKENS, _NEW_TOKENS))
+        rates["16 clients"] = count(replies, "completion") / seconds
+    if "2,000-token prompt" in workloads:
+        replies, seconds = ask(url, model, 1, 1, (2000, 1))
+        rates["2,000-token prompt"] = count(replies, "prompt") / seconds
+    return rates
+
+
+def take_rounds(
+    name: str, command: servers.Command, model: str, workloads: Sequence[str], num_rounds: int
+) -> list[Round]:
+    rounds: list[Round] = []
+    if not num_rounds:
+        return rounds
+    with servers.running(command, model) as server:
+        ask(server.url, model, 4, 4, (_OVERHEAD_TOKENS + 4, 8))  # warms up
+        for _ in range(num_rounds):
+            rounds.append(take_round(server.url, model, workloads))
+            print(f"  {name}: " + "; ".join(f"{k} {v:.0f}" for k, v in rounds[-1].items()), flush=True)
+    return rounds
+
+
+def compare(model: str, gguf_type: str, options: argparse.Namespace) -> dict[str, Any]:
+    """One server runs at a time. The peer's rounds come before and after ours, in case the machine drifts."""
+    name, quantization = model.rpartition("/")[2], QUANTIZATIONS[gguf_type]
+    gguf = options.ggufs / f"{name}-{gguf_type}.gguf"
+    peer = ("llama-server", servers.llama_server(options.llama_server, str(gguf)), model, options.workloads)
+    print(f"{name}, {gguf_type}", flush=True)
+    theirs = take_rounds(*peer, options.rounds // 2)
+    command = servers.stopline(model, "--quantization", quantization)
+    ours = take_rounds("Stopline", command, model, options.workloads, options.rounds)
+    # Our weights have as many bits as the file's.
+    limit = measure_cpu_bandwidth() / gguf.stat().st_size
+    theirs += take_rounds(*peer, options.rounds - len(theirs))
+    label = f"{name}, {'16-bit' if quantization == 'none' else quantization} over {gguf_type}"
+    return {"label": label, "ours": ours, "theirs": theirs, "limit": limit}
+
+
+def column(row: dict[str, Any], side: str, key: str) -> list[float]:
+    return [each[key] for each in row[side]]
+
+
+def speedups(row: dict[str, Any], workload: str) -> list[float]:
+    return ratios(column(row, "ours", workload), column(row, "theirs", workload))
+
+
+def print_table(rows: list[dict[str, Any]], workloads: Sequence[str]) -> None:
+    print("\nTokens a second: ours over theirs, as the median and range, then ours and theirs.\n")
+    headings = ["", *workloads] + ["Share of the bandwidth limit"] * ("1 client" in workloads)
+    print("| " + " | ".join(headings) + " |\n" + "|---" * len(headings) + "|")
+    for row in rows:
+        cells = [row["label"]]
+        for workload in workloads:
+            ours, theirs = (statistics.median(column(row, side, workload)) for side in ("ours", "theirs"))
+            cells.append(f"{spread(speedups(row, workload))}; {ours:.0f}, {theirs:.0f}")
+        if "1 client" in workloads:
+            rates = (statistics.median(column(row, side, "decoding")) for side in ("ours", "theirs"))
+            cells.append(", ".join(f"{rate / row['limit']:.0%}" for rate in rates))
+        print("| " + " | ".join(cells) + " |")
+
+
+def plot(results: list[dict[str, Any]], workloads: Sequence[str], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    rows = [
-        (f"{peer}: {name}", values) for peer, by_name in speedups.items() for name, values in by_name.items()
-    ]
-    figure = Figure(figsize=(8, 1.3 + 0.36 * len(rows)), layout="constrained")
+    rows = [(f"{row['label']}: {name}", speedups(row, name)) for row in results for name in workloads]
+    figure = Figure(figsize=(10, 1 + 0.3 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for position, (_, values) in enumerate(rows):
         median = statistics.median(values)
@@ -127,40 +130,29 @@ def plot(speedups: dict[str, dict[str, list[float]]], title: str, path: Path) ->
     axes.set_yticks(range(len(rows)), [label for label, _ in rows])
     axes.invert_yaxis()
     axes.axvline(1, color="black", linestyle=":")
-    axes.set(title=title, xlabel="Stopline's tokens a second over the peer's (median and range)")
+    axes.set(xlabel="Stopline's tokens a second over llama-server's (median and range)")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--llama-server", default="llama-server", help="a build for this machine")
-    parser.add_argument("--f16", help="the model as an F16 GGUF file")
-    parser.add_argument("--q8", help="the model as a Q8_0 GGUF file")
-    parser.add_argument("--no-transformers", action="store_true", help="leave out the slowest peer")
-    parser.add_argument("--long", action="store_true", help="2,000-token prompts too, beside llama-server")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--ggufs", type=Path, required=True, help="a folder of MODEL-TYPE.gguf files")
+    parser.add_argument("--models", nargs="+", default=MODELS)
+    parser.add_argument("--types", nargs="+", choices=QUANTIZATIONS, default=list(QUANTIZATIONS))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--plot", type=Path)
     parser.add_argument("--json", type=Path, help="where to keep every figure")
     options = parser.parse_args()
 
-    figures: Figures = {}
-    for _ in range(options.repeats):
-        for name, command in choose_servers(options).items():
-            is_long = options.long and name != "transformers serve"
-            take_turn(name, command, options.model, SHORT | LONG if is_long else SHORT, figures)
-
-    for quantity in ("tokens a second", "first token, ms"):
-        print(f"\nOurs over theirs: {quantity}")
-        for peer, by_workload in compare(figures, quantity).items():
-            for label, values in by_workload.items():
-                ours, theirs = (statistics.median(figures[n][label][quantity]) for n in (PAIRS[peer], peer))
-                print(f"  {peer:<20}{label:<26}{spread(values):<20}{ours:.0f} against {theirs:.0f}")
+    rows = [compare(model, gguf_type, options) for model in options.models for gguf_type in options.types]
+    print_table(rows, options.workloads)
     if options.json:
-        options.json.write_text(json.dumps(figures))
+        options.json.write_text(json.dumps(rows))
     if options.plot:
-        plot(compare(figures, "tokens a second"), options.model.rpartition("/")[2], options.plot)
+        plot(rows, options.workloads, options.plot)
 
 
 if __name__ == "__main__":

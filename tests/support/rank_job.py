@@ -1,5 +1,6 @@
 """Runs under mpirun. Rank 0 saves what each job in a folder's jobs.json gave, as results.pt."""
 
+import importlib
 import json
 import os
 import sys
@@ -68,6 +69,9 @@ def run(model, compilers, idle_s=0, collectives=None, generates=False, **engine)
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
-    results = {name: run(**job) for name, job in json.loads((folder / "jobs.json").read_text()).items()}
+    results = {}
+    for name, job in json.loads((folder / "jobs.json").read_text()).items():
+        results[name] = run(**job)
+        importlib.import_module("transformers.modeling_utils")  # or a child would, for each fused model
     if WORLD.rank == 0:
         torch.save(results, folder / "results.pt")

@@ -7,8 +7,8 @@ from stopline.deployments.engine.backend import GroupSpec
 
 
 class PyTorchConfig(EngineConfig):
-    quantization: Literal["none", "int8"] = "none"
-    """On CPU, `int8` trades a little accuracy for speed."""
+    quantization: Literal["none", "int8", "int4"] = "none"
+    """On CPU, `int8` and `int4` trade accuracy for speed and memory."""
 
 
 PyTorchSpec = GroupSpec[PyTorchConfig]

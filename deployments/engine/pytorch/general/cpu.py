@@ -12,10 +12,15 @@ from transformers.integrations.moe import ExpertsInterface
 from stopline.deployments.engine.pytorch.attention import AttentionLayer, Cache
 from stopline.deployments.engine.pytorch.batch import Capacity
 from stopline.deployments.engine.pytorch.general.kernels import Kernels
+from stopline.deployments.engine.pytorch.native.bindings import Library
 from stopline.deployments.engine.pytorch.native.cache import NativeCache
-from stopline.deployments.engine.pytorch.native.library import Library, load_library
-from stopline.deployments.engine.pytorch.native.linear import Arena, PackedLinear
-from stopline.deployments.engine.pytorch.native.quantizing import INT8_GROUP_SIZE
+from stopline.deployments.engine.pytorch.native.library import load_library
+from stopline.deployments.engine.pytorch.native.linear import (
+    Arena,
+    PackedLinear,
+    choose_weight_dtype,
+    count_weight_bytes,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -50,9 +55,7 @@ class NativeKernels(CpuKernels):
 
     @property
     def bytes_per_weight(self) -> float:
-        return self.weight_dtype.itemsize + (
-            0 if self.weight_dtype.is_floating_point else 2 / INT8_GROUP_SIZE
-        )
+        return count_weight_bytes(self.weight_dtype)
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> nn.Module:
         bias = None if bias is None else self.keep(bias)
@@ -92,7 +95,7 @@ class _Packed(PackedLinear):
 
 def choose_cpu_kernels(weight_dtype: torch.dtype, quantization: str) -> CpuKernels:
     if library := load_library():
-        return NativeKernels(weight_dtype if quantization == "none" else torch.int8, library)
+        return NativeKernels(choose_weight_dtype(quantization, weight_dtype), library)
     if quantization != "none":
         logger.warning("quantization=%s needs a C compiler, so the weights are not quantized.", quantization)
     return CpuKernels(weight_dtype)

@@ -28,6 +28,13 @@ class Architecture:
     fusion: Fusion
     activation_field: str = "hidden_act"  # of the config
 
+    @property
+    def projections(self) -> list[list[str]]:
+        """The runs that share an input, in the order that a layer computes them."""
+        qkv = [name for name, axes in self.split_outputs.items() if "mlp" not in axes]
+        output, down = self.split_inputs
+        return [qkv, [output], [name for name in self.split_outputs if name not in qkv], [down]]
+
 
 _ATTENTION: dict[str, tuple[Axis, ...]] = {
     "self_attn.q_proj": ("query",),

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stopline.deployments.engine.pytorch.attention import Attend, AttentionLayer, reserve
 from stopline.deployments.engine.pytorch.batch import BLOCK_SIZE, Capacity, Chunk
-from stopline.deployments.engine.pytorch.native.library import Attention, Batch, Library
+from stopline.deployments.engine.pytorch.native.bindings import Attention, Batch, Library
 from stopline.deployments.engine.pytorch.native.linear import Buffer
 
 
@@ -21,7 +21,7 @@ class FlatBatch:
     """Owns the arrays that `struct` points to."""
 
     def __init__(
-        self, chunks: Sequence[Chunk], window: int | None, group_size: int, tile_rows: int, num_blocks: int
+        self, chunks: Sequence[Chunk], window: int | None, group_size: int, tile_size: int, num_blocks: int
     ) -> None:
         self._arrays = token_ids, positions, tables, blocks, logit_rows, tiles = [
             array("i") for _ in range(6)
@@ -38,8 +38,8 @@ class FlatBatch:
             blocks.extend(table)
             logit_rows.extend(range(len(token_ids) - chunk.num_logits, len(token_ids)))
             end_query = len(token_ids) * group_size
-            for query in range(first_query, end_query, tile_rows):
-                tiles.extend((query, min(tile_rows, end_query - query)))
+            for query in range(first_query, end_query, tile_size):
+                tiles.extend((query, min(tile_size, end_query - query)))
         if max(blocks) >= num_blocks:
             raise ValueError(f"Block {max(blocks)} is beyond the cache.")
         addresses = (values.buffer_info()[0] for values in self._arrays)
@@ -78,7 +78,7 @@ class NativeCache:
         """For all layers with the same window and group size as this one."""
         layer = self._layers[index]
         num_blocks = self._capacity.count(layer.window)
-        return FlatBatch(chunks, layer.window, layer.group_size, self.library.tile_rows, num_blocks)
+        return FlatBatch(chunks, layer.window, layer.group_size, self.library.tile_queries, num_blocks)
 
     def begin_step(self, chunks: Sequence[Chunk]) -> Attend:
         batches: dict[tuple[int | None, int], FlatBatch] = {}

@@ -1,4 +1,4 @@
-// What the kernels share. `library.py` mirrors these structs, field for field.
+// What the kernels share. `bindings.py` mirrors these structs, field for field.
 //
 // Every sum runs in an order that depends on neither the batch nor the threads, so a token's result is the
 // same to the bit whatever its neighbours. Functions named `team_*` are called by all threads of a team.
@@ -7,35 +7,61 @@
 #include <stddef.h>
 
 #include "simd.h"
+#include "team.h"
 
 #define BLOCK_SIZE 16  // tokens in a block of the KV cache
-#define GROUP_SIZE 32  // int8 values that share a scale
+#define GROUP_SIZE 32  // integers that share a scale
+#define TILE_QUERIES 48
+#define STRIP_PANELS 2
+#define STRIP (STRIP_PANELS * PANEL)
 
-enum { FLOAT32, BFLOAT16, FLOAT16, INT8 };
+enum { FLOAT32, BFLOAT16, FLOAT16, INT8, INT4 };
 
-// Weights in panels of PANEL outputs, padded with zeros. A panel is read from start to end:
-//   floats  [inputs][PANEL]
-//   int8    for each group of inputs, [GROUP_SIZE / 4][PANEL][4] and then PANEL bfloat16 scales
+// Weights in panels of PANEL outputs, padded with zeros to whole strips. A panel is made of steps:
+//   floats  for each input, [PANEL]
+//   int8    for each group of inputs, [GROUP_SIZE / 4][PANEL][4] bytes and then PANEL 16-bit scales
+//   int4    likewise, but [GROUP_SIZE / 8][PANEL][4]: four inputs in the low nibbles, the next in the high
+// An integer is unsigned, and stands for (integer - zero) * scale.
 typedef struct {
-    const char *panels;
+    char *panels;
     const float *bias;  // or NULL
     int format, num_outputs, num_inputs;
 } Matrix;
 
 typedef struct {
     int8_t values[GROUP_SIZE];
-    float scale;
-    int32_t correction;  // cancels WEIGHT_OFFSET
+    float scale, sum;  // of the values
 } Group;
 
 // One row for each token.
 typedef struct {
     float *data;
     int64_t stride;
-    Group *groups;  // the same rows in int8, if they feed int8 weights; otherwise NULL
+    Group *groups;  // the same rows in int8, if they feed integer weights; otherwise NULL
 } Rows;
 
-// Up to TILE_ROWS queries of one sequence. They count through a key-value head's query heads, token by token.
+// Adds `up * (down * x)` to a matrix's product. Both are of floats, and have no outputs if there is no update.
+typedef struct {
+    Matrix down, up;
+} LowRank;
+
+// Neighbouring rows that share an adapter.
+typedef struct {
+    const LowRank *adapter;  // an update for each of the layers' matrices, and then for the head
+    int32_t first_row, num_rows;
+} Run;
+
+// The adapters of a step.
+typedef struct {
+    const Run *runs;
+    int num_runs, max_rank;
+    Rows reduced;  // room for `down * x` of the matrices that are multiplied together, `max_rank` apart
+    const Run *logit_runs;  // of the rows that the head gets
+    int num_logit_runs;
+    const float *embedded;  // [token][hidden], to add to the embedding's rows; or NULL
+} Updates;
+
+// Up to TILE_QUERIES of one sequence. They count through a key-value head's query heads, token by token.
 typedef struct {
     int32_t first_query, num_queries;
 } QueryTile;
@@ -62,11 +88,52 @@ typedef struct {
 
 INLINE float *row_of(const Rows *rows, int row) { return rows->data + row * rows->stride; }
 
+INLINE size_t step_bytes(int format) {
+    if (format >= INT8) return PANEL * (GROUP_SIZE / (format == INT8 ? 1 : 2) + 2);
+    return PANEL * (format == FLOAT32 ? 4 : 2);
+}
+
+INLINE int count_steps(const Matrix *m) {
+    return m->format >= INT8 ? CEIL_DIV(m->num_inputs, GROUP_SIZE) : m->num_inputs;
+}
+
+// A core reads several streams of memory faster than one. So a matrix lies in 2 * STRIP_PANELS streams: each
+// has, for one strip after another, the even or the odd steps of one of its panels.
+INLINE size_t run_bytes(const Matrix *m) { return CEIL_DIV(count_steps(m), 2) * step_bytes(m->format); }
+INLINE size_t stream_bytes(const Matrix *m) { return CEIL_DIV(m->num_outputs, STRIP) * run_bytes(m); }
+
+INLINE char *find_step(const Matrix *m, int panel, int step) {
+    char *stream = m->panels + (panel % STRIP_PANELS * 2 + step % 2) * stream_bytes(m);
+    return stream + panel / STRIP_PANELS * run_bytes(m) + step / 2 * step_bytes(m->format);
+}
+
+INLINE void widen(int format, const char *step, floats to[2]) {
+    if (format == BFLOAT16) widen_bfloat16(step, to);
+    else if (format == FLOAT16) widen_float16(step, to);
+    else to[0] = load(step), to[1] = load(step + VECTOR_BYTES);
+}
+
+// int8's scale is a bfloat16. int4's 16 bits are an unsigned float with an exponent of 5 bits, whose last 5
+// bits also count the zero in halves. So a group may be lopsided, at no cost in size.
+#define INT4_LEAST_SCALE 0x34800000  // the bits of 2^-22
+INLINE floats int4_scales(words codes) { return (floats)((codes << 12) + INT4_LEAST_SCALE); }
+INLINE floats int4_zeros(words codes) { return __builtin_convertvector((ints)(codes & 31), floats) * .5f; }
+
+INLINE void read_scales(int format, const char *step, int half, floats *scales, floats *zeros) {
+    words pairs = (words)load(step + step_bytes(format) - VECTOR_BYTES);
+    words codes = half ? pairs >> 16 : pairs & 0xffff;
+    *scales = format == INT8 ? (floats)(codes << 16) : int4_scales(codes);
+    *zeros = format == INT8 ? splat(128) : int4_zeros(codes);
+}
+
 void unpack_row(const Matrix *matrix, int row, float *out);
 void quantize_row(const Rows *rows, int row, int size);
-// Multiplies by each of the matrices, and lays the products side by side.
-void team_multiply(const Matrix *matrices, int num_matrices, const Rows *in, int num_rows, const Rows *out);
+// Multiplies by each of the matrices, and lays the products side by side. `updates` may be NULL;
+// `place` is that of the first matrix in an adapter.
+void team_multiply(Worker *worker, const Matrix *matrices, int num_matrices, const Rows *in, int num_rows,
+                   const Rows *out, const Updates *updates, int place);
 
 // A row of `qkv` holds a token's queries, keys and values.
 void store_token(const Attention *attention, const Batch *batch, int token, const float *qkv);
-void team_attend(const Attention *attention, const Batch *batch, const Rows *qkv, const Rows *out);
+void team_attend(Worker *worker, const Attention *attention, const Batch *batch, const Rows *qkv,
+                 const Rows *out);

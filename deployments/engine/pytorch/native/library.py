@@ -1,130 +1,107 @@
-"""Builds and loads the kernels, and mirrors their structs."""
+"""Builds the fastest kernels for this processor, and trusts them once they match the portable ones."""
 
 import contextlib
-import ctypes
 import logging
 import os
 import platform
 import shlex
 import subprocess
 import tempfile
-from ctypes import Structure, c_float, c_int, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from stopline.deployments.engine.pytorch import stash
+from stopline.deployments.engine.pytorch.native.bindings import Library
+from stopline.deployments.engine.pytorch.native.probe import find_difference
 
 logger = logging.getLogger(__name__)
 
+PORTABLE = "portable"
+_AVX2 = ("avx2", "fma", "f16c")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+# The features that each needs, fastest first.
+INSTRUCTION_SETS = {
+    "AVX-512 VNNI": (*_AVX512, "avx512vnni"),
+    "AVX-512": _AVX512,
+    "AVX-VNNI": (*_AVX2, "avxvnni"),
+    "AVX2": _AVX2,
+    PORTABLE: (),
+}
+
 _SOURCES = Path(__file__).parent
-_THIS_MACHINE = "-mcpu=native" if platform.machine() in ("aarch64", "arm64") else "-march=native"
 # Linking against libgomp by name finds the copy that torch has loaded, so both use one pool of threads.
-_FLAGS = ("-std=gnu11", "-O3", "-fno-math-errno", "-fopenmp", "-fPIC", "-Wall")
+_FLAGS = ("-std=gnu11", "-O3", "-fno-math-errno", "-ffp-contract=off", "-fopenmp", "-fPIC", "-shared")
 
 
-def _fields(*runs: tuple[Any, str]) -> list[tuple[str, Any]]:
-    return [(name, kind) for kind, names in runs for name in names.split()]
+class _WrongResultsError(Exception):
+    pass
 
 
-class Matrix(Structure):
-    _fields_ = _fields((c_void_p, "panels bias"), (c_int, "format num_outputs num_inputs"))
+def load_library() -> Library | None:
+    """None, with a warning, if the compiler that `CC` names cannot build any."""
+    return _choose(_find_compiler())
 
 
-class Rows(Structure):
-    _fields_ = _fields((c_void_p, "data"), (c_int64, "stride"), (c_void_p, "groups"))
+def list_instruction_sets() -> list[str]:
+    """Those that both the processor and the compiler have."""
+    macros = _describe_machine(_find_compiler()).split()
+    return [
+        name
+        for name, features in INSTRUCTION_SETS.items()
+        if all(f"__{feature.upper()}__" in macros for feature in features)
+    ]
 
 
-class Batch(Structure):
-    _fields_ = _fields(
-        (c_void_p, "token_ids positions tables blocks logit_rows tiles"),
-        (c_int, "num_tokens num_logits num_tiles"),
-    )
-
-
-class Attention(Structure):
-    _fields_ = _fields(
-        (c_void_p, "keys values"),
-        (c_int, "num_blocks num_heads num_kv_heads head_size window"),
-        (c_float, "scale softcap"),
-    )
-
-
-class Layer(Structure):
-    _fields_ = _fields(
-        (Matrix * 3, "qkv"),
-        (Matrix * 2, "gate_up"),
-        (Matrix, "output down"),
-        (c_int, "num_qkv num_gate_up"),
-        (c_void_p, "before_attention after_attention before_mlp after_mlp query_norm key_norm"),
-        (Attention, "attention"),
-        (c_int, "rotary"),
-    )
-
-
-SumUpdate = ctypes.CFUNCTYPE(None, c_int)
-
-
-class Stack(Structure):
-    _fields_ = _fields(
-        (ctypes.POINTER(Layer), "layers"),
-        (c_void_p, "final_norm rotaries"),
-        (Matrix, "embedding head"),
-        (c_int, "num_layers first_token_id activation num_rotaries rotary_size interleaves_rotary"),
-        (c_float, "embedding_scale epsilon"),
-        (SumUpdate, "sum_update"),
-    )
-
-
-class Activations(Structure):
-    _fields_ = _fields((Rows, "residual normed qkv attended gate_up activated update logits turns"))
-
-
-class Library:
-    def __init__(self, path: Path) -> None:
-        library = ctypes.CDLL(str(path))
-
-        def function(name: str, *arguments: Any) -> Any:
-            types = [ctypes.POINTER(kind) if issubclass(kind, Structure) else kind for kind in arguments]
-            return ctypes.CFUNCTYPE(None, *types)((name, library))
-
-        self.panel_size = c_int.in_dll(library, "panel_size").value
-        self.tile_rows = c_int.in_dll(library, "tile_rows").value
-        self.unpack_row = function("unpack_row", Matrix, c_int, c_void_p)
-        self.linear = function("linear", Matrix, Rows, c_int, Rows)
-        self.attend = function("attend", Attention, Batch, Rows, Rows)
-        self.forward = function("forward", Stack, Batch, Activations)
-
-
-def load_library(target: str = _THIS_MACHINE) -> Library | None:
-    """None, with a warning, if the compiler that `CC` names cannot build it."""
-    return _load(os.environ.get("CC") or "cc", target)
+def build_library(name: str) -> Library:
+    """It is kept for later starts only after it has passed the comparison on this kind of machine."""
+    compiler, features = _find_compiler(), INSTRUCTION_SETS[name]
+    tuning = ["-mtune=native", "-mprefer-vector-width=512"] if features else []
+    command = [*shlex.split(compiler), *(f"-m{feature}" for feature in features), *tuning, *_FLAGS]
+    sources = (path.read_bytes() for path in sorted(_SOURCES.glob("*.[ch]")))
+    machine = _describe_machine(compiler).encode()
+    place = stash.find_place(".so", shlex.join(command).encode(), machine, *sources)
+    with contextlib.suppress(OSError):
+        return Library(place, name)
+    with tempfile.TemporaryDirectory() as folder:
+        built = Path(folder, place.name)
+        _run([*command, *map(str, _SOURCES.glob("*.c")), "-lm", "-o", str(built)])
+        library = Library(built, name)
+        if name != PORTABLE and (difference := find_difference(library, build_library(PORTABLE))):
+            raise _WrongResultsError(f"they differ from the portable ones in {difference}")
+        stash.keep(place, built.read_bytes())
+        return library
 
 
 @cache
-def _load(compiler: str, target: str) -> Library | None:
+def _choose(compiler: str) -> Library | None:
     try:
-        return _build([*shlex.split(compiler), *target.split(), *_FLAGS])
+        for name in list_instruction_sets()[:-1]:
+            try:
+                return build_library(name)
+            except (subprocess.CalledProcessError, _WrongResultsError) as error:
+                logger.warning("The %s kernels are not used: %s", name, _explain(error))
+        return build_library(PORTABLE)
     except (OSError, subprocess.CalledProcessError) as error:
-        details = getattr(error, "stderr", b"").decode(errors="replace").strip() or error
         logger.warning(
-            "The CPU engine is several times faster with a C compiler that has OpenMP: %s", details
+            "The CPU engine is several times faster with a C compiler that has OpenMP: %s", _explain(error)
         )
         return None
 
 
-def _build(command: list[str]) -> Library:
-    # The predefined macros name the compiler and the instruction sets, so unlike machines can share a home.
-    macros = subprocess.run(
-        [*command, "-dM", "-E", "-xc", os.devnull], capture_output=True, check=True
-    ).stdout
-    sources = (path.read_bytes() for path in sorted(_SOURCES.glob("*.[ch]")))
-    place = stash.find_place(".so", shlex.join(command).encode(), macros, *sources)
-    with contextlib.suppress(OSError):
-        return Library(place)
-    with tempfile.TemporaryDirectory() as folder:
-        built = Path(folder, place.name)
-        files = _SOURCES.glob("*.c")
-        subprocess.run([*command, "-shared", *files, "-lm", "-o", built], capture_output=True, check=True)
-        stash.keep(place, built.read_bytes())
-        return Library(place if place.exists() else built)
+def _find_compiler() -> str:
+    return os.environ.get("CC") or "cc"
+
+
+@cache
+def _describe_machine(compiler: str) -> str:
+    """The predefined macros, which name the compiler, the processor and the features that are enabled."""
+    this_machine = ["-march=native"] if platform.machine() == "x86_64" else []
+    return _run([*shlex.split(compiler), *this_machine, "-dM", "-E", "-xc", os.devnull])
+
+
+def _run(command: list[str]) -> str:
+    return subprocess.run(command, capture_output=True, check=True, text=True, errors="replace").stdout
+
+
+def _explain(error: Exception) -> str:
+    return getattr(error, "stderr", "").strip() or str(error)

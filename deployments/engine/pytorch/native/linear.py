@@ -5,15 +5,31 @@ import math
 import mmap
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from stopline.deployments.engine.pytorch.native.library import Library, Matrix, Rows
-from stopline.deployments.engine.pytorch.native.quantizing import INT8_GROUP_SIZE, quantize, split_slabs
+from stopline.deployments.engine.pytorch.native.bindings import Library, Matrix, Rows
 
-_FORMATS = (torch.float32, torch.bfloat16, torch.float16, torch.int8)
-_GROUP_BYTES = INT8_GROUP_SIZE + 8
+FORMATS = (torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.int4)
+_GROUP_SIZE = 32  # integers that share a scale
+_GROUP_BYTES = _GROUP_SIZE + 8  # of an input's group
 _REGION_BYTES = 256 * 2**20
+_SLAB_ELEMENTS = 2**17  # weights widened at a time: few enough to stay in the processor's cache
+
+
+def choose_weight_dtype(quantization: str, unquantized: torch.dtype) -> torch.dtype:
+    return unquantized if quantization == "none" else getattr(torch, quantization)
+
+
+def count_weight_bytes(dtype: torch.dtype) -> float:
+    """Of one weight, with its share of a 16-bit scale."""
+    if dtype.is_floating_point:
+        return dtype.itemsize
+    return (0.5 if dtype == torch.int4 else 1) + 2 / _GROUP_SIZE
+
+
+def choose_table_dtype(dtype: torch.dtype) -> torch.dtype:
+    """For the embedding and the output head, where four bits would cost the most accuracy."""
+    return torch.int8 if dtype == torch.int4 else dtype
 
 
 class Arena:
@@ -23,6 +39,7 @@ class Arena:
         self._free = torch.empty(0, dtype=torch.uint8)
 
     def take(self, num_bytes: int) -> Tensor:
+        """Zeros."""
         if num_bytes > len(self._free):
             pages = mmap.mmap(-1, max(num_bytes, _REGION_BYTES), flags=mmap.MAP_PRIVATE)
             with contextlib.suppress(AttributeError, OSError):  # only Linux has them
@@ -38,7 +55,7 @@ class Buffer:
 
     def __init__(self, tensor: Tensor, quantized: bool = False) -> None:
         self.tensor = tensor
-        num_groups = len(tensor) * math.ceil(tensor.shape[1] / INT8_GROUP_SIZE)
+        num_groups = len(tensor) * math.ceil(tensor.shape[1] / _GROUP_SIZE)
         self._groups = torch.empty(num_groups * _GROUP_BYTES, dtype=torch.uint8) if quantized else None
         self.rows = Rows(tensor.data_ptr(), tensor.stride(0), address(self._groups))
 
@@ -51,15 +68,16 @@ class PackedLinear(nn.Module):
     ) -> None:
         super().__init__()
         self._library = library
-        self._quantized = dtype == torch.int8
+        self._quantized = not dtype.is_floating_point
         self._bias = bias
-        panel = library.panel_size
-        panel_bytes = _pack(weight[:1], dtype, panel).numel()
-        self._panels = arena.take(math.ceil(len(weight) / panel) * panel_bytes).view(-1, panel_bytes)
-        slabs = split_slabs(weight, multiple=panel)
-        for slab, place in zip(slabs, self._panels.split(math.ceil(len(slabs[0]) / panel)), strict=True):
-            place.copy_(_pack(slab, dtype, panel))
-        self.matrix = Matrix(address(self._panels), address(bias), _FORMATS.index(dtype), *weight.shape)
+        self.matrix = Matrix(None, address(bias), FORMATS.index(dtype), *weight.shape)
+        self._panels = arena.take(library.packed_bytes(self.matrix))
+        self.matrix.panels = address(self._panels)
+        height = math.ceil(_SLAB_ELEMENTS / weight.shape[1] / library.panel_size) * library.panel_size
+        for first in range(0, len(weight), height):
+            slab = weight[first : first + height]
+            wide = Buffer((slab if self._quantized else slab.to(dtype)).float().contiguous())
+            library.pack(self.matrix, wide.rows, first, len(slab))
 
     def forward(self, x: Tensor) -> Tensor:
         inputs = Buffer(x.reshape(-1, self.matrix.num_inputs).contiguous(), self._quantized)
@@ -76,22 +94,3 @@ class PackedLinear(nn.Module):
 
 def address(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
-
-
-def _pack(weight: Tensor, dtype: torch.dtype, panel: int) -> Tensor:
-    """The bytes of each panel, laid out as `kernels.h` says."""
-    weight = F.pad(weight, (0, 0, 0, -len(weight) % panel))
-    if dtype != torch.int8:
-        return _pack_floats(weight.to(dtype), panel).flatten(1)
-    values, scales = quantize(weight)
-    # Four neighbouring inputs stay together, as one 32-bit word.
-    words = values.view(torch.int32).unflatten(0, (-1, panel)).permute(0, 2, 3, 1).flatten(2)
-    parts = (words.contiguous().view(torch.uint8), _pack_floats(scales[..., 0].bfloat16(), panel))
-    return torch.cat(parts, dim=2).flatten(1)
-
-
-def _pack_floats(weight: Tensor, panel: int) -> Tensor:
-    """`[outputs, inputs]` to the bytes of `[panels, inputs, panel]`."""
-    halves = weight.unflatten(0, (-1, 2, panel // 2))
-    order = (0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2)
-    return halves.permute(order).flatten(2).contiguous().view(torch.uint8)

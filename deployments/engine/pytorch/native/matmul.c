@@ -1,181 +1,186 @@
 // Packed weights times float32 rows. One row is bound by memory, and many by arithmetic.
 #include "kernels.h"
 
-#define VECTOR_BYTES (4 * LANES)
-#define GROUP_BYTES (GROUP_SIZE * PANEL + VECTOR_BYTES)
-#define INT8_TILE_ROWS (TILE_ROWS / 2)  // each sum takes two registers, an integer and a float
 #define LINE_BYTES 64
-#define LOOKAHEAD_BYTES 2048
+#define LOOKAHEAD_BYTES 512      // further is slower, since it outruns the processor's own prefetcher
+#define BAND_BYTES (384 * 1024)  // of rows, which stay in the second-level cache while all weights pass
 
-const int panel_size = PANEL, tile_rows = TILE_ROWS;
+const int panel_size = PANEL;
 
-// Weights to fetch while a tile computes: `stride` more bytes for each input, or each group of them.
+// A few rows times a strip.
 typedef struct {
-    const char *next;
-    size_t stride;
-} Prefetch;
+    const char *weights;
+    size_t stream_bytes;
+    int num_steps;
+    const void *x;  // floats, or a `Group` for each step
+    size_t stride;  // of the rows, in those
+    // Weights to fetch meanwhile: from this far ahead in each stream, `pace` more bytes at each of its steps.
+    size_t lead, pace;
+    floats sums[MAX_ROWS][2 * STRIP_PANELS];
+} Tile;
 
-INLINE size_t step_bytes(int format) {
-    return format == INT8 ? GROUP_BYTES : PANEL * (format == FLOAT32 ? 4 : 2);
+INLINE void prefetch_run(const char *from, size_t num_bytes) {
+    for (size_t at = 0; at < num_bytes; at += LINE_BYTES) prefetch(from + at);
 }
 
-INLINE int count_steps(const Matrix *m) {
-    return m->format == INT8 ? CEIL_DIV(m->num_inputs, GROUP_SIZE) : m->num_inputs;
+INLINE words four_inputs(const Group *group, int quad) {
+    uint32_t four;
+    memcpy(&four, group->values + 4 * quad, 4);
+    return four + (words){0};
 }
 
-INLINE void widen(int format, const char *from, floats to[2]) {
-    if (format == BFLOAT16) widen_bfloat16(from, to);
-    else if (format == FLOAT16) widen_float16(from, to);
-    else to[0] = load(from), to[1] = load(from + VECTOR_BYTES);
-}
-
-INLINE void float_tile(int rows, int format, const char *w, int num_inputs, const float *x, size_t stride,
-                       Prefetch ahead, floats out[][2]) {
-    floats sums[MAX_ROWS][2] = {0};
-    for (int k = 0; k < num_inputs; k++, w += step_bytes(format), ahead.next += ahead.stride) {
-        for (size_t at = 0; at < step_bytes(format); at += LINE_BYTES)
-            __builtin_prefetch(ahead.next + at, 0, 2);
-        floats weights[2];
-        widen(format, w, weights);
+// Adds one group's products with one panel to `sums`.
+INLINE void integer_step(int rows, int format, const char *w, const Group *x, size_t stride, floats sums[][2]) {
+    ints dots[MAX_ROWS][2] = {0};
+    UNROLLED_FOR(quad, GROUP_SIZE / 4) {
+        words weights[2];
+        UNROLLED_FOR(h, 2) {
+            weights[h] = (words)load(w + (quad / (format == INT8 ? 1 : 2) * 2 + h) * VECTOR_BYTES);
+            if (format == INT4) weights[h] = weights[h] >> quad % 2 * 4 & 0x0f0f0f0f;
+        }
         UNROLLED_FOR(r, rows) {
-            floats input = splat(x[r * stride + k]);
-            UNROLLED_FOR(h, 2) sums[r][h] = multiply_add(weights[h], input, sums[r][h]);
-        }
-    }
-    UNROLLED_FOR(r, rows) out[r][0] = sums[r][0], out[r][1] = sums[r][1];
-}
-
-INLINE void int8_tile(int rows, const char *w, int num_groups, const Group *x, Prefetch ahead,
-                      floats out[][2]) {
-    floats sums[MAX_ROWS][2] = {0};
-    for (int g = 0; g < num_groups; g++, x++, w += GROUP_BYTES, ahead.next += ahead.stride) {
-        for (size_t at = 0; at < ahead.stride; at += LINE_BYTES) __builtin_prefetch(ahead.next + at, 0, 2);
-        ints dots[MAX_ROWS][2];
-        UNROLLED_FOR(r, rows) dots[r][0] = dots[r][1] = x[r * num_groups].correction + (ints){0};
-        UNROLLED_FOR(quad, GROUP_SIZE / 4) {
-            int k = 4 * quad;
-            words weights[2] = {(words)load(w + k * PANEL), (words)load(w + k * PANEL + VECTOR_BYTES)};
-            UNROLLED_FOR(r, rows) {
-                uint32_t four;
-                memcpy(&four, x[r * num_groups].values + k, 4);
-                UNROLLED_FOR(h, 2) dots[r][h] = dot_bytes(weights[h], four + (words){0}, dots[r][h]);
-            }
-        }
-        floats scales[2];
-        widen_bfloat16(w + GROUP_SIZE * PANEL, scales);
-        UNROLLED_FOR(r, rows)
+            words inputs = four_inputs(x + r * stride, quad);
             UNROLLED_FOR(h, 2) {
-                floats dot = __builtin_convertvector(dots[r][h], floats);
-                sums[r][h] = multiply_add(dot, scales[h] * x[r * num_groups].scale, sums[r][h]);
+                dots[r][h] = format == INT8 ? dot_bytes(weights[h], inputs, dots[r][h])
+                                            : dot_nibbles(weights[h], inputs, dots[r][h]);
+                KEEP_IN_REGISTER(dots[r][h]);
             }
+        }
     }
-    UNROLLED_FOR(r, rows) out[r][0] = sums[r][0], out[r][1] = sums[r][1];
-}
-
-static void multiply_tile(const Matrix *m, const char *w, const Rows *in, int row, int rows, Prefetch ahead,
-                          floats out[][2]) {
-    int steps = count_steps(m);
-    const float *x = row_of(in, row);
-#define FLOAT_CASE(format)                                                                                 \
-    case format:                                                                                           \
-        WITH_CONSTANT_ROWS(rows, TILE_ROWS, float_tile(ROWS, format, w, steps, x, in->stride, ahead, out)) \
-        break;
-    switch (m->format) {
-        FLOAT_CASE(FLOAT32)
-        FLOAT_CASE(BFLOAT16)
-        FLOAT_CASE(FLOAT16)
-    case INT8:
-        WITH_CONSTANT_ROWS(rows, INT8_TILE_ROWS,
-                           int8_tile(ROWS, w, steps, in->groups + (size_t)row * steps, ahead, out))
+    UNROLLED_FOR(h, 2) {
+        floats scales, zeros;
+        read_scales(format, w, h, &scales, &zeros);
+        UNROLLED_FOR(r, rows) {
+            floats dot = __builtin_convertvector(format == INT8 ? dots[r][h] : end_nibbles(dots[r][h]), floats);
+            dot = multiply_add(-zeros, splat(x[r * stride].sum), dot);
+            sums[r][h] = multiply_add(dot, scales * x[r * stride].scale, sums[r][h]);
+        }
     }
 }
 
-static void multiply_panel(const Matrix *m, int panel, const Rows *in, int num_rows, const Rows *out,
-                           int column) {
-    size_t panel_bytes = count_steps(m) * step_bytes(m->format);
-    const char *w = m->panels + panel * panel_bytes;
-    int width = MIN(PANEL, m->num_outputs - panel * PANEL);
-    int num_tiles = CEIL_DIV(num_rows, m->format == INT8 ? INT8_TILE_ROWS : TILE_ROWS);
+// Takes `panels` panels at once, from `first` on.
+INLINE void multiply_panels(int rows, int format, int first, int panels, Tile *t) {
+    floats sums[STRIP_PANELS][MAX_ROWS][2];
+    UNROLLED_FOR(p, panels)
+        UNROLLED_FOR(r, rows) sums[p][r][0] = sums[p][r][1] = splat(0);
+    ptrdiff_t apart = t->stream_bytes, pace = t->pace, stride = t->stride, hop = apart, ahead_hop = apart;
+    const char *w = t->weights + 2 * first * apart, *ahead = w + t->lead, *x = t->x;
+    const size_t x_bytes = format >= INT8 ? sizeof(Group) : sizeof(float);
+    for (const char *end = x + t->num_steps * x_bytes; x < end; x += x_bytes) {
+        UNROLLED_FOR(p, panels) {
+            prefetch_run(ahead + 2 * p * apart, format >= INT8 ? pace : step_bytes(format));
+            if (format >= INT8) {
+                integer_step(rows, format, w + 2 * p * apart, (const Group *)x, stride, sums[p]);
+            } else {
+                floats weights[2];
+                widen(format, w + 2 * p * apart, weights);
+                add_products(rows, weights, (const float *)x, stride, sums[p]);
+            }
+        }
+        // To and fro between the streams of even and odd steps.
+        w += hop, hop = step_bytes(format) - hop;
+        ahead += ahead_hop, ahead_hop = pace - ahead_hop;
+    }
+    UNROLLED_FOR(r, rows)
+        UNROLLED_FOR(i, 2 * panels) t->sums[r][2 * first + i] = sums[i / 2][r][i % 2];
+}
+
+// A row or two take all the panels at once, which keeps both the multipliers and the memory busy.
+INLINE void strip_tile(int rows, int format, Tile *t) {
+    int panels = rows * STRIP_PANELS < (format >= INT8 ? INTEGER_TILE_ROWS : TILE_ROWS) ? STRIP_PANELS : 1;
+#pragma GCC unroll 1
+    for (int first = 0; first < STRIP_PANELS; first += panels) multiply_panels(rows, format, first, panels, t);
+}
+
+static void multiply_tile(int format, int rows, Tile *t) {
+#define FORMAT_CASE(format, most) \
+    case format: WITH_CONSTANT_ROWS(rows, most, strip_tile(ROWS, format, t)) break;
+    switch (format) {
+        FORMAT_CASE(FLOAT32, TILE_ROWS)
+        FORMAT_CASE(BFLOAT16, TILE_ROWS)
+        FORMAT_CASE(FLOAT16, TILE_ROWS)
+        FORMAT_CASE(INT8, INTEGER_TILE_ROWS)
+        FORMAT_CASE(INT4, INTEGER_TILE_ROWS)
+    }
+}
+
+// Writes or adds one strip's products with some rows, at the strip's columns of `out`.
+static void multiply_strip(const Matrix *m, int strip, Rows in, int first_row, int num_rows, Rows out,
+                           int adds) {
+    Tile t;
+    t.weights = find_step(m, strip * STRIP_PANELS, 0);
+    t.stream_bytes = stream_bytes(m);
+    t.num_steps = count_steps(m);
+    t.stride = m->format >= INT8 ? t.num_steps : in.stride;
+    int width = MIN(STRIP, m->num_outputs - strip * STRIP);
+    int num_tiles = CEIL_DIV(num_rows, m->format >= INT8 ? INTEGER_TILE_ROWS : TILE_ROWS);
+    t.pace = CEIL_DIV(step_bytes(m->format), num_tiles);
     for (int tile = 0; tile < num_tiles; tile++) {
-        // Several tiles share the fetching of the next panel, so that memory and arithmetic overlap.
-        size_t distance = num_tiles == 1 ? LOOKAHEAD_BYTES : panel_bytes + panel_bytes * tile / num_tiles;
-        Prefetch ahead = {w + distance, CEIL_DIV(step_bytes(m->format), num_tiles)};
-        int row = (int64_t)num_rows * tile / num_tiles,
-            rows = (int64_t)num_rows * (tile + 1) / num_tiles - row;
-        floats sums[TILE_ROWS][2];
-        multiply_tile(m, w, in, row, rows, ahead, sums);
+        // The tiles share the fetching of the next strip, so that memory and arithmetic overlap.
+        t.lead = num_tiles == 1 ? LOOKAHEAD_BYTES : run_bytes(m) + run_bytes(m) * tile / num_tiles;
+        int row = first_row + num_rows * tile / num_tiles;
+        int rows = first_row + num_rows * (tile + 1) / num_tiles - row;
+        t.x = m->format >= INT8 ? (void *)(in.groups + row * t.stride) : row_of(&in, row);
+        multiply_tile(m->format, rows, &t);
         for (int r = 0; r < rows; r++) {
-            float *y = row_of(out, row + r) + column + panel * PANEL;
-            // A constant size makes the copy two vector stores.
-            if (width == PANEL) memcpy(y, sums[r], sizeof sums[r]);
-            else memcpy(y, sums[r], width * sizeof(float));
-            if (m->bias)
-                for (int i = 0; i < width; i++) y[i] += m->bias[panel * PANEL + i];
+            float *y = row_of(&out, row + r) + strip * STRIP;
+            const float *sums = (const float *)t.sums[r];
+            if (adds)
+                for (int i = 0; i < width; i++) y[i] += sums[i];
+            else if (m->bias)
+                for (int i = 0; i < width; i++) y[i] = sums[i] + m->bias[strip * STRIP + i];
+            else if (width == STRIP)  // a constant size makes the copy a few vector stores
+                UNROLLED_FOR(i, 2 * STRIP_PANELS) store(y + i * LANES, t.sums[r][i]);
+            else memcpy(y, sums, width * sizeof(float));
         }
     }
 }
 
-void team_multiply(const Matrix *matrices, int num_matrices, const Rows *in, int num_rows, const Rows *out) {
-    int num_panels = 0;
-    for (int i = 0; i < num_matrices; i++) num_panels += CEIL_DIV(matrices[i].num_outputs, PANEL);
-    // Guided: long runs of panels for the prefetcher, yet a thread that lost its core is not waited for.
-#pragma omp for schedule(guided)
-    for (int index = 0; index < num_panels; index++) {
-        const Matrix *m = matrices;
-        int panel = index, column = 0;
-        for (; panel * PANEL >= m->num_outputs; m++) {
-            panel -= CEIL_DIV(m->num_outputs, PANEL);
-            column += m->num_outputs;
-        }
-        multiply_panel(m, panel, in, num_rows, out, column);
+INLINE Rows from_column(const Rows *rows, int column) { return (Rows){rows->data + column, rows->stride}; }
+
+static void team_reduce(Worker *worker, const Updates *u, int place, int num_matrices, const Rows *in) {
+    TEAM_FOR(worker, task, u->num_runs * num_matrices) {
+        Run run = u->runs[task / num_matrices];
+        const Matrix *down = &run.adapter[place + task % num_matrices].down;
+        Rows reduced = from_column(&u->reduced, task % num_matrices * u->max_rank);
+        for (int strip = 0; strip * STRIP < down->num_outputs; strip++)
+            multiply_strip(down, strip, *in, run.first_row, run.num_rows, reduced, 0);
     }
 }
 
-void quantize_row(const Rows *rows, int row, int size) {
-    if (!rows->groups) return;
-    Group *group = rows->groups + (size_t)row * CEIL_DIV(size, GROUP_SIZE);
-    for (int first = 0; first < size; first += GROUP_SIZE, group++) {
-        floats x[GROUP_SIZE / LANES] = {0}, peaks = splat(0x1p-100f), sums = {0};
-        if (first + GROUP_SIZE <= size) memcpy(x, row_of(rows, row) + first, sizeof x);
-        else memcpy(x, row_of(rows, row) + first, (size - first) * sizeof(float));
-        UNROLLED_FOR(i, GROUP_SIZE / LANES) peaks = larger(peaks, larger(x[i], -x[i]));
-        float peak = max_lanes(peaks);
-        UNROLLED_FOR(i, GROUP_SIZE / LANES) {
-            typedef int8_t bytes __attribute__((vector_size(LANES)));
-            floats rounded = round_even(x[i] * (127 / peak));
-            bytes narrow = __builtin_convertvector(__builtin_convertvector(rounded, ints), bytes);
-            memcpy(group->values + i * LANES, &narrow, LANES);
-            sums += rounded;
-        }
-        group->scale = peak / 127;
-        group->correction = -WEIGHT_OFFSET * sum_lanes(sums);
+static void add_updates(const Updates *u, int place, int matrix, int strip, int first_row, int end_row, Rows out) {
+    Rows reduced = from_column(&u->reduced, matrix * u->max_rank);
+    for (const Run *run = u->runs; run < u->runs + u->num_runs; run++) {
+        const Matrix *up = &run->adapter[place + matrix].up;
+        int from = MAX(first_row, run->first_row), to = MIN(end_row, run->first_row + run->num_rows);
+        if (from < to && up->num_outputs) multiply_strip(up, strip, reduced, from, to - from, out, 1);
     }
 }
 
-void unpack_row(const Matrix *m, int row, float *out) {
-    const char *w = m->panels + row / PANEL * (count_steps(m) * step_bytes(m->format));
-    int column = row % PANEL;
-    for (int k = 0; k < m->num_inputs; k++) {
-        floats wide[2];
-        float factor = 1;
-        if (m->format == INT8) {
-            const char *group = w + k / GROUP_SIZE * GROUP_BYTES;
-            widen_bfloat16(group + GROUP_SIZE * PANEL, wide);
-            factor = (int8_t)group[(k % GROUP_SIZE / 4 * PANEL + column) * 4 + k % 4];
-        } else {
-            widen(m->format, w + k * step_bytes(m->format), wide);
+void team_multiply(Worker *worker, const Matrix *matrices, int num_matrices, const Rows *in, int num_rows,
+                   const Rows *out, const Updates *updates, int place) {
+    if (updates) team_reduce(worker, updates, place, num_matrices, in);
+    int num_strips = 0;
+    for (int i = 0; i < num_matrices; i++) num_strips += CEIL_DIV(matrices[i].num_outputs, STRIP);
+    size_t row_bytes = count_steps(matrices) * (matrices->format >= INT8 ? sizeof(Group) : sizeof(float));
+    int band_rows = MAX(2, BAND_BYTES / row_bytes / 24) * 24;  // whole tiles of any height
+    TEAM_FOR(worker, task, CEIL_DIV(num_rows, band_rows) * num_strips) {
+        int matrix = 0, strip = task % num_strips, column = 0;
+        for (; strip * STRIP >= matrices[matrix].num_outputs; matrix++) {
+            strip -= CEIL_DIV(matrices[matrix].num_outputs, STRIP);
+            column += matrices[matrix].num_outputs;
         }
-        out[k] = factor * wide[column / LANES][column % LANES];
+        int first_row = task / num_strips * band_rows, rows = MIN(band_rows, num_rows - first_row);
+        multiply_strip(matrices + matrix, strip, *in, first_row, rows, from_column(out, column), 0);
+        if (updates) add_updates(updates, place, matrix, strip, first_row, first_row + rows, from_column(out, column));
     }
+}
+
+static void team_linear(Worker *worker, const Matrix *matrix, const Rows *in, int num_rows, const Rows *out) {
+    if (in->groups) TEAM_FOR(worker, row, num_rows) quantize_row(in, row, matrix->num_inputs);
+    team_multiply(worker, matrix, 1, in, num_rows, out, NULL, 0);
 }
 
 void linear(const Matrix *matrix, const Rows *in, int num_rows, const Rows *out) {
-#pragma omp parallel
-    {
-        if (in->groups) {
-#pragma omp for
-            for (int row = 0; row < num_rows; row++) quantize_row(in, row, matrix->num_inputs);
-        }
-        team_multiply(matrix, 1, in, num_rows, out);
-    }
+    RUN_TEAM(team_linear, matrix, in, num_rows, out);
 }

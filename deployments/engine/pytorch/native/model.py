@@ -1,6 +1,7 @@
 """The fused CPU model: a quicker `Model` for the architectures in its table."""
 
-import torch
+from collections import Counter
+
 from torch import Tensor
 
 from stopline.deployments.engine.pytorch import memory
@@ -10,6 +11,7 @@ from stopline.deployments.engine.pytorch.native.architectures import find_archit
 from stopline.deployments.engine.pytorch.native.cache import NativeCache
 from stopline.deployments.engine.pytorch.native.checkpoint import Checkpoint
 from stopline.deployments.engine.pytorch.native.library import load_library
+from stopline.deployments.engine.pytorch.native.linear import choose_weight_dtype
 from stopline.deployments.engine.pytorch.native.parameters import Parameters
 from stopline.deployments.engine.pytorch.native.sharding import Shard
 from stopline.deployments.engine.pytorch.native.stack import FusedStack, can_fuse
@@ -64,14 +66,16 @@ def load(site: Site, weights: Weights | None) -> FusedModel | None:
     shard = Shard(blueprint, ranks.rank, ranks.size)
     heads = (shard.num_heads, shard.num_kv_heads, shard.head_size, shard.head_size)
     layers = [AttentionLayer(*heads, scoring) for scoring in blueprint.arithmetic.scorings]
-    block_bytes = sum(NativeCache.block_bytes(layer, library) for layer in layers)
+    by_window: Counter[int | None] = Counter()
+    for layer in layers:
+        by_window[layer.window] += NativeCache.block_bytes(layer, library)
     with ranks.failing_together():
         weights = weights or Checkpoint(site.folder)
         stored = weights.dtype("layers.0.self_attn.o_proj.weight")
-        dtype = site.choose_dtype(stored) if site.spec.engine.quantization == "none" else torch.int8
+        dtype = choose_weight_dtype(site.spec.engine.quantization, site.choose_dtype(stored))
         parameters = Parameters(blueprint, architecture, shard, dtype, library)
         memory.check_weights_fit(parameters.num_bytes, site.free_bytes)
-    capacity = site.plan_cache(memory.Needs({None: block_bytes}), parameters.num_bytes)
+    capacity = site.plan_cache(memory.Needs(dict(by_window)), parameters.num_bytes)
     with ranks.failing_together():
         parameters.load(weights)
-    return FusedModel(site, parameters, NativeCache(layers, capacity, library), capacity, block_bytes)
+    return FusedModel(site, parameters, NativeCache(layers, capacity, library), capacity, by_window.total())

@@ -5,13 +5,16 @@
 
 enum { SILU, GELU_TANH };
 
+// Where a layer's matrices begin. If the checkpoint has some fused, the first holds all and the rest no outputs.
+enum { QKV = 0, OUTPUT = 3, GATE_UP = 4, DOWN = 6, NUM_MATRICES = 7 };
+
 // Norms are RMS norms' weights. Those that an architecture lacks are NULL.
 typedef struct {
-    Matrix qkv[3], gate_up[2], output, down;
-    int num_qkv, num_gate_up;  // 1 where the checkpoint has them fused
+    Matrix matrices[NUM_MATRICES];
     const float *before_attention, *after_attention, *before_mlp, *after_mlp, *query_norm, *key_norm;
     Attention attention;
     int rotary;  // which of the stack's
+    int batch;   // which of the step's: they differ in their blocks, for each size of window
 } Layer;
 
 typedef struct {
@@ -50,13 +53,14 @@ static void advance(const Stack *s, const Activations *a, int token, const float
     quantize_row(&a->normed, row, size);
 }
 
-static void embed(const Stack *s, const Activations *a, int token, int token_id) {
+static void embed(const Stack *s, const Activations *a, int token, int token_id, const float *addends) {
     int size = s->head.num_inputs, row = token_id - s->first_token_id;
     float *update = row_of(&a->update, token);
     memset(row_of(&a->residual, token), 0, size * sizeof(float));
     memset(update, 0, size * sizeof(float));
-    if (row < 0 || row >= s->embedding.num_outputs) return;  // another rank has it
-    unpack_row(&s->embedding, row, update);
+    if (row >= 0 && row < s->embedding.num_outputs) unpack_row(&s->embedding, row, update);  // or another rank does
+    if (addends)
+        for (int i = 0; i < size; i++) update[i] += addends[(size_t)token * size + i];
     for (int i = 0; i < size; i++) update[i] *= s->embedding_scale;
 }
 
@@ -106,44 +110,53 @@ static void activate(const Stack *s, const Activations *a, int token, int size) 
     quantize_row(&a->activated, token, size);
 }
 
-static void team_sum_update(const Stack *s, int num_tokens) {
+// Only the thread that called us may talk to the other ranks.
+static void team_sum_update(Worker *worker, const Stack *s, int num_tokens) {
     if (!s->sum_update) return;
-#pragma omp master
-    s->sum_update(num_tokens);
-#pragma omp barrier
+    if (worker->index == 0) s->sum_update(num_tokens), worker->num_done++;
+    end_phase(worker, 1);
 }
 
-#define TEAM_FOR(index, count) _Pragma("omp for") for (int index = 0; index < (count); index++)
-
-void forward(const Stack *s, const Batch *batch, const Activations *a) {
+static void team_forward(Worker *w, const Stack *s, const Batch *batches, const Activations *a,
+                         const Updates *updates) {
+    const Batch *batch = batches;
     int n = batch->num_tokens;
-#pragma omp parallel
-    {
-        TEAM_FOR(token, n) {
-            embed(s, a, token, batch->token_ids[token]);
-            find_turns(s, batch->positions[token], row_of(&a->turns, token));
-        }
-        team_sum_update(s, n);
-        const float *after_mlp = NULL;
-        for (const Layer *layer = s->layers; layer < s->layers + s->num_layers; layer++) {
-            TEAM_FOR(token, n) advance(s, a, token, after_mlp, layer->before_attention, token);
-            team_multiply(layer->qkv, layer->num_qkv, &a->normed, n, &a->qkv);
-            TEAM_FOR(token, n) place_token(s, layer, batch, a, token);
-            team_attend(&layer->attention, batch, &a->qkv, &a->attended);
-            if (a->attended.groups) {
-                TEAM_FOR(token, n) quantize_row(&a->attended, token, layer->output.num_inputs);
-            }
-            team_multiply(&layer->output, 1, &a->attended, n, &a->update);
-            team_sum_update(s, n);
-
-            TEAM_FOR(token, n) advance(s, a, token, layer->after_attention, layer->before_mlp, token);
-            team_multiply(layer->gate_up, layer->num_gate_up, &a->normed, n, &a->gate_up);
-            TEAM_FOR(token, n) activate(s, a, token, layer->down.num_inputs);
-            team_multiply(&layer->down, 1, &a->activated, n, &a->update);
-            team_sum_update(s, n);
-            after_mlp = layer->after_mlp;
-        }
-        TEAM_FOR(row, batch->num_logits) advance(s, a, batch->logit_rows[row], after_mlp, s->final_norm, row);
-        team_multiply(&s->head, 1, &a->normed, batch->num_logits, &a->logits);
+    TEAM_FOR(w, token, n) {
+        embed(s, a, token, batch->token_ids[token], updates ? updates->embedded : NULL);
+        find_turns(s, batch->positions[token], row_of(&a->turns, token));
     }
+    team_sum_update(w, s, n);
+    const float *after_mlp = NULL;
+    for (int index = 0; index < s->num_layers; index++) {
+        const Layer *layer = s->layers + index;
+        batch = batches + layer->batch;
+#define PROJECT(first, end, in, out) \
+    team_multiply(w, layer->matrices + first, end - first, in, n, out, updates, index * NUM_MATRICES + first)
+        TEAM_FOR(w, token, n) advance(s, a, token, after_mlp, layer->before_attention, token);
+        PROJECT(QKV, OUTPUT, &a->normed, &a->qkv);
+        TEAM_FOR(w, token, n) place_token(s, layer, batch, a, token);
+        if (index == s->num_layers - 1 && !batch->num_logits) return;  // the rest would change no cache
+        team_attend(w, &layer->attention, batch, &a->qkv, &a->attended);
+        if (a->attended.groups)
+            TEAM_FOR(w, token, n) quantize_row(&a->attended, token, layer->matrices[OUTPUT].num_inputs);
+        PROJECT(OUTPUT, GATE_UP, &a->attended, &a->update);
+        team_sum_update(w, s, n);
+
+        TEAM_FOR(w, token, n) advance(s, a, token, layer->after_attention, layer->before_mlp, token);
+        PROJECT(GATE_UP, DOWN, &a->normed, &a->gate_up);
+        TEAM_FOR(w, token, n) activate(s, a, token, layer->matrices[DOWN].num_inputs);
+        PROJECT(DOWN, NUM_MATRICES, &a->activated, &a->update);
+        team_sum_update(w, s, n);
+        after_mlp = layer->after_mlp;
+    }
+    TEAM_FOR(w, row, batch->num_logits) advance(s, a, batch->logit_rows[row], after_mlp, s->final_norm, row);
+    Updates of_head = updates ? *updates : (Updates){0};
+    of_head.runs = of_head.logit_runs, of_head.num_runs = of_head.num_logit_runs;
+    team_multiply(w, &s->head, 1, &a->normed, batch->num_logits, &a->logits, of_head.num_runs ? &of_head : NULL,
+                  s->num_layers * NUM_MATRICES);
+}
+
+// `updates` is NULL if no token has an adapter.
+void forward(const Stack *s, const Batch *batches, const Activations *a, const Updates *updates) {
+    RUN_TEAM(team_forward, s, batches, a, updates);
 }

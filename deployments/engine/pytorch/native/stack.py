@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from stopline.deployments.engine.pytorch.batch import Chunk
+from stopline.deployments.engine.pytorch.native.adapters import StepUpdates
+from stopline.deployments.engine.pytorch.native.bindings import Activations, Batch, Layer, Stack, SumUpdate
 from stopline.deployments.engine.pytorch.native.blueprint import Blueprint
 from stopline.deployments.engine.pytorch.native.cache import NativeCache
-from stopline.deployments.engine.pytorch.native.library import Activations, Layer, Matrix, Stack, SumUpdate
 from stopline.deployments.engine.pytorch.native.linear import Buffer, address
 from stopline.deployments.engine.pytorch.native.parameters import Parameters
 from stopline.deployments.engine.pytorch.ranks import Ranks
@@ -34,6 +35,8 @@ class FusedStack:
         self._norms = {name: weight + fusion.norm_offset for name, weight in parameters.whole.items()}
         self._rotaries = list(dict.fromkeys(self._arithmetic.rotaries))
         self._rotary_table = torch.tensor(self._rotaries)
+        self._windows = [scoring.window for scoring in self._arithmetic.scorings]
+        self._kinds = list(dict.fromkeys(self._windows))  # layers with one window have the same blocks
         self._buffers: dict[str, Buffer] = {}
         self._failure: Exception | None = None
         layers = [self._describe_layer(index) for index in range(blueprint.num_layers)]
@@ -55,13 +58,14 @@ class FusedStack:
         )
         self._grow(1)
 
-    def forward(self, chunks: Sequence[Chunk]) -> Tensor:
-        batch = self._cache.flatten(chunks)
-        if batch.struct.num_tokens > len(self._buffers["update"].tensor):
-            self._grow(batch.struct.num_tokens)
-        logits = Buffer(torch.empty(batch.struct.num_logits, self._stack.head.num_outputs))
+    def forward(self, chunks: Sequence[Chunk], updates: StepUpdates | None = None) -> Tensor:
+        flat = [self._cache.flatten(chunks, self._windows.index(window)) for window in self._kinds]
+        batches = (Batch * len(flat))(*(each.struct for each in flat))
+        if batches[0].num_tokens > len(self._buffers["update"].tensor):
+            self._grow(batches[0].num_tokens)
+        logits = Buffer(torch.empty(batches[0].num_logits, self._stack.head.num_outputs))
         self._activations.logits = logits.rows
-        self._cache.library.forward(self._stack, batch.struct, self._activations)
+        self._cache.library.forward(self._stack, batches, self._activations, updates and updates.struct)
         if self._failure:
             raise self._failure
         return logits.tensor
@@ -74,7 +78,7 @@ class FusedStack:
 
     def _grow(self, num_tokens: int) -> None:
         shard, hidden = self._parameters.shard, self._parameters.blueprint.hidden_size
-        quantized = self._parameters.dtype == torch.int8
+        quantized = not self._parameters.dtype.is_floating_point
         mlp = shard.cut(["mlp"]).size
         qkv = shard.cut(["query", "key_value", "key_value"]).size
         inputs = {"normed": hidden, "attended": shard.cut(["query"]).size, "activated": mlp}
@@ -87,23 +91,10 @@ class FusedStack:
         self._activations = Activations(**{name: buffer.rows for name, buffer in self._buffers.items()})
 
     def _describe_layer(self, index: int) -> Layer:
-        projections, architecture = self._parameters.layers[index], self._parameters.architecture
-
         def norm(name: str | None) -> int | None:
             return address(self._norms.get(f"layers.{index}.{name}.weight"))
 
-        qkv: list[Matrix] = []
-        gate_up: list[Matrix] = []
-        for name, axes in architecture.split_outputs.items():
-            (gate_up if "mlp" in axes else qkv).append(projections[name].matrix)
-        output, down = (projections[name].matrix for name in architecture.split_inputs)
-        return Layer(
-            qkv=tuple(qkv),
-            gate_up=tuple(gate_up),
-            output=output,
-            down=down,
-            num_qkv=len(qkv),
-            num_gate_up=len(gate_up),
+        layer = Layer(
             before_attention=norm("input_layernorm"),
             after_attention=norm(self._fusion.after_attention),
             before_mlp=norm(self._fusion.before_mlp),
@@ -112,4 +103,8 @@ class FusedStack:
             key_norm=norm("self_attn.k_norm"),
             attention=self._cache.describe(index),
             rotary=self._rotaries.index(self._arithmetic.rotaries[index]),
+            batch=self._kinds.index(self._windows[index]),
         )
+        for name, projection in self._parameters.layers[index].items():
+            layer.matrices[self._parameters.places[name]] = projection.matrix
+        return layer

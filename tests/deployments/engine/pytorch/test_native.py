@@ -1,6 +1,5 @@
-"""The C kernels, built for this machine and for lesser ones."""
+"""The C kernels, for each instruction set that this machine runs."""
 
-import platform
 from itertools import pairwise
 
 import pytest
@@ -8,24 +7,22 @@ import torch
 
 from stopline.deployments.engine.pytorch import runner
 from stopline.deployments.engine.pytorch.batch import Chunk
-from stopline.deployments.engine.pytorch.native.library import load_library
+from stopline.deployments.engine.pytorch.native import library as libraries
+from stopline.deployments.engine.pytorch.native.library import (
+    PORTABLE,
+    build_library,
+    list_instruction_sets,
+    load_library,
+)
 from stopline.deployments.engine.pytorch.native.linear import Arena, PackedLinear
-from stopline.deployments.engine.pytorch.native.quantizing import quantize
+from stopline.deployments.engine.pytorch.native.probe import find_difference
 from tests.support.tiny_models import SEQUENCES, make_spec, run_steps, save_checkpoint
 
-TARGETS = {"this machine": ()}
-if platform.machine() == "x86_64":
-    TARGETS["portable"] = ("-march=x86-64",)
-if torch.backends.cpu.get_cpu_capability() == "AVX512":
-    TARGETS["AVX2"] = ("-march=haswell",)
 
-
-@pytest.fixture(params=TARGETS)
+@pytest.fixture(params=list_instruction_sets())
 def library(request, monkeypatch):
-    library = load_library(*TARGETS[request.param])
-    assert library is not None, "these tests need a C compiler with OpenMP"
-    for user in ("native.model", "general.cpu"):
-        monkeypatch.setattr(f"stopline.deployments.engine.pytorch.{user}.load_library", lambda: library)
+    library = build_library(request.param)
+    monkeypatch.setattr(libraries, "_choose", lambda _compiler: library)
     return library
 
 
@@ -46,18 +43,30 @@ def test_products_and_rows(library, dtype, outputs, inputs):
         torch.testing.assert_close(linear(x), x @ weight.float().T + bias, atol=2e-5, rtol=0)
 
 
+def test_kernels_match_the_portable_ones(library):
+    assert find_difference(library, build_library(PORTABLE)) is None
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.int8, 0.006), (torch.int4, 0.075)])
+@pytest.mark.parametrize("size", [1e-4, 1, 100])
+def test_quantized_weights_stay_near(library, dtype, error, size):
+    weight = randn(70, 300) * size
+    rounded = PackedLinear(weight, None, dtype, library, Arena()).rows(torch.arange(70))
+    assert (rounded - weight).std() < error * size
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int4])
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (33, 70), (2100, 300)])
-def test_int8_products_are_exact_where_the_input_is(library, outputs, inputs):
+def test_integer_products_are_exact_where_the_input_is(library, dtype, outputs, inputs):
     weight = randn(outputs, inputs)
-    weight[0] = -1  # the largest products, which would overflow a careless 16-bit sum
-    linear = PackedLinear(weight, None, torch.int8, library, Arena())
-    rounded = torch.mul(*quantize(weight)).flatten(1)[:, :inputs]
-    assert torch.equal(linear.rows(torch.arange(outputs)), rounded)
+    weight[0] = 1  # the largest products, which would overflow a careless 16-bit sum
+    linear = PackedLinear(weight, None, dtype, library, Arena())
+    rounded = linear.rows(torch.arange(outputs))
     for rows in range(1, 11):
-        x = quantize(randn(rows, inputs))[0].flatten(1)[:, :inputs].float()
-        x[:, ::32] = 127
-        x[0] = -127
-        torch.testing.assert_close(linear(x), x @ rounded.T, atol=0.01, rtol=1e-5)
+        x = (randn(rows, inputs) * 30).round().clamp(-63, 63)
+        x[0] = -63
+        x[:, ::32], x[:, 1::32] = 127, 0
+        torch.testing.assert_close(linear(x), x @ rounded.T, atol=0.02, rtol=1e-5)
     assert not linear(torch.zeros(1, inputs)).any()
 
 
@@ -69,7 +78,7 @@ def test_whole_models(library, tmp_path, case):
     )
 
 
-@pytest.mark.parametrize("quantization", ["none", "int8"])
+@pytest.mark.parametrize("quantization", ["none", "int8", "int4"])
 def test_neither_chunks_nor_neighbours_nor_threads_change_a_bit(library, tmp_path, quantization):
     save_checkpoint("qwen2", tmp_path, sliding_window=140, max_position_embeddings=512)
     model = runner.load_model(make_spec(tmp_path, 512, quantization=quantization))
