@@ -10,11 +10,9 @@ from stopline.deployments.errors import StartupError
 from stopline.deployments.messages import ModelInfo
 from stopline.deployments.model.files import locate, read_json, resolved_revision
 from stopline.deployments.model.learning.learn import learn_dialect
+from stopline.deployments.model.sizes import read_sizes
 from stopline.deployments.model.tokenizer import check_template, load_tokenizer
 from stopline.deployments.model.vocabulary import Vocabulary
-
-# In order of trust: the later names appear beside the earlier with other meanings.
-_LENGTH_KEYS = ("max_position_embeddings", "n_positions", "seq_length", "max_seq_len", "model_max_length")
 
 
 def inspect_model(config: ModelConfig) -> ModelInfo:
@@ -26,9 +24,8 @@ def inspect_model(config: ModelConfig) -> ModelInfo:
     check_template(tokenizer)
     vocabulary = Vocabulary.from_tokenizer(tokenizer)
 
-    vocab_size = (
-        architecture.get("padded_vocab_size") or architecture.get("vocab_size") or len(vocabulary.pieces)
-    )
+    sizes = read_sizes(folder)
+    vocab_size = sizes.vocab_size or len(vocabulary.pieces)
     for token_id in config.eos_token_ids:
         if token_id >= vocab_size:
             raise StartupError(f"eos_token_ids has {token_id}, but the model's ids end at {vocab_size - 1}")
@@ -48,7 +45,7 @@ def inspect_model(config: ModelConfig) -> ModelInfo:
     return ModelInfo(
         identity=hashlib.sha256(meaning).hexdigest()[:16],
         revision=resolved_revision(config, folder),
-        max_seq_len=_choose_max_seq_len(config.max_seq_len, _context_length(architecture)),
+        max_seq_len=_choose_max_seq_len(config.max_seq_len, sizes.context_length),
         vocab_size=vocab_size,
         eos_token_ids=tuple(sorted(i for i in eos_ids if 0 <= i < vocab_size)),
         dialect=dialect,
@@ -77,15 +74,6 @@ def _read_sampling_defaults(generation: dict[str, Any]) -> dict[str, int | float
     return {
         name: max(value, 0) for name, value in values.items() if value is not None
     }  # a top_k of -1 is none
-
-
-def _context_length(architecture: dict[str, Any]) -> int | None:
-    length = next((architecture[key] for key in _LENGTH_KEYS if architecture.get(key)), None)
-    rope = architecture.get("rope_scaling") or architecture.get("rope_parameters") or {}
-    if length and rope.get("rope_type", rope.get("type")) == "yarn" and rope.get("factor"):
-        # Users turn YaRN on by adding it to a config whose length they leave as it was.
-        return max(length, int(rope.get("original_max_position_embeddings", length) * rope["factor"]))
-    return length
 
 
 def _choose_max_seq_len(setting: int | None, context_length: int | None) -> int:

@@ -8,9 +8,10 @@ import msgspec
 from stopline.deployments.config import ModelConfig
 from stopline.deployments.errors import StartupError
 from stopline.deployments.messages import ModelInfo, Task
-from stopline.deployments.model.files import read_json, resolved_revision
+from stopline.deployments.model.files import resolved_revision
 from stopline.deployments.model.framing import make_framing
 from stopline.deployments.model.recipe import read_recipe
+from stopline.deployments.model.sizes import read_sizes
 from stopline.deployments.model.tokenizer import load_tokenizer
 
 _NO_LENGTH = 2**31  # a tokenizer without a limit gives a huge one
@@ -20,10 +21,8 @@ def inspect_pooler(config: ModelConfig, folder: Path, task: Task) -> ModelInfo:
     """Raises `StartupError`."""
     recipe, tokenizer = read_recipe(config), load_tokenizer(config)
     make_framing(tokenizer, recipe, takes_pairs=task == "rerank")
-    outer = read_json(folder / "config.json")
-    architecture = outer | (outer.get("text_config") or {})
-    positions = architecture.get("max_position_embeddings") or architecture.get("n_positions") or -1
-    most = positions if positions > 0 else _NO_LENGTH
+    sizes = read_sizes(folder)
+    most = sizes.context_length or _NO_LENGTH
     length = config.max_seq_len or min(recipe.max_length or tokenizer.model_max_length, most)
     if length >= _NO_LENGTH:
         raise StartupError("the model's files give no limit to an input's length: set max_seq_len")
@@ -34,7 +33,7 @@ def inspect_pooler(config: ModelConfig, folder: Path, task: Task) -> ModelInfo:
         identity=hashlib.sha256(msgspec.msgpack.encode([task, vocabulary], order="sorted")).hexdigest()[:16],
         revision=resolved_revision(config, folder),
         max_seq_len=int(length),
-        vocab_size=architecture.get("vocab_size") or len(vocabulary),
+        vocab_size=sizes.vocab_size or len(vocabulary),
         eos_token_ids=(),
         task=task,
     )

@@ -61,6 +61,12 @@ def test_context_length(folder, config, length):
     assert inspect_with(folder, config).max_seq_len == length
 
 
+def test_sizes_that_gemma3_leaves_to_transformers(folder):
+    write_json(folder / "config.json", {"model_type": "gemma3", "text_config": {"hidden_size": 2560}})
+    info = inspect_with(folder)
+    assert (info.max_seq_len, info.vocab_size) == (131072, 262208)
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
