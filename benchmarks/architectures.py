@@ -3,17 +3,21 @@
 python -m benchmarks.architectures
 python -m benchmarks.architectures --ranks 2 gpt_oss qwen3_5_text
 
-Prompts that share a prefix go through the real scheduler, together and in chunks, and then one goes alone.
+Prompts go through the real scheduler together: in chunks, sharing a prefix, with guesses, preempted and
+resumed. Then one goes alone.
+
 Each type runs in a fork of this process. The exit status is 1 if any is wrong.
 """
 
 import argparse
 import asyncio
+import contextlib
 import logging
 import multiprocessing
 import os
 import pickle
 import random
+import re
 import signal
 import sys
 import tempfile
@@ -42,10 +46,11 @@ from stopline.deployments.engine.pytorch.native.library import load_library
 from stopline.deployments.engine.pytorch.ranks import Ranks
 from stopline.deployments.engine.pytorch.runner import load_model
 from stopline.deployments.errors import StartupError, one_line
-from stopline.deployments.messages import Sampling, SequenceRequest
+from stopline.deployments.messages import Claim, Sampling, SequenceRequest
+from stopline.deployments.model.sizes import read_sizes
 
 TOLERANCE = 1e-3
-ENGINE: dict[str, Any] = {"max_batch_size": 4, "max_batch_tokens": 50}
+ENGINE: dict[str, Any] = {"max_batch_size": 4, "max_batch_tokens": 50, "prompt_lookup_tokens": 3}
 _TIMEOUT_S = 180
 
 
@@ -81,26 +86,43 @@ class PipeRanks(Ranks):
     join_columns = share_columns
 
 
-async def generate(backend: PyTorchBackend, prompts: list[list[int]]) -> list[tuple[list[int], list[float]]]:
-    """Each sequence's tokens, and the logprobs of those that were drawn."""
-    results: list[tuple[list[int], list[float]]] = [(list(prompt), []) for prompt in prompts]
-    for index, prompt in enumerate(prompts):
-        sampling = Sampling(seed=index, logprobs=0)
-        backend.submit(index, SequenceRequest(prompt_ids=prompt, max_tokens=5, sampling=sampling))
-    while backend.scheduler.has_work:
-        for output in (await backend.step()).outputs:
-            results[output.sequence][0].extend(output.token_ids)
-            results[output.sequence][1].extend(each.value for each in output.logprobs or [])
-    return results
+Answer = tuple[
+    list[int], list[float]
+]  # all of a sequence's tokens, and the logprobs of those that were drawn
 
 
-def serve(model: Model, spec: PyTorchSpec) -> list[tuple[list[int], list[float]]]:
-    backend = PyTorchBackend(model, spec)
+async def generate(backend: PyTorchBackend) -> list[Answer]:
     ids = random.Random(0).choices(range(3, VOCAB_SIZE), k=150)
-    results = asyncio.run(generate(backend, [ids[-1:], ids[-19:], ids[:101], ids[:90] + ids[-7:]]))
-    results += asyncio.run(generate(backend, [ids[:120]]))
-    backend.close()
-    return results
+    answers: list[Answer] = []
+
+    def submit(prompt: list[int], **fields: Any) -> None:
+        sampling = Sampling(seed=len(answers), logprobs=0)
+        request = SequenceRequest(prompt_ids=prompt, max_tokens=8, sampling=sampling, **fields)
+        backend.submit(len(answers), request)
+        answers.append((prompt + request.output_ids, []))
+
+    async def run(num_steps: int = sys.maxsize) -> None:
+        while num_steps and backend.has_work:
+            for output in (await backend.step()).outputs:
+                answers[output.sequence][0].extend(output.token_ids)
+                answers[output.sequence][1].extend(each.value for each in output.logprobs or [])
+            num_steps -= 1
+
+    # The second repeats itself, and so draws a guess. The last two share a prefix.
+    for prompt in (ids[-1:], ids[-14:] + ids[-14:-9], ids[:101], ids[:90] + ids[-7:]):
+        submit(prompt)
+    await run(5)
+    submit(ids[-9:], output_ids=ids[:5], claim=Claim(priority=-1))  # resumes, and preempts the youngest
+    await run()
+    submit(ids[:120], output_ids=ids[120:125])
+    await run()
+    assert backend.scheduler.stats().preemptions
+    return answers
+
+
+def serve(model: Model, spec: PyTorchSpec) -> list[Answer]:
+    with contextlib.closing(PyTorchBackend(model, spec)) as backend:
+        return asyncio.run(generate(backend))
 
 
 def load_reference(folder: Path) -> Any:
@@ -113,7 +135,7 @@ def load_reference(folder: Path) -> Any:
     ).requires_grad_(False)
 
 
-def measure_error(reference: Any, results: list[tuple[list[int], list[float]]]) -> float:
+def measure_error(reference: Any, results: list[Answer]) -> float:
     """The largest difference in a logprob."""
     # With longrope a token's logits depend on the length of the whole input.
     is_causal = "longrope" not in str(getattr(reference.config.get_text_config(), "rope_parameters", ""))
@@ -136,7 +158,11 @@ def judge(model_type: str, folder: Path, num_ranks: int) -> tuple[str, str]:
         return "not built", f"{type(error).__name__}: {one_line(error)[:150]}"
     engine = PyTorchConfig(engine="pytorch", device="cpu", **ENGINE)
     spec = PyTorchSpec(
-        model=ModelConfig(model=str(folder)), engine=engine, max_seq_len=MAX_SEQ_LEN, link_path=""
+        model=ModelConfig(model=str(folder)),
+        engine=engine,
+        max_seq_len=MAX_SEQ_LEN,
+        link_path="",
+        vocab_size=read_sizes(folder).vocab_size or 0,
     )
     ranks = Ranks()
     if num_ranks == 2:
@@ -150,10 +176,12 @@ def judge(model_type: str, folder: Path, num_ranks: int) -> tuple[str, str]:
         if ranks.rank > 0:
             model.follow()
     except StartupError as error:
-        return "refused", str(error).replace(model_type, "it").rpartition("serve it: ")[2]
+        return "refused", re.sub(r"^.*?cannot serve \S+: |, by .*", "", str(error))
     finally:
         if ranks.rank > 0:
             os._exit(0)
+    if model.vocab_size != spec.vocab_size:
+        return "WRONG", f"it has {model.vocab_size} logits, but its config gives {spec.vocab_size} tokens"
     error = measure_error(reference, serve(model, spec))
     return ("match", "") if error < TOLERANCE else ("WRONG", f"by {error:.2g}")
 
@@ -182,6 +210,7 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, choices=[1, 2], default=1)
     arguments = parser.parse_args()
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
     transformers.logging.disable_progress_bar()
     logging.disable()
     warnings.simplefilter("ignore")
@@ -192,6 +221,7 @@ def main() -> None:
     for model_type in arguments.types:
         verdict, reason = judge_in_fork(model_type, arguments.ranks)
         verdicts[verdict][reason].append(model_type)
+        print(model_type, verdict, reason, file=sys.stderr, flush=True)
     print(f"transformers {transformers.__version__}, {len(arguments.types)} types, {arguments.ranks} rank(s)")
     for verdict, reasons in verdicts.items():
         print(f"\n{verdict}: {sum(map(len, reasons.values()))}")

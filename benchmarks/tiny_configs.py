@@ -1,6 +1,7 @@
 """Shrinks the default configuration of any of transformers' causal LMs, and fills the model with noise."""
 
 import dataclasses
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -25,16 +26,18 @@ _SIZES = {
     "linear_key_head_dim linear_value_head_dim linear_head_dim hidden_size_per_layer_input mamba_chunk_size "
     "chunk_size",
     8: "qk_rope_head_dim rotary_dim state_size ssm_state_size mamba_d_state mamba_num_heads laurel_rank",
-    4: "num_hidden_layers n_layer num_layers n_layers decoder_layers "
+    4: "num_hidden_layers n_layer num_layers n_layers encoder_layers decoder_layers "
     "num_attention_heads n_head n_heads num_heads decoder_attention_heads swa_num_attention_heads "
     "num_experts num_local_experts n_routed_experts moe_num_experts linear_num_value_heads mamba_n_heads "
     "linear_num_heads",
     2: "num_key_value_heads swa_num_key_value_heads num_experts_per_tok moe_k moe_topk top_k_experts "
     "num_experts_per_token linear_num_key_heads attn_layer_period expert_layer_period zero_expert_num",
-    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace attn_layer_offset encoder_layers",
+    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace attn_layer_offset",
 }
 _SHARED = {name: size for size, names in _SIZES.items() for name in names.split()}
-_TOWER = {"num_hidden_layers": 1, "depth": 1, "hidden_size": 32, "intermediate_size": 32}
+_TOWER = {"num_hidden_layers": 1, "depth": 1, "num_blocks": 1, "hidden_size": 32, "intermediate_size": 32}
+_TOWER |= {"mm_embed_dim": 32, "output_proj_dims": 32}
+_BORROWED_KEYS = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
 # What the sizes above leave inconsistent, or with only one kind of layer.
 _PARTICULAR: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1, 3]},
@@ -42,6 +45,21 @@ _PARTICULAR: dict[str, dict[str, Any]] = {
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}
+    },
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8},
+        "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 32},
+    },
+    "dots1": {"n_shared_experts": 1},
+    "gemma3n_text": _BORROWED_KEYS,
+    "gemma4_text": _BORROWED_KEYS | {"enable_moe_block": True},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "longcat_flash": {"head_dim": 8},
+    "zamba": {"layers_block_type": ["linear_attention", "hybrid"] * 2, "attention_hidden_size": 128},
+    "zamba2": {"layers_block_type": ["linear_attention", "hybrid"] * 2},
+    "zaya": {"num_experts_per_tok": 1},
 }
 
 
@@ -69,7 +87,14 @@ def shrink(config_class: Any, **changes: Any) -> Any:
                 **{name: size for name, size in _TOWER.items() if hasattr(part, name)}
                 | {"num_attention_heads": 2}
             )
-    return config_class(**values | _PARTICULAR.get(config_class.model_type, {}) | changes)
+    values |= _PARTICULAR.get(config_class.model_type, {}) | changes
+    config = config_class(**values)
+    if "layer_types" in defaults and "layer_types" not in values:
+        # So few layers may not reach the end of the pattern.
+        kinds = list(dict.fromkeys(config_class().layer_types or ()))
+        if set(kinds) - set(config.layer_types or ()):
+            config = config_class(**values, layer_types=list(islice(cycle(kinds), len(config.layer_types))))
+    return config
 
 
 @torch.no_grad()

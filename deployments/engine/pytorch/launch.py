@@ -5,7 +5,8 @@ from importlib.metadata import version
 
 from stopline.deployments.config import ModelConfig
 from stopline.deployments.engine.pytorch.config import PyTorchConfig
-from stopline.deployments.engine.pytorch.native.architectures import ARCHITECTURES
+from stopline.deployments.engine.pytorch.general.requirement import require_transformers_5
+from stopline.deployments.engine.pytorch.native.architectures import find_architecture
 from stopline.deployments.engine.pytorch.precision import overflows_float16
 from stopline.deployments.errors import StartupError
 from stopline.deployments.messages import ModelInfo
@@ -25,20 +26,21 @@ def check(model: ModelConfig, engine: PyTorchConfig, info: ModelInfo) -> None:
     model_type = config.get("model_type")
     if engine.dtype == "float16" and overflows_float16(config):
         raise StartupError(f"{model_type} overflows in float16: set dtype=bfloat16 or float32.")
-    if engine.rank_python is None and not _is_known(model_type):
+    may_fuse = engine.device != "cuda" and find_architecture(config, engine.num_ranks, info.max_seq_len)
+    if engine.rank_python is None and not may_fuse:
+        _check_general(model_type)
+
+
+def _check_general(model_type: object) -> None:
+    """Only loading a model tells whether it can be served, but this much is known before its download."""
+    require_transformers_5()
+    from transformers import CONFIG_MAPPING
+
+    if model_type not in CONFIG_MAPPING:
         raise StartupError(
             f"The PyTorch engine cannot serve the architecture {model_type!r}, "
             f"which transformers {version('transformers')} does not have."
         )
-
-
-def _is_known(model_type: object) -> bool:
-    """Only loading a model tells whether it can be served, but this much is known before its download."""
-    if model_type in ARCHITECTURES:
-        return True
-    from transformers import CONFIG_MAPPING
-
-    return model_type in CONFIG_MAPPING
 
 
 def fetch_weights(model: ModelConfig, engine: PyTorchConfig) -> str:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from stopline.deployments.engine.pytorch.batch import Chunk, Model
 from stopline.deployments.engine.pytorch.config import PyTorchSpec
+from stopline.deployments.engine.pytorch.general.requirement import require_transformers_5
 from stopline.deployments.engine.pytorch.native import model as fused
 from stopline.deployments.engine.pytorch.ranks import Ranks
 from stopline.deployments.engine.pytorch.site import Site, claim_site
@@ -61,6 +62,7 @@ def load_model(spec: PyTorchSpec, comm: Any = None, weights: Weights | None = No
 
 
 def _load_general(site: Site, weights: Weights | None) -> Model:
+    require_transformers_5()
     from stopline.deployments.engine.pytorch.general import model as general  # brings in transformers
 
     return general.load(site, weights)

@@ -13,6 +13,7 @@ from stopline.deployments.errors import StartupError
 _LENGTHS = (27, 12)  # the first has a chunk of more than a block
 # Of the logits' spread. Rounding in 16 bits or to int8 can send a token to another expert, and move it far.
 EXACT_TOLERANCE, ROUNDED_TOLERANCE = 0.002, 0.2
+_SENSITIVITY_MARGIN = 20
 
 
 def check_against_plain(
@@ -32,16 +33,33 @@ def check_against_plain(
 
     with blaming(f"The PyTorch engine cannot serve {name}, which failed the start-up check"):
         found = _run_paged(model, prompts)
-        expected = torch.cat([network.run_plainly(prompt) for prompt in prompts]).float()
+        expected = _run_plainly(network, prompts)
     if not expected.isfinite().all():
         remedy = ": set dtype=bfloat16" if kernels.dtype == torch.float16 else ""
         raise StartupError(f"The model's own forward gives logits that are not finite{remedy}.")
-    error = float((found - expected).square().mean().sqrt() / expected.std(dim=1).mean().clamp_min(1e-9))
+    error = _measure_error(found, expected)
+    if tolerance < error < ROUNDED_TOLERANCE:
+        # Some models, such as the small Pythias, magnify rounding ten thousand times.
+        with network.module.get_input_embeddings().register_forward_hook(_round_differently):
+            tolerance = _SENSITIVITY_MARGIN * _measure_error(_run_plainly(network, prompts), expected)
     if not error <= tolerance:
         raise StartupError(
             f"The PyTorch engine cannot serve {name}: in the start-up check its paged path and the model's "
             f"plain forward disagree, by {error:.1%} of the logits' spread."
         )
+
+
+def _measure_error(found: torch.Tensor, expected: torch.Tensor) -> float:
+    return float((found - expected).square().mean().sqrt() / expected.std(dim=1).mean().clamp_min(1e-9))
+
+
+def _round_differently(module: torch.nn.Module, token_ids: object, rows: torch.Tensor) -> torch.Tensor:
+    noise = torch.randn(rows.shape, generator=torch.Generator().manual_seed(0)).to(rows)
+    return rows * (1 + torch.finfo(torch.float32).eps * noise)
+
+
+def _run_plainly(network: Network, prompts: list[list[int]]) -> torch.Tensor:
+    return torch.cat([network.run_plainly(prompt) for prompt in prompts]).float()
 
 
 def _run_paged(model: Model, prompts: list[list[int]]) -> torch.Tensor:

@@ -32,10 +32,6 @@ def blaming(problem: str) -> Iterator[None]:
 
 def build_skeleton(folder: Path) -> Any:
     """The model without weights."""
-    if int(transformers.__version__.partition(".")[0]) < 5:
-        raise StartupError(
-            f"The PyTorch engine needs transformers 5 for this model, not {transformers.__version__}."
-        )
     with blaming(f"transformers cannot build the model in {folder}"):
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         if getattr(config, "quantization_config", None):

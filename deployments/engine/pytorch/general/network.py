@@ -103,7 +103,10 @@ class Network:
 
     def run_plainly(self, token_ids: list[int]) -> Tensor:
         """One sequence's logits by the model's own attention, masks and positions."""
-        set_attention(self.module, "eager")
+        # Eager attention keeps its scores in 16 bits, which some overflow. But only it has caps and sinks.
+        is_plain = all(layer.sinks is None and layer.scoring.softcap is None for layer in self.layers)
+        can_widen = self.dtype.itemsize < 4 and is_plain and getattr(self.module, "_supports_sdpa", False)
+        set_attention(self.module, "sdpa" if can_widen else "eager")
         try:
             return self.module(
                 input_ids=torch.tensor([token_ids], device=self.device), use_cache=False

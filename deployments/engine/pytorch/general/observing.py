@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -34,11 +35,21 @@ class Call(NamedTuple):
     value: Tensor
 
 
-class Mixer(NamedTuple):
+class _Holder(NamedTuple):
+    """A running module that was given the cache."""
+
+    module: nn.Module
+    cache_argument: Argument
+    run_again: Callable[[], Any]
+
+
+@dataclass
+class Mixer:
     """A module with recurrent or convolution state."""
 
     cache_argument: Argument
     states: set[tuple[int, str, int]]  # a layer of transformers' cache, its attribute, and an index in that
+    restarts: bool = False  # given several tokens at once, it starts from zeros, whatever its state
 
 
 @dataclass
@@ -68,10 +79,11 @@ def observe(model: Any, device: torch.device, max_seq_len: int) -> Observation:
     if name is None:
         raise observer.refusal("it takes no cache")
     positions = torch.arange(min(NUM_TOKENS, max_seq_len), device=device)[None]
+    options = {name: observer.seen.cache}
+    if "logits_to_keep" in parameters:  # as in a step, since some models take other ways for a number
+        options["logits_to_keep"] = positions[0]
     with observer.following():
-        output = model(
-            input_ids=positions, position_ids=positions, use_cache=True, **{name: observer.seen.cache}
-        )
+        output = model(input_ids=positions, position_ids=positions, use_cache=True, **options)
     seen = observer.seen
     seen.vocab_size = output.logits.shape[-1]
     attending = {call.module for call in seen.calls}
@@ -79,8 +91,11 @@ def observe(model: Any, device: torch.device, max_seq_len: int) -> Observation:
         raise observer.refusal("its layers do not use transformers' attention interface")
     if any(attending & set(mixer.modules()) for mixer in seen.mixers):
         raise observer.refusal("its attention layers keep recurrent state of their own")
+    if observer.convolutions.difference(*(mixer.modules() for mixer in seen.mixers)):
+        raise observer.refusal("its layers keep state outside transformers' cache")
     if seen.counters.keys() - attending:
         raise observer.refusal("its layers take their position from the cache")
+    observer.try_mixers()
     return seen
 
 
@@ -88,9 +103,16 @@ class _Observer:
     def __init__(self, model: Any, max_seq_len: int) -> None:
         self._model = model
         self._max_seq_len = max_seq_len
-        self._masks: list[tuple[Tensor, int | None, bool]] = []
-        self._holders: list[tuple[nn.Module, Argument]] = []  # running modules that were given the cache
+        # Each with its window and whether that is chunked, or with the reason to refuse a layer that uses it.
+        self._masks: list[tuple[Tensor, tuple[int | None, bool] | str]] = []
+        self._holders: list[_Holder] = []
+        self._reruns: dict[nn.Module, Callable[[], Any]] = {}  # of the mixers
+        self.convolutions: set[nn.Module] = set()  # that ran, and so mixed neighbouring tokens
         cache: Any = DynamicCache(config=model.config)
+        cache.get_mask_sizes = lambda *_, **__: (
+            max_seq_len,
+            0,
+        )  # so that a mask's rule covers every position
         self.seen = Observation(cache)
 
     def refusal(self, reason: str) -> StartupError:
@@ -114,6 +136,19 @@ class _Observer:
                 stack.callback(delattr, self.seen.cache, name)
             yield
 
+    def try_mixers(self) -> None:
+        """A recurrent state that is all NaN stays so, unless the module has not read it."""
+        for module, mixer in self.seen.mixers.items():
+            places = [
+                (self.seen.cache.layers[layer].recurrent_states, index)
+                for layer, attribute, index in mixer.states
+                if attribute == "recurrent_states"
+            ]
+            for states, index in places:
+                states[index].fill_(torch.nan)
+            self._reruns[module]()
+            mixer.restarts = not all(states[index].isnan().any() for states, index in places)
+
     def make_mask(
         self, *, mask_function: Callable[..., Tensor], local_size: int | None = None, **sizes: Any
     ) -> Tensor:
@@ -123,18 +158,15 @@ class _Observer:
         points = points[points < self._max_seq_len].to(sizes["device"])
         query, key, zero = points[:, None], points[None, :], points[0]
         visible = mask_function(zero, zero, query, key)
-        for is_chunked, is_near in ((False, query - key < size), (True, query // size == key // size)):
+        kind: tuple[int | None, bool] | str = "its mask is of an unknown kind"
+        if (visible & (key > query)).any():
+            kind = "it is not a causal decoder"
+        for is_chunked, is_near in ((True, query // size == key // size), (False, query - key < size)):
             if (visible == ((key <= query) & is_near)).all():
-                mask = torch.zeros(
-                    1, 1, sizes["q_length"], sizes["kv_length"], dtype=sizes["dtype"], device=zero.device
-                )
-                self._masks.append((mask, size if size < self._max_seq_len else None, is_chunked))
-                return mask
-        raise self.refusal(
-            "it is not a causal decoder"
-            if (visible & (key > query)).any()
-            else "its mask is of an unknown kind"
-        )
+                kind = (size if size < self._max_seq_len else None, is_chunked)
+        mask = zero.new_zeros(1, 1, sizes["q_length"], sizes["q_length"], dtype=sizes["dtype"])
+        self._masks.append((mask, kind))
+        return mask
 
     def attend(
         self, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
@@ -144,44 +176,46 @@ class _Observer:
                 raise self.refusal(f"its attention takes the option {name}, which the engine does not know")
         if options.get("is_causal") is False:
             raise self.refusal("it is not a causal decoder")
-        kinds = [kind for mask, *kind in self._masks if mask is attention_mask]
-        if not kinds:
-            raise self.refusal("it makes or edits its own attention mask")
+        kinds = (kind for mask, kind in self._masks if mask is attention_mask)
+        if isinstance(kind := next(kinds, "it makes or edits its own attention mask"), str):
+            raise self.refusal(kind)
         if query.shape[2] != key.shape[2]:
             raise self.refusal("it attends to more than its tokens")
-        window, is_chunked = kinds[0]
+        window, is_chunked = kind
         scale = options.get("scaling")
         scale = query.shape[-1] ** -0.5 if scale is None else float(scale)
-        scoring = Scoring(scale, window, options.get("softcap"), bool(is_chunked))
+        scoring = Scoring(scale, window, options.get("softcap"), is_chunked)
         sinks = None if options.get("s_aux") is None else options["s_aux"].float().flatten()
         layer = AttentionLayer(query.shape[1], key.shape[1], key.shape[-1], value.shape[-1], scoring, sinks)
         self.seen.calls.append(Call(module, layer, key, value))
         return query.new_zeros(1, query.shape[2], layer.num_heads, layer.value_size), None
 
     def _enter(self, module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        if isinstance(module, nn.Conv1d) and module.kernel_size != (1,):
+            self.convolutions.add(module)
         for argument, value in (*enumerate(arguments), *keywords.items()):
             if value is self.seen.cache:
-                self._holders.append((module, argument))
+                self._holders.append(_Holder(module, argument, partial(module, *arguments, **keywords)))
                 return
 
     def _leave(self, module: nn.Module, arguments: Any, output: Any) -> None:
-        if self._holders and self._holders[-1][0] is module:
+        if self._holders and self._holders[-1].module is module:
             self._holders.pop()
 
     def _note_keys(self, key: Tensor, value: Tensor, *_: Any, **__: Any) -> None:
-        self.seen.cached[self._holders[-1][0]] = (key, value)
+        self.seen.cached[self._holders[-1].module] = (key, value)
 
     def _note_counter(self, *_: Any, **__: Any) -> None:
         """The model as a whole asks too, for its masks and for positions that it is not given."""
-        module, argument = self._holders[-1]
+        module, argument, _rerun = self._holders[-1]
         if not isinstance(module, PreTrainedModel):
             self.seen.counters[module] = argument
 
     def _note_state(self, attribute: str, _: Tensor, layer_idx: int, state_idx: int = 0, **__: Any) -> None:
-        module, argument = self._holders[-1]
-        self.seen.mixers.setdefault(module, Mixer(argument, set())).states.add(
-            (layer_idx, attribute, state_idx)
-        )
+        module, argument, rerun = self._holders[-1]
+        self._reruns[module] = rerun
+        mixer = self.seen.mixers.setdefault(module, Mixer(argument, set()))
+        mixer.states.add((layer_idx, attribute, state_idx))
 
 
 def _noting(note: Callable[..., None], method: Callable[..., Any]) -> Callable[..., Any]:

@@ -60,14 +60,14 @@ def plan_splits(model: Any, rank: int, num_ranks: int) -> Plan:
         if _is_paired(own) and _pair(plan, prefix, parent, own, rank, num_ranks):
             continue
         for name, linear in linears.items():
-            if (num_outputs := len(read_matrix(linear))) >= num_ranks and not _is_router(name):
+            if (num_outputs := len(read_matrix(linear))) >= num_ranks and not _is_small(name):
                 plan.linears[prefix + name] = Split("gathered", Cut.share(num_outputs, 1, rank, num_ranks))
     return plan
 
 
-def _is_router(name: str) -> bool:
-    """Too small to be worth a gather."""
-    return name in ("gate", "router") or name.endswith("_gate")
+def _is_small(name: str) -> bool:
+    """Routers and Mamba's time step are not worth a gather, and models often read their weights directly."""
+    return name in ("gate", "router", "dt_proj") or name.endswith("_gate")
 
 
 def _is_paired(styles: dict[str, str]) -> bool:

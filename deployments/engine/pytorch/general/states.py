@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from stopline.deployments.engine.pytorch.attention import reserve
-from stopline.deployments.engine.pytorch.batch import Chunk
+from stopline.deployments.engine.pytorch.batch import NO_STATE, Chunk
 from stopline.deployments.engine.pytorch.general.observing import Mixer, Observation, put_argument
 
 
@@ -21,6 +21,14 @@ class StateGroup(NamedTuple):
     rows: Tensor  # [sequences, tokens]
     read: Tensor  # a slot for each sequence
     write: Tensor
+    is_fresh: bool = False  # whether all begin here
+
+    def split_tokens(self) -> "list[StateGroup]":
+        """The same work, a token at a time."""
+        return [
+            StateGroup(rows, self.write if index else self.read, self.write)
+            for index, rows in enumerate(self.rows.split(1, dim=1))
+        ]
 
 
 class States:
@@ -56,7 +64,8 @@ class States:
         groups = []
         for length, members in by_length.items():
             first, read, write = torch.tensor(members, device=self._device).T
-            groups.append(StateGroup(first[:, None] + torch.arange(length, device=self._device), read, write))
+            rows = first[:, None] + torch.arange(length, device=self._device)
+            groups.append(StateGroup(rows, read, write, all(slot == NO_STATE for _, slot, _ in members)))
         return groups
 
     def _find(self, state: tuple[int, str, int]) -> dict[int, Tensor]:
@@ -65,9 +74,14 @@ class States:
     def _run(self, forward: Callable[..., Any], mixer: Mixer, *arguments: Any, **keywords: Any) -> Any:
         if self.groups is None:
             return forward(*arguments, **keywords)
-        num_tokens = sum(group.rows.numel() for group in self.groups)
+        groups = [
+            part
+            for group in self.groups
+            for part in (group.split_tokens() if mixer.restarts and not group.is_fresh else [group])
+        ]
+        num_tokens = sum(group.rows.numel() for group in groups)
         outputs = []
-        for rows, read, write in self.groups:
+        for rows, read, write, _ in groups:
             for state in mixer.states:
                 self._find(state)[state[2]] = self._slots[state][read]
             ours = _take_rows((arguments, keywords), rows, num_tokens)
@@ -75,7 +89,7 @@ class States:
             outputs.append(forward(*own_arguments, **own_keywords))
             for state in mixer.states:
                 self._slots[state][write] = self._find(state).pop(state[2])
-        return _join_rows(outputs, self.groups, num_tokens)
+        return _join_rows(outputs, groups, num_tokens)
 
 
 def _take_rows(value: Any, rows: Tensor, num_tokens: int) -> Any:

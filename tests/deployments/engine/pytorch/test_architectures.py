@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import cache
 
 import pytest
 import torch
@@ -23,6 +24,11 @@ UNFUSED = ("gpt2", "llama-relu")
 ROUTES = [(case, "native") for case in CASES] + [
     (case, "no-compiler") for case in ("llama-biased", "llama-dynamic", "gemma2", "phi3", "gpt2")
 ]
+# The other cases are cut as one of these is.
+SPLIT_ROUTES = [
+    *((case, "native") for case in ("llama", "llama-biased", "qwen3", "gemma2", "phi3", "glm4", "gpt2")),
+    ("phi3", "no-compiler"),
+]
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [3.0] * 8, "rope_theta": 100.0}
 KINDS = {
     "scaled logits": ("granite", {"logits_scaling": 8.0, "attention_multiplier": 0.4}),
@@ -35,9 +41,13 @@ KINDS = {
     "sinks": ("gpt_oss", {}),
     "latent attention": ("deepseek_v3", {}),
     "recurrent state": ("qwen3_5_text", {}),
-    "convolution state": ("lfm2", {}),
-    "chunked attention": ("llama4_text", {}),
+    "convolution state": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+    "state that a chunk restarts": ("mamba", {}),
+    "chunked attention": ("llama4_text", {"no_rope_layer_interval": 2}),
+    "borrowed keys": ("gemma4_text", {"num_hidden_layers": 4}),
 }
+SPLIT_KINDS = ["windows", "fused heads", "norms across heads", "experts", "sinks", "latent attention"]
+SPLIT_KINDS += ["recurrent state"]
 IDLE_S = 0.5
 
 
@@ -55,7 +65,7 @@ def references(folder):
 def kinds(folder):
     """transformers' model of each."""
     for kind, (model_type, changes) in KINDS.items():
-        save_random_model(model_type, folder / kind, **changes)
+        save_random_model(model_type, folder / kind, **{"num_hidden_layers": 2} | changes)
     return {kind: load_reference(folder / kind) for kind in KINDS}
 
 
@@ -69,8 +79,8 @@ def results(folder, references, kinds):
     jobs = {
         "fresh": job("gemma3"),
         "idle": job("gemma3", idle_s=IDLE_S),
-        **{f"{case} {route}": job(case, route) for case, route in ROUTES},
-        **{kind: job(kind, generates=True) for kind in KINDS},
+        **{f"{case} {route}": job(case, route) for case, route in SPLIT_ROUTES},
+        **{kind: job(kind, generates=True) for kind in SPLIT_KINDS},
         "gloo": job("llama-biased", "no-compiler", collectives="gloo"),
         "one compiler": job("gemma3") | {"compilers": list(COMPILERS.values())},
         "too small for one rank": job("llama", kv_cache_memory=200_000),
@@ -102,23 +112,44 @@ def test_one_rank(folder, references, monkeypatch, case, route):
     assert_same_logits(run_steps(model), references[case])
 
 
-@pytest.mark.parametrize(("case", "route"), ROUTES)
+@pytest.mark.parametrize(("case", "route"), SPLIT_ROUTES)
 def test_two_ranks(results, references, case, route):
     assert_same_logits(results[f"{case} {route}"]["logits"], references[case])
 
 
+@pytest.fixture(scope="module")
+def load_kind(folder, kinds):
+    return cache(lambda kind: load_model(make_spec(folder / kind, MAX_SEQ_LEN, **ENGINE)))
+
+
 @pytest.mark.parametrize("kind", KINDS)
-def test_each_kind_on_one_rank(folder, kinds, kind):
+def test_each_kind_on_one_rank(folder, kinds, load_kind, kind):
     spec = make_spec(folder / kind, MAX_SEQ_LEN, **ENGINE)
-    assert measure_error(kinds[kind], serve(load_model(spec), spec)) < 1e-4
+    assert measure_error(kinds[kind], serve(load_kind(kind), spec)) < 1e-4
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("kind", "layers"),
+    [
+        ("sinks", [(24, 2, 16), (None, 2, 16)]),
+        ("latent attention", [(None, 1, 24 + 8)] * 2),
+        ("recurrent state", [(None, 2, 16)]),
+        ("borrowed keys", [(24, 2, 16), (None, 2, 512)]),
+    ],
+)
+def test_the_cache_has_only_what_each_layer_needs(load_kind, kind, layers):
+    model = load_kind(kind).model
+    assert [(each.window, each.num_kv_heads, each.key_size) for each in model.network.layers] == layers
+    assert set(model.capacity.window_blocks) == {window for window, _, _ in layers if window}
+    assert bool(model.capacity.num_states) == (kind == "recurrent state")
+
+
+@pytest.mark.parametrize("kind", SPLIT_KINDS)
 def test_each_kind_on_two_ranks(results, kinds, kind):
     assert measure_error(kinds[kind], results[kind]["answers"]) < 1e-4
 
 
-@pytest.mark.parametrize("kind", ["scaled logits", "experts", "sinks", "latent attention", "recurrent state"])
+@pytest.mark.parametrize("kind", ["fused heads", "experts", "sinks", "latent attention", "recurrent state"])
 def test_a_rank_holds_about_half_of_each_kind(results, kinds, kind):
     whole = 2 * kinds[kind].num_parameters()
     assert 0.4 * whole < min(results[kind]["held_bytes"]) <= max(results[kind]["held_bytes"]) < 0.65 * whole

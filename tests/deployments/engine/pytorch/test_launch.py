@@ -7,6 +7,7 @@ import pytest
 from stopline.deployments.config import ModelConfig
 from stopline.deployments.engine.pytorch import launch
 from stopline.deployments.engine.pytorch.config import PyTorchConfig
+from stopline.deployments.engine.pytorch.general import requirement
 from stopline.deployments.errors import StartupError
 from stopline.deployments.messages import ModelInfo
 
@@ -41,6 +42,15 @@ def test_refusals_are_one_line(tmp_path, config, engine, reason):
 
 def test_an_architecture_that_transformers_has_passes(tmp_path):
     assert check(tmp_path, {"model_type": "mixtral"}, tensor_parallel_size=4, dtype="float16") is None
+
+
+def test_transformers_4_is_enough_for_the_fused_model_only(tmp_path, monkeypatch):
+    monkeypatch.setattr(requirement, "version", lambda name: "4.57.3")
+    check(tmp_path, {}, device="cpu")
+    check(tmp_path, {"model_type": "mixtral"}, rank_python="/another/python")
+    for config, engine in (({"model_type": "mixtral"}, {}), ({}, {"device": "cuda"})):
+        with pytest.raises(StartupError, match=r"needs transformers 5 for this model, and 4\.57\.3 is"):
+            check(tmp_path, config, **engine)
 
 
 def test_the_operators_variables_win(monkeypatch):

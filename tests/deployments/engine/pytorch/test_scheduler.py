@@ -30,9 +30,9 @@ def generate_naively(model, request):
     return answer[len(request.output_ids) :]
 
 
-def score_naively(model, token_ids, start):
+def score_naively(model, token_ids, start, length=None):
     return [
-        model.logits_after(token_ids[:end]).log_softmax(-1)[token_ids[end]].item()
+        model.logits_after(token_ids[:end], length).log_softmax(-1)[token_ids[end]].item()
         for end in range(start, len(token_ids))
     ]
 
@@ -55,12 +55,24 @@ def random_request(rng):
     )
 
 
-@pytest.mark.parametrize("seed", range(60))
+def random_extras(rng, block_size, max_batch_tokens):
+    """Windows, state and longrope, each often with just the room that one sequence needs."""
+    least = {size: 1 - -size // block_size - -max_batch_tokens // block_size for size in (3, 8)}
+    windows = rng.choice([(), (3,), (8,), (3, 8)])
+    return {
+        "window_blocks": {size: least[size] + rng.choice([0, 2, 40]) for size in windows},
+        "num_states": rng.choice([0, 0, 0, 1, 3, 20]),
+        "rotary_limit": rng.choice([None, None, 12]),
+    }
+
+
+@pytest.mark.parametrize("seed", range(120))
 async def test_no_schedule_changes_an_answer(seed):
     rng = random.Random(seed)
     block_size = rng.choice([1, 2, 4, 16])
-    model = PagedModel(-(-rng.choice([34, 48, 200]) // block_size), block_size)
     max_batch_size, max_batch_tokens = rng.choice([1, 3, 8, 8]), rng.choice([2, 7, 64])
+    extras = random_extras(rng, block_size, max_batch_tokens) if seed % 4 else {}
+    model = PagedModel(-(-rng.choice([34, 48, 200]) // block_size), block_size, **extras)
     backend = make_backend(
         model,
         max_batch_size=max_batch_size,
@@ -91,12 +103,12 @@ async def test_no_schedule_changes_an_answer(seed):
             continue
         assert answer.has_ended
         assert answer.token_ids == expected
+        given = request.prompt_ids + request.output_ids
         if request.sampling.logprobs is not None:
-            given = request.prompt_ids + request.output_ids
             scores = score_naively(model, given + expected, len(given))
             assert [each.value for each in answer.logprobs] == pytest.approx(scores)
         if request.sampling.prompt_logprobs is not None:
-            scores = score_naively(model, request.prompt_ids, 1)
+            scores = score_naively(model, request.prompt_ids, 1, len(given))
             assert [each.value for each in answer.admission.prompt_logprobs] == pytest.approx(scores)
 
 
