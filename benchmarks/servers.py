@@ -47,19 +47,23 @@ def transformers_serve(model: str) -> Command:
 
 
 @contextlib.contextmanager
-def running(command: Command, model: str, key: str = "none") -> Iterator[Server]:
+def running(
+    command: Command, model: str, key: str = "none", path: str = "/v1/chat/completions", **fields: object
+) -> Iterator[Server]:
+    """Waits until it answers a short chat, or else `fields` sent to `path`."""
     port = free_port()
     url = f"http://127.0.0.1:{port}"
-    hello = {"model": model, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
+    hello = {
+        "model": model,
+        **(fields or {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}),
+    }
 
     def answers() -> bool:
         if process.poll() is not None:
             log.seek(0)
             raise SystemExit(f"{command(port)[0]} exited:\n{log.read()[-3000:]}")
         with contextlib.suppress(httpx.TransportError):
-            return client.post(
-                f"{url}/v1/chat/completions", json=hello, headers={"x-api-key": key}
-            ).is_success
+            return client.post(url + path, json=hello, headers={"x-api-key": key}).is_success
         return False
 
     with tempfile.TemporaryFile("w+") as log, httpx.Client(timeout=300) as client:

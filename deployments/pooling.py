@@ -8,9 +8,9 @@ Nothing is streamed, so each is an argument or the result of a Serve call.
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from stopline.deployments.messages import Claim, Pooling
+from stopline.deployments.messages import Claim, Job, Pooling
 
 PoolingTask = Literal["embed", "rerank"]
 
@@ -25,6 +25,11 @@ class PoolingRequest(Struct, frozen=True, kw_only=True):
     truncate_to: int | None = None  # tokens; -1 is the model's limit
     dimensions: int | None = None
     normalize: bool | None = None
+    trace: dict[str, str] = field(default_factory=dict)  # the W3C headers of its span
+
+    @property
+    def id(self) -> str:
+        return self.claim.request_id
 
     @property
     def task(self) -> PoolingTask:
@@ -35,6 +40,11 @@ class PoolingJob(Struct, frozen=True, kw_only=True):
     claim: Claim
     model_identity: str
     inputs: list[tuple[list[int], Pooling]]
+    trace: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def id(self) -> str:
+        return self.claim.request_id
 
     @property
     def num_tokens(self) -> int:
@@ -44,3 +54,7 @@ class PoolingJob(Struct, frozen=True, kw_only=True):
 class Vectors(Struct, frozen=True):
     rows: list[bytes]  # little-endian float32, one for each input
     num_tokens: int
+
+
+def count_prompt_tokens(job: Job | PoolingJob) -> int:
+    return job.num_tokens if isinstance(job, PoolingJob) else sum(len(each.token_ids) for each in job.prompts)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from stopline.app.api.http.errors import HttpError
 from stopline.app.graph.settings import Settings
 from stopline.app.ingress.service import FailedModel, Service
+from stopline.deployments.messages import Task
 
 
 class Fleet:
@@ -37,9 +38,9 @@ class Fleet:
         model = self._look_up(name)
         return model.reason if isinstance(model, FailedModel) else None
 
-    def find(self, name: str | None) -> Service:
-        """A request that names no model gets the first."""
-        model = self._look_up(name)
+    def find(self, name: str | None, task: Task = "generate") -> Service:
+        """A request that names no model gets the first that may have its task."""
+        model = self._look_up(name, task)
         if isinstance(model, FailedModel):
             message = f"model {model.settings.model_names[0]!r} failed to load: {model.reason}"
             raise HttpError(503, message, "model")
@@ -49,10 +50,17 @@ class Fleet:
         """One model is enough: a load balancer must not take the others out with a broken one."""
         return any(await asyncio.gather(*(service.is_ready() for service in self.services)))
 
-    def _look_up(self, name: str | None) -> Service | FailedModel:
+    def _look_up(self, name: str | None, task: Task = "generate") -> Service | FailedModel:
         if not name:
-            return next(iter(self._by_name.values()))
+            return min(self._by_name.values(), key=lambda model: not _may_do(model, task))
         if name not in self._by_name:
             message = f"model {name[:200]!r} does not exist; this server has {', '.join(self._by_name)}"
             raise HttpError(404, message, "model", code="model_not_found")
         return self._by_name[name]
+
+
+def _may_do(model: Service | FailedModel, task: Task) -> bool:
+    """The files of a model that failed may not have been read."""
+    if isinstance(model, FailedModel):
+        return model.settings.task == task or (model.settings.task == "auto" and task == "generate")
+    return model.model.task == task

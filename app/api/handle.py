@@ -4,7 +4,7 @@ Callers cannot import our modules, so only plain data and builtin exceptions lea
 """
 
 import json
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Iterator
 from contextlib import aclosing, contextmanager
 from typing import Any
 
@@ -18,6 +18,9 @@ from stopline.app.api.http.errors import to_http_error
 from stopline.app.api.openai.options import translate
 from stopline.app.api.openai.replies import ChatReply, ChoicesReply, CompletionReply
 from stopline.app.api.openai.requests import ChatRequest, ChoicesRequest, CompletionRequest
+from stopline.app.api.pooling.requests import EmbeddingRequest, PoolingBody, RerankRequest
+from stopline.app.api.pooling.routes import answer
+from stopline.app.api.validation import parse
 from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import Delta, Request
 from stopline.deployments.notices import collecting
@@ -63,6 +66,14 @@ class _Call:
                     yield {"stop_reason": None, "usage": None, **choice, **ending}
                 delta = await anext(deltas, None)
 
+    async def pool(self, kind: type[PoolingBody]) -> Json:
+        data, trace = self._encode()
+        body = await run_sized(len(data), lambda: parse(kind, parse_json(data, self._fleet.settings)))
+        if unknown := body.unknown_fields:
+            self._notes["unknown_fields"] = unknown
+        request = replace(body.translate(self._arrival), trace=trace)
+        return await answer(self._fleet, body, request, lambda reply: reply | self._notes)
+
     def builtin(self, error: Exception) -> Exception:
         failure = to_http_error(error, self._arrival.id)
         is_callers_fault = failure.status < 500 and failure.status != 429
@@ -75,22 +86,27 @@ class _Call:
         if warnings:
             self._notes["warnings"] = warnings
 
-    async def _translate(self, stream: bool) -> tuple[AsyncGenerator[Delta, None], Request, ChoicesReply]:
-        """By way of JSON, so that a call meets the same checks and limits as a body."""
-        settings, fields = self._fleet.settings, self._fields
+    def _encode(self, **more: Any) -> tuple[bytes, dict[str, str]]:
+        """As JSON, so that a call meets the same checks and limits as a body; and its trace's headers."""
+        fields, limit = self._fields, int(self._fleet.settings.max_body_size)
         if not isinstance(fields, dict):
             raise RequestError(f"the request must be a dict, not {type(fields).__name__}")
         trace = {name: fields[name] for name in _TRACE_FIELDS if isinstance(fields.get(name), str)}
         fields = {name: value for name, value in fields.items() if name not in _TRACE_FIELDS}
+        try:
+            data = json.dumps({**fields, **more}, allow_nan=False, ensure_ascii=False).encode()
+        except (TypeError, ValueError, RecursionError) as error:
+            raise RequestError(f"the request must hold only what JSON can: {error}") from None
+        if len(data) > limit:
+            raise too_large(limit)
+        return data, trace
+
+    async def _translate(self, stream: bool) -> tuple[AsyncGenerator[Delta, None], Request, ChoicesReply]:
+        settings, fields = self._fleet.settings, self._fields
+        data, trace = self._encode(stream=stream)
         is_chat = fields.get("messages") is not None
         if is_chat == (fields.get("prompt") is not None):
             raise RequestError("send either prompt or messages")
-        try:
-            data = json.dumps({**fields, "stream": stream}, allow_nan=False, ensure_ascii=False).encode()
-        except (TypeError, ValueError, RecursionError) as error:
-            raise RequestError(f"the request must hold only what JSON can: {error}") from None
-        if len(data) > settings.max_body_size:
-            raise too_large(int(settings.max_body_size))
         kind: type[ChoicesRequest] = ChatRequest if is_chat else CompletionRequest
         body, request, service = await run_sized(
             len(data), lambda: translate(kind, parse_json(data, settings), self._arrival, self._fleet)
@@ -101,16 +117,30 @@ class _Call:
         return body.generate(service, replace(request, trace=trace)), request, reply
 
 
-# Both raise after their `except` has ended, so that no exception of ours rides along as the context.
+# These raise after their `except` has ended, so that no exception of ours rides along as the context.
+
+
+async def _await_plainly(call: _Call, result: Awaitable[Json]) -> Json:
+    try:
+        return await result
+    except Exception as error:
+        failure = call.builtin(error)
+    raise failure
 
 
 async def generate(fleet: Fleet, request: Json) -> Json:
     call = _Call(fleet, request)
-    try:
-        return await call.whole()
-    except Exception as error:
-        failure = call.builtin(error)
-    raise failure
+    return await _await_plainly(call, call.whole())
+
+
+async def embed(fleet: Fleet, request: Json) -> Json:
+    call = _Call(fleet, request)
+    return await _await_plainly(call, call.pool(EmbeddingRequest))
+
+
+async def rerank(fleet: Fleet, request: Json) -> Json:
+    call = _Call(fleet, request)
+    return await _await_plainly(call, call.pool(RerankRequest))
 
 
 async def stream(fleet: Fleet, request: Json) -> AsyncGenerator[Json, None]:

@@ -21,6 +21,7 @@ from stopline.app.api.http.responses import JsonResponse
 from stopline.app.api.openai import replies as openai_replies
 from stopline.app.api.openai import routes as openai
 from stopline.app.api.openai import tokens
+from stopline.app.api.pooling import routes as pooling
 from stopline.app.api.triton import http as triton
 
 # Health checks, and the playground's own files, which hold no data.
@@ -59,6 +60,7 @@ def make_http_app(
     routes: list[BaseRoute] = [
         *openai.routes(fleet),
         *anthropic.routes(fleet),
+        *pooling.routes(fleet),
         *triton.routes(fleet),
         *tokens.routes(fleet),
         Route("/health", health),

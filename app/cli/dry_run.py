@@ -8,15 +8,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from stopline.app.graph.preflight import settle
 from stopline.app.graph.settings import Settings
 from stopline.deployments.config import ModelConfig
 from stopline.deployments.engine import group
 from stopline.deployments.engine.mpirun import Hosts
-from stopline.deployments.engine.selection import count_local_gpus, select_engine
+from stopline.deployments.engine.selection import count_local_gpus
 from stopline.deployments.engine.tensorrt import arguments, launch
 from stopline.deployments.engine.tensorrt.config import TensorRTConfig
 from stopline.deployments.errors import StartupError
-from stopline.deployments.model.info import inspect_model
+from stopline.deployments.messages import ModelInfo
 
 _ASSUMED_RELEASE = "1.2"
 
@@ -25,13 +26,12 @@ def dry_run(args: Mapping[str, Any]) -> int:
     """Needs neither a GPU, nor TensorRT-LLM, nor the weights. Raises `StartupError` for a wrong setting."""
     for settings in Settings.parse(args).entries():
         with tempfile.TemporaryDirectory(prefix="stopline-") as folder:
-            print(_describe(select_engine(settings, has_gpus=count_local_gpus() > 0), Path(folder)))
+            print(_describe(*settle(settings, has_gpus=count_local_gpus() > 0), Path(folder)))
     return 0
 
 
-def _describe(settings: Settings, folder: Path) -> str:
-    info, engine = inspect_model(settings.part(ModelConfig)), settings.backend_part()
-    model = settings.part(ModelConfig).model_copy(update={"revision": info.revision})
+def _describe(settings: Settings, info: ModelInfo, folder: Path) -> str:
+    model, engine = settings.part(ModelConfig), settings.backend_part()
     spec = group.make_spec(model, engine, info.max_seq_len, info.vocab_size, folder)
     num_nodes = engine.num_ranks // (engine.ranks_per_node or engine.num_ranks)
     hosts = Hosts([f"NODE{index}" for index in range(num_nodes)], "AGENT") if num_nodes > 1 else None

@@ -64,12 +64,15 @@ def _bind_model(checked: CheckedModel, suffix: str, *, is_alone: bool) -> Subgra
     engine = Engine.options(name=f"Engine{suffix}", **scaling.engine_options(settings)).bind(
         name, model, settings.backend_part(), info, is_alone
     )
-    vocabulary = load_vocabulary(model)  # handed this, a postprocessor starts without importing transformers
+    # Handed this, a postprocessor starts without importing transformers.
+    vocabulary = load_vocabulary(model) if info.task == "generate" else None
     if settings.placement == "colocated":
         return Subgraph(settings, info, engine, Colocated(vocabulary))
     preprocessor = Preprocessor.options(
         name=f"Preprocessor{suffix}", **scaling.preprocessor_options(settings)
     ).bind(model, info, stops, settings.part(Limits))
+    if vocabulary is None:
+        return Subgraph(settings, info, engine, Split(preprocessor, None))
     postprocessor = Postprocessor.options(
         name=f"Postprocessor{suffix}", **scaling.postprocessor_options(settings)
     ).bind(engine, name, vocabulary, stops, settings.part(RecoveryConfig), settings.part(TracingConfig))

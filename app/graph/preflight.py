@@ -7,9 +7,12 @@ from stopline.app.ingress.service import CheckedModel, FailedModel
 from stopline.deployments.config import ModelConfig, StopConfig
 from stopline.deployments.engine import mpirun
 from stopline.deployments.engine.launchers import get_launcher
-from stopline.deployments.engine.selection import check_gpus, count_local_gpus, select_engine
+from stopline.deployments.engine.selection import check_gpus, count_local_gpus, select_engine, select_pooling
 from stopline.deployments.errors import StartupError
+from stopline.deployments.model.files import locate
 from stopline.deployments.model.info import inspect_model
+from stopline.deployments.model.pooler import inspect_pooler
+from stopline.deployments.model.recipe import read_task
 from stopline.deployments.stop.registry import check_config
 
 
@@ -20,14 +23,15 @@ def preflight(settings: Settings) -> list[CheckedModel | FailedModel]:
     num_free = num_gpus
     for entry in settings.entries():
         try:
-            entry = select_engine(entry, has_gpus=num_gpus > 0 or entry.wait_for_gpus)
-            models.append(_check(entry, num_free if entry.min_replicas else num_gpus))
+            has_gpus = num_gpus > 0 or entry.wait_for_gpus
+            models.append(_check(entry, has_gpus, num_free if entry.min_replicas else num_gpus))
         except StartupError as error:
             if not settings.models:
                 raise
             models.append(FailedModel(entry, str(error)))
         else:
-            num_free = max(0, num_free - entry.min_replicas * entry.num_ranks * (entry.device == "cuda"))
+            own = models[-1].settings
+            num_free = max(0, num_free - own.min_replicas * own.num_ranks * (own.device == "cuda"))
     failures = [
         f"{each.settings.model_names[0]}: {each.reason}" for each in models if isinstance(each, FailedModel)
     ]
@@ -36,11 +40,21 @@ def preflight(settings: Settings) -> list[CheckedModel | FailedModel]:
     return models
 
 
-def _check(settings: Settings, num_gpus: int) -> CheckedModel:
-    check_config(settings.part(StopConfig))
+def settle(asked: Settings, has_gpus: bool) -> CheckedModel:
+    """Reads the model's files, and chooses its engine, device and revision. Raises `StartupError`."""
+    settings, model = select_engine(asked, has_gpus), asked.part(ModelConfig)
+    folder = locate(model, weights=False)
+    if (task := read_task(model, folder)) == "generate":
+        info = inspect_model(model)
+    else:
+        settings, info = select_pooling(settings, asked.engine, task), inspect_pooler(model, folder, task)
+    return CheckedModel(settings.model_copy(update={"revision": info.revision}), info)
+
+
+def _check(asked: Settings, has_gpus: bool, num_gpus: int) -> CheckedModel:
+    check_config(asked.part(StopConfig))
+    settings, info = settle(asked, has_gpus)
     engine = settings.backend_part()
-    info = inspect_model(settings.part(ModelConfig))
-    settings = settings.model_copy(update={"revision": info.revision})
     if not settings.wait_for_gpus:
         get_launcher(engine.engine).check(settings.part(ModelConfig), engine, info)
         check_gpus(engine, num_gpus)

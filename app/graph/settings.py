@@ -162,6 +162,8 @@ class Settings(
         for engine, kind in CONFIGS.items():
             for name, field in kind.model_fields.items():
                 if name not in own.model_fields and getattr(self, name) != field.default:
+                    if self.engine == "pooling":  # type: ignore[comparison-overlap]
+                        raise StartupError(f"{name} is not a setting of an embedder or a reranker: remove it")
                     raise StartupError(
                         f"{name} is not a setting of engine={self.engine}: remove it, or set engine={engine}"
                     )

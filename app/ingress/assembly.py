@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 
 from stopline.app.graph.settings import Settings
 from stopline.app.ingress.pipeline import Pipeline, Postprocessor, Preprocessor
+from stopline.app.ingress.pooling import Dispatcher, PoolingPipeline
 from stopline.app.ingress.service import Service
 from stopline.app.ingress.tenants import BilledPreprocessor, Ledger, TenantService
 from stopline.app.ingress.tracing import TracedService
@@ -16,13 +17,18 @@ def assemble(
     settings: Settings,
     info: ModelInfo,
     preprocessor: Preprocessor,
-    postprocessor: Postprocessor,
+    answerer: Postprocessor | Dispatcher,
     is_ready: Callable[[], Awaitable[bool]],
     ledger: Ledger,
 ) -> Service:
     name = settings.model_names[0]
     tracer = make_tracer(settings.part(TracingConfig), name)
     preprocessor = BilledPreprocessor(with_spans(preprocessor, tracer, prepare="preprocess"), ledger, name)
-    postprocessor = with_spans(postprocessor, tracer, answer="postprocess")
-    service: Service = Pipeline(settings, info, preprocessor, postprocessor, is_ready)
+    service: Service
+    if isinstance(answerer, Dispatcher):
+        dispatcher = with_spans(answerer, tracer, run="engine")
+        service = PoolingPipeline(settings, info, preprocessor, dispatcher, is_ready)
+    else:
+        postprocessor = with_spans(answerer, tracer, answer="postprocess")
+        service = Pipeline(settings, info, preprocessor, postprocessor, is_ready)
     return TenantService(TracedService(service, tracer) if tracer else service, ledger)

@@ -6,11 +6,14 @@ import logging
 
 from stopline.app.ingress.assembly import assemble
 from stopline.app.ingress.placement import Subgraph
+from stopline.app.ingress.pooling import Dispatcher
 from stopline.app.ingress.service import FailedModel, Service
 from stopline.app.ingress.tenants import Ledger
+from stopline.deployments.config import RecoveryConfig
 from stopline.deployments.errors import ServingError, StartupError
 from stopline.deployments.serving.calls import Stub
 from stopline.deployments.serving.census import Census
+from stopline.deployments.serving.meter import ServeMeter
 
 logger = logging.getLogger("ray.serve")
 
@@ -42,4 +45,7 @@ async def connect(
                 return bool(await asyncio.wait_for(engine.is_loaded(), _ENGINE_ANSWER_S))
         return True
 
-    return assemble(settings, model.info, preprocessor, postprocessor, is_ready, ledger)
+    answerer = postprocessor or Dispatcher(
+        engine.pool, settings.part(RecoveryConfig), ServeMeter(settings.model_names[0])
+    )
+    return assemble(settings, model.info, preprocessor, answerer, is_ready, ledger)

@@ -60,6 +60,14 @@ class Ingress(TritonRpcs):
             async for chunk in chunks:
                 yield chunk
 
+    async def embed(self, request: dict[str, Any]) -> dict[str, Any]:
+        """What `/v1/embeddings` answers, for `handle.embed.remote(request)`."""
+        return await handle.embed(self.fleet, request)
+
+    async def rerank(self, request: dict[str, Any]) -> dict[str, Any]:
+        """What `/v1/rerank` answers, for `handle.rerank.remote(request)`."""
+        return await handle.rerank(self.fleet, request)
+
     async def close_door(self) -> tuple[str, int]:
         """Internal, for `draining`. Returns this replica's id, and how many requests it has open."""
         num_open = sum(service.close_door() for service in self.fleet.services)

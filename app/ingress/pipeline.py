@@ -9,17 +9,24 @@ from typing import Any, Protocol, TypeVar
 from stopline.app.graph.settings import Settings
 from stopline.app.ingress.checks import Checker
 from stopline.app.ingress.relay import MAX_ATTEMPTS
-from stopline.deployments.errors import ReplicaLostError, ServingError
+from stopline.deployments.errors import ReplicaLostError, RequestError, ServingError
 from stopline.deployments.messages import Delta, Failure, Job, ModelInfo, Prompt, Request, Token
 from stopline.deployments.notices import warn
+from stopline.deployments.pooling import PoolingJob, PoolingRequest, Vectors
 
 logger = logging.getLogger("ray.serve")
 
 Result = TypeVar("Result")
 
+_USES = {
+    "generate": "only generates text: use /v1/chat/completions or /v1/completions",
+    "embed": "only embeds: use /v1/embeddings",
+    "rerank": "only reranks: use /v1/rerank",
+}
+
 
 class Preprocessor(Protocol):
-    async def prepare(self, request: Request) -> Job | Failure: ...
+    async def prepare(self, request: Request | PoolingRequest) -> Job | PoolingJob | Failure: ...
 
     async def tokenize(self, prompt: Prompt) -> list[Token] | Failure: ...
 
@@ -31,56 +38,29 @@ class Postprocessor(Protocol):
         """Streams to `emit`, or returns the whole answers. Raises `ServingError`."""
 
 
-class Pipeline:
-    """The `Service` behind every API."""
+class Front:
+    """What the `Service` of any model does, whatever its task. It refuses the tasks themselves."""
 
     def __init__(
         self,
         settings: Settings,
         model: ModelInfo,
         preprocessor: Preprocessor,
-        postprocessor: Postprocessor,
         is_ready: Callable[[], Awaitable[bool]],
     ) -> None:
         self.settings = settings
         self.model = model
         self._preprocessor = preprocessor
-        self._postprocessor = postprocessor
         self._is_ready = is_ready
         self._is_closed = False
         self._num_open = 0
 
     async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
-        with self._admit():
-            if self.settings.log_prompts:
-                logger.info("request %s: accepted %a", request.id, request.prompts)
-            else:
-                logger.info("request %s: accepted", request.id)
-            job = await _ask(self._preprocessor.prepare, request)
-            for warning in job.warnings:
-                warn(warning)
-            backlog, checker = _Backlog(), Checker.of(job)
-            if not request.stream:
-                for answer in await self._postprocessor.answer(job, backlog.add):
-                    if checker:
-                        await checker.feed(answer)
-                    yield answer
-                return
-            streaming = asyncio.create_task(self._postprocessor.answer(job, backlog.add))
-            streaming.add_done_callback(lambda _: backlog.wake())
-            try:
-                while backlog.deltas or not streaming.done():
-                    if backlog.deltas:
-                        delta = backlog.pop()
-                        if checker:
-                            await checker.feed(delta)
-                        yield delta
-                    else:
-                        await backlog.wait()
-                streaming.result()
-            finally:
-                if not streaming.cancel() and not streaming.cancelled():
-                    streaming.exception()  # seen, even if the client left first
+        raise self._wrong_task()
+        yield  # type: ignore[unreachable]
+
+    async def pool(self, request: PoolingRequest) -> Vectors:
+        raise self._wrong_task()
 
     async def tokenize(self, prompt: Prompt) -> list[Token]:
         with self._admit():
@@ -108,6 +88,59 @@ class Pipeline:
             yield
         finally:
             self._num_open -= 1
+
+    async def _prepare(self, request: Request | PoolingRequest, texts: object) -> Any:
+        if self.settings.log_prompts:
+            logger.info("request %s: accepted %a", request.id, texts)
+        else:
+            logger.info("request %s: accepted", request.id)
+        return await _ask(self._preprocessor.prepare, request)
+
+    def _wrong_task(self) -> RequestError:
+        return RequestError(f"model {self.settings.model_names[0]!r} {_USES[self.model.task]}", "model")
+
+
+class Pipeline(Front):
+    """The `Service` of a model that generates."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        model: ModelInfo,
+        preprocessor: Preprocessor,
+        postprocessor: Postprocessor,
+        is_ready: Callable[[], Awaitable[bool]],
+    ) -> None:
+        super().__init__(settings, model, preprocessor, is_ready)
+        self._postprocessor = postprocessor
+
+    async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
+        with self._admit():
+            job: Job = await self._prepare(request, request.prompts)
+            for warning in job.warnings:
+                warn(warning)
+            backlog, checker = _Backlog(), Checker.of(job)
+            if not request.stream:
+                for answer in await self._postprocessor.answer(job, backlog.add):
+                    if checker:
+                        await checker.feed(answer)
+                    yield answer
+                return
+            streaming = asyncio.create_task(self._postprocessor.answer(job, backlog.add))
+            streaming.add_done_callback(lambda _: backlog.wake())
+            try:
+                while backlog.deltas or not streaming.done():
+                    if backlog.deltas:
+                        delta = backlog.pop()
+                        if checker:
+                            await checker.feed(delta)
+                        yield delta
+                    else:
+                        await backlog.wait()
+                streaming.result()
+            finally:
+                if not streaming.cancel() and not streaming.cancelled():
+                    streaming.exception()  # seen, even if the client left first
 
 
 async def _ask(stage: Callable[..., Awaitable[Result | Failure]], *arguments: Any) -> Result:

@@ -1,4 +1,7 @@
-"""Where a model's two text stages run. This is the only code that knows."""
+"""Where a model's two text stages run. This is the only code that knows.
+
+An embedder or a reranker has no postprocessor.
+"""
 
 import asyncio
 from dataclasses import dataclass
@@ -13,8 +16,7 @@ from stopline.deployments.config import Limits, ModelConfig, RecoveryConfig, Sto
 from stopline.deployments.messages import ModelInfo
 from stopline.deployments.model.vocabulary import Vocabulary
 from stopline.deployments.postprocess.deployment import make_stage
-from stopline.deployments.preprocess.preparer import Preparer
-from stopline.deployments.preprocess.stage import PreprocessStage
+from stopline.deployments.preprocess.stage import PreprocessStage, make_preparer
 from stopline.deployments.serving.calls import Stub
 from stopline.deployments.serving.census import Census
 
@@ -34,16 +36,17 @@ class Split:
     """Each is a deployment that scales by itself."""
 
     preprocessor: DeploymentHandle
-    postprocessor: DeploymentHandle
+    postprocessor: DeploymentHandle | None
 
     @property
     def deployments(self) -> list[DeploymentHandle]:
-        return [self.preprocessor, self.postprocessor]
+        return [handle for handle in (self.preprocessor, self.postprocessor) if handle is not None]
 
-    async def connect(self, model: Subgraph, census: Census) -> tuple[Preprocessor, Postprocessor]:
-        preprocessor, postprocessor = (
-            Stub(handle, census, model.settings.stage_wait_s) for handle in self.deployments
-        )
+    async def connect(self, model: Subgraph, census: Census) -> tuple[Preprocessor, Postprocessor | None]:
+        preprocessor = Stub(self.preprocessor, census, model.settings.stage_wait_s)
+        if self.postprocessor is None:
+            return preprocessor, None
+        postprocessor = Stub(self.postprocessor, census, model.settings.stage_wait_s)
         return preprocessor, Relay(postprocessor.answer, ray.util.get_node_ip_address())
 
 
@@ -51,16 +54,18 @@ class Split:
 class Colocated:
     """Both are objects in each ingress replica."""
 
-    vocabulary: Vocabulary
+    vocabulary: Vocabulary | None  # the postprocessor's
 
     @property
     def deployments(self) -> list[DeploymentHandle]:
         return []
 
-    async def connect(self, model: Subgraph, census: Census) -> tuple[Preprocessor, Postprocessor]:
+    async def connect(self, model: Subgraph, census: Census) -> tuple[Preprocessor, Postprocessor | None]:
         part = model.settings.part
         stops, name = part(StopConfig), model.settings.model_names[0]
-        preparer = await asyncio.to_thread(Preparer, part(ModelConfig), model.info, stops, part(Limits))
+        preparer = await asyncio.to_thread(make_preparer, part(ModelConfig), model.info, stops, part(Limits))
+        if self.vocabulary is None:
+            return PreprocessStage(preparer), None
         postprocessor = make_stage(
             model.engine, census, name, self.vocabulary, stops, part(RecoveryConfig), part(TracingConfig)
         )

@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 from stopline.app.graph.settings import Settings
 from stopline.deployments.messages import Delta, ModelInfo, Prompt, Request, Token
+from stopline.deployments.pooling import PoolingRequest, Vectors
 
 
 class Service(Protocol):
@@ -19,6 +20,9 @@ class Service(Protocol):
         Any refusal is raised before the first delta, so await that before sending a status. Closing the
         generator, or cancelling the task that waits on it, frees the request's place in the engine.
         """
+
+    async def pool(self, request: PoolingRequest) -> Vectors:
+        """A vector for each input; a reranker's hold one score. A model does this or `generate`."""
 
     async def tokenize(self, prompt: Prompt) -> list[Token]:
         """The tokens that the model would see."""

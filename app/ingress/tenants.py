@@ -17,6 +17,7 @@ from stopline.app.ingress.pipeline import Preprocessor
 from stopline.app.ingress.service import Service
 from stopline.deployments import metrics
 from stopline.deployments.messages import Delta, Failure, Job, Prompt, Request, Token
+from stopline.deployments.pooling import PoolingJob, PoolingRequest, Vectors, count_prompt_tokens
 
 # A tenant may hold this many times the room that it leaves, so one alone gets 8/9 of `max_open_requests`.
 _SHARE_OF_ROOM = 8
@@ -121,6 +122,11 @@ class TenantService:
             finally:
                 self._ledger.count(tenant, self._model, completion=num_made)
 
+    async def pool(self, request: PoolingRequest) -> Vectors:
+        with self._ledger.admit(self._model, request.claim.arrived_at) as tenant:
+            claim = replace(request.claim, tenant=tenant.name)
+            return await self._service.pool(replace(request, claim=claim))
+
     async def tokenize(self, prompt: Prompt) -> list[Token]:
         with self._ledger.admit(self._model):
             return await self._service.tokenize(prompt)
@@ -141,10 +147,10 @@ class BilledPreprocessor:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._preprocessor, name)
 
-    async def prepare(self, request: Request) -> Job | Failure:
+    async def prepare(self, request: Request | PoolingRequest) -> Job | PoolingJob | Failure:
         job = await self._preprocessor.prepare(request)
-        if isinstance(job, Job):
-            tenant, num_tokens = CALLER.get().identify(), sum(len(each.token_ids) for each in job.prompts)
+        if not isinstance(job, Failure):
+            tenant, num_tokens = CALLER.get().identify(), count_prompt_tokens(job)
             self._ledger.check_tokens(tenant, self._model)
             self._ledger.charge(tenant, num_tokens)
             self._ledger.count(tenant, self._model, prompt=num_tokens)

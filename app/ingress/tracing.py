@@ -10,7 +10,8 @@ from opentelemetry.trace import SpanKind
 
 from stopline.app.api.http.keys import CALLER
 from stopline.app.ingress.service import Service
-from stopline.deployments.messages import ChatPrompt, Delta, Finish, Request
+from stopline.deployments.messages import ChatPrompt, Claim, Delta, Finish, Request
+from stopline.deployments.pooling import PoolingRequest, Vectors
 from stopline.deployments.tracing import Tracer, as_parent
 
 
@@ -46,6 +47,23 @@ class TracedService:
                         )
                     yield delta
 
+    async def pool(self, request: PoolingRequest) -> Vectors:
+        operation = "embeddings" if request.task == "embed" else "rerank"
+        model_name, parent = self._service.settings.model_names[0], request.trace or CALLER.get().headers
+        with self._tracer.span(f"{operation} {model_name}", parent, SpanKind.SERVER) as span:
+            span.set_attributes({"gen_ai.operation.name": operation, **_describe_claim(request.claim)})
+            span.set_attribute("stopline.num_inputs", len(request.inputs))
+            vectors = await self._service.pool(replace(request, trace=as_parent(span)))
+            span.set_attributes(
+                {"gen_ai.response.model": model_name, "gen_ai.usage.input_tokens": vectors.num_tokens}
+            )
+            return vectors
+
+
+def _describe_claim(claim: Claim) -> dict[str, Any]:
+    tenant = {"stopline.tenant": claim.tenant} if claim.tenant else {}
+    return {"stopline.request_id": claim.request_id, "stopline.priority": claim.priority, **tenant}
+
 
 def _describe_request(request: Request) -> dict[str, Any]:
     sampling = request.sampling
@@ -59,9 +77,7 @@ def _describe_request(request: Request) -> dict[str, Any]:
         "gen_ai.request.frequency_penalty": sampling.frequency_penalty,
         "gen_ai.request.presence_penalty": sampling.presence_penalty,
         "gen_ai.request.seed": sampling.seed if (sampling.seed or 0) < 2**63 else None,  # OTLP's largest
-        "stopline.request_id": request.id,
-        "stopline.tenant": request.tenant or None,
-        "stopline.priority": request.priority,
+        **_describe_claim(request.claim),
     }
     return {name: value for name, value in attributes.items() if value is not None}
 

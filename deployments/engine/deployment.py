@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+from typing import Any
 
 import ray
 from ray import serve
@@ -15,10 +16,12 @@ from stopline.deployments.engine.daemons import Daemon, DaemonRelay
 from stopline.deployments.engine.group import EngineGroup
 from stopline.deployments.engine.launchers import get_launcher
 from stopline.deployments.engine.mpirun import Hosts
+from stopline.deployments.engine.pooling.replica import PoolingReplica
 from stopline.deployments.engine.replica import Replica
 from stopline.deployments.engine.unloaded import Unloaded
 from stopline.deployments.errors import StartupError
 from stopline.deployments.messages import Done, EngineCall, Failure, ModelInfo, Route
+from stopline.deployments.pooling import PoolingJob, Vectors
 from stopline.deployments.serving.census import Census
 from stopline.deployments.serving.meter import ServeMeter, replaces_a_failure, send_last_report
 
@@ -44,7 +47,7 @@ class Engine:
     ) -> None:
         self._cleanup = contextlib.AsyncExitStack()
         self._meter = ServeMeter(name)
-        self._replica: Replica | Unloaded
+        self._replica: Any  # a `Replica`, a `PoolingReplica` or an `Unloaded`: each takes its own calls
         try:
             await self._load(model, engine, info)
         except Exception as error:
@@ -60,25 +63,31 @@ class Engine:
         hosts, weights = await asyncio.gather(
             self._claim_nodes(model, engine), asyncio.to_thread(launcher.fetch_weights, model, engine)
         )
-        self._replica = replica = Replica(
-            info.identity, weights, self._meter, self._leave, engine.max_batch_size
+        self._replica = replica = (
+            Replica(info.identity, weights, self._meter, self._leave, engine.max_batch_size)
+            if info.task == "generate"
+            else PoolingReplica(info.identity, self._meter, self._leave)
         )
         replica.group = group = await EngineGroup.start(
             model, engine, info.max_seq_len, replica.on_step, replica.on_broken, hosts, info.vocab_size
         )
         self._cleanup.push_async_callback(group.close)
         self._counting = asyncio.create_task(self._count_restart())
-        self._cleanup.callback(asyncio.create_task(self._share_queue()).cancel)
+        if isinstance(replica, Replica):
+            self._cleanup.callback(asyncio.create_task(self._share_queue()).cancel)
         logger.info("Engine ready: %s", group.description)
 
     async def generate(self, request: EngineCall, route: Route) -> Done | Failure:
         return await self._replica.generate(request, route)
 
+    async def pool(self, job: PoolingJob) -> Vectors | Failure:
+        return await self._replica.pool(job)
+
     async def reset_prefix_cache(self) -> None:
         self._replica.reset_prefix_cache()
 
     async def is_loaded(self) -> bool:
-        return isinstance(self._replica, Replica)
+        return not isinstance(self._replica, Unloaded)
 
     async def check_health(self) -> None:
         self._meter.repeat_gauges()

@@ -5,10 +5,15 @@ from typing import cast
 
 from stopline.deployments.config import EngineConfig
 from stopline.deployments.engine.backend import Launcher
+from stopline.deployments.engine.pooling.config import PoolingConfig
 from stopline.deployments.engine.pytorch.config import PyTorchConfig
 from stopline.deployments.engine.tensorrt.config import TensorRTConfig
 
-CONFIGS: dict[str, type[EngineConfig]] = {"pytorch": PyTorchConfig, "tensorrt": TensorRTConfig}
+CONFIGS: dict[str, type[EngineConfig]] = {
+    "pytorch": PyTorchConfig,
+    "tensorrt": TensorRTConfig,
+    "pooling": PoolingConfig,
+}
 
 
 def get_launcher(engine: str) -> Launcher:

@@ -40,6 +40,17 @@ def select_engine(engine: BackendConfig, has_gpus: bool) -> BackendConfig:
     return engine.model_copy(update={"engine": backend, "device": device})
 
 
+def select_pooling(engine: BackendConfig, asked_for: str, task: str) -> BackendConfig:
+    """For an embedder or a reranker. `asked_for` is the setting `engine` as the user gave it."""
+    if asked_for == "tensorrt":
+        raise StartupError(
+            f"engine=tensorrt cannot serve a model with task={task}: set engine=pytorch for this model"
+        )
+    if engine.kv_cache_dtype != "auto":
+        raise StartupError(f"a model with task={task} has no KV cache: remove kv_cache_dtype")
+    return engine.model_copy(update={"engine": "pooling", "prefix_caching": False})
+
+
 def check_gpus(engine: EngineConfig, num_gpus: int) -> None:
     if engine.device == "cuda" and num_gpus < engine.num_ranks:
         remedy = "lower tensor_parallel_size" if num_gpus else "use engine=pytorch device=cpu"

@@ -49,7 +49,8 @@ class PoolingPreparer:
                 raise RequestError(f"{field} has over {most} tokens, the server's max_input_tokens", field)
             pooling = Pooling(type_ids, num_unpooled, request.dimensions, request.normalize)
             inputs.append((token_ids, pooling))
-        return PoolingJob(claim=request.claim, model_identity=self._info.identity, inputs=inputs)
+        identity = self._info.identity
+        return PoolingJob(claim=request.claim, model_identity=identity, inputs=inputs, trace=request.trace)
 
     def tokenize(self, prompt: Prompt) -> list[Token]:
         """A WordPiece token has no bytes of its own, so each is spelled as the vocabulary has it."""

@@ -6,9 +6,12 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from stopline.deployments.config import Limits, ModelConfig, StopConfig
 from stopline.deployments.errors import ServingError
 from stopline.deployments.fairness import Turnstile
-from stopline.deployments.messages import Claim, Failure, Job, Prompt, Request, Token
+from stopline.deployments.messages import Claim, Failure, Job, ModelInfo, Prompt, Request, Token
+from stopline.deployments.pooling import PoolingJob, PoolingRequest, count_prompt_tokens
+from stopline.deployments.preprocess.pooling import PoolingPreparer
 from stopline.deployments.preprocess.preparer import Preparer
 
 logger = logging.getLogger("ray.serve")
@@ -19,19 +22,28 @@ MAX_AT_ONCE = 32  # each request has a thread, so that none queues behind a long
 _CONVERSION = Claim(tenant="/tokenize")  # all such calls share the pool as one more tenant
 
 
+def make_preparer(
+    model: ModelConfig, info: ModelInfo, stops: StopConfig, limits: Limits
+) -> Preparer | PoolingPreparer:
+    if info.task == "generate":
+        return Preparer(model, info, stops, limits)
+    return PoolingPreparer(model, info, limits)
+
+
 class PreprocessStage:
-    def __init__(self, preparer: Preparer) -> None:
+    def __init__(self, preparer: Preparer | PoolingPreparer) -> None:
         self._preparer = preparer
         self._turnstile = Turnstile(MAX_AT_ONCE)
         # The spare threads are for those whom the turnstile lets in beside a flood.
         self._threads = ThreadPoolExecutor(4 * MAX_AT_ONCE, thread_name_prefix="prepare")
 
-    async def prepare(self, request: Request) -> Job | Failure:
+    async def prepare(self, request: Request | PoolingRequest) -> Job | PoolingJob | Failure:
+        job: Job | PoolingJob | Failure
         job = await self._run(request.claim, self._preparer.prepare, request)
         if isinstance(job, Failure):
             logger.info("request %s: refused", request.id)
         else:
-            logger.info("request %s: %d prompt tokens", job.id, sum(len(p.token_ids) for p in job.prompts))
+            logger.info("request %s: %d prompt tokens", job.id, count_prompt_tokens(job))
         return job
 
     async def tokenize(self, prompt: Prompt) -> list[Token] | Failure:

@@ -22,12 +22,14 @@ def routes(fleet: Fleet) -> list[BaseRoute]:
     started_at = int(time.time())
 
     def describe(name: str) -> dict[str, Any]:
+        model = fleet.find(name).model
         return {
             "id": name,
             "object": "model",
             "created": started_at,
             "owned_by": "stopline",
-            "max_model_len": fleet.find(name).model.max_seq_len,
+            "max_model_len": model.max_seq_len,
+            "task": model.task,
         }
 
     async def list_models(http: Request) -> Response:

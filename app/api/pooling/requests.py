@@ -42,7 +42,7 @@ class PoolingBody(Body):
         if length is not None and length < 1 and length != -1:
             raise RequestError("truncate_prompt_tokens must be positive, or -1", "truncate_prompt_tokens")
         return PoolingRequest(
-            claim=Claim(arrival.tenant, self.priority, arrival.at, arrival.id),
+            claim=Claim(priority=self.priority, arrived_at=arrival.at, request_id=arrival.id),
             inputs=inputs,
             prompt_name=self.prompt_name,
             truncate_to=length or (-1 if self.truncate else None),

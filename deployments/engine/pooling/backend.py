@@ -1,12 +1,15 @@
-"""The `Backend` that pools. A step is one batch, and each input ends with its one output."""
+"""The `Backend` that pools. A step reports one batch, and each input ends with its one output."""
 
 import asyncio
 import time
+from collections import deque
+from functools import partial
 
 import numpy as np
 
 from stopline.deployments.engine.pooling.batching import Batcher
 from stopline.deployments.engine.pooling.config import PoolingSpec
+from stopline.deployments.engine.pooling.lanes import Lanes
 from stopline.deployments.engine.pooling.model import Input, PoolingModel
 from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import (
@@ -21,6 +24,7 @@ from stopline.deployments.messages import (
 
 _BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}  # on CPU, a larger batch falls out of the cache
 _PADDING_TOKENS = {"cpu": 48, "cuda": 2048}
+_LANES = {"cpu": 4, "cuda": 1}  # more would wait for the interpreter's lock
 _NOT_FINITE = Failure(
     "internal", "The model's output is not finite: serve it with dtype=float32 or bfloat16."
 )
@@ -37,6 +41,10 @@ class PoolingBackend:
             _PADDING_TOKENS[engine.device],
         )
         self._waiting: dict[int, tuple[Input, float]] = {}
+        self._running: set[int] = set()
+        self._lanes = Lanes(_LANES[engine.device])
+        self._ended: deque[asyncio.Future[list[Output]]] = deque()
+        self._reported = EngineStats()
         self._has_news = asyncio.Event()
 
     def submit(self, sequence_id: int, request: SequenceRequest) -> None:
@@ -54,25 +62,43 @@ class PoolingBackend:
         self._has_news.set()
 
     def abort(self, sequence_id: int) -> None:
-        self._waiting.pop(sequence_id, None)
-        self._batcher.remove(sequence_id)
-        self._has_news.set()
+        self._running.discard(sequence_id)
+        if self._waiting.pop(sequence_id, None):
+            self._batcher.remove(sequence_id)
+            self._has_news.set()
 
     async def step(self) -> Step:
-        if not self._waiting:
+        self._start_passes()
+        while not self._ended and (self._running or len(self._waiting) == self._reported.waiting):
+            self._has_news.clear()
             await self._has_news.wait()
-        self._has_news.clear()
+            self._start_passes()
+        outputs = self._ended.popleft().result() if self._ended else []
+        outputs = [output for output in outputs if output.sequence in self._running]
+        self._running.difference_update(output.sequence for output in outputs)
+        self._reported = EngineStats(running=len(self._running), waiting=len(self._waiting))
+        return Step(outputs, self._reported)
+
+    def close(self) -> None:
+        self._lanes.close()
+
+    def _start_passes(self) -> None:
+        while self._waiting and self._lanes.has_room:
+            batch = {sequence_id: self._waiting.pop(sequence_id) for sequence_id in self._batcher.take()}
+            self._running.update(batch)
+            self._lanes.start(partial(self._run, batch), not self._waiting).add_done_callback(self._end_pass)
+
+    def _end_pass(self, ended: asyncio.Future[list[Output]]) -> None:
+        self._ended.append(ended)
+        self._has_news.set()
+
+    def _run(self, batch: dict[int, tuple[Input, float]]) -> list[Output]:
         started = time.monotonic()
-        batch = {sequence_id: self._waiting.pop(sequence_id) for sequence_id in self._batcher.take()}
-        vectors = self._model.run([each for each, _ in batch.values()]) if batch else []
-        outputs = [
+        vectors = self._model.run([each for each, _ in batch.values()])
+        return [
             self._finish(sequence_id, vector, pooling, started - since)
             for (sequence_id, ((_, pooling), since)), vector in zip(batch.items(), vectors, strict=True)
         ]
-        return Step(outputs, EngineStats(waiting=len(self._waiting)))
-
-    def close(self) -> None:
-        """There are no other ranks."""
 
     def _finish(self, sequence_id: int, vector: np.ndarray, pooling: Pooling, queued_s: float) -> Output:
         vector = vector[: pooling.dimensions]

@@ -1,5 +1,6 @@
 """transformers' own model, followed by the modules of the checkpoint's recipe."""
 
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,11 +38,12 @@ class PoolingModel:
         if recipe.activation:
             layers.append(load_activation(recipe.activation))
         self._layers = nn.Sequential(*layers).to(self._device).eval()
+        self._pass = threading.local()
         if recipe.output == "text-generation":
             self._answer_ids = _find_answer_ids(spec, recipe)
             # Only each input's last token needs logits.
             model.get_output_embeddings().register_forward_pre_hook(
-                lambda _, arguments: pick(arguments[0], self._last_places)[:, None]
+                lambda _, arguments: pick(arguments[0], self._pass.last_places)[:, None]
             )
         self.max_length = min(spec.max_seq_len, _count_positions(model) or spec.max_seq_len)
         self.width, self.can_batch = self._probe()
@@ -56,7 +58,7 @@ class PoolingModel:
 
     @torch.inference_mode()
     def run(self, inputs: Sequence[Input]) -> np.ndarray:
-        """`[inputs, width]`, in float32."""
+        """`[inputs, width]`, in float32. Thread-safe."""
         lengths = torch.tensor([len(token_ids) for token_ids, _ in inputs], device=self._device)
         token_ids = self._pad([token_ids for token_ids, _ in inputs], self._pad_id)
         places = torch.arange(token_ids.shape[1], device=self._device)
@@ -64,7 +66,7 @@ class PoolingModel:
         arguments = {"input_ids": token_ids, "attention_mask": mask.long()}
         if any(pooling.type_ids for _, pooling in inputs):
             arguments["token_type_ids"] = self._pad([pooling.type_ids for _, pooling in inputs], 0)
-        self._last_places = lengths - 1
+        self._pass.last_places = lengths - 1
         output = self._model(**arguments)
         if self._recipe.output == "feature-extraction":
             firsts = torch.tensor([pooling.num_unpooled for _, pooling in inputs], device=self._device)

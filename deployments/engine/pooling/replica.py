@@ -45,7 +45,7 @@ class PoolingReplica:
             return Failure("overloaded", "the engine group is being replaced")
         if job.model_identity != self._model_identity:
             return Failure("overloaded", "no engine group has the model that this request began on")
-        logger.info("request %s: engine takes %d input(s)", job.claim.request_id, len(job.inputs))
+        logger.info("request %s: engine takes %d input(s)", job.id, len(job.inputs))
         started, ids = time.monotonic(), [next(self._ids) for _ in job.inputs]
         call = _Call(len(ids), asyncio.get_running_loop().create_future())
         self._calls |= dict.fromkeys(ids, call)
@@ -71,6 +71,9 @@ class PoolingReplica:
         self._meter.record(metrics.PROMPT_TOKENS, job.num_tokens)
         self._meter.record(metrics.POOLING_TIME, time.monotonic() - started)
         return Vectors([call.rows[i] for i in ids], job.num_tokens)
+
+    def reset_prefix_cache(self) -> None:
+        """It has none."""
 
     def on_step(self, step: Step) -> None:
         for output in step.outputs:

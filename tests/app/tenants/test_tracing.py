@@ -16,6 +16,7 @@ from stopline.app.api.fleet import Fleet
 from stopline.deployments.tracing import Tracer, get_provider
 from tests.support.api import said, serving
 from tests.support.local import local_service
+from tests.support.local_pooling import local_pooler
 
 TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 
@@ -108,6 +109,17 @@ async def test_a_refusal_and_a_hang_up_are_marked(site, collector):
         await anext(endless)
     await site.service.group.wait_until_idle()
     assert attributes((await collector.take())[0])["stopline.cancelled"]
+
+
+async def test_an_embedding_has_spans_too(collector):
+    model = "sentence-transformers/all-MiniLM-L6-v2"
+    with local_pooler(model, otlp_traces_endpoint=collector.endpoint) as service:
+        await handle.embed(Fleet.of(service), {"input": "a secret", "traceparent": f"00-{TRACE}-{PARENT}-01"})
+    root, *stages = spans = await collector.take()
+    assert [span.name for span in spans] == [f"embeddings {model}", "preprocess", "engine"]
+    assert root.trace_id.hex() == TRACE and {span.parent_span_id for span in stages} == {root.span_id}
+    assert attributes(root)["gen_ai.usage.input_tokens"] == 4
+    assert not any(b"secret" in span.SerializeToString() for span in spans)
 
 
 async def test_spans_go_over_grpc_too():

@@ -25,7 +25,9 @@ async function call(path, key, options = {}) {
 
 export async function getModelNames(key) {
   const response = await call("v1/models", key);
-  return (await response.json()).data.map((model) => model.id);
+  const { data } = await response.json();
+  const writers = data.filter((model) => model.task === "generate");
+  return (writers.length ? writers : data).map((model) => model.id);
 }
 
 // Adds a chunk to an assistant's message, in place.
