@@ -1,6 +1,7 @@
 """Runs the manual's `curl` and Python examples as printed, on a real model, with only the port changed."""
 
 import asyncio
+import collections
 import json
 import re
 import subprocess
@@ -8,7 +9,7 @@ import subprocess
 import pytest
 
 from stopline.deployments.config import ModelConfig
-from tests.support.api import serving
+from tests.support.api import events, serving
 from tests.support.doc_pages import HTTP_ADDRESS, PAGES, find_examples, run_python
 from tests.support.local import local_service
 
@@ -40,10 +41,45 @@ CLIENTS = [
 ]
 
 
+class Overheard:
+    """A service that keeps what the model said in its last answer."""
+
+    def __init__(self, service):
+        self._service = service
+        self.said = ""
+
+    def __getattr__(self, name):
+        return getattr(self._service, name)
+
+    async def generate(self, request):
+        self.said = ""
+        async for delta in self._service.generate(request):
+            if delta.index == 0:
+                self.said += delta.text + "".join(call.arguments for call in delta.tool_calls)
+            yield delta
+
+    def find_words_not_in(self, output):
+        said, self.said = self.said, ""
+        return [word for word in re.findall(r"\w+", said) if word not in output]
+
+
+def read_strings(reply):
+    """A reply's text, with the pieces that a stream sends under one key joined again."""
+    by_key = collections.defaultdict(str)
+
+    def note(pairs):
+        for key, value in pairs:
+            by_key[key] += value if isinstance(value, str) else ""
+
+    for event in events(reply):
+        json.loads(json.dumps(event), object_pairs_hook=note)
+    return " ".join(by_key.values()) or reply
+
+
 @pytest.fixture(scope="module")
 async def api():
     with local_service(MODEL, max_seq_len=512) as service:
-        async with serving(service) as api:
+        async with serving(Overheard(service)) as api:
             yield api
 
 
@@ -84,6 +120,7 @@ def test_the_examples_are_found():
 async def test_curl(example, api):
     replies = [await run_curl(command, api) for command in CURL.findall(example.code)]
     assert not any('"error":' in reply for reply in replies)
+    assert api.service.find_words_not_in(read_strings(replies[-1])) == []
     if example.shown:
         assert json.loads(example.shown).keys() <= json.loads(replies[-1]).keys()
 
@@ -98,3 +135,4 @@ async def test_the_default_model_gives_the_reply_shown(example, default_api):
 async def test_python_client(example, api):
     printed, _ = await asyncio.to_thread(run_python, aim(example.code, api))
     assert printed.strip()
+    assert api.service.find_words_not_in(printed) == []

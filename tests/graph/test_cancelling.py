@@ -9,14 +9,12 @@ import pytest
 
 from tests.support.waiting import wait_for
 
-# Millions of tokens: far more than a test lasts, and every later request queues behind them.
+# Millions of tokens: far more than a test lasts.
 HOG = {"prompt": ["6"] * 8, "n": 128, "temperature": 0}
 
 
 def engine_is_free(server):
-    probe = {"prompt": "3", "temperature": 0, "stop_criteria": [{"type": "deadline", "seconds": 1}]}
-    choice = server.http.post("/v1/completions", json=probe).json()["choices"][0]
-    return choice["finish_reason"] == "stop"
+    return not any(server.total(f"stopline_{state}_sequences") for state in ("running", "waiting"))
 
 
 @contextlib.asynccontextmanager

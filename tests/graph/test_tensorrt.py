@@ -19,7 +19,9 @@ def test_a_group_gets_its_gpus_from_ray_and_serves_through_the_graph(cluster, re
     monkeypatch.setattr(scaling, "engine_options", options_with_the_double)
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    server = cluster.deploy(reciter, engine="tensorrt", device="cuda", tensor_parallel_size=2)
+    server = cluster.deploy(
+        reciter, engine="tensorrt", device="cuda", tensor_parallel_size=2, placement="colocated"
+    )
 
     def ask(**fields):
         body = {"text_input": "1", "max_tokens": 20, **fields}

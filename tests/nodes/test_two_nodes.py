@@ -6,12 +6,11 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import httpx
 import pytest
 import yaml
 
+from stopline.app.api import handle
 from stopline.app.api.fleet import Fleet
-from stopline.app.api.routes import make_http_app
 from stopline.app.cli.local_ray import no_cloud_lookup
 from tests.support.local import local_service
 from tests.support.namespaces import two_hosts, why_unavailable
@@ -109,12 +108,7 @@ def ranks_on(host):
 async def test_the_output_equals_one_nodes(nodes):
     head, worker = nodes
     with local_service(**SETTINGS) as service:
-        async with httpx.AsyncClient(
-            transport=httpx.ASGITransport(make_http_app(Fleet.of(service), None))
-        ) as client:
-            expected = (await client.post("http://local/v1/completions", json=ASKED)).json()["choices"][0][
-                "text"
-            ]
+        expected = (await handle.generate(Fleet.of(service), ASKED))["text"]
 
     streamed = events(ask(head, {**ASKED, "stream": True}).stdout)
     assert "".join(event["choices"][0]["text"] for event in streamed) == expected

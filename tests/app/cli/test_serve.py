@@ -15,9 +15,8 @@ import pytest
 import tritonclient.grpc
 from prometheus_client.parser import text_string_to_metric_families
 
-from stopline.app.ingress.metrics import DECLARED
 from tests.support.api import events
-from tests.support.command import ROOT, Command
+from tests.support.command import Command
 from tests.support.processes import is_alive
 from tests.support.reciter import IDS
 from tests.support.waiting import wait_for
@@ -122,23 +121,29 @@ def test_one_request_id_runs_through_every_log_and_no_prompt_does(server):
         assert not re.search(b"diagnosis|Oaks|" + KEY.encode(), log.read_bytes()), log
 
 
-def test_metrics_count_what_was_served_and_the_dashboard_asks_for_those(server):
-    for _ in range(2):
-        complete(server, "a private prompt that is long enough to fill a block of the cache 6", stop="tock")
-    dashboard = json.loads((ROOT / "docs/examples/grafana.json").read_text())
-    queries = " ".join(target["expr"] for panel in dashboard["panels"] for target in panel["targets"])
-    asked = set(re.findall(r"stopline_\w+", queries))
-    wait_for(lambda: asked <= {sample.name for sample in scrape(server)}, 30, "the dashboard's metrics")
-    wait_for(lambda: total(server, "stopline_prefix_hit_tokens_total") >= 64, 30, "a prefix hit")
+def test_metrics_count_what_was_served_and_the_prefix_cache_can_be_reset(server):
+    def count_cached():
+        reply = complete(
+            server, "a private prompt that is long enough to fill a block of the cache 6", stop="tock"
+        )
+        return reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert [count_cached() > 0 for _ in range(2)] == [False, True]
+    server.http.post("/reset_prefix_cache").raise_for_status()
+    assert count_cached() == 0
+    wait_for(lambda: total(server, "stopline_time_between_tokens_seconds_count"), 30, "the engine's figures")
 
     samples = scrape(server)
-    assert all(any(name.startswith(metric.name) for name in asked) for metric in DECLARED)
     assert all(sample.name.startswith("stopline_") for sample in samples)
-    labels = {label for sample in samples for label in sample.labels}
-    assert labels == {"replica", "model", "le", "reason"}
-    assert set(re.findall(r"by \((\w+)\)", queries)) <= labels
     assert "private" not in str(samples)
-    assert total(server, "stopline_finishes_total", reason="stop") >= 2
+    assert total(server, "stopline_prefix_hit_tokens_total") >= 64
+    assert total(server, "stopline_finishes_total", reason="stop", model="./model") >= 3
+    assert total(server, "stopline_tenant_requests_total", tenant="(default)") >= 3
+
+
+def test_an_odd_request_id_is_replaced(server):
+    reply = server.http.post("/v1/completions", json={"prompt": "1"}, headers={b"X-Request-Id": b"caf\xe9"})
+    assert re.fullmatch(r"[0-9a-f-]+", reply.raise_for_status().headers["x-request-id"])
 
 
 def is_loopback(host):
@@ -146,7 +151,7 @@ def is_loopback(host):
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
-def test_only_open_mpis_launcher_listens_beyond_loopback(server):
+def test_nothing_listens_beyond_loopback(server):
     listeners = [
         (process.name(), connection.laddr)
         for process in filter(is_alive, server.family())

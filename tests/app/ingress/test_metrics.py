@@ -1,3 +1,6 @@
+import json
+import re
+
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -5,6 +8,7 @@ from stopline.app.ingress.metrics import DECLARED, render
 from stopline.deployments import metrics
 from stopline.deployments.serving import readings
 from stopline.deployments.serving.readings import Board, Totals
+from tests.support.doc_pages import ROOT
 
 
 @pytest.fixture
@@ -57,3 +61,20 @@ def test_only_a_death_without_a_last_report_is_a_failure_and_only_once(board, al
     alive.clear()
     assert not board.claim_failure("Engine_other")
     assert [board.claim_failure("Engine") for _ in range(2)] == [True, False]
+
+
+def test_the_dashboard_and_the_manual_have_every_metric_and_no_other(board):
+    totals = Totals("a")
+    for metric in DECLARED:
+        totals.record(metric, 1, dict.fromkeys(("model", *metric.labels), "x"))
+    board.post("Engine", "a", totals.report(), is_last=False)
+    families = list(text_string_to_metric_families(render(board.read()).decode()))
+    samples = [sample for family in families for sample in family.samples]
+    panels = json.loads((ROOT / "docs/examples/grafana.json").read_text())["panels"]
+    queries = " ".join(target["expr"] for panel in panels for target in panel["targets"])
+    manual = (ROOT / "docs/observability.md").read_text()
+
+    assert set(re.findall(r"stopline_\w+", queries)) <= {sample.name for sample in samples}
+    assert [each.name for each in families if each.name not in queries or each.name not in manual] == []
+    groupings = {label for labels in re.findall(r"by \((.+?)\)", queries) for label in labels.split(", ")}
+    assert groupings <= {label for sample in samples for label in sample.labels}
