@@ -2,12 +2,16 @@
 
 import hashlib
 import logging
+import os
 import re
+import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from ray.serve import Application
 
+from stopline.app.api.http.request_ids import PROXY_ENVIRONMENT
 from stopline.app.graph import draining, scaling
 from stopline.app.graph.preflight import preflight
 from stopline.app.graph.settings import Settings
@@ -44,7 +48,9 @@ def build(args: Mapping[str, Any]) -> Application:
             logger.error("Not serving %s: %s", own.model_names[0], model.reason)
         else:
             logger.info("Serving %s with the %s engine on %s.", own.model, own.engine, own.device)
-    draining.guard_serve_run(settings.drain_timeout_s)
+    if Path(sys.argv[0]).name == "serve" and sys.argv[1:2] == ["run"]:
+        draining.guard_serve_run(settings.drain_timeout_s)
+        os.environ.update(PROXY_ENVIRONMENT | dict(os.environ))  # for the Ray that it starts next
     return bind(settings, models)
 
 

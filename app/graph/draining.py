@@ -9,7 +9,6 @@ import signal
 import sys
 import threading
 import time
-from pathlib import Path
 from types import FrameType
 
 import psutil
@@ -41,9 +40,8 @@ def drain(application: str, timeout_s: float) -> None:
 
 
 def guard_serve_run(timeout_s: float) -> None:
-    """In the process of the `serve run` command, and nowhere else, drains before that shuts down."""
-    is_serve_run = Path(sys.argv[0]).name == "serve" and sys.argv[1:2] == ["run"]
-    if not is_serve_run or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+    """In the process of the `serve run` command, drains before that shuts down."""
+    if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         return
 
     def drain_all() -> None:

@@ -19,7 +19,8 @@ from stopline.deployments.errors import RequestError
 Result = TypeVar("Result")
 BodyType = TypeVar("BodyType", bound=Body)
 
-INLINE_BYTES = 32 * 2**10  # for less, the hop to a thread costs more than the work
+# Small, since a few kilobytes can ask for much: a Triton batch repeats its shared inputs for each row.
+INLINE_BYTES = 2 * 2**10
 # Strings, arrays and objects. Each takes many times its size, and the decoder holds the interpreter's lock.
 MAX_PARTS = 250_000
 

@@ -1,5 +1,6 @@
 """Deltas as OpenAI's completions and chat completions, whole or in chunks."""
 
+import asyncio
 from collections import defaultdict
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -102,11 +103,16 @@ class ChoicesReply:
 
     async def events(self, deltas: AsyncGenerator[Delta, None]) -> AsyncGenerator[bytes, None]:
         chunk: Json = {**self._head, "usage": None} if self._streams_usage else dict(self._head)
+
+        def write(delta: Delta) -> bytes:
+            choice = self.choice(delta)
+            chunk["choices"] = (choice,)
+            return event(chunk) if choice else b""
+
         async with aclosing(deltas):
             async for delta in deltas:
-                choice = self.choice(delta)
-                chunk["choices"] = (choice,)
-                yield event(chunk) if choice else b""
+                # A prompt's scores come all at once, and would hold up the other streams.
+                yield await asyncio.to_thread(write, delta) if delta.prompt_logprobs else write(delta)
         usage = event({**chunk, "choices": [], "usage": self.usage.json()}) if self._streams_usage else b""
         yield usage + b"data: [DONE]\n\n"
 
