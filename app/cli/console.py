@@ -5,7 +5,7 @@ import re
 import shlex
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from stopline.app.cli.addresses import Addresses
@@ -15,6 +15,12 @@ from stopline.app.ingress.service import CheckedModel, FailedModel
 # Ray puts a worker's name before each line that it relays; Serve's format ends its own prefix with " -- ".
 _STAGE_LINE = re.compile(r"\(ServeReplica:[^:]+:(?P<stage>\w+) pid=\d+\)\S* (?P<text>.*)")
 _PROBLEM = re.compile(r"(?:WARNING|ERROR|CRITICAL) .*? -- (?P<message>.*)")
+
+_EXAMPLES = {
+    "generate": ("/v1/completions", {"prompt": "Machine learning is", "max_tokens": 64, "stop": "."}),
+    "embed": ("/v1/embeddings", {"input": "A cat sat."}),
+    "rerank": ("/v1/rerank", {"query": "Who sat?", "documents": ["A dog ran.", "A cat sat."]}),
+}
 
 
 class Console:
@@ -69,7 +75,7 @@ def _describe(model: CheckedModel | FailedModel) -> list[tuple[str, str]]:
 
 
 def make_banner(
-    models: Iterable[CheckedModel | FailedModel], addresses: Addresses, logs: Path, has_key: bool
+    models: Sequence[CheckedModel | FailedModel], addresses: Addresses, logs: Path, has_key: bool
 ) -> str:
     places = {
         "Playground": f"{addresses.url}/",
@@ -77,9 +83,10 @@ def make_banner(
         "gRPC": f"{addresses.grpc} (Triton)",
         "Logs": str(logs),
     }
-    body = json.dumps({"prompt": "Machine learning is", "max_tokens": 64, "stop": "."})
+    path, fields = _EXAMPLES[next(model.info.task for model in models if isinstance(model, CheckedModel))]
+    body = json.dumps(fields)
     key = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if has_key else ""
-    curl = f"curl {shlex.quote(f'{addresses.url}/v1/completions')}{key} -d {shlex.quote(body)}"
+    curl = f"curl {shlex.quote(addresses.url + path)}{key} -d {shlex.quote(body)}"
     rows = [*(row for model in models for row in _describe(model)), *places.items()]
     table = "\n".join(f"  {name:<12}{value}" for name, value in rows)
     return f"\n{table}\n\n  {curl}\n\nCtrl-C lets open requests finish, then stops."
