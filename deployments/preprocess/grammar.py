@@ -2,12 +2,13 @@
 
 import functools
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
+import msgspec
 from llguidance import LLMatcher, LLTokenizer, regex_to_lark
 
-from stopline.deployments.dialect import Dialect
+from stopline.deployments.dialect import MARKER, Dialect
 from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import ChatPrompt, OutputFormat
 from stopline.deployments.model.vocabulary import Vocabulary
@@ -22,11 +23,16 @@ _OBJECT = {"type": "object"}
 
 
 class GrammarWriter:
-    def __init__(self, vocabulary: Vocabulary, dialect: Dialect) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, dialect: Dialect, added_tokens: Mapping[str, int] | None = None
+    ) -> None:
         self._dialect = dialect
         spelled = " ".join((*dialect.call_tokens, *dialect.markers.answer_closes))
         tokens = {vocabulary.spell(each): each for each in vocabulary.special_ids}
         self._tokens = {text: each for text, each in tokens.items() if text.strip() and text in spelled}
+        # To TensorRT-LLM's guided decoding an added marker is special too, whatever the tokenizer says.
+        written = set(MARKER.findall(msgspec.json.encode(dialect.syntaxes).decode().replace('\\"', '"')))
+        self._tokens |= {text: each for text, each in (added_tokens or {}).items() if text in written}
 
     def for_format(self, output_format: OutputFormat) -> str:
         if output_format.kind == "grammar":

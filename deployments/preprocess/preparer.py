@@ -53,7 +53,7 @@ class Preparer:
         self._encoder = Encoder(tokenizer, self._vocabulary)
         self._infill = Infill(tokenizer.get_added_vocab())
         self._template = ChatTemplate(tokenizer, info.dialect)
-        self._grammars = GrammarWriter(self._vocabulary, info.dialect)
+        self._grammars = GrammarWriter(self._vocabulary, info.dialect, tokenizer.get_added_vocab())
         self._closing_ids = self._spell(info.dialect.markers.reasoning_close)
         self._tokenize_limit = max(_MIN_TOKENIZE_LIMIT, 2 * info.max_seq_len)
 

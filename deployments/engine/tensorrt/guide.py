@@ -1,15 +1,19 @@
-"""Our grammars, as the library's guided decoding takes them. Both are llguidance."""
+"""Our grammars, as the library's guided decoding takes them. Both are llguidance.
+
+The library's structural tags need xgrammar. Here the same frame of reasoning and markers is written in Lark.
+"""
 
 import json
+import re
 from functools import lru_cache
 
 from llguidance import LLMatcher, LLTokenizer
 
 from stopline.deployments.engine.tensorrt.config import TensorRTSpec
-from stopline.deployments.messages import SequenceRequest
+from stopline.deployments.messages import Reasoning, SequenceRequest
 from stopline.deployments.model.files import locate_tokenizer, read_json
 
-_SPACE = r"/\s{1,2}/?"
+_SPACE, _TEXT = r"/\s{1,2}/?", "/(?s:.*)/"
 
 
 def read_tokenizer(spec: TensorRTSpec, eos_id: int = 0) -> LLTokenizer | None:
@@ -27,6 +31,9 @@ def read_tokenizer(spec: TensorRTSpec, eos_id: int = 0) -> LLTokenizer | None:
 class Guide:
     def __init__(self, tokenizer: LLTokenizer) -> None:
         self._tokenizer = tokenizer
+        special_ids = filter(tokenizer.is_special_token, range(tokenizer.vocab_size))
+        self._special = {text: each for each in special_ids if (text := tokenizer.decode_str([each]))}
+        self._split = re.compile(f"({'|'.join(map(re.escape, sorted(self._special, key=len)[::-1]))})").split
         self.compile = lru_cache(32)(self._compile)
 
     def write(self, request: SequenceRequest) -> str | None:
@@ -34,26 +41,41 @@ class Guide:
         eos_id = self._tokenizer.eos_token  # the only end that the library knows
         if request.output_ids or request.grammar_prefix or eos_id not in request.ending_ids:
             return None
-        if request.reasoning and request.reasoning.markers.answer_opens:  # left to the processor
-            return None
-        start, rules = "answer", f"answer: %lark {{\n{request.grammar}\n}}"
+        rules = {"start": "answer", "answer": f"%lark {{\n{request.grammar}\n}}"}
+        if request.reasoning and not request.reasoning.is_past:
+            rules |= self._frame(request.reasoning, _SPACE if request.strips_leading_space else "", rules)
         if others := [f"<[{each}]>" for each in request.ending_ids if each != eos_id]:
-            start += f" ({' | '.join(others)})?"
-        if (reasoning := request.reasoning) and not reasoning.is_past:
-            markers = reasoning.markers
-            opening, closing = self._spell(markers.reasoning_open), self._spell(markers.reasoning_close)
-            thought = f"thought {_SPACE if request.strips_leading_space else ''}"
-            start = f"{thought} {start}" if reasoning.is_open else f"({_SPACE} {opening} {thought})? {start}"
-            rules += f"\nthought{'' if closing.startswith('<') else '[lazy]'}: /(?s:.*)/ {closing}"
-        return f"start: {start}\n{rules}"
+            rules["start"] += f" ({' | '.join(others)})?"
+        return _write(rules)
+
+    def _frame(self, reasoning: Reasoning, gap: str, bare: dict[str, str]) -> dict[str, str]:
+        """Rules that put the reasoning, and the markers that open an answer, before the `bare` answer."""
+        markers = reasoning.markers
+        closer, thought = self._spell(markers.reasoning_close), f"thought {gap}"
+        before = [f"{_SPACE} {self._spell(markers.reasoning_open)} {thought}"]
+        opener = " | ".join(map(self._spell, () if reasoning.must_call else markers.answer_opens))
+        for each in markers.answer_closes if opener else ():  # where the answer is free text, so are these
+            token_ids = self._tokenizer.tokenize_str(each)
+            if self.compile(_write(bare)).deep_copy().validate_tokens(token_ids) == len(token_ids):
+                before.append(f"({opener}) {_TEXT} {self._spell(each)}")
+        start = [thought] * reasoning.is_open
+        if markers.answer_opens or not reasoning.is_open:
+            start.append(f"({' | '.join(before)}){'*' if markers.answer_opens else '?'}")
+        start += [f"(({opener}) {gap})?"] * bool(opener)
+        name = "thought" if closer.startswith("<") else "thought[lazy]"
+        return {"start": f"{' '.join(start)} answer", name: f"{_TEXT} {closer}"}
 
     def _spell(self, marker: str) -> str:
-        token_id, *more = self._tokenizer.tokenize_str(marker)
-        is_token = not more and self._tokenizer.is_special_token(token_id)
-        return f"<[{token_id}]>" if is_token else json.dumps(marker)
+        """Text in a grammar never matches a special token."""
+        parts = filter(None, self._split(marker))
+        return " ".join(f"<[{self._special[p]}]>" if p in self._special else json.dumps(p) for p in parts)
 
     def _compile(self, grammar: str) -> LLMatcher:
         """Under the library's limits, which are lower than ours. Copy it before use."""
         matcher = LLMatcher(self._tokenizer, LLMatcher.grammar_from_lark(grammar), log_level=0)
         matcher.compute_bitmask()
         return matcher
+
+
+def _write(rules: dict[str, str]) -> str:
+    return "\n".join(f"{name}: {body}" for name, body in rules.items())
