@@ -1,17 +1,12 @@
-"""Sampling, constraints, scores and cancellation. Each check returns a few words, or raises."""
+"""Sampling, constraints and scores. Each check returns a few words on what it saw, or raises."""
 
 import asyncio
 import json
 import re
-import time
-from collections.abc import Callable
 
-from prometheus_client.parser import text_string_to_metric_families
-
-from stopline.app.cli.check.client import COMPLETIONS, FailedError, SkippedError, StatusError, expect
+from stopline.app.cli.check.client import FailedError, expect
 from stopline.app.cli.check.sample import TOLERANCE, Sample
 
-_METRICS_WAIT_S = 30
 _SCHEMA = {
     "type": "object",
     "properties": {"colour": {"enum": ["red", "green"]}, "ripe": {"type": "boolean"}},
@@ -49,10 +44,14 @@ async def penalties(sample: Sample) -> str:
     expect(
         (await sample.client.ask(sample.body(**fields))).token_ids, sample.token_ids[:1] * 3, f"with {fields}"
     )
-    token_ids = (await sample.client.ask(sample.body(repetition_penalty=0.02))).token_ids
-    prompt_ids = (await sample.client.call("/tokenize", {"prompt": sample.prompt}))["tokens"]
-    if token_ids == sample.token_ids and not set(token_ids) <= set(prompt_ids):
-        raise FailedError("a repetition_penalty of 0.02 changed nothing")
+    once = (await sample.client.call("/tokenize", {"prompt": sample.prompt}))["tokens"]
+    prompt_ids = once + sample.token_ids[:1] + once[-3:]
+    bodies = [sample.body(prompt=prompt_ids, max_tokens=1, repetition_penalty=each) for each in (1, 50)]
+    plain, penalized = [(await sample.client.ask(body)).token_ids for body in bodies]
+    if plain[0] not in prompt_ids:
+        return "logit_bias holds; the model repeats nothing to penalize"
+    if penalized == plain:
+        raise FailedError(f"with a repetition_penalty of 50 the prompt's token {plain[0]} still comes first")
     return "both change the answer"
 
 
@@ -113,33 +112,3 @@ async def prompt_logprobs(sample: Sample) -> str:
             f"the answer's tokens score {scores[-len(drawn) :]} in a prompt, but {drawn} as made"
         )
     return f"within {gap:.3f} of the same tokens as made"
-
-
-async def cancellation(sample: Sample) -> str:
-    async def count_sequences() -> float:
-        text = await (await sample.client.open("/metrics")).text()
-        names = ("stopline_running_sequences", "stopline_waiting_sequences")
-        families = text_string_to_metric_families(text)
-        return sum(each.value for family in families if family.name in names for each in family.samples)
-
-    async def comes_to(condition: Callable[[float], bool]) -> bool:
-        deadline = time.monotonic() + _METRICS_WAIT_S
-        while not (is_met := condition(await count_sequences())) and time.monotonic() < deadline:
-            await asyncio.sleep(0.25)
-        return is_met
-
-    try:
-        if not await comes_to(lambda count: count == 0):
-            raise SkippedError("the server has other requests")
-    except StatusError as error:
-        raise SkippedError(f"it takes the metrics, but {error}") from None
-    response = await sample.client.open(COMPLETIONS, sample.body(max_tokens=None, stream=True))
-    try:
-        if not await comes_to(lambda count: count > 0):
-            raise SkippedError("the metrics never showed the request")
-    finally:
-        response.close()
-    left_at = time.monotonic()
-    if not await comes_to(lambda count: count == 0):
-        raise FailedError(f"the engine still had the request {_METRICS_WAIT_S} s after its client left")
-    return f"the metrics showed its place free after {time.monotonic() - left_at:.1f} s"

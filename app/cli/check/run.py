@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 import aiohttp
 
 from stopline.app.cli.check import boundaries, features
+from stopline.app.cli.check.cancellation import cancellation
 from stopline.app.cli.check.client import Client, FailedError, SkippedError, StatusError
 from stopline.app.cli.check.sample import PROMPTS, Sample, take_sample
 from stopline.app.graph.settings import API_KEY_VARIABLE, read_api_key
@@ -47,7 +48,8 @@ _OPTIONAL: dict[str, Check] = {
 
 def check(url: str, model: str | None, prompt: str | None) -> int:
     """1 if a check fails. Raises `StartupError` if there is no server to check."""
-    url = (url if "://" in url else f"http://{url}").strip().rstrip("/").removesuffix("/v1")
+    url = url.strip().rstrip("/").removesuffix("/v1")
+    url = url if "://" in url else f"http://{url}"
     return asyncio.run(run_checks(url, model, (prompt,) if prompt else PROMPTS))
 
 
@@ -57,10 +59,7 @@ async def run_checks(url: str, model: str | None, prompts: tuple[str, ...]) -> i
         sample = await _begin(Client(session, url), url, model, prompts)
         print(f"\n| {'Check':<20} | Result | Detail |\n|{'-' * 22}|--------|--------|")
         results = Counter[str]()
-        checks = (
-            _BOUNDARIES | _OPTIONAL | {"mixed batch": _mixed_batch, "cancellation": features.cancellation}
-        )
-        for name, each in checks.items():
+        for name, each in CHECKS.items():
             result, detail = await _judge(name, each, sample)
             results[result] += 1
             print(f"| {name:<20} | {result:<6} | {_as_cell(detail)} |", flush=True)
@@ -110,6 +109,9 @@ async def _mixed_batch(sample: Sample) -> str:
         if result == "FAIL":
             raise FailedError(f"{name}: {detail}")
     return f"{sum(result == 'ok' for result, _ in results)} of the checks above, all at once"
+
+
+CHECKS = _BOUNDARIES | _OPTIONAL | {"mixed batch": _mixed_batch, "cancellation": cancellation}
 
 
 def _as_cell(text: str) -> str:
