@@ -19,10 +19,10 @@ _QUERY = "why did the bank raise its rates"
 
 # Words in a text, at least and at most; texts in a request; texts in all.
 WORKLOADS = {
-    "sentences, 32 a request": (8, 40, 32, 1024),
-    "sentences, 1 a request": (8, 40, 1, 512),
-    "passages, 8 a request": (60, 200, 8, 256),
-    "passages, 1 a request": (60, 200, 1, 192),
+    "sentences, 32 a request": (8, 40, 32, 512),
+    "sentences, 1 a request": (8, 40, 1, 256),
+    "passages, 8 a request": (60, 200, 8, 128),
+    "passages, 1 a request": (60, 200, 1, 96),
 }
 
 
