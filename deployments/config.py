@@ -46,6 +46,7 @@ FromJson = BeforeValidator(_parse_json)
 FromJsonOrFile = BeforeValidator(_parse_object)
 FromCommas = BeforeValidator(_parse_commas)
 Texts = Annotated[tuple[str, ...], BeforeValidator(_parse_texts)]
+_Text = Annotated[str, Field(min_length=1)]
 
 
 class Config(BaseModel):
@@ -123,7 +124,22 @@ class Limits(Config):
     """Largest JSON schema, grammar or list of tools."""
 
 
-class EngineConfig(Config):
+class LoraConfig(Config):
+    lora_adapters: Annotated[dict[_Text, _Text], FromJson] = {}
+    """LoRA adapters, as a JSON object from each name to its PEFT folder or hub id."""
+    lora_root: str | None = Field(None, min_length=1)
+    """A folder of adapters. Each is served under its path there, and may come or change at any time."""
+    max_loras: int = Field(16, ge=1)
+    """Most adapters that a group holds at once. The least recently used makes room."""
+    lora_memory: ByteSize = Field(ByteSize(2 * 2**30), gt=0)
+    """Most that their weight files may come to together."""
+
+    @property
+    def has_adapters(self) -> bool:
+        return bool(self.lora_adapters or self.lora_root)
+
+
+class EngineConfig(LoraConfig):
     """What every backend takes. Each extends it with its own settings, in its `config.py`."""
 
     engine: Literal["auto", "tensorrt", "pytorch"] = "auto"

@@ -136,6 +136,15 @@ class ChatPrompt(Struct, frozen=True, kw_only=True):
 Prompt = TextPrompt | TokenPrompt | ChatPrompt
 
 
+class Adapter(Struct, frozen=True, array_like=True):
+    """A LoRA adapter, as it was on disk when a request came."""
+
+    name: str
+    source: str  # an absolute folder, or a hub id with its commit
+    digest: str  # of its files
+    num_bytes: int
+
+
 class Claim(Struct, frozen=True, array_like=True):
     """A request's standing in every queue; `fairness` has the order."""
 
@@ -157,6 +166,7 @@ class Options(Struct, frozen=True, kw_only=True):
     skip_special_tokens: bool = True
     stream: bool = False
     explain: bool = False
+    adapter: Adapter | None = None
     tenant: str = ""  # the name of its API key
     priority: int = 0  # lower is sooner
     cache_salt: str = ""
@@ -210,6 +220,7 @@ class Conditions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     grammar_prefix: str = ""  # the start of its sentence, which the prompt already holds
     reasoning: Reasoning | None = None
     strips_leading_space: bool = False  # of the answer; it is then no part of a bad word
+    adapter: Adapter | None = None
     cache_seed: bytes = b""  # from all but the ids that changes the KV, or who may reuse it; see `mix_seed`
 
 

@@ -2,15 +2,19 @@
 
 import asyncio
 from collections.abc import Sequence
+from itertools import chain, islice
 
+from stopline.app.api.adapters import Adapters
 from stopline.app.api.http.errors import HttpError
 from stopline.app.graph.settings import Settings
 from stopline.app.ingress.service import FailedModel, Service
 from stopline.deployments.messages import Task
 
+_MAX_LISTED, _MAX_SUGGESTED = 1000, 20  # of the adapters under each `lora_root`
+
 
 class Fleet:
-    """`settings` are the server's own. Each service has those of its model."""
+    """`settings` are the server's own. Each service has those of its model. An adapter counts as a model."""
 
     def __init__(self, settings: Settings, models: Sequence[Service | FailedModel]) -> None:
         self.settings = settings
@@ -20,6 +24,14 @@ class Fleet:
         for model in models:
             for name in model.settings.model_names:
                 self._by_name.setdefault(name, model)
+        self._roots: list[Adapters] = []
+        for model in models:
+            if isinstance(model, FailedModel):
+                self._by_name |= dict.fromkeys(model.settings.lora_adapters, model)
+            elif model.settings.has_adapters:
+                adapters = Adapters(model)
+                self._by_name |= {name: adapters.service(name) for name in model.settings.lora_adapters}
+                self._roots += [adapters] if model.settings.lora_root else []
 
     @classmethod
     def of(cls, service: Service) -> "Fleet":
@@ -27,11 +39,11 @@ class Fleet:
 
     @property
     def names(self) -> list[str]:
-        """Of failed models too."""
-        return list(self._by_name)
+        """Of failed models too. With a `lora_root`, this reads the disk."""
+        return self._list(_MAX_LISTED)
 
     def has(self, name: str) -> bool:
-        return name in self._by_name
+        return self._get(name) is not None
 
     def failure(self, name: str | None) -> str | None:
         """Why this known model cannot be served, if it cannot."""
@@ -53,10 +65,26 @@ class Fleet:
     def _look_up(self, name: str | None, task: Task = "generate") -> Service | FailedModel:
         if not name:
             return min(self._by_name.values(), key=lambda model: not _may_do(model, task))
-        if name not in self._by_name:
-            message = f"model {name[:200]!r} does not exist; this server has {', '.join(self._by_name)}"
+        if (model := self._get(name)) is None:
+            known = ", ".join(self._list(_MAX_SUGGESTED))
+            message = f"model {name[:200]!r} does not exist; this server has {known}"
             raise HttpError(404, message, "model", code="model_not_found")
-        return self._by_name[name]
+        return model
+
+    def _get(self, name: str) -> Service | FailedModel | None:
+        if name in self._by_name:
+            return self._by_name[name]
+        owners = [each for each in self._roots if each.catalog.is_in_root(name)]
+        if len(owners) < 2:
+            return owners[0].service(name) if owners else None
+        if owner := next((each for each in owners if each.is_base_of(name)), None):
+            return owner.service(name)
+        reason = "several models have it under lora_root, and its base_model_name_or_path is none of them"
+        return FailedModel(owners[0].service(name).settings, reason)
+
+    def _list(self, most_of_a_root: int) -> list[str]:
+        found = (islice(each.catalog.list_root(), most_of_a_root) for each in self._roots)
+        return list(dict.fromkeys(chain(self._by_name, *found)))
 
 
 def _may_do(model: Service | FailedModel, task: Task) -> bool:

@@ -1,5 +1,7 @@
 """Everything that can be checked before a replica starts. `serve run` exits with 0 if one fails later."""
 
+import logging
+
 import ray
 
 from stopline.app.graph.settings import Settings
@@ -9,11 +11,14 @@ from stopline.deployments.engine import mpirun
 from stopline.deployments.engine.launchers import get_launcher
 from stopline.deployments.engine.selection import check_gpus, count_local_gpus, select_engine, select_pooling
 from stopline.deployments.errors import StartupError
+from stopline.deployments.model.adapters.catalog import check_adapters
 from stopline.deployments.model.files import locate
 from stopline.deployments.model.info import inspect_model
 from stopline.deployments.model.pooler import inspect_pooler
 from stopline.deployments.model.recipe import read_task
 from stopline.deployments.stop.registry import check_config
+
+logger = logging.getLogger("ray.serve")
 
 
 def preflight(settings: Settings) -> list[CheckedModel | FailedModel]:
@@ -45,10 +50,15 @@ def settle(asked: Settings, has_gpus: bool) -> CheckedModel:
     settings, model = select_engine(asked, has_gpus), asked.part(ModelConfig)
     folder = locate(model, weights=False)
     if (task := read_task(model, folder)) == "generate":
-        info = inspect_model(model)
+        info, adapters = inspect_model(model), check_adapters(settings)
+    elif settings.lora_adapters:
+        raise StartupError("lora_adapters is not a setting of an embedder or a reranker: remove it")
     else:
+        if settings.lora_root:  # it may be a default that is meant for other entries
+            logger.warning("lora_root does not apply to %s, which does not generate.", settings.model)
+        adapters = {"lora_root": None}
         settings, info = select_pooling(settings, asked.engine, task), inspect_pooler(model, folder, task)
-    return CheckedModel(settings.model_copy(update={"revision": info.revision}), info)
+    return CheckedModel(settings.model_copy(update={"revision": info.revision, **adapters}), info)
 
 
 def _check(asked: Settings, has_gpus: bool, num_gpus: int) -> CheckedModel:

@@ -14,6 +14,7 @@ from stopline.deployments.config import (
     FromCommas,
     FromJson,
     Limits,
+    LoraConfig,
     ModelConfig,
     RecoveryConfig,
     StopConfig,
@@ -128,7 +129,7 @@ class Settings(
                 advice = advise(key.replace("-", "_"), cls.model_fields, repr) or "see docs/settings.md"
                 raise StartupError(f"unknown setting {key!r}; {advice}") from None
             raise StartupError(f"setting {key}={args[key]!r}: {reason}") from None
-        settings.entries()
+        settings._check_adapter_names(settings.entries())
         return settings
 
     def entries(self) -> list["Settings"]:
@@ -151,6 +152,14 @@ class Settings(
             except StartupError as error:
                 raise StartupError(f"models[{number}]: {error}") from None
         return list({id(entry): entry for entry in by_name.values()}.values())
+
+    def _check_adapter_names(self, entries: list["Settings"]) -> None:
+        taken = {name for entry in entries for name in entry.model_names}
+        for entry in entries:
+            if clashes := taken.intersection(entry.lora_adapters):
+                advice = "; give each entry of models its own" if self.models and self.lora_adapters else ""
+                raise StartupError(f"lora_adapters: the name {min(clashes)!r} is taken{advice}")
+            taken.update(entry.lora_adapters)
 
     def part(self, kind: type[Part]) -> Part:
         """The settings that one stage reads, in a type that it can load without `app`."""
@@ -184,6 +193,7 @@ GROUPS = {
     "Model": _own_fields(ModelConfig),
     "Graph": _own_fields(GraphConfig),
     "Engine": _own_fields(EngineConfig),
+    "LoRA": _own_fields(LoraConfig),
     "PyTorch backend": _own_fields(PyTorchConfig),
     "TensorRT-LLM backend": _own_fields(TensorRTConfig),
     "Stops": _own_fields(StopConfig),

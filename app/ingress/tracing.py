@@ -27,7 +27,8 @@ class TracedService:
 
     async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
         operation = "chat" if isinstance(request.prompts[0], ChatPrompt) else "text_completion"
-        model_name, parent = self._service.settings.model_names[0], request.trace or CALLER.get().headers
+        model_name = request.adapter.name if request.adapter else self._service.settings.model_names[0]
+        parent = request.trace or CALLER.get().headers
         finishes: dict[int, Finish] = {}
         with self._tracer.span(f"{operation} {model_name}", parent, SpanKind.SERVER) as span:
             span.set_attributes({"gen_ai.operation.name": operation, **_describe_request(request)})

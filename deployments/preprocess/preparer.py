@@ -240,5 +240,6 @@ def _join(own: tuple[str, ...], defaults: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _seed_cache(prompt: PreparedPrompt, request: Request) -> PreparedPrompt:
-    seed = mix_seed(prompt.cache_seed, tenant=request.tenant, salt=request.cache_salt)
-    return replace(prompt, cache_seed=seed)
+    digest = request.adapter.digest if request.adapter else None
+    seed = mix_seed(prompt.cache_seed, tenant=request.tenant, salt=request.cache_salt, adapter=digest)
+    return replace(prompt, adapter=request.adapter, cache_seed=seed)

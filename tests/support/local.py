@@ -116,7 +116,7 @@ class LocalService:
         self.relay.close()
 
     def _start_engine(self, weights):
-        from stopline.deployments.engine.pytorch.backend import PyTorchBackend
+        from stopline.deployments.engine.pytorch.backend import open_backend
         from stopline.deployments.engine.pytorch.runner import load_model
 
         engine = self.settings.backend_part()
@@ -125,7 +125,7 @@ class LocalService:
         )
         self.replica = Replica(self.model.identity, weights, self.meter, lambda: None, engine.max_batch_size)
         self.replica.group = self.group = LocalGroup(
-            PyTorchBackend(load_model(spec), spec), self.replica.on_step
+            open_backend(load_model(spec), spec), self.replica.on_step
         )
 
 

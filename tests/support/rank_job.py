@@ -14,6 +14,7 @@ from mpi4py import MPI
 from stopline.deployments.engine.pytorch import runner, site
 from stopline.deployments.engine.pytorch.ranks import TorchRanks
 from stopline.deployments.errors import StartupError
+from tests.support.adapters import run_mixes
 from tests.support.tiny_models import make_spec, run_steps
 
 WORLD = MPI.COMM_WORLD
@@ -37,7 +38,7 @@ def generate(folder):
     }
 
 
-def run(model, compilers, idle_s=0, collectives=None, generates=False, **engine):
+def run(model, compilers, idle_s=0, collectives=None, generates=False, adapters=(), **engine):
     if generates:
         return generate(model)
     join = (lambda comm: TorchRanks(comm, collectives)) if collectives else site.join_ranks
@@ -53,7 +54,7 @@ def run(model, compilers, idle_s=0, collectives=None, generates=False, **engine)
     started_s = time.process_time()
     if WORLD.rank == 0:
         time.sleep(idle_s)
-        logits = None if idle_s else run_steps(model)
+        logits = None if idle_s else run_mixes(model, adapters) if adapters else run_steps(model)
         model.close()
     else:
         model.follow()

@@ -10,7 +10,7 @@ library = tensorrt_double.load()
 
 from tensorrt_llm.llmapi.executor import Executor  # noqa: E402
 
-from stopline.deployments.engine.tensorrt.backend import TensorRtBackend  # noqa: E402
+from stopline.deployments.engine.tensorrt.backend import open_backend  # noqa: E402
 
 __all__ = ["NEWEST", "OLDEST", "Executor", "Host", "library"]
 
@@ -21,8 +21,8 @@ class Host:
     """Drives a backend as a group's rank 0 does."""
 
     def __init__(self, spec, driver):
-        self.backend, self._driver = TensorRtBackend(spec), driver
-        self.library = self.backend._engine._llm
+        self.backend, self._driver = open_backend(spec), driver
+        self.library = getattr(self.backend, "_backend", self.backend)._engine._llm
         self.calls = self.library.calls
         self.calls.clear()
         self._stepping = asyncio.create_task(self._step_forever())

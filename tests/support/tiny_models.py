@@ -86,16 +86,26 @@ def save_model(model, folder, dtype, **options):
     for parameter in model.eval().parameters():
         noise = torch.randn(parameter.shape, generator=generator)
         parameter.copy_((noise * 0.15 if parameter.ndim > 1 else parameter + noise * 0.2).to(dtype))
-    logits = [model(torch.tensor([ids]), use_cache=False).logits[0] for ids in SEQUENCES]
+    parts = predict_steps(model)
     model.to(dtype).save_pretrained(folder, **options)
-    return torch.cat([logits[i][end - count : end] for step in _STEPS for i, _, end, count in step])
+    return torch.cat([logits for _, logits in parts])
 
 
-def run_steps(model):
+@torch.no_grad()
+def predict_steps(model):
+    """For each chunk of `run_steps`, its sequence and the logits that transformers' model gives."""
+    logits = [model(torch.tensor([ids]), use_cache=False).logits[0] for ids in SEQUENCES]
+    return [(i, logits[i][end - count : end]) for step in _STEPS for i, _, end, count in step]
+
+
+def run_steps(model, adapters=("", "", "")):
     """Chunked prompts, scattered blocks, a block shared within a step, and decoding."""
     logits = []
     for step in _STEPS:
-        chunks = [Chunk(SEQUENCES[i][start:end], start, _BLOCKS[i], count) for i, start, end, count in step]
+        chunks = [
+            Chunk(SEQUENCES[i][start:end], start, _BLOCKS[i], count, adapter=adapters[i])
+            for i, start, end, count in step
+        ]
         logits.append(model.forward(chunks).clone())
     return torch.cat(logits)
 

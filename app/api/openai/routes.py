@@ -1,14 +1,19 @@
 """OpenAI's routes."""
 
+import asyncio
 import time
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
+from stopline.app.api.adapters import AdaptedService
 from stopline.app.api.fleet import Fleet
 from stopline.app.api.http.answers import answer
+from stopline.app.api.http.errors import HttpError
 from stopline.app.api.http.openapi import takes
 from stopline.app.api.http.responses import JsonResponse
 from stopline.app.api.openai.options import read_generation
@@ -22,20 +27,24 @@ def routes(fleet: Fleet) -> list[BaseRoute]:
     started_at = int(time.time())
 
     def describe(name: str) -> dict[str, Any]:
-        model = fleet.find(name).model
+        service = fleet.find(name)
         return {
             "id": name,
             "object": "model",
             "created": started_at,
             "owned_by": "stopline",
-            "max_model_len": model.max_seq_len,
-            "task": model.task,
-        }
+            "max_model_len": service.model.max_seq_len,
+            "task": service.model.task,
+        } | ({"parent": service.parent} if isinstance(service, AdaptedService) else {})
+
+    def describe_all() -> Iterator[dict[str, Any]]:
+        for name in fleet.names:
+            with suppress(HttpError):  # it failed to load, or its folder has just gone
+                yield describe(name)
 
     async def list_models(http: Request) -> Response:
-        """The models, under each of their names."""
-        names = [name for name in fleet.names if not fleet.failure(name)]
-        return JsonResponse({"object": "list", "data": [describe(name) for name in names]})
+        """The models, under each of their names, and their adapters."""
+        return JsonResponse({"object": "list", "data": await asyncio.to_thread(list, describe_all())})
 
     async def get_model(http: Request) -> Response:
         """A model, under one of its names."""

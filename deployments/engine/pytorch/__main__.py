@@ -3,7 +3,7 @@
 from mpi4py import MPI
 
 from stopline.deployments.engine import worker
-from stopline.deployments.engine.pytorch.backend import PyTorchBackend
+from stopline.deployments.engine.pytorch.backend import open_backend
 from stopline.deployments.engine.pytorch.config import PyTorchSpec
 from stopline.deployments.engine.pytorch.runner import load_model
 from stopline.deployments.errors import StartupError
@@ -13,7 +13,7 @@ def main() -> None:
     spec = worker.read_spec(PyTorchSpec)
     world = MPI.COMM_WORLD
     if world.rank == 0:
-        worker.serve(spec, lambda: PyTorchBackend(load_model(spec, world), spec))
+        worker.serve(spec, lambda: open_backend(load_model(spec, world), spec))
         return
     try:
         load_model(spec, world).follow()

@@ -8,11 +8,15 @@ from functools import partial
 import msgspec
 import torch
 
+from stopline.deployments.engine.adapters import AdapterGate
+from stopline.deployments.engine.backend import Backend
 from stopline.deployments.engine.logits.rules import RuleFactory, Rules, is_slow_to_build
 from stopline.deployments.engine.pytorch.batch import Model
 from stopline.deployments.engine.pytorch.config import PyTorchSpec
+from stopline.deployments.engine.pytorch.lora.store import RankLoader
 from stopline.deployments.engine.pytorch.memory import count_batch_tokens
 from stopline.deployments.engine.pytorch.overlap import OverlappedSteps
+from stopline.deployments.engine.pytorch.runner import Runner
 from stopline.deployments.engine.pytorch.scheduler import Scheduler
 from stopline.deployments.engine.pytorch.sequence import Sequence
 from stopline.deployments.engine.pytorch.speculation import PromptLookup
@@ -116,3 +120,8 @@ class PyTorchBackend:
             failure = Failure("internal", "The engine could not prepare the request's sampling rules.")
             self._refusals[sequence.id] = Output(sequence.id, [], failure=failure)
         self._has_news.set()
+
+
+def open_backend(runner: Runner, spec: PyTorchSpec) -> Backend:
+    backend = PyTorchBackend(runner, spec)
+    return AdapterGate(backend, RankLoader(runner.give), spec.engine) if spec.engine.has_adapters else backend

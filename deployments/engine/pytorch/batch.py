@@ -23,6 +23,7 @@ class Chunk(Struct, frozen=True, array_like=True):
     window_blocks: dict[int, list[int]] = {}
     state: tuple[int, int] | None = None  # the slots that recurrent layers read and write
     is_long: bool = False  # whether the sequence, which may go on after the chunk, exceeds `rotary_limit`
+    adapter: str = ""  # the digest of a LoRA adapter that the ranks hold
 
     def table(self, window: int | None) -> list[int]:
         """The blocks of the layers that have this window."""

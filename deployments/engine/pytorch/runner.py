@@ -9,18 +9,20 @@ from torch import Tensor
 from stopline.deployments.engine.pytorch.batch import Chunk, Model
 from stopline.deployments.engine.pytorch.config import PyTorchSpec
 from stopline.deployments.engine.pytorch.general.requirement import require_transformers_5
+from stopline.deployments.engine.pytorch.lora.store import AdapterStore, Order, open_store
 from stopline.deployments.engine.pytorch.native import model as fused
 from stopline.deployments.engine.pytorch.ranks import Ranks
 from stopline.deployments.engine.pytorch.site import Site, claim_site
 from stopline.deployments.engine.pytorch.weights import Weights
+from stopline.deployments.model.adapters.files import AdapterError
 
-_STEP = msgspec.msgpack.Decoder(list[Chunk] | None)  # None ends the group
+_STEP = msgspec.msgpack.Decoder(list[Chunk] | Order | None)  # None ends the group
 
 
 class Runner:
     """On rank 0, a `Model` that passes its steps to the other ranks, which `follow`."""
 
-    def __init__(self, model: Model, ranks: Ranks) -> None:
+    def __init__(self, model: Model, ranks: Ranks, adapters: AdapterStore | None = None) -> None:
         self.description = model.description
         self.vocab_size = model.vocab_size
         self.capacity = model.capacity
@@ -28,12 +30,18 @@ class Runner:
         self.block_bytes = model.block_bytes
         self.model = model
         self._ranks = ranks
+        self._adapters = adapters
 
     # Not inference mode: the caller could not edit the logits outside it.
     @torch.no_grad()
     def forward(self, chunks: list[Chunk]) -> Tensor:
         self._announce(chunks)
-        return self.model.forward(chunks)
+        return self._run(chunks)
+
+    def give(self, order: Order) -> bool | AdapterError:
+        """To every rank's adapters, between two steps."""
+        self._announce(order)
+        return self._obey(order)
 
     def close(self) -> None:
         self._announce(None)
@@ -42,13 +50,25 @@ class Runner:
     @torch.no_grad()
     def follow(self) -> None:
         """Runs rank 0's steps until it closes."""
-        while (chunks := _STEP.decode(self._ranks.listen())) is not None:
-            self.model.forward(chunks)
+        while (message := _STEP.decode(self._ranks.listen())) is not None:
+            if isinstance(message, list):
+                self._run(message)
+            else:
+                self._obey(message)
         self.model.close()
 
-    def _announce(self, chunks: list[Chunk] | None) -> None:
+    def _run(self, chunks: list[Chunk]) -> Tensor:
+        if self._adapters and any(chunk.adapter for chunk in chunks):
+            return self._adapters.forward(chunks)
+        return self.model.forward(chunks)
+
+    def _obey(self, order: Order) -> bool | AdapterError:
+        assert self._adapters is not None
+        return self._adapters.obey(order)
+
+    def _announce(self, message: list[Chunk] | Order | None) -> None:
         if self._ranks.size > 1:
-            self._ranks.announce(msgspec.msgpack.encode(chunks))
+            self._ranks.announce(msgspec.msgpack.encode(message))
 
 
 @torch.no_grad()
@@ -58,7 +78,8 @@ def load_model(spec: PyTorchSpec, comm: Any = None, weights: Weights | None = No
     `weights` stand in for the checkpoint's.
     """
     site = claim_site(spec, comm, needs_weights=weights is None)
-    return Runner(fused.load(site, weights) or _load_general(site, weights), site.ranks)
+    model = fused.load(site, weights) or _load_general(site, weights)
+    return Runner(model, site.ranks, open_store(site, model))
 
 
 def _load_general(site: Site, weights: Weights | None) -> Model:

@@ -55,6 +55,7 @@ class Work:
             sequence.window_blocks,
             sequence.state,
             sequence.is_long,
+            adapter=sequence.adapter,
         )
 
 

@@ -15,6 +15,7 @@ class Sequence:
         self.request = request
         self.token_ids = request.prompt_ids + request.output_ids
         self.max_length = len(request.prompt_ids) + request.max_tokens
+        self.adapter = request.adapter.digest if request.adapter else ""
         self.submitted_at = time.monotonic()
 
         # The scheduler's.

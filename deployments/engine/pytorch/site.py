@@ -32,6 +32,8 @@ class Site:
         """The largest cache that every rank has room for. All ranks call this."""
         with self.ranks.failing_together():
             free = self.free_bytes - weight_bytes
+            if self.device.type == "cuda" and self.spec.engine.has_adapters:
+                free -= self.spec.engine.lora_memory
             own = memory.plan_cache(self.spec.engine, self.spec.max_seq_len, needs, step_bytes, free)
         return min(
             self.ranks.exchange(own),

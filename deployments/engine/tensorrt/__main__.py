@@ -10,9 +10,9 @@ from stopline.deployments.engine.tensorrt.config import TensorRTSpec
 
 def _load(spec: TensorRTSpec) -> Backend:
     # Imported here so that a broken installation is reported like any other failure to start.
-    from stopline.deployments.engine.tensorrt.backend import TensorRtBackend
+    from stopline.deployments.engine.tensorrt.backend import open_backend
 
-    return TensorRtBackend(spec)
+    return open_backend(spec)
 
 
 def main() -> None:

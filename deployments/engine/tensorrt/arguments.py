@@ -10,6 +10,7 @@ from stopline.deployments.model.files import locate, locate_tokenizer, read_json
 
 _DEFAULT_BATCH_TOKENS = 8192
 _TOKENS_PER_BLOCK = 32  # a chunk of a prompt is whole blocks
+_LORA_MODULES = ("attn_q", "attn_k", "attn_v", "attn_dense", "mlp_h_to_4h", "mlp_gate", "mlp_4h_to_h")
 
 # Passed only if the setting is changed: whatever `LLM` is given overrides a model's own defaults.
 _OPTIONAL = {
@@ -31,6 +32,7 @@ _RESERVED = {
     "max_input_len": "max_seq_len",
     "enable_chunked_prefill": "chunked_prefill",
     "decoding_config": "speculative_config",
+    **dict.fromkeys(("lora_config", "enable_lora"), "lora_adapters"),
     **dict.fromkeys(("_mpi_session", "mpi_session", "orchestrator_type", "backend", "sampler_type")),
     **dict.fromkeys(("context_parallel_size", "max_beam_width", "num_postprocess_workers")),
     **dict.fromkeys(("enable_iter_perf_stats", "iter_stats_max_iterations")),
@@ -54,6 +56,8 @@ def check_settings(engine: TensorRTConfig, release: str, max_seq_len: int) -> No
     if engine.tensor_parallel_size % (engine.expert_parallel_size or 1):
         raise StartupError("expert_parallel_size must divide tensor_parallel_size")
     _check_pass_through(engine)
+    if engine.has_adapters:
+        _check_adapters(engine, release)
     if engine.prebuilt_folder is not None:
         _check_prebuilt(engine.prebuilt_folder, engine, release, max_seq_len)
 
@@ -70,6 +74,29 @@ def _check_pass_through(engine: TensorRTConfig) -> None:
             raise StartupError(f"tensorrt_args cannot set {name}: {advice}")
         if name in _OPTIONAL and _is_changed(engine, _OPTIONAL[name]):
             raise StartupError(f"tensorrt_args cannot set {name} beside the setting {_OPTIONAL[name]}")
+
+
+def _check_adapters(engine: TensorRTConfig, release: str) -> None:
+    wants_graphs = engine.tensorrt_args.get("cuda_graph_config") is not None
+    obstacles = {
+        "tensorrt_engine_dir": engine.prebuilt_folder,
+        "attention_data_parallel": engine.has_attention_dp,
+        "a group on several nodes": engine.ranks_per_node not in (None, engine.num_ranks),
+        "speculation before 1.3": engine.is_speculative and release == "1.2",
+        "cuda_graph_config before 1.3": wants_graphs and release == "1.2",
+    }
+    if name := next((name for name, is_there in obstacles.items() if is_there), None):
+        raise StartupError(f"TensorRT-LLM cannot combine LoRA adapters with {name}")
+
+
+def _lora_arguments(engine: TensorRTConfig, release: str) -> dict[str, Any]:
+    count = engine.max_loras if engine.lora_root else min(engine.max_loras, len(engine.lora_adapters))
+    lora = {"max_lora_rank": engine.max_lora_rank, "max_loras": count, "max_cpu_loras": 2 * count}
+    arguments: dict[str, Any] = {
+        "lora_config": {**lora, "lora_target_modules": list(_LORA_MODULES)},
+        "peft_cache_config": {"max_adapter_size": engine.max_lora_rank},
+    }
+    return arguments | ({"cuda_graph_config": None} if release == "1.2" else {})  # they leave adapters out
 
 
 def _check_prebuilt(folder: Path, engine: TensorRTConfig, release: str, max_seq_len: int) -> None:
@@ -135,6 +162,8 @@ def build_arguments(spec: TensorRTSpec, release: str) -> dict[str, Any]:
         if _is_changed(engine, setting):
             arguments.get(section, arguments)[name] = settings[setting]
     arguments = {name: value for name, value in arguments.items() if value not in (None, {})}
+    if engine.has_adapters:
+        arguments |= _lora_arguments(engine, release)
     for name, value in engine.tensorrt_args.items():
-        arguments[name] = {**arguments.get(name, {}), **value} if isinstance(value, dict) else value
+        arguments[name] = {**(arguments.get(name) or {}), **value} if isinstance(value, dict) else value
     return arguments

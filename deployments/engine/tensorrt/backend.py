@@ -7,6 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+from stopline.deployments.engine.adapters import AdapterGate
+from stopline.deployments.engine.backend import Backend
+from stopline.deployments.engine.tensorrt.adapters import LibraryLoader
 from stopline.deployments.engine.tensorrt.config import TensorRTSpec
 from stopline.deployments.engine.tensorrt.engine import Engine, LibraryRequestError
 from stopline.deployments.engine.tensorrt.generation import Generation, Shared
@@ -134,3 +137,12 @@ class TensorRtBackend:
                     self._loop.call_soon_threadsafe(self._has_news.set)
             except Exception as error:  # tokens still count as progress
                 logger.warning("No statistics from TensorRT-LLM: %s", one_line(error))
+
+
+def open_backend(spec: TensorRTSpec) -> Backend:
+    backend = TensorRtBackend(spec)
+    if not spec.engine.has_adapters:
+        return backend
+    with ThreadPoolExecutor(1) as outside_the_loop:
+        loader = outside_the_loop.submit(LibraryLoader, backend._engine, spec).result()
+    return AdapterGate(backend, loader, spec.engine)

@@ -20,6 +20,8 @@ class TensorRTConfig(EngineConfig):
     """Host memory of each rank, such as `32GiB`, for cached blocks that leave the GPU."""
     speculative_config: Annotated[dict[str, Any] | None, FromJson] = None
     """Its speculative decoding settings, as a JSON object with a `decoding_type`."""
+    max_lora_rank: int = Field(64, ge=1)
+    """Highest rank of a LoRA adapter. The library reserves GPU memory for `max_loras` of this rank."""
     tensorrt_engine_dir: str | None = None
     """On 1.2, a folder of prebuilt engines. `model` still gives the tokenizer."""
     tensorrt_args: Annotated[dict[str, Any], FromJsonOrFile] = Field({})

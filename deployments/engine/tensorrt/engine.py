@@ -6,6 +6,7 @@ from copy import deepcopy
 from typing import Any
 
 import tensorrt_llm
+from tensorrt_llm.executor.request import LoRARequest
 from tensorrt_llm.llmapi import GuidedDecodingParams
 from tensorrt_llm.llmapi import RequestError as LibraryRequestError
 from tensorrt_llm.llmapi.llm_args import DecodingBaseConfig, update_llm_args_with_extra_dict
@@ -16,9 +17,9 @@ from stopline.deployments.engine.tensorrt.guide import Guide, read_tokenizer
 from stopline.deployments.engine.tensorrt.launch import find_release
 from stopline.deployments.engine.tensorrt.support import find_obstacle, is_greedy
 from stopline.deployments.errors import CONTEXT_OVERFLOW, RequestError, StartupError, one_line
-from stopline.deployments.messages import Sampling
+from stopline.deployments.messages import Adapter, Sampling
 
-__all__ = ["GREEDY", "Engine", "GuidedDecodingParams", "LibraryRequestError", "start_llm"]
+__all__ = ["GREEDY", "Engine", "GuidedDecodingParams", "LibraryRequestError", "LoRARequest", "start_llm"]
 
 GREEDY = Sampling(temperature=0)
 _STATS_WAIT_S = 0.5
@@ -50,6 +51,7 @@ class Engine:
         self.guide = Guide(tokenizer) if tokenizer else None
         self.obstacle = find_obstacle(spec.engine)
         self.native: frozenset[str] = frozenset()  # the fields that it honours, once `warm_up` has seen
+        self.lora_requests: dict[str, Any] = {}  # by digest
         self.kv_blocks_used = self.kv_blocks_total = 0
 
     def check_length(self, length: int) -> None:
@@ -69,6 +71,7 @@ class Engine:
         end_id: int | None = None,
         cache_salt: str | None = None,
         streaming: bool = False,
+        adapter: Adapter | None = None,
         **extra: Any,
     ) -> Any:
         """Starts a request on the basics of `sampling`. `extra` is more arguments of `SamplingParams`."""
@@ -82,7 +85,10 @@ class Engine:
         try:
             ending = {"max_tokens": max_tokens, "end_id": end_id or 0, "ignore_eos": end_id is None}
             parameters = tensorrt_llm.SamplingParams(detokenize=False, **ending, **choice | extra)
-            return self._llm.generate_async(token_ids, parameters, streaming=streaming, cache_salt=cache_salt)
+            lora = self.lora_requests[adapter.digest] if adapter else None
+            return self._llm.generate_async(
+                token_ids, parameters, lora_request=lora, streaming=streaming, cache_salt=cache_salt
+            )
         except (TypeError, ValueError, LibraryRequestError) as error:
             raise RequestError(f"TensorRT-LLM refused the request: {one_line(error)}") from error
 

@@ -86,13 +86,13 @@ class Generation:
 
     async def _score_prompt(self, num_top: int) -> list[Logprob]:
         """Where one pass is ruled out, the processor dictates the prompt, a token at each step."""
-        prompt_ids, salt = self._request.prompt_ids, secrets.token_hex(16)
-        if (logprobs := await self._shared.scorer.score(prompt_ids, num_top, salt)) is not None:
+        prompt_ids, adapter, salt = self._request.prompt_ids, self._request.adapter, secrets.token_hex(16)
+        if (logprobs := await self._shared.scorer.score(prompt_ids, num_top, salt, adapter)) is not None:
             self._salt = salt  # so that the answer reuses these blocks
             return logprobs
         self._turn_to_processor("prompt_logprobs")
         outputs: list[Output] = []
-        start = SequenceRequest(prompt_ids=prompt_ids[:1], max_tokens=len(prompt_ids) - 1)
+        start = SequenceRequest(prompt_ids=prompt_ids[:1], max_tokens=len(prompt_ids) - 1, adapter=adapter)
         start = replace(start, sampling=Sampling(logprobs=num_top), cache_seed=self._request.cache_seed)
         await Generation(self._shared, start, outputs.append).run(script=prompt_ids[1:])
         return [logprob for output in outputs for logprob in output.logprobs or ()]
@@ -119,7 +119,9 @@ class Generation:
                 shared.scorer.num_placed += 1
         result, token_ids = None, request.prompt_ids + self._output_ids
         try:
-            result = self._engine.generate(token_ids, count, sampling, end_id, self._salt, True, **extra)
+            result = self._engine.generate(
+                token_ids, count, sampling, end_id, self._salt, True, request.adapter, **extra
+            )
             async for _ in result:  # always the same object, with everything so far
                 if not self._native and len(self._output_ids) == start:
                     # By the first token, the processor has had each chunk's call and the one after.

@@ -19,7 +19,7 @@ from stopline.deployments.model.files import fingerprint_files, fingerprint_weig
 
 _LAUNCHER = "trtllm-llmapi-launch"
 _PROBE_TIMEOUT_S = 30
-_OUR_PACKAGES = ("huggingface_hub", "llguidance", "msgspec", "psutil", "pydantic")
+_OUR_PACKAGES = ("huggingface_hub", "llguidance", "msgspec", "psutil", "pydantic", "regex")
 # Left alone, the library reports its use to NVIDIA, and moves its ranks off the CPUs that Ray gave them.
 _DEFAULTS = {"TRTLLM_NO_USAGE_STATS": "1", "TLLM_NUMA_AWARE_WORKER_AFFINITY": "0"}
 

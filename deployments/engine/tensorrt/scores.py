@@ -5,7 +5,7 @@ from typing import Any
 
 from stopline.deployments.engine.logits.scores import look_up
 from stopline.deployments.engine.tensorrt.engine import Engine
-from stopline.deployments.messages import Logprob
+from stopline.deployments.messages import Adapter, Logprob
 
 _MAX_PROMPT_LOGITS = 2**29  # 2 GiB on a GPU, where running out of memory fails every request
 _ROWS_AT_ONCE = 64
@@ -43,7 +43,9 @@ class Scorer:
         self.num_placed = 0  # requests of the first kind; add to it only under the lock
         self.lock = asyncio.Lock()
 
-    async def score(self, prompt_ids: list[int], num_top: int, salt: str) -> list[Logprob] | None:
+    async def score(
+        self, prompt_ids: list[int], num_top: int, salt: str, adapter: Adapter | None
+    ) -> list[Logprob] | None:
         """In one pass, or None if that cannot be now. Reused blocks have no logits, so give a new salt."""
         engine = self._engine
         ways: dict[str, Any] = {"prompt_logprobs": max(1, num_top), "return_context_logits": True}
@@ -54,7 +56,7 @@ class Scorer:
             if not way or self.num_placed or len(prompt_ids) * engine.vocab_size > _MAX_PROMPT_LOGITS:
                 return None
             await engine.probe()
-            result = engine.generate(prompt_ids, 1, cache_salt=salt, **{way: ways[way]})
+            result = engine.generate(prompt_ids, 1, cache_salt=salt, adapter=adapter, **{way: ways[way]})
             try:
                 await result.aresult()
             except asyncio.CancelledError:

@@ -34,6 +34,7 @@ class StateGroup(NamedTuple):
 class States:
     def __init__(self, seen: Observation, device: torch.device) -> None:
         self.groups: Sequence[StateGroup] | None = None  # of the step that is running
+        self.rows: Tensor | None = None  # while a module with state runs, the tokens that it has
         self._cache = seen.cache
         self._device = device
         self._samples = {
@@ -82,6 +83,7 @@ class States:
         num_tokens = sum(group.rows.numel() for group in groups)
         outputs = []
         for rows, read, write, _ in groups:
+            self.rows = rows
             for state in mixer.states:
                 self._find(state)[state[2]] = self._slots[state][read]
             ours = _take_rows((arguments, keywords), rows, num_tokens)
@@ -89,6 +91,7 @@ class States:
             outputs.append(forward(*own_arguments, **own_keywords))
             for state in mixer.states:
                 self._slots[state][write] = self._find(state).pop(state[2])
+        self.rows = None
         return _join_rows(outputs, groups, num_tokens)
 
 

@@ -22,7 +22,7 @@ class Rows(Structure):
 
 
 class LowRank(Structure):
-    _fields_ = _fields((Matrix, "down up"))
+    _fields_ = _fields((c_void_p, "down"), (Matrix, "up"))
 
 
 class Run(Structure):

@@ -40,9 +40,10 @@ typedef struct {
     Group *groups;  // the same rows in int8, if they feed integer weights; otherwise NULL
 } Rows;
 
-// Adds `up * (down * x)` to a matrix's product. Both are of floats, and have no outputs if there is no update.
+// Adds `up * (down * x)` to a matrix's product. Without an update, `up` has no inputs and no outputs.
 typedef struct {
-    Matrix down, up;
+    const float *down;  // [rank][inputs]; in panels, a small rank would be mostly padding
+    Matrix up;          // of floats
 } LowRank;
 
 // Neighbouring rows that share an adapter.

@@ -4,6 +4,8 @@
 #define LINE_BYTES 64
 #define LOOKAHEAD_BYTES 512      // further is slower, since it outruns the processor's own prefetcher
 #define BAND_BYTES (384 * 1024)  // of rows, which stay in the second-level cache while all weights pass
+#define REDUCE_RANKS 4
+#define REDUCE_ROWS (LANES == 16 ? 4 : 2)  // as many as the registers have room for
 
 const int panel_size = PANEL;
 
@@ -138,13 +140,40 @@ static void multiply_strip(const Matrix *m, int strip, Rows in, int first_row, i
 
 INLINE Rows from_column(const Rows *rows, int column) { return (Rows){rows->data + column, rows->stride}; }
 
-static void team_reduce(Worker *worker, const Updates *u, int place, int num_matrices, const Rows *in) {
+// The dot products of a few rows with a few of `down`'s. A tile that overhangs repeats its last row or rank.
+static void reduce_tile(const float *down, int ranks, int size, Rows in, int first_row, int rows, Rows out) {
+    const float *w[REDUCE_RANKS], *x[REDUCE_ROWS];
+    UNROLLED_FOR(k, REDUCE_RANKS) w[k] = down + MIN(k, ranks - 1) * size;
+    UNROLLED_FOR(r, REDUCE_ROWS) x[r] = row_of(&in, first_row + MIN(r, rows - 1));
+    floats sums[REDUCE_ROWS][REDUCE_RANKS] = {0};
+    int i = 0;
+    for (; i + LANES <= size; i += LANES)
+        UNROLLED_FOR(k, REDUCE_RANKS) {
+            prefetch((const char *)(w[k] + REDUCE_RANKS * size + i));
+            floats weights = load(w[k] + i);
+            UNROLLED_FOR(r, REDUCE_ROWS) sums[r][k] = multiply_add(weights, load(x[r] + i), sums[r][k]);
+        }
+    float totals[REDUCE_ROWS][REDUCE_RANKS];
+    UNROLLED_FOR(r, REDUCE_ROWS)
+        UNROLLED_FOR(k, REDUCE_RANKS) totals[r][k] = sum_lanes(sums[r][k]);
+    for (int r = 0; r < rows; r++)
+        for (int k = 0; k < ranks; k++) {
+            for (int rest = i; rest < size; rest++) totals[r][k] += w[k][rest] * x[r][rest];
+            row_of(&out, first_row + r)[k] = totals[r][k];
+        }
+}
+
+static void team_reduce(Worker *worker, const Updates *u, int place, int num_matrices, const Rows *in, int size) {
     TEAM_FOR(worker, task, u->num_runs * num_matrices) {
         Run run = u->runs[task / num_matrices];
-        const Matrix *down = &run.adapter[place + task % num_matrices].down;
-        Rows reduced = from_column(&u->reduced, task % num_matrices * u->max_rank);
-        for (int strip = 0; strip * STRIP < down->num_outputs; strip++)
-            multiply_strip(down, strip, *in, run.first_row, run.num_rows, reduced, 0);
+        const LowRank *update = &run.adapter[place + task % num_matrices];
+        int rank = update->up.num_inputs, end = run.first_row + run.num_rows;
+        for (int k = 0; k < rank; k += REDUCE_RANKS) {
+            Rows reduced = from_column(&u->reduced, task % num_matrices * u->max_rank + k);
+            for (int row = run.first_row; row < end; row += REDUCE_ROWS)
+                reduce_tile(update->down + (size_t)k * size, MIN(REDUCE_RANKS, rank - k), size, *in, row,
+                            MIN(REDUCE_ROWS, end - row), reduced);
+        }
     }
 }
 
@@ -159,7 +188,7 @@ static void add_updates(const Updates *u, int place, int matrix, int strip, int 
 
 void team_multiply(Worker *worker, const Matrix *matrices, int num_matrices, const Rows *in, int num_rows,
                    const Rows *out, const Updates *updates, int place) {
-    if (updates) team_reduce(worker, updates, place, num_matrices, in);
+    if (updates) team_reduce(worker, updates, place, num_matrices, in, matrices->num_inputs);
     int num_strips = 0;
     for (int i = 0; i < num_matrices; i++) num_strips += CEIL_DIV(matrices[i].num_outputs, STRIP);
     size_t row_bytes = count_steps(matrices) * (matrices->format >= INT8 ? sizeof(Group) : sizeof(float));

@@ -7,6 +7,7 @@ from torch import Tensor
 from stopline.deployments.engine.pytorch import memory
 from stopline.deployments.engine.pytorch.attention import AttentionLayer
 from stopline.deployments.engine.pytorch.batch import Capacity, Chunk
+from stopline.deployments.engine.pytorch.native.adapters import StepUpdates
 from stopline.deployments.engine.pytorch.native.architectures import find_architecture
 from stopline.deployments.engine.pytorch.native.cache import NativeCache
 from stopline.deployments.engine.pytorch.native.checkpoint import Checkpoint
@@ -31,13 +32,14 @@ class FusedModel:
         self.capacity = capacity
         self.weight_bytes = parameters.num_bytes
         self.block_bytes = block_bytes
+        self.parameters = parameters
         self._ranks = site.ranks
         self._stack = FusedStack(parameters, cache, site.ranks)
         self._vocabulary_sizes = parameters.shard.vocabulary_sizes
         self._softcap = blueprint.config.get("final_logit_softcapping")
 
-    def forward(self, chunks: list[Chunk]) -> Tensor:
-        logits = self._ranks.join_columns(self._stack.forward(chunks), self._vocabulary_sizes)
+    def forward(self, chunks: list[Chunk], updates: StepUpdates | None = None) -> Tensor:
+        logits = self._ranks.join_columns(self._stack.forward(chunks, updates), self._vocabulary_sizes)
         if self._softcap:
             logits.div_(self._softcap).tanh_().mul_(self._softcap)
         return logits

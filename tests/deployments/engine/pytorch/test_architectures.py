@@ -13,9 +13,11 @@ from benchmarks.architectures import ENGINE, load_reference, measure_error, serv
 from benchmarks.tiny_configs import MAX_SEQ_LEN, save_random_model
 from stopline.deployments.engine import mpirun
 from stopline.deployments.engine.pytorch import launch
+from stopline.deployments.engine.pytorch.batch import NO_STATE, Chunk
 from stopline.deployments.engine.pytorch.config import PyTorchConfig
 from stopline.deployments.engine.pytorch.native.architectures import ARCHITECTURES
 from stopline.deployments.engine.pytorch.runner import load_model
+from tests.support.adapters import load_adapter, predict_mixes, run_mixes, save_adapter
 from tests.support.tiny_models import CASES, make_spec, run_steps, save_checkpoint
 
 COMPILERS = {"native": os.environ.get("CC", "cc"), "no-compiler": "false"}
@@ -49,6 +51,20 @@ KINDS = {
 SPLIT_KINDS = ["windows", "fused heads", "norms across heads", "experts", "sinks", "latent attention"]
 SPLIT_KINDS += ["recurrent state"]
 IDLE_S = 0.5
+PATTERNS = {
+    "rank_pattern": {"o_proj": 37, r"0\.mlp\..*": 1},
+    "alpha_pattern": {r"^model\.layers\.1\..*": 3.5},
+}
+TABLES = {"target_modules": ["embed_tokens", "lm_head", "v_proj"]}
+# Two adapters for each, which share its steps with each other and with the base model.
+ADAPTERS = {
+    "llama": [{**PATTERNS, "use_rslora": True}, {**TABLES, "ensure_weight_tying": True}],
+    "llama-biased": [{"target_modules": r".*\.1\..*\.(k|down)_proj", "r": 130, "spread": 0.2}, TABLES],
+    "gemma2": [TABLES, {"target_modules": ["up_proj"], "layers_to_transform": 1}],
+    "phi3": [{}, {"target_modules": ["qkv_proj"], "lora_alpha": 1}],
+    "gpt2": [{}, {"target_modules": ["c_attn", "wte", "wpe", "lm_head"], "r": 3}],
+}
+ADAPTED = [(case, "native") for case in ADAPTERS] + [(case, "no-compiler") for case in ("gemma2", "phi3")]
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +86,18 @@ def kinds(folder):
 
 
 @pytest.fixture(scope="module")
-def results(folder, references, kinds):
+def adapted(folder, references):
+    """Each case's two folders, and peft's logits."""
+    found = {}
+    for case, pair in ADAPTERS.items():
+        folders = [str(folder / f"{case} {seed}") for seed in range(2)]
+        models = [save_adapter(folder / case, folders[seed], seed, **pair[seed]) for seed in range(2)]
+        found[case] = folders, predict_mixes(models)
+    return found
+
+
+@pytest.fixture(scope="module")
+def results(folder, references, kinds, adapted):
     """One MPI job runs them all, since starting it takes longer than they do."""
 
     def job(case, route="native", **options):
@@ -81,6 +108,10 @@ def results(folder, references, kinds):
         "idle": job("gemma3", idle_s=IDLE_S),
         **{f"{case} {route}": job(case, route) for case, route in SPLIT_ROUTES},
         **{kind: job(kind, generates=True) for kind in SPLIT_KINDS},
+        **{
+            f"{case} {route} adapted": job(case, route, lora_root="any", adapters=adapted[case][0])
+            for case, route in ADAPTED
+        },
         "gloo": job("llama-biased", "no-compiler", collectives="gloo"),
         "one compiler": job("gemma3") | {"compilers": list(COMPILERS.values())},
         "too small for one rank": job("llama", kv_cache_memory=200_000),
@@ -115,6 +146,37 @@ def test_one_rank(folder, references, monkeypatch, case, route):
 @pytest.mark.parametrize(("case", "route"), SPLIT_ROUTES)
 def test_two_ranks(results, references, case, route):
     assert_same_logits(results[f"{case} {route}"]["logits"], references[case])
+
+
+@pytest.mark.parametrize(("case", "route"), ADAPTED)
+def test_adapters_on_one_rank(folder, adapted, monkeypatch, case, route):
+    monkeypatch.setenv("CC", COMPILERS[route])
+    folders, reference = adapted[case]
+    assert_same_logits(run_mixes(load_model(make_spec(folder / case, lora_root="any")), folders), reference)
+
+
+@pytest.mark.parametrize(("case", "route"), ADAPTED)
+def test_adapters_on_two_ranks(results, adapted, case, route):
+    assert_same_logits(results[f"{case} {route} adapted"]["logits"], adapted[case][1])
+
+
+@pytest.mark.parametrize(
+    ("kind", "targets"),
+    [("recurrent state", "all-linear"), ("state that a chunk restarts", ["in_proj", "x_proj"])],
+)
+def test_adapters_on_layers_with_state(folder, kinds, kind, targets):
+    model = save_adapter(folder / kind, folder / f"{kind} 0", target_modules=targets)
+    runner = load_model(make_spec(folder / kind, lora_root="any"))
+    digests, ids = ["", load_adapter(runner, folder / f"{kind} 0")], list(range(3, 15))
+    for spans in [[(0, 5), (0, 5)], [(5, 8), (5, 11)], [(8, 9), (11, 12)]]:
+        chunks = [
+            Chunk(ids[start:end], start, [i], 1, state=(i if start else NO_STATE, i), adapter=digests[i])
+            for i, (start, end) in enumerate(spans)
+        ]
+        logits = runner.forward(chunks)
+    with torch.no_grad():
+        expected = [kinds[kind](torch.tensor([ids[:9]])), model(torch.tensor([ids]))]
+    assert_same_logits(logits, torch.stack([each.logits[0, -1] for each in expected]))
 
 
 @pytest.fixture(scope="module")

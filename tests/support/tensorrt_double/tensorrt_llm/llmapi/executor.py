@@ -16,6 +16,7 @@ from llguidance import LLTokenizer
 from safetensors.torch import load_file
 
 from .llm_args import MTPDecodingConfig, TrtLlmArgs
+from .lora import adapted_logits, read_changes
 from .result import Response
 from .sampler import Era, Matcher, draw, edit, make_entry
 
@@ -79,6 +80,7 @@ class Request:
     params: Any
     streaming: bool
     salt: str | None
+    lora: Any
     made: list[int] = field(default_factory=list)
     num_computed: int | None = None  # None while it is queued
     num_cached: int = 0
@@ -125,6 +127,8 @@ class Executor:
         self.max_seq_len = min(asked, self.num_blocks * self.block)
         self.is_last_stage = not world or world.rank >= world.size - args.tensor_parallel_size
         self.generator = torch.Generator().manual_seed(42)
+        self.applies_lora = args.lora_config is not None and "double_ignores_lora" not in config
+        self.adapted = {}  # logits by the adapter's number, whatever its folder holds later
         self.requests = {}
         self.prefixes = set()
         self.compiled = set()
@@ -164,6 +168,12 @@ class Executor:
             return Response(request_id, error="`max_tokens` must be greater than 0")
         if max(request.prompt) >= len(self.logits):
             return Response(request_id, error="Token ID out of range")
+        if self.applies_lora and request.lora and request.lora.lora_int_id not in self.adapted:
+            try:
+                changes = read_changes(request.lora.lora_path, self.args)
+            except Exception as error:
+                return Response(request_id, error=f"Failed to load LoRA adapter: {error}")
+            self.adapted[request.lora.lora_int_id] = adapted_logits(self.args.model, changes)
         is_seeded = self.is_prebuilt or (self.era.seeds_the_batch and request.params.seed is not None)
         request.generator = (
             torch.Generator().manual_seed(request.params.seed or 0) if is_seeded else self.generator
@@ -206,7 +216,7 @@ class Executor:
         wants_context = any(request.wants_context and not request.made for request in batch)
         parts = []
         for request in batch:
-            rows = self._forward((request.prompt + request.made)[: request.num_computed])
+            rows = self._forward(request, (request.prompt + request.made)[: request.num_computed])
             parts.append(rows[request.num_cached :] if wants_context and not request.made else rows[-1:])
         # One tensor has all the rows. A processor or grammar gets that at its request's index.
         logits = torch.cat(parts) if parts else torch.empty(0)
@@ -254,8 +264,10 @@ class Executor:
     def _compare(self, batch):
         return self.world.allgather([request.made for request in batch])
 
-    def _forward(self, token_ids):
-        rows = self.logits[token_ids]
+    def _forward(self, request, token_ids):
+        is_in_graph = request.made and getattr(self.args, "cuda_graph_config", None)
+        is_adapted = self.applies_lora and request.lora and (self.era.graphs_have_lora or not is_in_graph)
+        rows = (self.adapted[request.lora.lora_int_id] if is_adapted else self.logits)[token_ids]
         return torch.nn.functional.pad(rows, (0, PADDING), value=-1e4) if self.is_prebuilt else rows
 
     def _process(self, request, row):
@@ -274,7 +286,7 @@ class Executor:
         if request.wants_context and not request.made:
             self._score_context(request, rows, response)
         for draft in range(1 + (speculation.max_draft_len if speculation else 0)):
-            row = self._forward(request.made[-1:])[0] if draft else rows[-1]
+            row = self._forward(request, request.made[-1:])[0] if draft else rows[-1]
             if draft:
                 self._guide(request, row)
             token_id = self._sample(request, row)

@@ -63,7 +63,7 @@ class LLM:
         self._dispatcher = threading.Thread(target=self._dispatch, daemon=True)
         self._dispatcher.start()
 
-    def generate_async(self, inputs, sampling_params, *, streaming=False, cache_salt=None):
+    def generate_async(self, inputs, sampling_params, lora_request=None, *, streaming=False, cache_salt=None):
         if self._is_shut_down:
             raise RuntimeError("LLM is shutting down")
         if sampling_params.end_id is None:
@@ -75,7 +75,9 @@ class LLM:
         if cache_salt is not None and not 0 < len(cache_salt) <= 256:
             raise ValueError("cache_salt has a wrong length")
         self.calls.append((inputs, sampling_params))
-        self._connection.send(("submit", request_id, inputs, sampling_params, streaming, cache_salt))
+        self._connection.send(
+            ("submit", request_id, inputs, sampling_params, streaming, cache_salt, lora_request)
+        )
         return result
 
     def _abort(self, request_id):

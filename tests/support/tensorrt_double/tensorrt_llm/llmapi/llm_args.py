@@ -44,6 +44,17 @@ class MTPDecodingConfig(DecodingBaseConfig):
     """A one-model mode: greedy unless `allow_advanced_sampling`."""
 
 
+class LoraConfig(Strict):
+    lora_target_modules: list[str] = []
+    max_lora_rank: int = 64
+    max_loras: int | None = None
+    max_cpu_loras: int | None = None
+
+
+class PeftCacheConfig(Strict):
+    max_adapter_size: int = 64
+
+
 class BaseLlmArgs(Strict):
     model: str
     tokenizer: str | None = None
@@ -61,6 +72,8 @@ class BaseLlmArgs(Strict):
     max_num_tokens: int = 8192
     enable_chunked_prefill: bool = False
     kv_cache_config: KvCacheConfig = KvCacheConfig()
+    lora_config: LoraConfig | None = None
+    peft_cache_config: PeftCacheConfig = PeftCacheConfig()
     speculative_config: InstanceOf[DecodingBaseConfig] | None = None
 
 

@@ -15,6 +15,7 @@ class Era:
     def __init__(self, version):
         version = Version(version)
         self.has_model_defaults = self.scores_the_drawn = version >= Version("1.3.0rc3")
+        self.graphs_have_lora = version >= Version("1.3.0rc1")
         self.scores_the_prompts_tokens = version >= Version("1.3.0rc11")
         self.has_edits = version >= Version("1.3.0rc23")  # penalties, bad ids and min_p
         self.seeds_the_batch = version >= Version("1.3.0rc24")  # from its first row
