@@ -8,6 +8,7 @@ from stopline.deployments.engine.pytorch.config import PyTorchConfig
 from stopline.deployments.engine.pytorch.general.requirement import require_transformers_5
 from stopline.deployments.engine.pytorch.native.architectures import find_architecture
 from stopline.deployments.engine.pytorch.precision import overflows_float16
+from stopline.deployments.engine.pytorch.quantized.scheme import read_scheme
 from stopline.deployments.errors import StartupError
 from stopline.deployments.messages import ModelInfo
 from stopline.deployments.model.files import fingerprint_weights, locate, read_json
@@ -22,7 +23,9 @@ def check(model: ModelConfig, engine: PyTorchConfig, info: ModelInfo) -> None:
         raise StartupError(
             f"quantization={engine.quantization} runs on CPU only: remove it, or set device=cpu."
         )
-    config = read_json(locate(model, weights=False) / "config.json")
+    folder = locate(model, weights=False)
+    read_scheme(folder)
+    config = read_json(folder / "config.json")
     model_type = config.get("model_type")
     if engine.dtype == "float16" and overflows_float16(config):
         raise StartupError(f"{model_type} overflows in float16: set dtype=bfloat16 or float32.")

@@ -48,8 +48,8 @@ def free_bytes(device: torch.device, num_local_ranks: int) -> int:
 def check_weights_fit(weight_bytes: int, free: int) -> None:
     if weight_bytes > free:
         raise StartupError(
-            f"A rank's weights take {_show(weight_bytes)}, but only {_show(max(free, 0))} is free for it: "
-            "use a smaller model or precision, or more ranks on more devices."
+            f"A rank's weights take {show_bytes(weight_bytes)}, but only {show_bytes(max(free, 0))} is free "
+            "for it: use a smaller model or precision, or more ranks on more devices."
         )
 
 
@@ -83,14 +83,15 @@ def plan_cache(engine: PyTorchConfig, max_seq_len: int, needs: Needs, step_bytes
         if num_fitting := bisect_right(lengths, budget, key=lambda length: measure(0, length)):
             remedy += f", or set max_seq_len={lengths[num_fitting - 1]} or less"
         raise StartupError(
-            f"One sequence of {max_seq_len} tokens needs {_show(measure(0))} of KV cache, "
-            f"but a rank has {_show(max(budget, 0))}: {remedy}."
+            f"One sequence of {max_seq_len} tokens needs {show_bytes(measure(0))} of KV cache, "
+            f"but a rank has {show_bytes(max(budget, 0))}: {remedy}."
         )
     scales = range(_count_useful_sequences(engine) * per_sequence + 1)
     scale = bisect_right(scales, budget, key=measure) - 1
     if measure(scale) > free:
         raise StartupError(
-            f"kv_cache_memory is {_show(budget)}, but the weights leave a rank only {_show(free)}: lower it."
+            f"kv_cache_memory is {show_bytes(budget)}, but the weights leave a rank only "
+            f"{show_bytes(free)}: lower it."
         )
     return _shape_cache(engine, max_seq_len, needs, scale)
 
@@ -117,5 +118,5 @@ def _count_blocks(num_tokens: int) -> int:
     return math.ceil(num_tokens / BLOCK_SIZE)
 
 
-def _show(num_bytes: int) -> str:
+def show_bytes(num_bytes: int) -> str:
     return f"{num_bytes / 2**30:.1f} GiB" if num_bytes >= 2**30 else f"{num_bytes / 2**20:.1f} MiB"

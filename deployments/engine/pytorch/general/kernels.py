@@ -14,6 +14,7 @@ class Kernels:
 
     name = "torch"
     experts_implementation = "grouped_mm"  # its name in transformers' `ExpertsInterface`
+    remark = ""  # follows the name in the model's description
 
     def __init__(self, device: torch.device, weight_dtype: torch.dtype, dtype: torch.dtype) -> None:
         self.device = device

@@ -34,8 +34,8 @@ def build_skeleton(folder: Path) -> Any:
     """The model without weights."""
     with blaming(f"transformers cannot build the model in {folder}"):
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        if getattr(config, "quantization_config", None):
-            raise StartupError("The PyTorch engine cannot load a quantized checkpoint.")
+        for each in (config, config.get_text_config()):  # or transformers would install its own layers
+            vars(each).pop("quantization_config", None)
         model_class = _find_class(config)
         if model_class.config_class is type(config.get_text_config()):
             config = config.get_text_config()

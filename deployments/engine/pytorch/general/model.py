@@ -22,7 +22,7 @@ class GeneralModel:
         step_bytes = memory.estimate_step_bytes(spec.engine, spec.max_seq_len, network.activation_bytes)
         capacity = site.plan_cache(needs, network.weight_bytes, step_bytes)
         self.capacity = structs.replace(capacity, rotary_limit=network.rotary_limit)
-        route = f"transformers' layers on {kernels.name} kernels"
+        route = f"transformers' layers on {kernels.name} kernels{kernels.remark}"
         self.description = site.describe(
             network.module.config.model_type, kernels.weight_dtype, route, capacity
         )

@@ -26,13 +26,10 @@ from stopline.deployments.engine.pytorch.general.observing import (
 from stopline.deployments.engine.pytorch.general.placing import Placer
 from stopline.deployments.engine.pytorch.general.rotary import LongRope
 from stopline.deployments.engine.pytorch.general.states import StateGroup, States
-from stopline.deployments.engine.pytorch.general.tensors import (
-    find_main_dtype,
-    open_tensors,
-    skip_experts,
-    stand_in,
-)
+from stopline.deployments.engine.pytorch.general.tensors import Checkpoint, open_tensors, stand_in
 from stopline.deployments.engine.pytorch.precision import overflows_float16
+from stopline.deployments.engine.pytorch.quantized.checkpoint import QuantizedCheckpoint
+from stopline.deployments.engine.pytorch.quantized.scheme import read_scheme
 from stopline.deployments.engine.pytorch.site import Site
 from stopline.deployments.engine.pytorch.weights import Weights
 
@@ -182,18 +179,24 @@ def load_network(
     with site.ranks.failing_together():
         skeleton = build_skeleton(site.folder)
         tensors = stand_in(weights, skeleton) if weights else open_tensors(site.folder)
-        dtype = site.choose_dtype(find_main_dtype(tensors))
+        scheme = None if weights else read_scheme(site.folder)
+        checkpoint = QuantizedCheckpoint(scheme, tensors, skeleton) if scheme else Checkpoint(tensors)
+        dtype = site.choose_dtype(checkpoint.dtype)
         if (
             dtype == torch.float16
             and site.device.type != "cpu"
             and overflows_float16(skeleton.config.to_dict())
         ):
             dtype = torch.bfloat16
-        placer = Placer(skeleton, make_kernels(site, dtype), site.ranks)
-        memory.check_weights_fit(placer.weight_bytes, site.free_bytes)
+        placer = Placer(skeleton, checkpoint.adapt(make_kernels(site, dtype)), site.ranks)
+        memory.check_weights_fit(
+            placer.weight_bytes - checkpoint.estimate_saving(site.ranks.size), site.free_bytes
+        )
         with placer.cutting_experts():
-            module = load_module(skeleton, skip_experts(tensors, placer.share_experts), placer.kernels.dtype)
+            module = load_module(skeleton, checkpoint.select(placer.share_experts), placer.kernels.dtype)
         with blaming(f"The PyTorch engine cannot serve {module.config.model_type}"):
             placer.place(module)
+            checkpoint.settle(module)
             network = Network(module, placer, site.spec.max_seq_len)
+    network.weight_bytes -= checkpoint.count_saving()
     return network

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stopline.deployments.engine.pytorch.general.kernels import Kernels
 from stopline.deployments.engine.pytorch.weights import Cut, Weights, find_tensors, map_tensor
 
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.")
@@ -35,6 +36,32 @@ class _Unconverted(Tensor):
 
     def to(self, *arguments: Any, **options: Any) -> Tensor:
         return self.as_subclass(Tensor)
+
+
+class Checkpoint:
+    """One of floats. Loading calls the methods in this order, and a quantized one has more to do in each."""
+
+    def __init__(self, tensors: Mapping[str, Stored]) -> None:
+        self.tensors = tensors
+        self.dtype = find_main_dtype(tensors)
+
+    def adapt(self, kernels: Kernels) -> Kernels:
+        return kernels
+
+    def estimate_saving(self, num_ranks: int) -> int:
+        """About how many fewer bytes a rank will hold than `Kernels.bytes_per_weight` implies."""
+        return 0
+
+    def select(self, share_experts: Callable[[int], Cut]) -> dict[str, Stored]:
+        """What this rank gives transformers to load."""
+        return skip_experts(self.tensors, share_experts)
+
+    def settle(self, model: nn.Module) -> None:
+        """After the weights are placed, and before the model first runs."""
+
+    def count_saving(self) -> int:
+        """What was estimated, now that the model has run."""
+        return 0
 
 
 def open_tensors(folder: Path) -> dict[str, Stored]:

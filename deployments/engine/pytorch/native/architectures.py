@@ -76,8 +76,6 @@ ARCHITECTURES = {
 
 def find_architecture(config: Mapping[str, Any], num_ranks: int, max_seq_len: int) -> Architecture | None:
     """The row for the contents of a config.json, unless something in them calls for the general model."""
-    if config.get("quantization_config"):
-        return None
     if config.get("model_type") == "gemma3":  # served without its vision tower
         config = {"model_type": "gemma3_text", **config.get("text_config", {})}
     num_kv_heads = config.get("num_key_value_heads") or config.get("num_attention_heads") or num_ranks

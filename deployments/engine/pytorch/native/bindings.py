@@ -17,6 +17,13 @@ class Matrix(Structure):
     _fields_ = _fields((c_void_p, "panels bias"), (c_int, "format num_outputs num_inputs"))
 
 
+class CodedMatrix(Structure):
+    _fields_ = _fields(
+        (c_void_p, "words scales zeros"),
+        (c_int, "kind num_panels num_inputs num_words num_groups group_size"),
+    )
+
+
 class Rows(Structure):
     _fields_ = _fields((c_void_p, "data"), (c_int64, "stride"), (c_void_p, "groups"))
 
@@ -97,5 +104,6 @@ class Library:
         self.pack = function("pack", Matrix, Rows, c_int, c_int)
         self.unpack_row = function("unpack_row", Matrix, c_int, c_void_p)
         self.linear = function("linear", Matrix, Rows, c_int, Rows)
+        self.coded_linear = function("coded_linear", CodedMatrix, c_void_p, c_int, c_void_p)
         self.attend = function("attend", Attention, Batch, Rows, Rows)
         self.forward = function("forward", Stack, Batch, Activations, Updates)

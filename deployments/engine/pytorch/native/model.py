@@ -17,6 +17,7 @@ from stopline.deployments.engine.pytorch.native.parameters import Parameters
 from stopline.deployments.engine.pytorch.native.sharding import Shard
 from stopline.deployments.engine.pytorch.native.stack import FusedStack, can_fuse
 from stopline.deployments.engine.pytorch.native.surveyor import read_blueprint
+from stopline.deployments.engine.pytorch.quantized.scheme import read_scheme
 from stopline.deployments.engine.pytorch.site import Site
 from stopline.deployments.engine.pytorch.weights import Weights
 from stopline.deployments.model.files import read_json
@@ -52,7 +53,7 @@ def load(site: Site, weights: Weights | None) -> FusedModel | None:
     """None, on every rank, for a model or a machine that it does not suit."""
     ranks, max_seq_len = site.ranks, site.spec.max_seq_len
     architecture = find_architecture(read_json(site.folder / "config.json"), ranks.size, max_seq_len)
-    if site.device.type != "cpu" or architecture is None:
+    if site.device.type != "cpu" or architecture is None or read_scheme(site.folder):
         return None
     library = load_library()
     if not all(ranks.exchange(library is not None)) or library is None:

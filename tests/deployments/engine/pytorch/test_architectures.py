@@ -18,6 +18,7 @@ from stopline.deployments.engine.pytorch.config import PyTorchConfig
 from stopline.deployments.engine.pytorch.native.architectures import ARCHITECTURES
 from stopline.deployments.engine.pytorch.runner import load_model
 from tests.support.adapters import load_adapter, predict_mixes, run_mixes, save_adapter
+from tests.support.quantized import save_quantized
 from tests.support.tiny_models import CASES, make_spec, run_steps, save_checkpoint
 
 COMPILERS = {"native": os.environ.get("CC", "cc"), "no-compiler": "false"}
@@ -50,6 +51,7 @@ KINDS = {
 }
 SPLIT_KINDS = ["windows", "fused heads", "norms across heads", "experts", "sinks", "latent attention"]
 SPLIT_KINDS += ["recurrent state"]
+QUANTIZED = ("fp8-channel", "fp8-block", "awq", "gptq-act-order", "gptq-3-bits", "mxfp4", "w4a16-lopsided")
 IDLE_S = 0.5
 PATTERNS = {
     "rank_pattern": {"o_proj": 37, r"0\.mlp\..*": 1},
@@ -97,7 +99,12 @@ def adapted(folder, references):
 
 
 @pytest.fixture(scope="module")
-def results(folder, references, kinds, adapted):
+def quantized(folder):
+    return {case: save_quantized(case, folder / case) for case in QUANTIZED}
+
+
+@pytest.fixture(scope="module")
+def results(folder, references, kinds, adapted, quantized):
     """One MPI job runs them all, since starting it takes longer than they do."""
 
     def job(case, route="native", **options):
@@ -112,6 +119,7 @@ def results(folder, references, kinds, adapted):
             f"{case} {route} adapted": job(case, route, lora_root="any", adapters=adapted[case][0])
             for case, route in ADAPTED
         },
+        **{case: job(case, dtype="float32") for case in QUANTIZED},
         "gloo": job("llama-biased", "no-compiler", collectives="gloo"),
         "one compiler": job("gemma3") | {"compilers": list(COMPILERS.values())},
         "too small for one rank": job("llama", kv_cache_memory=200_000),
@@ -182,6 +190,12 @@ def test_adapters_on_layers_with_state(folder, kinds, kind, targets):
 @pytest.fixture(scope="module")
 def load_kind(folder, kinds):
     return cache(lambda kind: load_model(make_spec(folder / kind, MAX_SEQ_LEN, **ENGINE)))
+
+
+@pytest.mark.parametrize("case", QUANTIZED)
+def test_quantized_on_two_ranks(results, quantized, case):
+    torch.testing.assert_close(results[case]["logits"], quantized[case], atol=2e-4, rtol=0)
+    assert "packed in" in results[case]["description"] and "widened" not in results[case]["description"]
 
 
 @pytest.mark.parametrize("kind", KINDS)

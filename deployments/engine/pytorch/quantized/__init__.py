@@ -1,0 +1,1 @@
+"""Quantized checkpoints. `scheme` imports no torch; `checkpoint` is the door for the general model."""

@@ -1,0 +1,113 @@
+"""The general model's kernels for a quantized checkpoint, and the account of what stayed packed."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from stopline.deployments.engine.pytorch.general.cpu import CpuKernels, NativeKernels
+from stopline.deployments.engine.pytorch.general.kernels import Kernels
+from stopline.deployments.engine.pytorch.memory import show_bytes
+from stopline.deployments.engine.pytorch.native.library import load_library
+from stopline.deployments.engine.pytorch.quantized.coded import Coded, Kind, Words
+from stopline.deployments.engine.pytorch.quantized.cpu import CpuProduct
+from stopline.deployments.engine.pytorch.quantized.deferred import Deferred, Tally
+from stopline.deployments.engine.pytorch.quantized.linear import Product, QuantizedLinear
+from stopline.deployments.errors import one_line
+
+logger = logging.getLogger(__name__)
+
+_TRIAL_ROWS = (1, 21)
+_TRIAL_OUTPUTS = 160
+
+
+class PackingKernels:
+    """Another `Kernels`, but for the weights that are still `Deferred` when they get here."""
+
+    def __init__(self, inner: Kernels, method: str, tally: Tally) -> None:
+        self._inner, self._method, self._tally = inner, method, tally
+        self._make_product: Callable[..., Product] | None = None
+        self._trusted: dict[tuple[Kind, int, bool], bool] = {}
+        self._num_weights = self._num_bytes = 0
+        if isinstance(inner, NativeKernels):
+            self._make_product = partial(CpuProduct, load_library())
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
+    @property
+    def can_pack(self) -> bool:
+        return self._make_product is not None
+
+    @property
+    def saved_bytes(self) -> int:
+        return int(self._num_weights * self.bytes_per_weight) - self._num_bytes
+
+    @property
+    def widened_bytes(self) -> int:
+        return int(self._tally.num_widened * self.bytes_per_weight)
+
+    @property
+    def remark(self) -> str:
+        parts = [f"packed in {show_bytes(self._num_bytes)}"] if self._num_bytes else []
+        if self.widened_bytes:
+            parts.append(f"widened to {show_bytes(self.widened_bytes)}")
+        return f", a rank's {self._method} weights {' and '.join(parts)}" if parts else ""
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> nn.Module:
+        if not isinstance(weight, Deferred):
+            return self._inner.linear(weight, bias)
+        if self.can_pack and (matrices := weight.read_matrices()):
+            packed = [self._pack(part) for part in next(matrices)]
+            if all(packed):
+                products = [self._keep(each) for each in packed if each]
+                bias = None if bias is None else self.keep(bias)
+                return QuantizedLinear(products, self.keep(weight.to(self.dtype)), bias)
+        return self._inner.linear(weight.widen(), bias)
+
+    def experts(self, module: Any) -> None:
+        if isinstance(self._inner, CpuKernels):  # which makes a `linear` of each
+            CpuKernels.experts(cast(CpuKernels, self), module)
+        else:
+            self._inner.experts(module)
+
+    def _pack(self, matrix: Coded) -> Words | None:
+        """None if that would save nothing, as with groups of a few inputs."""
+        words = matrix.pack()
+        is_smaller = words.words.nbytes + words.scales.nbytes < matrix.codes.numel() * self.dtype.itemsize
+        return words if is_smaller and self._trusts(matrix, words) else None
+
+    def _keep(self, *matrices: Words) -> Product:
+        assert self._make_product is not None
+        product = self._make_product(*matrices)
+        self._num_weights += sum(each.num_inputs * each.words.shape[1] for each in matrices)
+        self._num_bytes += product.num_bytes
+        return product
+
+    def _trusts(self, matrix: Coded, words: Words) -> bool:
+        """The start-up check would run this kernel on both of its sides. So each form has a trial here."""
+        form = words.kind, words.group_size, words.order is None
+        if form not in self._trusted:
+            problem = self._try(matrix.take(0, slice(_TRIAL_OUTPUTS)))
+            if problem:
+                logger.warning("The kernel for %s weights is not used: %s", words.kind.name, problem)
+            self._trusted[form] = not problem
+        return self._trusted[form]
+
+    def _try(self, matrix: Coded) -> str | None:
+        assert self._make_product is not None
+        wide, generator = matrix.widen(), torch.Generator().manual_seed(0)
+        tolerance = max(1e-4, 2 * torch.finfo(self.dtype).eps)
+        for num_rows in _TRIAL_ROWS:
+            x = torch.randn(num_rows, wide.shape[1], generator=generator).to(self.dtype)
+            try:
+                found = self._make_product(matrix.pack())(x.to(self.device)).float().cpu()
+            except Exception as error:  # whatever Triton says of a GPU that it cannot compile for
+                return one_line(error)
+            expected = x.float() @ wide.T
+            if not (found - expected).norm() <= tolerance * expected.norm():
+                return "its product differs from that of the widened weights"
+        return None
