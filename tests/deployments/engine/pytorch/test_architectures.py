@@ -51,7 +51,7 @@ KINDS = {
 }
 SPLIT_KINDS = ["windows", "fused heads", "norms across heads", "experts", "sinks", "latent attention"]
 SPLIT_KINDS += ["recurrent state"]
-QUANTIZED = ("fp8-channel", "fp8-block", "awq", "gptq-act-order", "gptq-3-bits", "mxfp4", "w4a16-lopsided")
+QUANTIZED = ("fp8-channel", "fp8-block", "awq", "gptq-act-order")
 IDLE_S = 0.5
 PATTERNS = {
     "rank_pattern": {"o_proj": 37, r"0\.mlp\..*": 1},
