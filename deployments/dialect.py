@@ -29,6 +29,7 @@ class Markers(Struct, frozen=True, omit_defaults=True):
     reasoning_close: str = "</think>"
     answer_opens: tuple[str, ...] = ()  # for models that frame their content too
     answer_closes: tuple[str, ...] = ()  # after which any opening marker may come again
+    lead: str = ""  # white space that the model writes before `reasoning_open`
 
 
 class Envelope(Struct, frozen=True):
@@ -48,6 +49,7 @@ class Pairs(Struct, frozen=True, kw_only=True):
     after_keys: tuple[str, ...]  # for each of `JSON_TYPES`, since some dialects name the type there
     after_value: str = ""
     separator: str = ""
+    nothing: str = ""  # the white space that stands for no arguments
     quote: str = ""  # around strings. Without one they stand bare, and only the schema tells 1 from "1"
     constants: tuple[str, str, str] = ("true", "false", "null")
     sorts_keys: bool = False
@@ -90,6 +92,7 @@ Feature = Literal[
     "object_arguments",
     "text_arguments",  # shown as they are, so they need not be valid JSON
     "any_id",
+    "content_and_calls",  # in one turn, with the content before the results
     "reasoning_content_and_calls",  # all in one turn
     "results",  # as turns with the role `tool`
     "results_in_call_turn",  # as that turn's `tool_responses`

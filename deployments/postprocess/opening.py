@@ -32,6 +32,7 @@ class Opening:
         self._half_closer = ""
         self._call_tokens = reasoning.call_tokens
         self._strips_space = prompt.strips_leading_space  # until the answer has begun
+        self._is_continued = not prompt.strips_leading_space
         self._cutting_ids: tuple[int, ...] = ()
         if len(reasoning.closing_ids) == 1 or reasoning.max_tokens is not None:
             self._cutting_ids = reasoning.closing_ids[:1]
@@ -94,6 +95,8 @@ class Opening:
         if self._strips_space:
             answer = answer.lstrip()
             self._strips_space = not answer
+        if spans[-1][0] is Kind.ANSWER_MARKER and not self._is_continued:
+            self._strips_space = True  # for the turn's next message
         is_reasoning = not kinds <= {Kind.ANSWER, Kind.ANSWER_MARKER}
         settled = Settled(Piece(piece.token_id, answer, hidden), is_reasoning, self._trim(thought))
         closer = self._half_closer + "".join(text for kind, text in spans if kind is Kind.REASONING_CLOSER)

@@ -28,7 +28,11 @@ def fit_conversation(
         fitted.append(message)
     if "neighbours" not in takes:
         fitted = _merge_neighbours(fitted)
-    return [_fit_reasoning(each, dialect) if each["role"] == "assistant" else each for each in fitted]
+    last_question = max((i for i, each in enumerate(fitted) if each["role"] == "user"), default=-1)
+    return [
+        _fit_reasoning(each, dialect, i > last_question) if each["role"] == "assistant" else each
+        for i, each in enumerate(fitted)
+    ]
 
 
 def _is_empty_reply(message: Message) -> bool:
@@ -79,10 +83,15 @@ def _merge(messages: list[Message]) -> Message:
     return merged
 
 
-def _fit_reasoning(message: Message, dialect: Dialect) -> Message:
-    if not (reasoning := message.get("reasoning_content")):
-        return message if "reply_without_reasoning" in dialect.takes else message | {"reasoning_content": ""}
-    if "tool_calls" in message and "reasoning_content_and_calls" not in dialect.takes:
-        reasoning = "\n\n".join(filter(None, (reasoning, message["content"])))
-        message = message | {"content": "", "reasoning_content": reasoning}
+def _fit_reasoning(message: Message, dialect: Dialect, is_current: bool) -> Message:
+    """Words before a call that have no place of their own pass for reasoning, which later turns may drop."""
+    takes, reasoning = dialect.takes, message.get("reasoning_content")
+    if "tool_calls" in message and (
+        (reasoning and "reasoning_content_and_calls" not in takes)
+        or (is_current and "content_and_calls" not in takes)
+    ):
+        reasoning = "\n\n".join(filter(None, (reasoning, message.get("content"))))
+        message = message | {"content": ""} | ({"reasoning_content": reasoning} if reasoning else {})
+    if not reasoning:
+        return message if "reply_without_reasoning" in takes else message | {"reasoning_content": ""}
     return with_reasoning(message, dialect.reasoning_field, reasoning) if dialect.reasoning_field else message

@@ -12,6 +12,7 @@ from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import ChatPrompt, Checks, OutputFormat
 from stopline.deployments.notices import warn
 from stopline.deployments.preprocess.apart import run_apart
+from stopline.deployments.preprocess.calls.pairs import find_unenforced
 from stopline.deployments.preprocess.grammar import GrammarWriter
 from stopline.deployments.preprocess.schemas.loosen import PLAIN, loosen_each
 from stopline.deployments.preprocess.schemas.tidy import Note, Tidy
@@ -61,7 +62,9 @@ def constrained_tools(chat: ChatPrompt, answer: Enforcement, dialect: Dialect) -
     return {each["name"] for each in functions if takes_all or each.get("strict")}
 
 
-def enforce_tools(chat: ChatPrompt, names: set[str], answer: Enforcement) -> tuple[ChatPrompt, Checks | None]:
+def enforce_tools(
+    chat: ChatPrompt, names: set[str], answer: Enforcement, dialect: Dialect
+) -> tuple[ChatPrompt, Checks | None]:
     """The chat with the schemas that the grammar gets, and the checks of both its calls and its answer.
 
     One tool's faulty schema does not fail a turn in which others may be called.
@@ -71,17 +74,21 @@ def enforce_tools(chat: ChatPrompt, names: set[str], answer: Enforcement) -> tup
         warn("response_format is not used, since tool_choice requires a call")
     chosen = [name for name, each in functions.items() if name in names and each.get("parameters")]
     schemas = [{"type": "object"} | functions[name]["parameters"] for name in chosen]
-    checks = {}
+    pairs, checks = dialect.syntaxes[0].pairs, {}
     for name, split in zip(chosen, _split(json.dumps(schemas), "tools"), strict=True):
         tool, loose, notes = f"the tool {name[:64]!r}", split.loose, split.notes
         if split.problem and len(names) == 1 and chat.tool_choice == "required":
             raise RequestError(f"{tool} cannot be called: {split.problem}", "tools")
         if split.problem:
             loose, notes = {"type": "object"}, [Note("", f"its schema, since {split.problem[:200]}")]
+        if pairs:
+            notes = [*notes, *find_unenforced(loose, pairs)]
         if split.faults:
             warn(f"{tool}: invalid, and ignored: {_list(split.faults)}")
         if notes:
             warn(f"{tool}: not enforced while generating, but checked at the end: {_list(notes)}")
+        # Where we take a schema apart ourselves, our formats and intersections are only close.
+        if notes or (pairs and split.loose is not split.whole):
             checks[name] = split.whole
         functions[name] = functions[name] | {"parameters": loose}
     loosened = replace(chat, tools=[{"type": "function", "function": each} for each in functions.values()])

@@ -120,7 +120,7 @@ class Preparer:
         grammar, checks, dialect = answer.grammar, answer.checks, self._info.dialect
         if calls := self._template.calls(prompt):
             names = constrained_tools(prompt, answer, dialect)
-            loosened, checks = enforce_tools(prompt, names, answer)
+            loosened, checks = enforce_tools(prompt, names, answer, dialect)
             grammar = self._grammars.for_tools(loosened, names, answer.output_format)
         thinking = find_thinking(prompt, rendered.text, dialect.markers)
         begun = begun_format(prompt, answer, dialect.markers.reasoning_close) if thinking == "past" else ""

@@ -40,7 +40,14 @@ class _TokenTable:
         llguidance asks again at every step and allows only the first token, so a long text's end is left off.
         """
         text = text[:_MAX_DICTATED_BYTES]
-        return (self._encode(text) or self._split_greedily(text))[:_MAX_DICTATED_TOKENS]
+        longest = self._split_greedily(text)
+        if longest and not self._is_beyond_encoder(self.tokens[longest[0]]):
+            return self._encode(text)[:_MAX_DICTATED_TOKENS] or longest
+        return longest
+
+    def _is_beyond_encoder(self, piece: bytes) -> bool:
+        """A tokenizer without merges spells its own words letter by letter, which its model does not."""
+        return len(self._encode(piece)) >= len(piece.decode(errors="ignore")) > 1
 
     def _encode(self, text: bytes) -> list[int]:
         """Empty unless the tokenizer spells these bytes in ordinary tokens."""

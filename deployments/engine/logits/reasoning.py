@@ -90,7 +90,10 @@ class ReasoningGate:
             tokens.wordy_overshooters if request.strips_leading_space else tokens.overshooters
         )
         self._max_gap = _MAX_GAP_BYTES if request.strips_leading_space else 0
-        self._gap = 0  # how many more bytes of white space the constraints are spared
+        # How many more bytes of white space the constraints are spared.
+        self._gap = (
+            min(len(reasoning.markers.lead), self._max_gap) if self._tracker.phase is Phase.START else 0
+        )
         self._unfinished = b""  # the start of a character
         self._num_tokens_left = math.inf if reasoning.max_tokens is None else reasoning.max_tokens
         self._is_spent = False

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -84,8 +85,8 @@ def derive_syntax(writer: CallWriter) -> CallSyntax:
                 envelope, body = _derive_envelope(text, value, body), text
     else:
         pairs = _derive_pairs(writer, one)
-        value = pairs.quote + VALUE + pairs.quote
-        body = pairs.before_key + KEY + pairs.after_key("string") + value + pairs.after_value
+        quoted = pairs.quote + VALUE + pairs.quote
+        body = pairs.before_key + KEY + pairs.after_key("string") + quoted + pairs.after_value
 
     opening, _, closing = one.partition(body)
     opening = opening.lstrip()
@@ -143,6 +144,11 @@ def _derive_pairs(writer: CallWriter, one: str) -> Pairs:
     two = writer.pattern({KEY: VALUE, _OTHER_KEY: VALUE})
     between = re.split(f"{KEY}|{_OTHER_KEY}", two.partition(VALUE)[2])[0]
     before_key = common_suffix(before, between)
+    if before_key and unicodedata.category(before_key[0]) in (
+        "Pe",
+        "Pf",
+    ):  # a bracket that closes what came before
+        before_key = before_key[1:]
     after_string = common_prefix(between.removesuffix(before_key), after)
     closing = after.removeprefix(after_string)
 
@@ -159,11 +165,13 @@ def _derive_pairs(writer: CallWriter, one: str) -> Pairs:
         after_keys.append(text[: value.start()] if value else after_number_key)
         spellings[json_type] = value[0] if value else ""
     true, false = ("True", "False") if spellings["boolean"] == "True" else ("true", "false")
+    nothing = writer.pattern({}).removeprefix(before.removesuffix(before_key)).removesuffix(closing)
     return Pairs(
         before_key=before_key,
         after_keys=tuple(after_keys),
         after_value=after_value,
         separator=between.removesuffix(before_key).removeprefix(after_string),
+        nothing=nothing if nothing.isspace() else "",
         quote=quote,
         constants=(true, false, spellings["null"] or "null"),
         sorts_keys=two.find(_OTHER_KEY) < two.find(KEY),

@@ -10,7 +10,7 @@ from stopline.deployments.dialect import JSON_TYPES, MARKER, CallSyntax, Envelop
 
 _PYTHON_TAG = "<|python_tag|>"
 _ENVELOPE = Envelope('{"name": "{name}", "arguments": ')
-_CHANNEL_THOUGHT = Markers("<|channel>thought", "<channel|>")
+_UNPAIRED = (Markers("<|channel>thought", "<channel|>"), Markers("<|inner_prefix|>", "<|inner_suffix|>"))
 _HARMONY_ANALYSIS = "<|channel|>analysis<|message|>"
 
 HERMES = CallSyntax(
@@ -47,6 +47,7 @@ OURS = (
     ),
     HERMES,
     replace(_BARE_JSON, is_tolerated=True),
+    replace(_BARE_JSON, bare_openings=("[",), separator=", ", closing="]", is_tolerated=True),
     _PYTHON,
 )
 
@@ -64,11 +65,15 @@ def guess_markers(template: str, added_tokens: Collection[str]) -> Markers:
     for known in (MARKER.findall(template), added_tokens):
         if default.reasoning_close in known:
             break
-        if _CHANNEL_THOUGHT.reasoning_close in known:
-            return _CHANNEL_THOUGHT
+        if markers := next((each for each in _UNPAIRED if each.reasoning_close in known), None):
+            return markers
         for closer in known:
             opener = closer.replace("/", "", 1)
-            if re.search(r"think\W*$", closer, re.IGNORECASE) and opener != closer and opener in known:
+            if (
+                re.search(r"(think|thinking|thought)\W*$", closer, re.IGNORECASE)
+                and opener != closer
+                and opener in known
+            ):
                 return Markers(opener, closer)
     return default
 

@@ -91,6 +91,7 @@ def learn_features(prober: Prober, reasoning_field: str | None) -> frozenset[Fea
         "object_arguments": not prober.has_text_arguments,
         "text_arguments": shows_calls([prober.calling(cut := '{"probe": "'), result], cut),
         "any_id": shows_calls(renamed, VALUE),
+        "content_and_calls": shows_calls([prober.calling(content=REPLY), *answers], REPLY, RESULT),
         "reasoning_content_and_calls": shows_calls([thinking, result], VALUE),
         "results": shows_calls([call if has_calls else reply, result], RESULT),
         "results_in_call_turn": not knows_tool_role and shows_calls([call | responses], VALUE, RESULT),

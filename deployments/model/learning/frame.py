@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -55,7 +56,8 @@ def learn_frame(prober: Prober, fallback: Markers) -> Frame:
         if opener := before.removeprefix(header).strip() or _find_opener(
             prober, before, thinking_prompt, between
         ):
-            markers = Markers(opener, between.strip())
+            space = before.removeprefix(header).partition(opener)[0]
+            markers = Markers(opener, between.strip(), lead=space if space.isspace() else "")
 
     # What comes before a reply's words frames the content, unless the prompt has written it already.
     lead = reply_lead.removeprefix(header)
@@ -90,22 +92,32 @@ def learn_reply_endings(prober: Prober, frame: Frame, special_tokens: Collection
     """
     markers, endings = frame.markers, set()
     inner = "".join((markers.reasoning_open, markers.reasoning_close, *markers.answer_opens))
+    inner += _find_content_closer(prober, markers, special_tokens)
     for more in ((), (_NEXT_QUESTION,)):
         after = prober.after_question(prober.reply(), *more).partition(REPLY)[2].lstrip()
         after = after.partition(_NEXT_QUESTION["content"])[0]
         first = leading_token(after, special_tokens)
         if first and first not in inner:
             endings.add(first)
-        elif first and not more:
+        elif not more and after and (first or markers.answer_opens):
             found = [
                 (after.index(each), each) for each in special_tokens if each in after and each not in inner
             ]
             start, ending = min(found, default=(len(after), ""))
             endings.update(filter(None, [ending]))
             closer = after[:start].strip()
-            if not any(each.startswith(closer) for each in markers.answer_closes):
+            if closer and not any(each.startswith(closer) for each in markers.answer_closes):
                 frame.markers = replace(markers, answer_closes=(*markers.answer_closes, closer))
     return endings
+
+
+def _find_content_closer(prober: Prober, markers: Markers, special_tokens: Collection[str]) -> str:
+    """A special token that closes framed content, before the one that closes every turn."""
+    after = prober.after_question(prober.reply()).partition(REPLY)[2].lstrip()
+    first = leading_token(after, special_tokens)
+    is_followed = leading_token(after.removeprefix(first).lstrip(), special_tokens)
+    is_for_replies = first not in prober.after_question(add_generation_prompt=True)
+    return first if markers.answer_opens and is_followed and is_for_replies else ""
 
 
 def leading_token(text: str, tokens: Collection[str]) -> str:
@@ -119,7 +131,7 @@ def _shortest_prefix(text: str, others: list[str]) -> str:
 
 def _show_reasoning(prober: Prober) -> tuple[str, str, str] | None:
     """The field that the template takes reasoning from, the text before it, and the text that closes it."""
-    switches = ({}, dict.fromkeys(_SWITCHES, True))
+    switches: list[dict[str, Any]] = [{}, dict.fromkeys(_SWITCHES, True)]
     for has_call, variables, field in itertools.product((False, True), switches, _FIELDS):
         # Some templates keep reasoning only beside a call.
         message = with_reasoning(prober.calling() if has_call else prober.reply(), field, THOUGHT)

@@ -21,7 +21,7 @@ def prove(syntaxes: tuple[CallSyntax, ...], markers: Markers, write: Callable[..
     syntax = syntaxes[0]
     # Templates forget the escapes in Python's strings. Their models do not.
     arguments = _PLAIN | {"text": "a, b" if syntax.pairs and syntax.pairs.has_escapes else _AWKWARD}
-    types = {key: (json_type(value),) for key, value in arguments.items()}
+    types: dict[str, tuple[str, ...]] = {key: (json_type(value),) for key, value in arguments.items()}
     turns: list[list[dict[str, Any]]] = [[arguments], [{}], [arguments, {}]]
     for turn in turns:
         text = write(*turn)

@@ -12,9 +12,12 @@ _OPTIONAL_SPACE = re.compile(r"(?:\\[sn]|[ \n])[*?]")
 
 def read_markers(template: dict[str, Any]) -> Markers | None:
     fields = template.get("fields", {})
-    field = next((fields[name] for name in _REASONING_FIELDS if name in fields), {})
+    field: dict[str, Any] = next((fields[name] for name in _REASONING_FIELDS if name in fields), {})
     opener, closer = _anchor(field, "open").strip(), _anchor(field, "close").strip()
-    return Markers(opener, closer) if opener and closer else None
+    if not (opener and closer):
+        return None
+    opens, closes = (_anchor(fields.get("content", {}), side).strip() for side in ("open", "close"))
+    return Markers(opener, closer, (opens,), (closes,) * bool(closes)) if opens else Markers(opener, closer)
 
 
 def read_syntax(template: dict[str, Any]) -> CallSyntax | None:
@@ -68,7 +71,7 @@ def _anchor(field: dict[str, Any], side: str) -> str:
 
 def _spell(pattern: str) -> str:
     """The text that a plain regular expression stands for, with its named groups as slots. Else empty."""
-    parts = _GROUP.split(_OPTIONAL_SPACE.sub("", pattern))
+    parts = _GROUP.split(_OPTIONAL_SPACE.sub("", pattern).replace(r"\s+", " "))
     for i, part in enumerate(parts):
         if i % 2:
             parts[i] = f"{{{part}}}"

@@ -75,6 +75,9 @@ class CallParser:
     def _close(self, syntax: SyntaxPatterns, is_certain: bool) -> Reading[_Opened | None]:
         """Skips what follows a call, up to the next call or to content."""
         stream = self._stream
+        closings = [
+            closing for each in (syntax, *self._syntaxes) for closing in each.closings
+        ]  # models mix them
         while (yield from stream.has_more()):
             if syntax.next_call:
                 if found := (yield from stream.match(syntax.next_call)):
@@ -82,7 +85,7 @@ class CallParser:
                 stream.drop_if_cut(syntax.next_call)
             if opened := (yield from self._open(at_start=True)):
                 return opened
-            for closing in syntax.closings:
+            for closing in closings:
                 if (yield from stream.match(closing)):
                     break
                 stream.drop_if_cut(closing)

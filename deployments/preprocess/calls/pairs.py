@@ -10,6 +10,7 @@ from stopline.deployments.dialect import Pairs
 from stopline.deployments.model.writing import write_value
 from stopline.deployments.preprocess.calls.lark import ANY_TEXT, Lark, Part, Terminal, without
 from stopline.deployments.preprocess.calls.schema import Schema, ToolSchema, members, required_keys
+from stopline.deployments.preprocess.schemas.tidy import Note, children
 
 _DATE = r"[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
 _TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
@@ -24,6 +25,7 @@ _FORMATS = {
     "uuid": r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
 }
 _STRING_KEYWORDS = ("enum", "pattern", "format", "minLength", "maxLength")
+_OBJECT_KEYWORDS = ("minProperties", "maxProperties", "patternProperties")
 _ANCHOR = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|([$^])")
 _FREE_KEY = Terminal(r"/[\p{L}\p{N}_$@\/.-][\p{L}\p{N}_$@\/. -]{0,127}/")
 _SINGLE_QUOTED = r"""/'([^'\\\n]|\\['"\\nrt])*'/"""
@@ -42,7 +44,10 @@ class PairRules:
 
     def arguments(self) -> str:
         objects = [each for each in self._schema.alternatives(self._schema.root) if each["type"] == "object"]
-        return self._lark.rule(self._members(each, self._pair) for each in objects or [_ANY])
+        rules = [self._members(each, self._pair) for each in objects or [_ANY]]
+        if self._pairs.nothing and not all(map(required_keys, objects or [_ANY])):
+            rules.append(self._lark.spell(self._pairs.nothing))
+        return self._lark.rule(rules)
 
     def _members(self, schema: Schema, pair: Callable[[str, Part, Any], str]) -> str:
         """The properties that the schema names, or any if it names none."""
@@ -149,6 +154,30 @@ class PairRules:
         item = self._quoted_value(items)
         more = "" if most == 1 else f'("," {item}){{{max(0, least - 1)},{"" if most is None else most - 1}}}'
         return f"({item} {more})" + "?" * (not least)
+
+
+def find_unenforced(root: Schema, pairs: Pairs) -> list[Note]:
+    """What `PairRules` passes over, though llguidance would enforce it in JSON."""
+    schema, notes, seen = ToolSchema(root), [], set()
+    is_all_ours = pairs.quote and not pairs.has_escapes  # else nested values are JSON
+    pending = [(root, "", 0)]
+    for node, place, depth in pending:
+        if id(node) in seen:
+            continue
+        seen.add(id(node))
+        for each in schema.alternatives(node):
+            if (
+                each["type"] == "string"
+                and not pairs.has_escapes
+                and each.get("format", "date") not in _FORMATS
+            ):
+                notes.append(Note(place, "format"))
+            if depth == 0 or is_all_ours:
+                notes += [
+                    Note(place, key) for key in _OBJECT_KEYWORDS if key in each and each["type"] == "object"
+                ]
+                pending += [(within[key], inner, depth + 1) for within, key, inner in children(each, place)]
+    return notes
 
 
 def _search_regex(pattern: str) -> str:

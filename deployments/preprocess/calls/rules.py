@@ -53,6 +53,7 @@ class CallRules:
         text = lark.terminal(" & ".join(sources))
 
         rules = [text.source] + [self._calls(syntax, each, is_loose=True) for syntax, each in bare]
+        rules += [lark.spell(text, _trigger(each)) for each in closers]
         for syntax, opening in marked:
             rest = opening.removeprefix(trigger := _trigger(opening))
             rules.append(f"{lark.spell(text, trigger)} {self._calls(syntax, rest)}")
@@ -118,8 +119,8 @@ def _gap(syntax: CallSyntax, neighbour: str) -> list[Part]:
 def _loosely(units: Iterable[str], name: Part) -> list[Part]:
     parts: list[Part] = [_SPACE]
     for unit in units:
-        if unit.isspace():
-            parts += [] if parts[-1] == _SPACE else [_SPACE]
-        else:
+        if (unit.isspace() or unit == "{") and parts[-1] != _SPACE:
+            parts.append(_SPACE)
+        if not unit.isspace():
             parts += [name] if unit == "{name}" else [*fill(unit, ""), *[_SPACE] * (unit == "{")]
     return parts

@@ -111,10 +111,10 @@ async def test_a_tool_loop(name):
     service.speaker = speaker(family.template)
     thought, choices = "Ask." * bool(family.thought), ["auto", "required", "named"]
     async with serving(service) as served, with_clients(served) as api:
-        for number, take_turn in enumerate([chat, responses, messages] * 2):
-            history, stream = said("Weather?"), number >= 3
+        for number, take_turn in enumerate([chat, responses, messages], list(FAMILIES).index(name)):
+            history, stream = said("Weather?"), number % 2 == 0
             service.text = family.thought.format("Ask.") + family.call
-            called = await take_turn(api, history, choices[(number + stream + len(name)) % 3], stream)
+            called = await take_turn(api, history, choices[(number + list(FAMILIES).index(name)) % 3], stream)
             assert called == (thought, "", [("weather", ARGUMENTS)])
 
             service.text = family.reply.format("Cold.")

@@ -150,7 +150,7 @@ async def test_a_seed_gives_the_same_answer_on_any_backend_in_any_batch_and_when
         (recite("1", output_ids=OAKS[:3], sampling={"bad_words": ("a bran",)}), [ELSE, EOS]),
         (recite("6", sampling={"bad_token_sequences": ((TOCK, TICK),)}), [TICK, TOCK, ELSE, EOS]),
         (recite("1", grammar="start: /( [A-Za-z]+){2} [e-f][a-z]{3}/"), [*OAKS[:2], ELSE, EOS]),
-        (recite("1", ending_ids=(), grammar="start: /.[A-Z]aks.[a-z]ave/"), OAKS[:2]),
+        (recite("1", ending_ids=(), grammar='start: " Oaks have"'), OAKS[:2]),
         (
             recite("7", reasoning=Reasoning(is_open=False, max_tokens=1, closing_ids=(IDS["</think>"],))),
             ids("<think>", "▁hmm;", "</think>", "\n\n", "Sure;", "▁done", "</s>"),

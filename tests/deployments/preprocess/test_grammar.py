@@ -149,3 +149,16 @@ def test_a_format_leaves_room_for_a_call(tool_format, call):
 def test_json_may_be_indented_or_compact(style):
     grammar = MODEL.writer.for_format(OutputFormat("json_object"))
     assert MODEL.allows(grammar, json.dumps({"a": {"b": [1, 2]}}, **style))
+
+
+def test_dictated_text_is_split_as_the_model_splits_it():
+    words = [b"ex", b"expl", b"planation"]
+    splits = {"\x02explanation": [2, 256, 258], "\x02expl": [2, 257]}
+    vocabulary = Vocabulary(
+        [*(bytes([byte]) for byte in range(256)), *words],
+        frozenset(),
+        strips_first_space=False,
+        encode=lambda text: splits.get(text, list(text.encode())),
+    )
+    matcher = compile_grammar(make_tokenizer(vocabulary, 259), 'start: "explanation"')
+    assert matcher.compute_ff_tokens() == [256, 258]

@@ -1,0 +1,72 @@
+"""No history is refused, or loses a part, for want of something in the template."""
+
+import re
+
+import pytest
+
+from stopline.deployments.messages import ChatPrompt
+from tests.support.dialects import speaker
+from tests.support.families import FAMILIES, PARAMETERS
+
+TEMPLATES = [*(each.template for each in FAMILIES.values()), "gemma", "phi4_mini", "deepseek_r1_distill"]
+TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": PARAMETERS}}]
+
+
+def turn(role, content="", **fields):
+    return {"role": role, "content": content, **fields}
+
+
+def call(number, arguments):
+    function = {"name": "weather", "arguments": arguments}
+    return {"id": f"call_{number:024}", "type": "function", "function": function}
+
+
+def result(number, content):
+    return turn("tool", content, tool_call_id=f"call_{number:024}")
+
+
+HISTORY = [
+    turn("system", "Rule1"),
+    turn("system", "Rule2"),
+    turn("assistant", "Greeting"),
+    turn("user", "Ask1"),
+    turn("user", "Ask2"),
+    turn("assistant", tool_calls=[call(1, {"zip": "Zip1"}), call(2, {"zip": "Zip2"})]),
+    result(2, "Result2"),
+    result(1, "Result1"),
+    turn("user", "Ask3"),
+    turn("assistant", tool_calls=[call(3, '{"zip": "Cut')]),
+    result(3, "Result3"),
+    turn("assistant", "Reply1"),
+    turn("system", "Rule3"),
+    turn("user", "Ask4"),
+]
+
+
+def render(template, messages):
+    return speaker(template).render(ChatPrompt(messages=messages, tools=TOOLS))
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_an_awkward_history_is_shown_whole_and_in_order(template):
+    prompt = render(template, HISTORY)
+    for order in (
+        "Rule1 Rule2",
+        "Greeting Ask1 Ask2 Zip1 Result1 Result2 Ask3 Cut Result3 Reply1 Ask4",
+        "Zip1 Zip2 Result2",
+        "Rule3",
+    ):
+        assert re.search(".*".join(order.split()), prompt, re.DOTALL), (order, prompt)
+
+
+@pytest.mark.parametrize("template", ["listed", "labelled", "llama3_1", "smollm2"])
+def test_a_longer_history_begins_with_the_same_prompt(template):
+    shorter = render(template, HISTORY[3:8]).partition("Result2")[0]
+    assert render(template, HISTORY[3:]).startswith(shorter)
+
+
+@pytest.mark.parametrize("template", ["qwen3", "gptoss", "parts", "gemma4"])
+def test_the_reasoning_and_words_before_a_call_stay_before_it(template):
+    calling = turn("assistant", "Words", reasoning_content="Thought", tool_calls=[call(1, {"zip": "Zip1"})])
+    prompt = render(template, [turn("user", "Ask1"), calling, result(1, "Result1")])
+    assert re.search("Ask1.*Thought.*Words.*Zip1.*Result1", prompt, re.DOTALL)
