@@ -1,4 +1,4 @@
-"""What a user of one server feels: start-up, the prefix cache, a long neighbour, and waste past a stop."""
+"""What a user of one server feels: start-up, the prefix cache, neighbours, and waste past a stop."""
 
 import argparse
 import asyncio
@@ -39,6 +39,30 @@ async def pause_beside_a_long_prompt(url: str) -> tuple[float, float]:
         return max(later - earlier for earlier, later in itertools.pairwise(times)), long.first_token_s
 
 
+async def meet_a_grammar(url: str) -> tuple[float, float]:
+    """As ratios: a stream's longest gap beside a new schema, and the first token with a known one."""
+    names = [f"{word}_{index}" for index, word in enumerate(fresh_words(200).split())]
+    schema = {"type": "object", "properties": {name: {"type": "string"} for name in names}}
+    response_format = {"type": "json_schema", "json_schema": {"name": "form", "schema": schema}}
+    plain = {"temperature": 0, "prompt": "A form:", "max_tokens": 1}
+    formatted = {**plain, "response_format": response_format}
+    async with open_session() as session:
+        gaps = []
+        for neighbour in (plain, formatted):
+            body = {**GREEDY, "prompt": "Count with me: 1, 2, 3,", "max_tokens": 80}
+            running = asyncio.create_task(stream(session, url, body))
+            await asyncio.sleep(0.3)
+            await stream(session, url, neighbour)
+            gaps.append(
+                max(later - earlier for earlier, later in itertools.pairwise((await running).chunk_times))
+            )
+        waits = [
+            [(await stream(session, url, body)).first_token_s for body in (plain, formatted)]
+            for _ in range(5)
+        ]
+        return gaps[1] / gaps[0], statistics.median(known / free for free, known in waits)
+
+
 async def stop_often(url: str) -> None:
     async with open_session() as session:
         for number in range(NUM_STOPS):
@@ -62,6 +86,11 @@ def main() -> None:
         )
         print(f"Longest pause while a 2,000-token prompt arrives: {spread(pauses)} s", end=" ")
         print(f"of the {statistics.median(prefills):.2f} s that the prompt takes")
+        gaps, waits = zip(*(asyncio.run(meet_a_grammar(url)) for _ in range(options.repeats)), strict=True)
+        print(
+            f"Longest gap in a stream beside a new schema, over that beside a plain request: {spread(gaps)}"
+        )
+        print(f"First token with a schema seen before, over that with none: {spread(waits)}")
         name = "stopline_tokens_past_stop"
         wait_for(lambda: servers.read_metrics(server.url).get(f"{name}_count"), what="the metrics")
         totals = servers.read_metrics(server.url)

@@ -25,6 +25,10 @@ _OVERHEAD_TOKENS = 26  # the chat template and the instruction
 Round = dict[str, float]  # tokens a second by workload, and while one client's answer was being decoded
 
 
+def find_gguf(folder: Path, model: str, gguf_type: str) -> Path:
+    return folder / f"{model.rpartition('/')[2]}-{gguf_type}.gguf"
+
+
 def ask(
     url: str, model: str, num_clients: int, num_requests: int, sizes: tuple[int, int]
 ) -> tuple[list[Reply], float]:
@@ -81,7 +85,7 @@ def take_rounds(
 def compare(model: str, gguf_type: str, options: argparse.Namespace) -> dict[str, Any]:
     """One server runs at a time. The peer's rounds come before and after ours, in case the machine drifts."""
     name, quantization = model.rpartition("/")[2], QUANTIZATIONS[gguf_type]
-    gguf = options.ggufs / f"{name}-{gguf_type}.gguf"
+    gguf = find_gguf(options.ggufs, model, gguf_type)
     peer = ("llama-server", servers.llama_server(options.llama_server, str(gguf)), model, options.workloads)
     print(f"{name}, {gguf_type}", flush=True)
     theirs = take_rounds(*peer, options.rounds // 2)

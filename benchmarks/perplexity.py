@@ -1,16 +1,21 @@
-"""What `quantization=int8` costs in perplexity.
+"""What `quantization` costs in perplexity, and what llama.cpp's types cost on the same text.
 
-python -m benchmarks.perplexity [--model ID] [--text FILE]
+python -m benchmarks.perplexity [--model ID] [--text FILE] [--llama-perplexity PROGRAM --ggufs FOLDER]
 """
 
 import argparse
 import math
+import re
+import subprocess
+import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import psutil
 import torch
 import torch.nn.functional as F
 
+from benchmarks.peers import QUANTIZATIONS, find_gguf
 from stopline.deployments.config import ModelConfig
 from stopline.deployments.engine.pytorch.batch import Chunk
 from stopline.deployments.engine.pytorch.config import PyTorchConfig, PyTorchSpec
@@ -18,6 +23,7 @@ from stopline.deployments.engine.pytorch.runner import load_model
 from stopline.deployments.model.tokenizer import load_tokenizer
 
 _WINDOW = 512
+_NUM_SCORED = _WINDOW // 2 - 1  # the end of each window, as llama-perplexity has it
 
 
 def score(model: ModelConfig, quantization: str, windows: list[list[int]]) -> tuple[float, torch.Tensor]:
@@ -29,10 +35,21 @@ def score(model: ModelConfig, quantization: str, windows: list[list[int]]) -> tu
     blocks = list(range(_WINDOW // runner.capacity.block_size))
     losses, choices = [], []
     for window in windows:
-        logits = runner.forward([Chunk(window[:-1], 0, blocks, len(window) - 1)])
-        losses.append(F.cross_entropy(logits, torch.tensor(window[1:]), reduction="none"))
+        logits = runner.forward([Chunk(window[:-1], 0, blocks, _NUM_SCORED)])
+        losses.append(F.cross_entropy(logits, torch.tensor(window[-_NUM_SCORED:]), reduction="none"))
         choices.append(logits.argmax(1))
     return math.exp(torch.cat(losses).mean()), torch.cat(choices)
+
+
+def score_peer(program: str, gguf: Path, text: str, num_windows: int) -> float:
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        sizes = {"--ctx-size": _WINDOW, "--chunks": num_windows, "--threads": psutil.cpu_count(logical=False)}
+        flags = [str(part) for pair in sizes.items() for part in pair]
+        command = [program, "--model", str(gguf), "--file", file.name, "--no-escape", *flags]
+        log = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True, errors="replace")
+    return float(re.findall(r"PPL = ([\d.]+)", log)[-1])
 
 
 def main() -> None:
@@ -40,17 +57,34 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--text", type=Path, help="default: the language reference that comes with Python")
     parser.add_argument("--windows", type=int, default=16, help=f"of {_WINDOW} tokens, spread over the text")
-    arguments = parser.parse_args()
-    model = ModelConfig(model=arguments.model)
-    text = arguments.text.read_text(encoding="utf-8") if arguments.text else "\n".join(topics.values())
-    ids = load_tokenizer(model).encode(text)
-    starts = range(0, len(ids) - 1, max(_WINDOW, len(ids) // arguments.windows))
-    windows = [ids[start : start + _WINDOW] for start in starts[: arguments.windows]]
-    default, default_choices = score(model, "none", windows)
-    int8, int8_choices = score(model, "int8", windows)
-    agreement = (default_choices == int8_choices).float().mean()
-    print(f"Perplexity over {len(int8_choices)} tokens: default {default:.3f}, int8 {int8:.3f}")
-    print(f"int8 changes it by {int8 / default - 1:+.2%}, and keeps {agreement:.1%} of the likeliest tokens")
+    parser.add_argument("--types", nargs="+", choices=QUANTIZATIONS, default=list(QUANTIZATIONS))
+    parser.add_argument("--llama-perplexity", default="llama-perplexity")
+    parser.add_argument("--ggufs", type=Path, help="a folder of MODEL-TYPE.gguf files")
+    options = parser.parse_args()
+    model = ModelConfig(model=options.model)
+    tokenizer = load_tokenizer(model)
+    ids = tokenizer.encode(options.text.read_text("utf-8") if options.text else "\n".join(topics.values()))
+    # Both programs get the text of these excerpts, and cut it into windows themselves.
+    starts = range(0, len(ids), max(_WINDOW, len(ids) // (options.windows + 1)))
+    text = tokenizer.decode([token_id for start in starts for token_id in ids[start : start + _WINDOW]])
+    ids = tokenizer.encode(text)
+    windows = [ids[end - _WINDOW : end] for end in range(_WINDOW, len(ids), _WINDOW)][: options.windows]
+
+    print(f"Over {len(windows) * _NUM_SCORED} tokens\n")
+    print("| `quantization` | Perplexity | Likeliest token kept | llama.cpp |\n|---|---|---|---|")
+    first_choices = None
+    for gguf_type in options.types:
+        perplexity, choices = score(model, QUANTIZATIONS[gguf_type], windows)
+        first_choices = choices if first_choices is None else first_choices
+        cells = [
+            QUANTIZATIONS[gguf_type],
+            f"{perplexity:.3f}",
+            f"{(choices == first_choices).float().mean():.1%}",
+        ]
+        if options.ggufs:
+            gguf = find_gguf(options.ggufs, options.model, gguf_type)
+            cells.append(f"{gguf_type}: {score_peer(options.llama_perplexity, gguf, text, len(windows)):.3f}")
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

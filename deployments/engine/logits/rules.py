@@ -1,6 +1,7 @@
 """Turns a request into the rules that edit its logits."""
 
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
@@ -20,10 +21,12 @@ from stopline.deployments.engine.logits.reasoning import MarkerTokens, Reasoning
 from stopline.deployments.engine.logits.rule import Constraint, Rule
 from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import Failure, SequenceRequest
-from stopline.deployments.model.vocabulary import Vocabulary, load_vocabulary
+from stopline.deployments.model.lexicon import load_vocabulary
+from stopline.deployments.model.vocabulary import Vocabulary
 
 _VALID_UTF8 = LLMatcher.grammar_from_regex("(?s:.*)")
-_NUM_CACHED = 32  # compiled grammars, biases and word lists: choices, beams and repeated requests share them
+_NUM_GRAMMARS = 256
+_NUM_CACHED = 32  # biases and word lists: choices, beams and repeated requests share them
 
 ALL_MASKED = Failure(
     "invalid",
@@ -102,7 +105,7 @@ class _Tables:
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        return load_vocabulary(self._model, with_encoder=True)
+        return load_vocabulary(self._model)
 
     @cached_property
     def index(self) -> PieceIndex:
@@ -120,11 +123,23 @@ class RuleFactory:
         self._vocab_size = vocab_size
         self._tables = _Tables(model, vocab_size)
         self._tables_lock = threading.Lock()
-        self._compile = lru_cache(_NUM_CACHED)(self._compile_afresh)
+        self._grammars: OrderedDict[tuple[str, str], LLMatcher] = OrderedDict()  # least recently used first
+        self._grammars_lock = threading.Lock()
         self._bias = lru_cache(_NUM_CACHED)(self._bias_afresh)
         self._allow = lru_cache(_NUM_CACHED)(self._allow_afresh)
         self._find_markers = lru_cache(_NUM_CACHED)(self._find_markers_afresh)
         self._list_words = lru_cache(_NUM_CACHED)(self._list_words_afresh)
+
+    def prepare(self) -> None:
+        """Makes the tables now. Otherwise the first grammar does, and stops other threads meanwhile."""
+        with self._tables_lock:
+            _ = self._tables.tokenizer, self._tables.index
+
+    def is_slow(self, request: SequenceRequest) -> bool:
+        """As `is_slow_to_build`, but a grammar that is compiled already is quick."""
+        if (request.grammar, request.grammar_prefix) not in self._grammars:
+            return is_slow_to_build(request)
+        return bool(request.sampling.bad_words or request.output_ids) or _needs_gate(request)
 
     def build(self, request: SequenceRequest) -> Rules | None:
         """The request's rules, advanced over its `output_ids`, or None if it has none."""
@@ -208,10 +223,18 @@ class RuleFactory:
         self._check_range("allowed_token_ids", token_ids.value)
         return AllowedTokens(token_ids.value, self._vocab_size)
 
-    def _compile_afresh(self, grammar: str, prefix: str = "") -> LLMatcher:
-        with self._tables_lock:
-            tokenizer = self._tables.tokenizer
-        return compile_grammar(tokenizer, grammar, prefix)
+    def _compile(self, grammar: str, prefix: str = "") -> LLMatcher:
+        key = (grammar, prefix)
+        if (compiled := self._grammars.get(key)) is None:
+            with self._tables_lock:
+                tokenizer = self._tables.tokenizer
+            compiled = compile_grammar(tokenizer, grammar, prefix)
+        with self._grammars_lock:
+            self._grammars[key] = compiled
+            self._grammars.move_to_end(key)
+            if len(self._grammars) > _NUM_GRAMMARS:
+                self._grammars.popitem(last=False)
+        return compiled
 
     def _list_words_afresh(
         self, words: tuple[str, ...], ending_ids: tuple[int, ...], skip_special_tokens: bool

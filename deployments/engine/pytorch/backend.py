@@ -1,6 +1,7 @@
 """The embedded engine as rank 0 runs it."""
 
 import asyncio
+import contextlib
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -10,7 +11,7 @@ import torch
 
 from stopline.deployments.engine.adapters import AdapterGate
 from stopline.deployments.engine.backend import Backend
-from stopline.deployments.engine.logits.rules import RuleFactory, Rules, is_slow_to_build
+from stopline.deployments.engine.logits.rules import RuleFactory, Rules
 from stopline.deployments.engine.pytorch.batch import Model
 from stopline.deployments.engine.pytorch.config import PyTorchSpec
 from stopline.deployments.engine.pytorch.lora.store import RankLoader
@@ -28,6 +29,12 @@ from stopline.deployments.messages import Failure, Output, SequenceRequest, Step
 logger = logging.getLogger(__name__)
 
 
+def _can_afford_tables(model: Model) -> bool:
+    """Grammars need about 1 KiB for each token of the vocabulary. Beside a small model that would count."""
+    held = getattr(model, "weight_bytes", 0) + getattr(model, "block_bytes", 0) * model.capacity.num_blocks
+    return held > 2**30
+
+
 class PyTorchBackend:
     def __init__(self, model: Model, spec: PyTorchSpec) -> None:
         engine = spec.engine
@@ -39,6 +46,7 @@ class PyTorchBackend:
             order=FairQueue(),
             prefix_caching=engine.prefix_caching,
             propose=PromptLookup(engine.prompt_lookup_tokens) if engine.prompt_lookup_tokens else None,
+            drafter=getattr(model, "drafter", None),
         )
         sampler: QueuedSampler | None = getattr(model, "sampler", None)
         self._steps = (
@@ -51,6 +59,9 @@ class PyTorchBackend:
         self._model = model
         self._max_length = min(spec.max_seq_len, model.capacity.num_blocks * model.capacity.block_size)
         self._rule_factory = RuleFactory(spec.model, model.vocab_size)
+        if _can_afford_tables(model):
+            with contextlib.suppress(Exception):  # it will recur for the requests that need the tables
+                self._rule_factory.prepare()
         # Two threads, so that one large schema does not hold up everyone else's.
         self._builders = ThreadPoolExecutor(2, thread_name_prefix="rules")
         self._building: dict[int, asyncio.Future[Rules | None]] = {}
@@ -64,7 +75,7 @@ class PyTorchBackend:
     def submit(self, sequence_id: int, request: SequenceRequest) -> None:
         sequence = Sequence(sequence_id, request)
         self._check_length(sequence)
-        if is_slow_to_build(request):
+        if self._rule_factory.is_slow(request):
             build = asyncio.wrap_future(self._builders.submit(self._rule_factory.build, request))
             build.add_done_callback(partial(self._finish_build, sequence))
             self._building[sequence_id] = build

@@ -2,13 +2,24 @@
 
 from typing import Literal
 
-from stopline.deployments.config import EngineConfig
+from pydantic import Field
+
+from stopline.deployments.config import EngineConfig, ModelConfig
 from stopline.deployments.engine.backend import GroupSpec
 
 
 class PyTorchConfig(EngineConfig):
     quantization: Literal["none", "int8", "int4"] = "none"
     """On CPU, `int8` and `int4` trade accuracy for speed and memory."""
+    draft_model: str | None = Field(None, min_length=1)
+    """A hub id or folder of a small model with the same tokenizer, which guesses the next tokens."""
+    draft_tokens: int = Field(6, ge=1, le=16)
+    """Most tokens that `draft_model` guesses for a sequence in one step."""
+
+    def describe_draft(self, target: ModelConfig) -> ModelConfig | None:
+        if self.draft_model is None:
+            return None
+        return ModelConfig(model=self.draft_model, trust_remote_code=target.trust_remote_code)
 
 
 PyTorchSpec = GroupSpec[PyTorchConfig]

@@ -1,6 +1,8 @@
 """The PyTorch backend's `Launcher`."""
 
+import contextlib
 import os
+import sys
 from importlib.metadata import version
 
 from stopline.deployments.config import ModelConfig
@@ -12,6 +14,7 @@ from stopline.deployments.engine.pytorch.quantized.scheme import read_scheme
 from stopline.deployments.errors import StartupError
 from stopline.deployments.messages import ModelInfo
 from stopline.deployments.model.files import fingerprint_weights, locate, read_json
+from stopline.deployments.model.lexicon import load_vocabulary
 
 # Ranks may share their cores with the rest of the graph, so a thread that waits must soon make way.
 # OpenMP spins for under a millisecond. Much less than a wake-up takes, and threads fall asleep in turns.
@@ -32,6 +35,27 @@ def check(model: ModelConfig, engine: PyTorchConfig, info: ModelInfo) -> None:
     may_fuse = engine.device != "cuda" and find_architecture(config, engine.num_ranks, info.max_seq_len)
     if engine.rank_python is None and not may_fuse:
         _check_general(model_type)
+    if draft := engine.describe_draft(model):
+        _check_draft(model, draft)
+    elif "transformers" in sys.modules:  # then it costs little to keep the vocabulary for rank 0
+        with contextlib.suppress(StartupError):
+            load_vocabulary(model)
+
+
+def _check_draft(target: ModelConfig, draft: ModelConfig) -> None:
+    """Models of one family often differ in their special tokens, and in how many they add at the end."""
+    ours = load_vocabulary(target)
+    try:
+        theirs = load_vocabulary(draft)
+    except StartupError as error:
+        raise StartupError(f"draft_model: {error}") from None
+    special_ids = ours.special_ids | theirs.special_ids
+    for token_id, (piece, other) in enumerate(zip(ours.pieces, theirs.pieces, strict=False)):
+        if piece != other and piece and other and token_id not in special_ids:
+            raise StartupError(
+                f"draft_model {draft.model!r} must have the model's tokenizer, "
+                f"but its token {token_id} is {other!r}, not {piece!r}."
+            )
 
 
 def _check_general(model_type: object) -> None:
@@ -47,6 +71,8 @@ def _check_general(model_type: object) -> None:
 
 
 def fetch_weights(model: ModelConfig, engine: PyTorchConfig) -> str:
+    if draft := engine.describe_draft(model):
+        locate(draft, weights=True)
     return f"{fingerprint_weights(locate(model, weights=True))}/{engine.dtype}/{engine.quantization}"
 
 

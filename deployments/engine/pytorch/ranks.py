@@ -91,7 +91,8 @@ class MpiRanks(Ranks):
         self._comm.Allreduce(self._mpi.IN_PLACE, tensor.numpy())
 
     def join_columns(self, tensor: torch.Tensor, widths: Sequence[int]) -> torch.Tensor:
-        padded = torch.nn.functional.pad(tensor, (0, max(widths) - tensor.shape[1])).contiguous()
+        num_missing = max(widths) - tensor.shape[1]
+        padded = (torch.nn.functional.pad(tensor, (0, num_missing)) if num_missing else tensor).contiguous()
         parts = padded.new_empty(self.size if self.rank == 0 else 0, *padded.shape)
         self._gather(padded, parts)
         if self.rank > 0:

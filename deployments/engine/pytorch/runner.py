@@ -8,10 +8,12 @@ from torch import Tensor
 
 from stopline.deployments.engine.pytorch.batch import Chunk, Model
 from stopline.deployments.engine.pytorch.config import PyTorchSpec
+from stopline.deployments.engine.pytorch.drafts.loading import load_with_draft
 from stopline.deployments.engine.pytorch.general.requirement import require_transformers_5
 from stopline.deployments.engine.pytorch.lora.store import AdapterStore, Order, open_store
 from stopline.deployments.engine.pytorch.native import model as fused
 from stopline.deployments.engine.pytorch.ranks import Ranks
+from stopline.deployments.engine.pytorch.scheduler import Drafter
 from stopline.deployments.engine.pytorch.site import Site, claim_site
 from stopline.deployments.engine.pytorch.weights import Weights
 from stopline.deployments.model.adapters.files import AdapterError
@@ -21,6 +23,8 @@ _STEP = msgspec.msgpack.Decoder(list[Chunk] | Order | None)  # None ends the gro
 
 class Runner:
     """On rank 0, a `Model` that passes its steps to the other ranks, which `follow`."""
+
+    drafter: Drafter | None = None
 
     def __init__(self, model: Model, ranks: Ranks, adapters: AdapterStore | None = None) -> None:
         self.description = model.description
@@ -78,8 +82,14 @@ def load_model(spec: PyTorchSpec, comm: Any = None, weights: Weights | None = No
     `weights` stand in for the checkpoint's.
     """
     site = claim_site(spec, comm, needs_weights=weights is None)
-    model = fused.load(site, weights) or _load_general(site, weights)
-    return Runner(model, site.ranks, open_store(site, model))
+    model, drafter = load_with_draft(site, weights, _load)
+    runner = Runner(model, site.ranks, open_store(site, model))
+    runner.drafter = drafter
+    return runner
+
+
+def _load(site: Site, weights: Weights | None) -> Model:
+    return fused.load(site, weights) or _load_general(site, weights)
 
 
 def _load_general(site: Site, weights: Weights | None) -> Model:

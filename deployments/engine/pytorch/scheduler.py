@@ -14,6 +14,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from stopline.deployments.engine.pytorch.batch import Capacity, Chunk
 from stopline.deployments.engine.pytorch.blocks import BlockPool, hash_block
@@ -59,6 +60,18 @@ class Work:
         )
 
 
+Extend = Callable[[Work, list[int]], bool]  # lengthens a draft, and says whether there was room for all
+
+
+class Drafter(Protocol):
+    """Guesses for a whole batch at once."""
+
+    def draft(self, batch: list[Work], extend: Extend) -> None: ...
+
+    def record(self, batch: list[Work]) -> None:
+        """Follows each step, once its new tokens are in their sequences."""
+
+
 class Scheduler:
     def __init__(
         self,
@@ -69,6 +82,7 @@ class Scheduler:
         order: FairQueue[Sequence],
         prefix_caching: bool = True,
         propose: Callable[[Sequence], list[int]] | None = None,
+        drafter: Drafter | None = None,
     ) -> None:
         self._pool = BlockPool(capacity.num_blocks)
         self._side_pools = make_side_pools(capacity, max_batch_tokens, prefix_caching)
@@ -78,6 +92,7 @@ class Scheduler:
         self._max_batch_tokens = max_batch_tokens
         self._prefix_caching = prefix_caching
         self._propose = None if capacity.num_states else propose  # state cannot forget a wrong guess
+        self._drafter = drafter
         self._order = order
         self._waiting: dict[int, Sequence] = {}
         self._running: dict[int, Sequence] = {}  # oldest first
@@ -89,7 +104,7 @@ class Scheduler:
 
     @property
     def makes_drafts(self) -> bool:
-        return self._propose is not None
+        return self._propose is not None or self._drafter is not None
 
     def stats(self) -> EngineStats:
         return EngineStats(
@@ -138,6 +153,8 @@ class Scheduler:
             work.sequence.num_computed = len(work.sequence.token_ids) - 1 if work.draft else work.end
             for pool in self._side_pools if work.sequence.id in self._running else ():
                 pool.settle(work.sequence)
+        if self._drafter:
+            self._drafter.record(batch)
 
     def check_integrity(self) -> None:
         self._pool.check_integrity(sequence.blocks for sequence in self._running.values())
@@ -243,16 +260,25 @@ class Scheduler:
 
     def _add_drafts(self, batch: list[Work], budget: int) -> None:
         """Drafts get only the budget and blocks that nothing else wants."""
-        if self._propose is None:
-            return
-        for work in batch:
-            room = min(budget, work.sequence.max_length - work.end - 1)
+
+        def extend(work: Work, token_ids: list[int]) -> bool:
+            nonlocal budget
+            end = work.end + len(work.draft)
+            room = min(budget, work.sequence.max_length - end - 1)
             if not work.sequence.is_long:
-                room = min(room, self._rotary_limit - work.end)
-            draft = self._propose(work.sequence)[:room] if room > 0 else []
-            if self._grow(work.sequence, work.end + len(draft)):
-                work.draft = draft
-                budget -= len(draft)
+                room = min(room, self._rotary_limit - end)
+            fitting = token_ids[: max(room, 0)]
+            if not fitting or not self._grow(work.sequence, end + len(fitting)):
+                return False
+            work.draft += fitting
+            budget -= len(fitting)
+            return fitting == token_ids
+
+        if self._propose:  # first, since its guesses are free
+            for work in batch:
+                extend(work, self._propose(work.sequence))
+        if self._drafter:
+            self._drafter.draft(batch, extend)
 
     def _hash_blocks(self, sequence: Sequence, num_tokens: int) -> int:
         """Hashes the blocks that the first `num_tokens` fill, and says how many can be shared."""

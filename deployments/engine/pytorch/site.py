@@ -21,6 +21,7 @@ class Site:
     ranks: Ranks
     device: torch.device
     free_bytes: int  # this rank's, before any rank began to load
+    draft_block_bytes: int = 0  # what a draft model keeps under each block
 
     def choose_dtype(self, stored: torch.dtype) -> torch.dtype:
         """The precision of the weights, given the checkpoint's."""
@@ -30,6 +31,9 @@ class Site:
 
     def plan_cache(self, needs: memory.Needs, weight_bytes: int, step_bytes: int = 0) -> Capacity:
         """The largest cache that every rank has room for. All ranks call this."""
+        if self.draft_block_bytes:
+            in_all = needs.block_bytes.get(None, 0) + self.draft_block_bytes
+            needs = needs._replace(block_bytes=needs.block_bytes | {None: in_all})
         with self.ranks.failing_together():
             free = self.free_bytes - weight_bytes
             if self.device.type == "cuda" and self.spec.engine.has_adapters:

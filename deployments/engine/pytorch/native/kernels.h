@@ -12,6 +12,7 @@
 #define BLOCK_SIZE 16  // tokens in a block of the KV cache
 #define GROUP_SIZE 32  // integers that share a scale
 #define TILE_QUERIES 48
+#define AMX_ROWS 16  // more than any tile in registers has
 #define STRIP_PANELS 2
 #define STRIP (STRIP_PANELS * PANEL)
 
@@ -87,6 +88,18 @@ typedef struct {
     float softcap;  // or 0
 } Attention;
 
+// A few rows times a strip.
+typedef struct {
+    const char *weights;
+    size_t stream_bytes;
+    int num_steps;
+    const void *x;  // floats, or a `Group` for each step
+    size_t stride;  // of the rows, in those
+    // Weights to fetch meanwhile: from this far ahead in each stream, `pace` more bytes at each of its steps.
+    size_t lead, pace;
+    floats sums[AMX_ROWS][2 * STRIP_PANELS];
+} Tile;
+
 INLINE float *row_of(const Rows *rows, int row) { return rows->data + row * rows->stride; }
 
 INLINE size_t step_bytes(int format) {
@@ -126,6 +139,23 @@ INLINE void read_scales(int format, const char *step, int half, floats *scales, 
     *scales = format == INT8 ? (floats)(codes << 16) : int4_scales(codes);
     *zeros = format == INT8 ? splat(128) : int4_zeros(codes);
 }
+
+// One of a group's quads of inputs, for the half of a panel that begins at `w`.
+INLINE words take_nibbles(const char *w, int quad) {
+    return (words)load(w + quad / 2 * 2 * VECTOR_BYTES) >> quad % 2 * 4 & 0x0f0f0f0f;
+}
+
+INLINE floats add_group(ints dots, floats scales, floats zeros, const Group *x, floats sums) {
+    floats centred = multiply_add(-zeros, splat(x->sum), __builtin_convertvector(dots, floats));
+    return multiply_add(centred, scales * x->scale, sums);
+}
+
+#ifdef __AMX_INT8__
+extern int has_amx;
+#else
+#define has_amx 0
+#endif
+void multiply_on_amx(int format, int rows, Tile *t);
 
 void unpack_row(const Matrix *matrix, int row, float *out);
 void quantize_row(const Rows *rows, int row, int size);

@@ -10,7 +10,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from stopline.deployments.engine.pytorch import stash
+from stopline.deployments import stash
 from stopline.deployments.engine.pytorch.native.bindings import Library
 from stopline.deployments.engine.pytorch.native.probe import find_difference
 
@@ -21,6 +21,7 @@ _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 # The features that each needs, fastest first.
 INSTRUCTION_SETS = {
+    "AMX": (*_AVX512, "avx512vnni", "amx-tile", "amx-int8"),
     "AVX-512 VNNI": (*_AVX512, "avx512vnni"),
     "AVX-512": _AVX512,
     "AVX-VNNI": (*_AVX2, "avxvnni"),
@@ -48,7 +49,7 @@ def list_instruction_sets() -> list[str]:
     return [
         name
         for name, features in INSTRUCTION_SETS.items()
-        if all(f"__{feature.upper()}__" in macros for feature in features)
+        if all(f"__{feature.upper()}__".replace("-", "_") in macros for feature in features)
     ]
 
 

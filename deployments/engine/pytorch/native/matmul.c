@@ -9,18 +9,6 @@
 
 const int panel_size = PANEL;
 
-// A few rows times a strip.
-typedef struct {
-    const char *weights;
-    size_t stream_bytes;
-    int num_steps;
-    const void *x;  // floats, or a `Group` for each step
-    size_t stride;  // of the rows, in those
-    // Weights to fetch meanwhile: from this far ahead in each stream, `pace` more bytes at each of its steps.
-    size_t lead, pace;
-    floats sums[MAX_ROWS][2 * STRIP_PANELS];
-} Tile;
-
 INLINE void prefetch_run(const char *from, size_t num_bytes) {
     for (size_t at = 0; at < num_bytes; at += LINE_BYTES) prefetch(from + at);
 }
@@ -36,10 +24,9 @@ INLINE void integer_step(int rows, int format, const char *w, const Group *x, si
     ints dots[MAX_ROWS][2] = {0};
     UNROLLED_FOR(quad, GROUP_SIZE / 4) {
         words weights[2];
-        UNROLLED_FOR(h, 2) {
-            weights[h] = (words)load(w + (quad / (format == INT8 ? 1 : 2) * 2 + h) * VECTOR_BYTES);
-            if (format == INT4) weights[h] = weights[h] >> quad % 2 * 4 & 0x0f0f0f0f;
-        }
+        UNROLLED_FOR(h, 2)
+            weights[h] = format == INT8 ? (words)load(w + (quad * 2 + h) * VECTOR_BYTES)
+                                        : take_nibbles(w + h * VECTOR_BYTES, quad);
         UNROLLED_FOR(r, rows) {
             words inputs = four_inputs(x + r * stride, quad);
             UNROLLED_FOR(h, 2) {
@@ -53,9 +40,8 @@ INLINE void integer_step(int rows, int format, const char *w, const Group *x, si
         floats scales, zeros;
         read_scales(format, w, h, &scales, &zeros);
         UNROLLED_FOR(r, rows) {
-            floats dot = __builtin_convertvector(format == INT8 ? dots[r][h] : end_nibbles(dots[r][h]), floats);
-            dot = multiply_add(-zeros, splat(x[r * stride].sum), dot);
-            sums[r][h] = multiply_add(dot, scales * x[r * stride].scale, sums[r][h]);
+            ints total = format == INT8 ? dots[r][h] : end_nibbles(dots[r][h]);
+            sums[r][h] = add_group(total, scales, zeros, x + r * stride, sums[r][h]);
         }
     }
 }
@@ -115,7 +101,8 @@ static void multiply_strip(const Matrix *m, int strip, Rows in, int first_row, i
     t.num_steps = count_steps(m);
     t.stride = m->format >= INT8 ? t.num_steps : in.stride;
     int width = MIN(STRIP, m->num_outputs - strip * STRIP);
-    int num_tiles = CEIL_DIV(num_rows, m->format >= INT8 ? INTEGER_TILE_ROWS : TILE_ROWS);
+    int on_amx = has_amx && m->format >= INT8 && num_rows > INTEGER_TILE_ROWS;
+    int num_tiles = CEIL_DIV(num_rows, on_amx ? AMX_ROWS : m->format >= INT8 ? INTEGER_TILE_ROWS : TILE_ROWS);
     t.pace = CEIL_DIV(step_bytes(m->format), num_tiles);
     for (int tile = 0; tile < num_tiles; tile++) {
         // The tiles share the fetching of the next strip, so that memory and arithmetic overlap.
@@ -123,7 +110,7 @@ static void multiply_strip(const Matrix *m, int strip, Rows in, int first_row, i
         int row = first_row + num_rows * tile / num_tiles;
         int rows = first_row + num_rows * (tile + 1) / num_tiles - row;
         t.x = m->format >= INT8 ? (void *)(in.groups + row * t.stride) : row_of(&in, row);
-        multiply_tile(m->format, rows, &t);
+        (on_amx ? multiply_on_amx : multiply_tile)(m->format, rows, &t);
         for (int r = 0; r < rows; r++) {
             float *y = row_of(&out, row + r) + strip * STRIP;
             const float *sums = (const float *)t.sums[r];

@@ -11,7 +11,7 @@ from stopline.deployments.engine.pytorch.native.bindings import Library
 from stopline.deployments.engine.pytorch.native.cache import NativeCache
 from stopline.deployments.engine.pytorch.native.linear import FORMATS, Arena, PackedLinear
 
-_HEIGHTS = range(1, 10)  # every height of tile, and then two tiles
+_HEIGHTS = (*range(1, 10), 16, 19)  # every height of tile in registers, and then several tiles
 _CONTEXT_TOKENS = 150  # more than a segment
 
 
@@ -40,7 +40,7 @@ def _compute(library: Library) -> Iterator[tuple[str, Tensor]]:
 
     scorings = (Scoring(0.2, None, None), Scoring(0.2, 40, 2.0))
     layers = [AttentionLayer(2, 2, 40, 40, scoring) for scoring in scorings]
-    blocks = list(reversed(range(16)))
+    blocks = list(reversed(range(20)))
     cache, start = NativeCache(layers, Capacity(len(blocks)), library), 0
     for rows in (_CONTEXT_TOKENS, *_HEIGHTS):
         attend = cache.begin_step([Chunk([0] * rows, start, blocks, 0)])

@@ -1,4 +1,4 @@
-// Vectors as wide as the machine's. Only this file knows instruction sets; each has a portable branch.
+// Vectors as wide as the machine's. Each operation has a portable branch.
 #pragma once
 
 #include <stdint.h>

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from stopline.deployments.engine.pytorch import stash
+from stopline.deployments import stash
 from stopline.deployments.engine.pytorch.native.blueprint import Blueprint
 from stopline.deployments.errors import StartupError
 

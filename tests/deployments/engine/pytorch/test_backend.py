@@ -108,3 +108,11 @@ async def test_a_vocabulary_that_will_not_load_fails_only_those_who_need_it(monk
     monkeypatch.setattr(rules, "load_vocabulary", lambda *_, **__: 1 / 0)
     failed, spared = await generate(make_backend(), make_request([1], bad_words=("a",)), make_request([1]))
     assert (failed.failure.kind, len(spared.token_ids)) == ("internal", 8)
+
+
+async def test_a_grammar_seen_before_joins_the_very_next_step():
+    backend, request = make_backend(), make_request([1], 3, grammar='start: "abc"')
+    await generate(backend, request)
+    backend.submit(0, request)
+    assert backend.has_work
+    assert [output.token_ids for output in (await backend.step()).outputs] == [[1]]

@@ -1,6 +1,11 @@
 """The C kernels, for each instruction set that this machine runs."""
 
-from itertools import pairwise
+import copy
+import platform
+import subprocess
+from itertools import pairwise, product
+from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -16,6 +21,7 @@ from stopline.deployments.engine.pytorch.native.library import (
 )
 from stopline.deployments.engine.pytorch.native.linear import Arena, PackedLinear
 from stopline.deployments.engine.pytorch.native.probe import find_difference
+from tests.support import tiny_models
 from tests.support.tiny_models import SEQUENCES, make_spec, run_steps, save_checkpoint
 
 
@@ -111,3 +117,37 @@ def test_a_missing_compiler_is_a_warning(monkeypatch, caplog):
     monkeypatch.setenv("CC", "no-such-compiler")
     assert load_library() is None
     assert "no-such-compiler" in caplog.text
+
+
+def test_wrong_kernels_are_passed_over(monkeypatch, caplog):
+    monkeypatch.setattr(libraries, "list_instruction_sets", lambda: ["wrong", PORTABLE])
+    portable = build_library(PORTABLE)
+    wrong = copy.copy(portable)
+    wrong.linear = lambda matrix, x, num_rows, y: portable.linear(matrix, x, max(1, num_rows - 1), y)
+    monkeypatch.setitem(libraries.INSTRUCTION_SETS, "wrong", ())
+    monkeypatch.setattr(libraries, "_run", lambda _: "")
+    monkeypatch.setattr(libraries, "Library", Mock(side_effect=[OSError, wrong, portable, portable]))
+    assert libraries._choose.__wrapped__("cc") is portable
+    assert "The wrong kernels are not used" in caplog.text
+
+
+@pytest.mark.skipif(list_instruction_sets() == [PORTABLE], reason="needs AVX2")
+def test_vnni_and_amx_under_emulation_change_no_bit(monkeypatch):
+    name = "AVX-512" if "AVX-512" in list_instruction_sets() else "AVX2"
+    plain = build_library(name)
+    header = Path(tiny_models.__file__).with_name("emulated.h")
+    monkeypatch.setattr(libraries, "_FLAGS", (*libraries._FLAGS, "-O1", "-include", str(header)))
+    monkeypatch.setattr(libraries, "build_library", lambda _portable: plain)
+    emulated = build_library(name)
+    for dtype, rows in product([torch.int8, torch.int4], [3, 9, 16, 37]):
+        linears = [PackedLinear(randn(70, 100), None, dtype, each, Arena()) for each in (plain, emulated)]
+        assert torch.equal(*(linear(randn(rows, 100)) for linear in linears))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
+@pytest.mark.parametrize("name", ["AMX", "AVX-VNNI"])
+def test_kernels_for_newer_processors_compile(tmp_path, name):
+    flags = [f"-m{feature}" for feature in libraries.INSTRUCTION_SETS[name]]
+    sources = [Path(libraries.__file__).with_name(file) for file in ("matmul.c", "amx.c")]
+    subprocess.run(["cc", *flags, "-fopenmp", "-Wall", "-Werror", "-c", *sources], cwd=tmp_path, check=True)
+    assert (tmp_path / "matmul.o").exists()

@@ -9,7 +9,9 @@ _FIRST_RIDGE_ROWS = 4  # at which arithmetic takes as long as reading the weight
 _LEAST_SPEEDUP = 1.1  # less is within the estimates' error
 _TIME_WEIGHT = 0.2  # of the newest step in the estimates
 _ACCEPTANCE_WEIGHT = 0.03
-_DOUBT = 0.004  # how far each step without drafts moves the estimates towards trying again
+# How far each step without drafts moves the estimates towards trying again.
+# The text changes sooner than the machine does.
+_ACCEPTANCE_DOUBT, _TIME_DOUBT = 0.004, 0.0005
 
 
 class StepTime:
@@ -57,9 +59,9 @@ class Pacer:
             best_s = min(best_s, step_s / num_tokens)
         if best_s * _LEAST_SPEEDUP < plain_s:
             return Plan(batch_size / best_s, (plain_s - best_s) / batch_size)
-        self._acceptance += _DOUBT * max(0, _FIRST_ACCEPTANCE - self._acceptance)
-        self.draft_time.floor_s *= 1 - _DOUBT
-        self.draft_time.row_s *= 1 - _DOUBT
+        self._acceptance += _ACCEPTANCE_DOUBT * max(0, _FIRST_ACCEPTANCE - self._acceptance)
+        self.draft_time.floor_s *= 1 - _TIME_DOUBT
+        self.draft_time.row_s *= 1 - _TIME_DOUBT
         return None
 
     def chance(self, confidence: float) -> float:
