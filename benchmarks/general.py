@@ -2,38 +2,47 @@
 
 python -m benchmarks.general
 
-The model must be one that the fused model does not take. Both servers compute in float32 on CPU. They stay
-up together and are measured in turns, in case the machine drifts.
+Both servers compute in float32 on CPU. They stay up together and are measured in turns, in case the machine
+drifts. `--model` must have a chat template, and be a Llama or an architecture that is never fused.
 """
 
 import argparse
 import asyncio
 import contextlib
+import json
 import statistics
-import sys
 import tempfile
 from pathlib import Path
 
 from benchmarks import servers
 from benchmarks.load import fresh_words, ratios, run_clients, spread
 from stopline.deployments.config import ModelConfig
-from stopline.deployments.model.files import locate
+from stopline.deployments.model.files import locate, read_json
 
-_PROMPT_TOKENS = 70
-_PLAIN_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
+_STORY = {"role": "user", "content": "Write a very long story about the words above, in ten chapters."}
+_NUM_WORDS = 44  # which make a prompt of about 70 tokens
 
 
 def transformers_serve(model: str) -> servers.Command:
-    program = [str(Path(sys.executable).with_name("transformers")), "serve", model, "--continuous-batching"]
-    return lambda port: [*program, "--device", "cpu", "--dtype", "float32", "--port", str(port)]
+    """With less than its usual cache, which it fills at start, since the servers share the machine."""
+    return lambda port: [*servers.transformers_serve(model)(port), "--cb-max-memory-percent", "0.2"]
 
 
-def link_with_template(model: str, folder: Path) -> None:
-    """A base model has no chat template, and an instructed one would end its answers early with its own."""
-    for path in locate(ModelConfig(model=model), weights=True).iterdir():
-        if not path.name.startswith("chat_template"):
+def link_unfused(model: str, folder: Path) -> None:
+    """A Llama becomes a Granite with the same arithmetic, which the fused model does not know."""
+    source = locate(ModelConfig(model=model), weights=True)
+    config = read_json(source / "config.json")
+    if config["model_type"] == "llama":
+        scale = (config["hidden_size"] / config["num_attention_heads"]) ** -0.5
+        config |= {
+            "model_type": "granite",
+            "architectures": ["GraniteForCausalLM"],
+            "attention_multiplier": scale,
+        }
+    (folder / "config.json").write_text(json.dumps(config))
+    for path in source.iterdir():
+        if path.name != "config.json":
             (folder / path.name).symlink_to(path.resolve())
-    (folder / "chat_template.jinja").write_text(_PLAIN_TEMPLATE)
 
 
 def measure(url: str, model: str, num_clients: int, new_tokens: int) -> float:
@@ -41,7 +50,7 @@ def measure(url: str, model: str, num_clients: int, new_tokens: int) -> float:
     bodies = [
         {
             "model": model,
-            "messages": [{"role": "user", "content": fresh_words(_PROMPT_TOKENS)}],
+            "messages": [{"role": "system", "content": fresh_words(_NUM_WORDS)}, _STORY],
             "max_tokens": new_tokens,
             "temperature": 0,
             "stream_options": {"include_usage": True},
@@ -54,14 +63,14 @@ def measure(url: str, model: str, num_clients: int, new_tokens: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--model", default="EleutherAI/pythia-160m")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("--new-tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as model, contextlib.ExitStack() as stack:
-        link_with_template(options.model, Path(model))
+        link_unfused(options.model, Path(model))
         commands = {"Stopline": servers.stopline(model), "transformers serve": transformers_serve(model)}
         urls = {
             name: stack.enter_context(servers.running(each, model)).url for name, each in commands.items()
