@@ -111,8 +111,9 @@ async def generate(backend: PyTorchBackend) -> list[Answer]:
     # The second repeats itself, and so draws a guess. The last two share a prefix.
     for prompt in (ids[-1:], ids[-14:] + ids[-14:-9], ids[:101], ids[:90] + ids[-7:]):
         submit(prompt)
-    await run(5)
-    submit(ids[-9:], output_ids=ids[:5], claim=Claim(priority=-1))  # resumes, and preempts the youngest
+    await run(4)
+    for _ in range(backend.scheduler.stats().running, ENGINE["max_batch_size"] + 1):
+        submit(ids[-9:], output_ids=ids[:5], claim=Claim(priority=-1))  # resumes, and the last one preempts
     await run()
     submit(ids[:120], output_ids=ids[120:125])
     await run()

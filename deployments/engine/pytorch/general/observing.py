@@ -74,6 +74,8 @@ def observe(model: Any, device: torch.device, max_seq_len: int) -> Observation:
     AttentionInterface.register(_IMPLEMENTATION, observer.attend)
     AttentionMaskInterface.register(_IMPLEMENTATION, observer.make_mask)
     set_attention(model, _IMPLEMENTATION)
+    if model.config.get_text_config()._attn_implementation == _IMPLEMENTATION:
+        observer.seen.cache.get_mask_sizes = lambda *_, **__: (max_seq_len, 0)  # so that rules reach that far
     parameters = inspect.signature(model.forward).parameters
     name = next((name for name in ("cache", "past_key_values", "cache_params") if name in parameters), None)
     if name is None:
@@ -109,10 +111,6 @@ class _Observer:
         self._reruns: dict[nn.Module, Callable[[], Any]] = {}  # of the mixers
         self.convolutions: set[nn.Module] = set()  # that ran, and so mixed neighbouring tokens
         cache: Any = DynamicCache(config=model.config)
-        cache.get_mask_sizes = lambda *_, **__: (
-            max_seq_len,
-            0,
-        )  # so that a mask's rule covers every position
         self.seen = Observation(cache)
 
     def refusal(self, reason: str) -> StartupError:

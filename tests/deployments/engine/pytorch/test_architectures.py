@@ -36,6 +36,7 @@ LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [
 KINDS = {
     "scaled logits": ("granite", {"logits_scaling": 8.0, "attention_multiplier": 0.4}),
     "windows": ("cohere2", {"num_key_value_heads": 1}),  # which two ranks must both hold
+    "windows on the fused model": ("gemma2", {}),
     "fused heads": ("gpt_neox", {}),
     "norms across heads": ("olmo2", {}),
     # One prompt is beyond the trained length, and another crosses it while it generates.

@@ -59,9 +59,18 @@ def test_an_old_transformers_is_named(folder, monkeypatch):
         load_model(make_spec(folder))
 
 
-def test_state_kept_outside_the_cache_is_refused_even_where_rounding_would_hide_it(tmp_path):
-    save_random_model("recurrent_gemma", tmp_path, num_hidden_layers=3)
-    with pytest.raises(StartupError, match="keep state outside transformers' cache"):
+@pytest.mark.parametrize(
+    ("model_type", "reason"),
+    [
+        ("recurrent_gemma", "keep state outside transformers' cache"),
+        ("bloom", "do not use transformers' att"),
+    ],
+)
+def test_layers_that_go_their_own_way_are_refused_even_where_rounding_would_hide_it(
+    tmp_path, model_type, reason
+):
+    save_random_model(model_type, tmp_path)
+    with pytest.raises(StartupError, match=reason):
         load_model(make_spec(tmp_path, quantization="int8"))
 
 
