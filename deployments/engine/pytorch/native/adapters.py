@@ -84,14 +84,15 @@ def _find_runs(adapters: Iterable[PackedAdapter | None], heights: Iterable[int])
     end = 0
     for adapter, neighbours in groupby(zip(adapters, heights, strict=True), key=lambda each: each[0]):
         start, end = end, end + sum(height for _, height in neighbours)
-        for first in range(start, end, _RUN_ROWS) if adapter else ():
-            runs.append(Run(adapter.table, first, min(_RUN_ROWS, end - first)))
+        if adapter:
+            firsts = range(start, end, _RUN_ROWS)
+            runs += (Run(adapter.table, first, min(_RUN_ROWS, end - first)) for first in firsts)
     return runs
 
 
 def _embed(chunks: Sequence[Chunk], adapters: Sequence[PackedAdapter | None]) -> Tensor | None:
     """What to add to each token's embedding."""
-    halves = [adapter and adapter.embedding for adapter in adapters]
+    halves = [adapter.embedding if adapter else None for adapter in adapters]
     if (first := next(filter(None, halves), None)) is None:
         return None
     return torch.cat(

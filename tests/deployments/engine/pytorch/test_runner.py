@@ -19,6 +19,7 @@ from stopline.deployments.engine.pytorch.general.network import load_network
 from stopline.deployments.engine.pytorch.native.surveyor import read_blueprint, survey_apart
 from stopline.deployments.engine.pytorch.runner import load_model
 from stopline.deployments.errors import StartupError
+from tests.support.adapters import load_adapter, save_adapter
 from tests.support.tiny_models import CASES, make_spec, run_steps, save_checkpoint, save_model
 
 
@@ -195,3 +196,13 @@ def test_on_cuda(tmp_path, case):
     reference = save_checkpoint(case, tmp_path, torch.float32)
     logits = run_steps(load_model(make_spec(tmp_path, device="cuda")))
     torch.testing.assert_close(logits.cpu(), reference, atol=1e-3, rtol=0)
+
+
+def test_an_adapter_that_overflows_spoils_no_block_for_its_next_holder(tmp_path, any_kernels):
+    reference = save_checkpoint("llama", tmp_path)
+    save_adapter(tmp_path, tmp_path / "adapter", spread=1e30)
+    model = load_model(make_spec(tmp_path, lora_root=str(tmp_path)))
+    digest = load_adapter(model, tmp_path / "adapter")
+    chunks = [Chunk([3] * BLOCK_SIZE, 0, [block], 1, adapter=digest) for block in range(10)]
+    assert model.forward(chunks).isnan().all()
+    torch.testing.assert_close(run_steps(model), reference, atol=5e-5, rtol=0)
