@@ -81,7 +81,7 @@ class LibraryLoader:
         for path, (down, up, scale) in updates.items():
             parent, _, name = path.rpartition(".")
             parts = [f"{parent}.{each}" for each in _FUSED.get(name, [name])]
-            sizes = [self._targets[part].num_outputs for part in parts]
+            sizes = [self._targets[part].num_outputs for part in parts] if name in _FUSED else len(up)
             # The library multiplies by `lora_alpha`, and divides by this module's own rank.
             for part, rows in zip(parts, (up.float() * scale * len(down)).split(sizes), strict=True):
                 tensors[f"base_model.model.model.{part}.lora_A.weight"] = down.to(torch.float32, copy=True)
