@@ -4,11 +4,12 @@ The descriptions are the documentation: the settings page and the command line's
 """
 
 import json
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field
 
 from stopline.deployments.dialect import ToolFormat
 
@@ -39,6 +40,13 @@ def _parse_object(value: Any) -> Any:
         raise ValueError(
             f"it is neither a JSON object nor a YAML file: {' '.join(str(error).split())}"
         ) from None
+
+
+def _check_host(entry: str) -> str:
+    match = re.fullmatch(r"(?:(?:\*\.)?[\w.-]+|\[[0-9a-fA-F:.]+\])(?::(\d{1,5}))?", entry)
+    if not match or int(match[1] or 0) > 65535:
+        raise ValueError(f"{entry!r} is not of the form host, host:port or *.domain")
+    return entry
 
 
 # A command line gives every value as a string.
@@ -74,6 +82,12 @@ class ModelConfig(Config):
     """Run Python code that comes with the model or its tokenizer."""
     eos_token_ids: Annotated[tuple[Annotated[int, Field(ge=0)], ...], FromCommas] = ()
     """More ids that count as the model's end of sequence."""
+    language_model_only: bool = False
+    """Serve an image-text model without its vision tower, as a text model."""
+    image_hosts: Annotated[tuple[Annotated[str, AfterValidator(_check_host)], ...], FromCommas] = ()
+    """Hosts that image URLs may name: `host`, `host:port` or `*.domain`. With none, only data URLs work."""
+    image_processor_args: Annotated[dict[str, Any], FromJson] = {}
+    """Options of the model's image processor, as a JSON object, such as `{"max_pixels": 1000000}`."""
     max_seq_len: int | None = Field(None, ge=2)
     """Most tokens in a prompt and its answer together. Unset, the model's context length."""
     tool_call_format: Literal["auto"] | ToolFormat = "auto"
@@ -122,6 +136,16 @@ class Limits(Config):
     """Most stop patterns in a request; also most criteria."""
     max_schema_size: ByteSize = Field(ByteSize(256 * 2**10), ge=1)
     """Largest JSON schema, grammar or list of tools."""
+    max_images: int = Field(100, ge=1)
+    """Most images in one request."""
+    max_image_size: ByteSize = Field(ByteSize(20 * 2**20), ge=1)
+    """Largest image file."""
+    max_total_image_size: ByteSize = Field(ByteSize(64 * 2**20), ge=1)
+    """Most bytes in all of a request's image files."""
+    max_image_pixels: int = Field(2**26, ge=1, le=2**27)
+    """Most pixels in an image."""
+    image_fetch_timeout_s: float = Field(10, gt=0)
+    """How long fetching a request's images may take."""
 
 
 class LoraConfig(Config):

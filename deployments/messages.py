@@ -47,6 +47,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     dialect: Dialect = Dialect()
     sampling_defaults: dict[str, int | float] = field(default_factory=dict)  # by the names in `Sampling`
     task: Task = "generate"
+    takes_images: bool = False
 
 
 # What the user asked for.
@@ -115,8 +116,21 @@ class TokenPrompt(Struct, frozen=True):
     token_ids: list[int]
 
 
+class ImagePart(Struct, frozen=True, kw_only=True):
+    url: str  # a data URL, or one to fetch; empty if the part gave neither
+    kind: str  # the part's `type`
+    field: str  # where it stands in the request
+    is_new: bool = False  # the user has only just sent it, so a model that cannot see it refuses it
+
+    def __repr__(self) -> str:
+        return f"ImagePart({self.url[:80]!r})"
+
+
 class ChatPrompt(Struct, frozen=True, kw_only=True):
-    """A conversation as chat templates take it: `content` is a string, a call's `arguments` a dict."""
+    """A conversation as chat templates take it: `content` is a string, a call's `arguments` a dict.
+
+    Where a user or a tool sent images, `content` is a list of strings and `ImagePart`s.
+    """
 
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]] = field(default_factory=list)  # OpenAI's function tools
@@ -126,6 +140,11 @@ class ChatPrompt(Struct, frozen=True, kw_only=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def images(self) -> list[ImagePart]:
+        lists = (each["content"] for each in self.messages if isinstance(each.get("content"), list))
+        return [part for parts in lists for part in parts if isinstance(part, ImagePart)]
 
     @property
     def prefill(self) -> str:
@@ -213,6 +232,15 @@ class Calls(Struct, frozen=True, kw_only=True):
     is_parallel: bool = True  # if not, calls after the first are dropped
 
 
+class PromptImage(Struct, frozen=True, array_like=True):
+    """A picture, and the tokens from its first image token to its last."""
+
+    offset: int
+    length: int
+    digest: bytes  # of `data`
+    data: bytes  # the file as it came, which is far smaller than its pixels
+
+
 class Conditions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What holds for every sequence of one prompt, from the preprocessor to the engine."""
 
@@ -222,6 +250,7 @@ class Conditions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     strips_leading_space: bool = False  # of the answer; it is then no part of a bad word
     adapter: Adapter | None = None
     cache_seed: bytes = b""  # from all but the ids that changes the KV, or who may reuse it; see `mix_seed`
+    images: tuple[PromptImage, ...] = ()  # in order
 
 
 class Checks(Struct, frozen=True, kw_only=True):
@@ -303,6 +332,14 @@ class SequenceRequest(Conditions, frozen=True, kw_only=True):
     skip_special_tokens: bool = True  # a bad word passes over hidden tokens
     claim: Claim = Claim()
     pooling: Pooling | None = None
+
+    @property
+    def routing_ids(self) -> list[int]:
+        """The prompt's ids, with a number from each picture's digest in place of its first token."""
+        ids = self.prompt_ids.copy() if self.images else self.prompt_ids
+        for image in self.images:
+            ids[image.offset] = int.from_bytes(image.digest[:7], "big")
+        return ids
 
     @property
     def logit_edits(self) -> list[str]:

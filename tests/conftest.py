@@ -1,3 +1,4 @@
+import functools
 import os
 import subprocess
 import sys
@@ -55,3 +56,11 @@ async def service(reciter):
 
     with local_service(reciter) as service:
         yield service
+
+
+@pytest.fixture(scope="session")
+def image_model(tmp_path_factory):
+    """Gives the folder of a tiny model for each family in `tests.support.image_models`."""
+    from tests.support.image_models import save_image_model
+
+    return functools.cache(lambda family: save_image_model(family, tmp_path_factory.mktemp(family)))

@@ -14,6 +14,7 @@ from stopline.deployments.model.hub import Snapshot, open_snapshot
 
 _WEIGHTS, _WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"
 _MODULES = "modules.json"  # sentence-transformers' list of what follows the model
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 _SMALL_FILES = (
     *("config.json", "generation_config.json", _WEIGHT_INDEX),
     *("quantize_config.json", "quant_config.json", "hf_quant_config.json"),
@@ -21,7 +22,7 @@ _SMALL_FILES = (
     *("vocab.json", "merges.txt", "vocab.txt", "tekken.json"),
     *("tokenizer.model", "spiece.model", "spm.model", "sentencepiece.bpe.model", "tiktoken.model"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja"),
-    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
+    *(*_PROCESSOR_FILES, "video_preprocessor_config.json"),
     *(_MODULES, "sentence_bert_config.json", "config_sentence_transformers.json"),
 )
 # Where the hub lists its files, these find the ones with unusual names as well.
@@ -64,6 +65,13 @@ def locate_tokenizer(config: ModelConfig) -> Path:
 def resolved_revision(config: ModelConfig, folder: Path) -> str | None:
     """The commit of the hub snapshot that `locate` gave, or None if the model is a folder."""
     return None if Path(config.model).expanduser().is_dir() else folder.name
+
+
+def takes_images(config: ModelConfig, folder: Path) -> bool:
+    """Whether the model has a vision tower and a processor for it, and the operator wants them used."""
+    has_processor = any((folder / name).is_file() for name in _PROCESSOR_FILES)
+    has_tower = isinstance(read_json(folder / "config.json").get("vision_config"), dict)
+    return has_processor and has_tower and not config.language_model_only
 
 
 def fingerprint_weights(folder: Path) -> str:

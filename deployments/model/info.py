@@ -8,7 +8,7 @@ import msgspec
 from stopline.deployments.config import ModelConfig
 from stopline.deployments.errors import StartupError
 from stopline.deployments.messages import ModelInfo
-from stopline.deployments.model.files import locate, read_json, resolved_revision
+from stopline.deployments.model.files import locate, read_json, resolved_revision, takes_images
 from stopline.deployments.model.learning.learn import learn_dialect
 from stopline.deployments.model.sizes import read_sizes
 from stopline.deployments.model.tokenizer import check_template, load_tokenizer
@@ -49,6 +49,7 @@ def inspect_model(config: ModelConfig) -> ModelInfo:
         vocab_size=vocab_size,
         eos_token_ids=tuple(sorted(i for i in eos_ids if 0 <= i < vocab_size)),
         dialect=dialect,
+        takes_images=takes_images(config, folder),
         sampling_defaults=_read_sampling_defaults(generation) if config.use_generation_config else {},
     )
 

@@ -9,11 +9,18 @@ from tokenizers import AddedToken, Tokenizer
 
 from stopline.deployments.config import ModelConfig
 from stopline.deployments.errors import StartupError
-from stopline.deployments.model.files import locate_tokenizer, one_line, read_json
+from stopline.deployments.model.files import locate_tokenizer, one_line, read_json, takes_images
 
 # Tokenizers that come with a model share little more than method names with transformers' own.
 AnyTokenizer = Any
 
+_TEXT_TO_PARTS = (
+    "{% set wrapped = namespace(messages=[]) %}{% for each in messages %}"
+    "{% set parts = [{'type': 'text', 'text': each.content}] %}"
+    "{% set message = dict(each, content=parts) if each.content is string else each %}"
+    "{% set wrapped.messages = wrapped.messages + [message] %}"
+    "{% endfor %}{% set messages = wrapped.messages %}"
+)
 _ROLE_TOKEN = re.compile(r"<\|\w+\|>")
 
 
@@ -30,8 +37,15 @@ def load_tokenizer(config: ModelConfig) -> AnyTokenizer:
                 f"the tokenizer of {name!r} is Python code: set trust_remote_code=true"
             ) from None
         raise StartupError(f"cannot load the tokenizer of {name!r}: {one_line(error)}") from None
+    sees = takes_images(config, folder)
     if config.chat_template is not None:
         tokenizer.chat_template = _read_template(config.chat_template)
+    elif (sees or not tokenizer.chat_template) and not (folder / "chat_template.jinja").is_file():
+        # Older checkpoints keep their processor's template apart, and only that one knows images.
+        processors = read_json(folder / "chat_template.json").get("chat_template")
+        tokenizer.chat_template = processors or tokenizer.chat_template
+    if isinstance(tokenizer.chat_template, str) and _needs_parts(tokenizer):
+        tokenizer.chat_template = _TEXT_TO_PARTS + tokenizer.chat_template
     return tokenizer
 
 
@@ -104,6 +118,20 @@ def _register_role_tokens(tokenizer: AnyTokenizer) -> None:
         if _ROLE_TOKEN.fullmatch(name) and vocabulary.get(name) == token_id
     ]
     tokenizer.add_tokens(roles)
+
+
+def _needs_parts(tokenizer: AnyTokenizer) -> bool:
+    """Many templates of image-text models lose a content that is a plain string."""
+
+    def shows(content: Any) -> bool:
+        try:
+            return "Probe" in tokenizer.apply_chat_template(
+                [{"role": "user", "content": content}], tokenize=False
+            )
+        except Exception:  # a template is a program
+            return False
+
+    return not shows("Probe") and shows([{"type": "text", "text": "Probe"}])
 
 
 def _read_template(setting: str) -> str:

@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from stopline.deployments.dialect import CallSyntax, Dialect, Markers
@@ -12,6 +12,7 @@ from stopline.deployments.model.tokenizer import AnyTokenizer
 from stopline.deployments.model.writing import write_calls
 from stopline.deployments.preprocess.calls.schema import ToolSchema
 from stopline.deployments.preprocess.conversation import fit_conversation
+from stopline.deployments.preprocess.history import Message
 
 # Where a prompt leaves the model, relative to its reasoning.
 Thinking = Literal["ahead", "open", "past"]
@@ -29,7 +30,8 @@ class ChatTemplate:
         arguments = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved = {*arguments, "self", "messages", "conversations"} - {"documents"}
 
-    def render(self, prompt: ChatPrompt) -> str:
+    def render(self, prompt: ChatPrompt, adapt: Callable[[list[Message]], list[Message]] = list) -> str:
+        """`adapt` has the last word on the messages, once they are fitted to the template."""
         self._check(prompt)
         variables = prompt.template_kwargs
         if "enable_thinking" in variables:
@@ -41,7 +43,7 @@ class ChatTemplate:
             )
             try:
                 return self._tokenizer.apply_chat_template(
-                    messages,
+                    adapt(messages),
                     tools=tools or None,
                     add_generation_prompt=prompt.add_generation_prompt and not prompt.continue_final_message,
                     continue_final_message=prompt.continue_final_message,

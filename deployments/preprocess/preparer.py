@@ -12,6 +12,7 @@ from stopline.deployments.messages import (
     Options,
     PreparedPrompt,
     Prompt,
+    PromptImage,
     Reasoning,
     Request,
     Sampling,
@@ -34,6 +35,8 @@ from stopline.deployments.preprocess.enforcement import (
     enforce_tools,
 )
 from stopline.deployments.preprocess.grammar import GrammarWriter
+from stopline.deployments.preprocess.images.illustrator import choose_renderer
+from stopline.deployments.preprocess.images.rendering import Rendering
 from stopline.deployments.preprocess.infill import Infill
 from stopline.deployments.preprocess.limits import check_ids, check_request, check_tools
 
@@ -53,6 +56,7 @@ class Preparer:
         self._encoder = Encoder(tokenizer, self._vocabulary)
         self._infill = Infill(tokenizer.get_added_vocab())
         self._template = ChatTemplate(tokenizer, info.dialect)
+        self._renderer = choose_renderer(model, info, limits, self._template, tokenizer)
         self._grammars = GrammarWriter(self._vocabulary, info.dialect, tokenizer.get_added_vocab())
         self._closing_ids = self._spell(info.dialect.markers.reasoning_close)
         self._tokenize_limit = max(_MIN_TOKENIZE_LIMIT, 2 * info.max_seq_len)
@@ -81,9 +85,11 @@ class Preparer:
 
     def tokenize(self, prompt: Prompt) -> list[Token]:
         try:
-            ids = self._encode(
-                self._render(prompt) if isinstance(prompt, ChatPrompt) else prompt, self._tokenize_limit
-            )
+            if isinstance(prompt, ChatPrompt):
+                rendered = self._render(prompt)
+                ids, _ = rendered.place(self._encode(TextPrompt(rendered.text), self._tokenize_limit))
+            else:
+                ids = self._encode(prompt, self._tokenize_limit)
         except TooManyTokens as error:
             raise self._too_long_to_convert(error.size, "prompt") from None
         return [Token(i, self._vocabulary.piece(i)) for i in ids]
@@ -115,8 +121,14 @@ class Preparer:
         )
 
     def _prepare_chat(self, request: Request, prompt: ChatPrompt, answer: Enforcement) -> PreparedPrompt:
-        rendered = self._render(prompt)
-        ids, max_tokens = self._fit(rendered, request, "messages")
+        rendered = self._render(prompt, request.tenant)
+        ids, max_tokens = self._fit(TextPrompt(rendered.text), request, "messages")
+        images: tuple[PromptImage, ...] = ()
+        if rendered.owners:
+            ids, images = rendered.place(ids)
+            _, max_tokens = self._fit(
+                TokenPrompt(ids), replace(request, truncate_prompt_tokens=None), "messages"
+            )
         grammar, checks, dialect = answer.grammar, answer.checks, self._info.dialect
         if calls := self._template.calls(prompt):
             names = constrained_tools(prompt, answer, dialect)
@@ -127,6 +139,7 @@ class Preparer:
         return PreparedPrompt(
             token_ids=ids,
             max_tokens=max_tokens,
+            images=images,
             echo=prompt.prefill if request.echo else "",
             strips_leading_space=not prompt.continue_final_message,
             reasoning=self._reasoning(request, prompt, thinking, may_call=calls is not None),
@@ -153,9 +166,9 @@ class Preparer:
             must_call=prompt.tool_choice == "required",
         )
 
-    def _render(self, prompt: ChatPrompt) -> TextPrompt:
+    def _render(self, prompt: ChatPrompt, tenant: str = "") -> Rendering:
         check_tools(prompt, self._limits)
-        return TextPrompt(self._template.render(prompt))
+        return self._renderer.render(prompt, tenant)
 
     def _fit(self, prompt: TextPrompt | TokenPrompt, request: Request, field: str) -> tuple[list[int], int]:
         """The prompt's ids, and how many tokens may follow them."""

@@ -29,13 +29,13 @@ class PrefixRouter(FIFOMixin, RequestRouter):
         replicas = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
         loads = {name: self.replica_queue_len_cache.get(r.replica_id) or 0 for name, r in replicas.items()}
         first = next(iter(call.sequences.values()))
-        preferred = self._affinity.choose(first.prompt_ids, loads, self._max_batch_size, first.cache_seed)
+        preferred = self._affinity.choose(first.routing_ids, loads, self._max_batch_size, first.cache_seed)
         return [any_two] if preferred is None else [[replicas[preferred]], any_two]
 
     def on_request_routed(self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any) -> None:
         if (call := _engine_call(pending_request)) is not None:
             first = next(iter(call.sequences.values()))
-            self._affinity.remember(first.prompt_ids, replica_id.unique_id, first.cache_seed)
+            self._affinity.remember(first.routing_ids, replica_id.unique_id, first.cache_seed)
 
 
 def _engine_call(request: PendingRequest) -> EngineCall | None:

@@ -38,7 +38,20 @@ def generate(folder):
     }
 
 
-def run(model, compilers, idle_s=0, collectives=None, generates=False, adapters=(), **engine):
+def chat_about_pictures(folder):
+    from tests.support.image_chats import ENGINE, serve_chats  # brings in transformers
+    from tests.support.image_models import MAX_SEQ_LEN
+
+    spec = make_spec(folder, MAX_SEQ_LEN, **ENGINE)
+    model = runner.load_model(spec, WORLD)
+    return serve_chats(model, spec) if WORLD.rank == 0 else model.follow()
+
+
+def run(
+    model, compilers, idle_s=0, collectives=None, generates=False, adapters=(), has_images=False, **engine
+):
+    if has_images:
+        return chat_about_pictures(model)
     if generates:
         return generate(model)
     join = (lambda comm: TorchRanks(comm, collectives)) if collectives else site.join_ranks

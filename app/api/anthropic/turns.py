@@ -6,10 +6,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from stopline.app.api.openai.content import Content, Part, show, template_message, text_of
+from stopline.app.api.openai.content import Content, Part, content_of, join, show, show_any, template_message
 from stopline.app.api.openai.conversation import HostedTool
 from stopline.app.api.openai.tools import Function, template_call
 from stopline.app.api.validation import ByType, Items, Strict
+from stopline.deployments.messages import ImagePart
 
 
 class CustomTool(Strict):
@@ -74,14 +75,16 @@ class Turn(Strict):
 
     def for_template(self, field: str, *, is_new: bool) -> Iterator[dict[str, Any]]:
         """Templates take each tool's result as a message of its own, before what the user adds."""
-        texts, thoughts, calls, has_results = [], [], [], False
+        texts: list[str | ImagePart] = []
+        thoughts, calls, has_results = [], [], False
         for place, block in enumerate(self.blocks):
             if isinstance(block, ToolUse):
                 calls.append(template_call(block.id, block.name, block.input))
             elif isinstance(block, ToolResult):
                 has_results = True
-                result = text_of(block.content, f"{field}[{place}].content")
-                result = f"Error: {result}" if block.is_error else result
+                result = content_of("tool", block.content, f"{field}[{place}].content")
+                if block.is_error:
+                    result = f"Error: {result}" if isinstance(result, str) else ["Error:", *result]
                 yield template_message("tool", result, tool_call_id=block.tool_use_id)
             elif isinstance(block, ToolChange):
                 state = "now" if block.type == "tool_addition" else "no longer"
@@ -89,7 +92,8 @@ class Turn(Strict):
             elif block.is_thought:
                 thoughts.append(block.read())
             else:
-                texts.append(show(block, f"{field}[{place}]", is_new=is_new))
+                read = show_any if self.role == "user" else show
+                texts.append(read(block, f"{field}[{place}]", is_new=is_new))
         if texts or calls or not has_results:
             reasoning = "\n".join(filter(None, thoughts))
-            yield template_message(self.role, "\n".join(texts), reasoning_content=reasoning, tool_calls=calls)
+            yield template_message(self.role, join(texts), reasoning_content=reasoning, tool_calls=calls)

@@ -1,19 +1,22 @@
-"""A message's content as the text that a chat template takes.
+"""A message's content as the text that a chat template takes, with any images between.
 
 Clients send their whole history every time, so whatever is refused in it is refused for good. A part that
 cannot be shown therefore becomes a note, unless the user has only just sent it.
 """
 
 import re
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
 from stopline.app.api.validation import Items, Strict
 from stopline.deployments.errors import RequestError
-from stopline.deployments.notices import warn
+from stopline.deployments.messages import ImagePart
+from stopline.deployments.parts import leave_out
 
 _THOUGHTS = ("thinking", "redacted_thinking", "reasoning", "reasoning_text", "summary_text")
+_IMAGES = ("image_url", "input_image", "image", "computer_screenshot")
 # Claude Code opens its system prompt with this line. It changes, and all that follows would miss the cache.
 _BILLING_LINE = re.compile(r"x-anthropic-billing-header:[^\n]*\n*")
 
@@ -29,6 +32,17 @@ class Part(Strict, extra="allow"):
     def read(self) -> str | None:
         """None if it is not text."""
         return _read({"type": self.type, "text": self.text, **(self.model_extra or {})})
+
+    def read_url(self) -> str:
+        """Of an image. Empty if it has none, such as a stored file."""
+        match self.model_extra:
+            case {"source": {"type": "base64", "data": str(data)}}:
+                return f"data:;base64,{data}"
+            case {"image_url": str(url) | {"url": str(url)}} | {"source": {"url": str(url)}}:
+                return url
+            case {"url": str(url)} | {"image": str(url)}:  # as transformers' own chats have it
+                return url
+        return ""
 
 
 def _read(part: Any) -> str | None:
@@ -55,6 +69,7 @@ def _wrap_text(part: Any) -> Any:
 
 
 Content = str | Items[Annotated[Part, BeforeValidator(_wrap_text)]]
+Shown = str | list[str | ImagePart]
 
 
 def show(part: Part, field: str, *, is_new: bool = False) -> str:
@@ -63,20 +78,35 @@ def show(part: Part, field: str, *, is_new: bool = False) -> str:
     kind = part.type[:40]
     if kind in ("text", "input_text", "output_text"):
         raise RequestError(f"{field}.text is required", f"{field}.text")
-    if is_new:
-        raise RequestError(f"{field}.type must be text for this model, not {kind!r}", f"{field}.type")
-    warn(f"content of the type {kind!r} cannot be shown to the model, which gets a note in its place")
-    return f"[{kind} omitted: it cannot be shown]"
+    return leave_out(kind, field, is_new)
 
 
-def text_of(content: Content, field: str, *, is_new: bool = False) -> str:
+def show_any(part: Part, field: str, *, is_new: bool = False) -> str | ImagePart:
+    if part.type in _IMAGES:
+        return ImagePart(url=part.read_url(), kind=part.type, field=field, is_new=is_new)
+    return show(part, field, is_new=is_new)
+
+
+def join(pieces: Iterable[str | ImagePart]) -> Shown:
+    shown = list(pieces)
+    texts = [piece for piece in shown if isinstance(piece, str)]
+    return "\n".join(texts) if len(texts) == len(shown) else shown
+
+
+def text_of(content: Content, field: str) -> str:
     if isinstance(content, str):
         return content
     return "\n".join(
-        show(part, f"{field}[{place}]", is_new=is_new)
-        for place, part in enumerate(content)
-        if not part.is_thought
+        show(part, f"{field}[{place}]") for place, part in enumerate(content) if not part.is_thought
     )
+
+
+def content_of(role: str, content: Content, field: str, *, is_new: bool = False) -> Shown:
+    """Only users and tools send images."""
+    if isinstance(content, str) or role not in ("user", "tool"):
+        return text_of(content, field)
+    parts = ((part, f"{field}[{place}]") for place, part in enumerate(content) if not part.is_thought)
+    return join(show_any(*each, is_new=is_new) for each in parts)
 
 
 def reasoning_of(content: Content) -> str:
@@ -84,8 +114,8 @@ def reasoning_of(content: Content) -> str:
     return "\n".join(filter(None, (part.read() for part in parts if part.is_thought)))
 
 
-def template_message(role: str, text: str, **optional: Any) -> dict[str, Any]:
+def template_message(role: str, text: Shown, **optional: Any) -> dict[str, Any]:
     """Chat templates know the developer as `system`, and take an empty field for a filled one."""
-    if role in ("system", "developer"):
+    if role in ("system", "developer") and isinstance(text, str):
         role, text = "system", _BILLING_LINE.sub("", text)
     return {"role": role, "content": text} | {name: value for name, value in optional.items() if value}

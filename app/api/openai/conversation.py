@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from stopline.app.api.openai.content import Content, reasoning_of, template_message, text_of
+from stopline.app.api.openai.content import Content, content_of, reasoning_of, template_message
 from stopline.app.api.openai.free_form import KEY
 from stopline.app.api.openai.tools import (
     FreeForm,
@@ -107,9 +107,10 @@ class Message(Strict):
         content = self.content or self.refusal
         calls = self.tool_calls or ([ToolCall(function=self.function_call)] if self.function_call else [])
         reasoning = self.reasoning if isinstance(self.reasoning, str) else None
+        role = "tool" if self.role == "function" else self.role
         return template_message(
-            "tool" if self.role == "function" else self.role,
-            text_of(content, f"{field}.content", is_new=is_last and self.role == "user"),
+            role,
+            content_of(role, content, f"{field}.content", is_new=is_last and self.role == "user"),
             name=self.name,
             reasoning_content=self.reasoning_content or reasoning or reasoning_of(content),
             tool_calls=[call.for_template(limits) for call in calls],

@@ -3,6 +3,7 @@
 from collections.abc import AsyncGenerator
 from typing import Any, ClassVar, TypeVar
 
+from msgspec.structs import replace
 from pydantic import Field
 from starlette.requests import Request as HttpRequest
 
@@ -14,7 +15,8 @@ from stopline.app.api.openai.formats import Formats, StructuredOutputs, only_for
 from stopline.app.api.validation import Items, NeutralValues, Seed, TopK, parse, warn_unknown
 from stopline.app.ingress.service import Service
 from stopline.deployments.config import Limits
-from stopline.deployments.messages import Delta, Request, Sampling
+from stopline.deployments.messages import ChatPrompt, Delta, Request, Sampling
+from stopline.deployments.parts import without_images
 
 OptionsType = TypeVar("OptionsType", bound="Options")
 
@@ -101,7 +103,11 @@ def translate(
     body = parse(kind, fields)
     service = fleet.find(body.model)
     warn_unknown(body.unknown_fields)
-    return body, body.to_request(arrived, service.settings), service
+    request = body.to_request(arrived, service.settings)
+    if not service.model.takes_images:
+        prompts = [without_images(each) if isinstance(each, ChatPrompt) else each for each in request.prompts]
+        request = replace(request, prompts=prompts)
+    return body, request, service
 
 
 async def read_generation(

@@ -25,6 +25,7 @@ class Scoring(NamedTuple):
     window: int | None
     softcap: float | None
     is_chunked: bool = False  # the window does not slide: it begins at each multiple of its size
+    sees_runs: bool = False  # a picture's tokens also see the later ones of their run
 
 
 class AttentionLayer(NamedTuple):
@@ -70,6 +71,7 @@ class _Span(NamedTuple):
     row: int
     start: int
     blocks: list[int]
+    runs: list[tuple[int, int]]  # the positions of those that it sees to their end
 
 
 class _Group(NamedTuple):
@@ -101,11 +103,11 @@ class TorchCache:
         return BLOCK_SIZE * layer.num_kv_heads * _width(layer) * dtype.itemsize
 
     def begin_step(self, chunks: Sequence[Chunk]) -> Attend:
-        plans: dict[tuple[int | None, bool], tuple[Tensor, list[_Group]]] = {}
+        plans: dict[tuple[int | None, bool, bool], tuple[Tensor, list[_Group]]] = {}
 
         def attend(index: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             layer, slots = self._layers[index], self._slots[index]
-            if (kind := (layer.window, layer.scoring.is_chunked)) not in plans:
+            if (kind := (layer.window, layer.scoring.is_chunked, layer.scoring.sees_runs)) not in plans:
                 new_slots = torch.tensor(_list_new_slots(chunks, layer.window), device=self._device)
                 plans[kind] = new_slots, _group_spans(chunks, layer.scoring, self._device)
             new_slots, groups = plans[kind]
@@ -140,10 +142,12 @@ def _group_spans(chunks: Sequence[Chunk], scoring: Scoring, device: torch.device
     for chunk in chunks:
         context = _measure_context(chunk.start + len(chunk.token_ids), window)
         step = max(1, min(_SPAN_TOKENS, _CALL_SCORES // context))
+        images = chunk.image_rows if scoring.sees_runs else ()
+        runs = [(chunk.start + first, chunk.start + end) for image in images for first, end in image.runs]
         for offset in range(0, len(chunk.token_ids), step):
             length = min(step, len(chunk.token_ids) - offset)
             start = chunk.start + offset
-            alike[length, (start + length).bit_length()].append(_Span(row, start, chunk.table(window)))
+            alike[length, (start + length).bit_length()].append(_Span(row, start, chunk.table(window), runs))
             row += length
     groups = []
     for (length, _), spans in alike.items():
@@ -163,12 +167,16 @@ def _measure_context(end: int, window: int | None) -> int:
 def _pad_spans(spans: list[_Span], length: int, scoring: Scoring) -> _Group:
     rows = torch.tensor([[span.row] for span in spans]) + torch.arange(length)
     positions = torch.tensor([[span.start] for span in spans]) + torch.arange(length)
-    last = positions[:, -1:]
+    latest = positions.clone()
+    for own, span in zip(latest, spans, strict=True):
+        for start, end in span.runs:
+            own[(own >= start) & (own < end)] = end - 1
+    last = latest[:, -1:]
     reach = scoring.window or int(last.max()) + 1
     earliest = positions // reach * reach if scoring.is_chunked else (positions - reach + 1).clamp_min(0)
     first = earliest[:, :1]
     context = first + torch.arange(int((last - first).max()) + 1)
-    visible = (context[:, None, :] >= earliest[:, :, None]) & (context[:, None, :] <= positions[:, :, None])
+    visible = (context[:, None, :] >= earliest[:, :, None]) & (context[:, None, :] <= latest[:, :, None])
     # Padding repeats the span's last slot: any other might hold a NaN, which no mask hides.
     context = context.minimum(last)
     width = max(len(span.blocks) for span in spans)

@@ -14,6 +14,7 @@ from stopline.deployments.engine.backend import Backend
 from stopline.deployments.engine.logits.rules import RuleFactory, Rules
 from stopline.deployments.engine.pytorch.batch import Model
 from stopline.deployments.engine.pytorch.config import PyTorchSpec
+from stopline.deployments.engine.pytorch.images.store import ImageStore
 from stopline.deployments.engine.pytorch.lora.store import RankLoader
 from stopline.deployments.engine.pytorch.memory import count_batch_tokens
 from stopline.deployments.engine.pytorch.overlap import OverlappedSteps
@@ -42,7 +43,7 @@ class PyTorchBackend:
         self.scheduler = Scheduler(
             capacity=model.capacity,
             max_batch_size=engine.max_batch_size,
-            max_batch_tokens=count_batch_tokens(engine),
+            max_batch_tokens=max(count_batch_tokens(engine), model.capacity.min_batch_tokens),
             order=FairQueue(),
             prefix_caching=engine.prefix_caching,
             propose=PromptLookup(engine.prompt_lookup_tokens) if engine.prompt_lookup_tokens else None,
@@ -67,6 +68,7 @@ class PyTorchBackend:
         self._building: dict[int, asyncio.Future[Rules | None]] = {}
         self._refusals: dict[int, Output] = {}  # from builds, for the next step to report
         self._has_news = asyncio.Event()
+        self._images = ImageStore(model, engine.image_cache_memory, lambda: self.has_work, self._has_news.set)
 
     @property
     def has_work(self) -> bool:
@@ -75,8 +77,8 @@ class PyTorchBackend:
     def submit(self, sequence_id: int, request: SequenceRequest) -> None:
         sequence = Sequence(sequence_id, request)
         self._check_length(sequence)
-        if self._rule_factory.is_slow(request):
-            build = asyncio.wrap_future(self._builders.submit(self._rule_factory.build, request))
+        if request.images or self._rule_factory.is_slow(request):
+            build = asyncio.create_task(self._build(sequence))
             build.add_done_callback(partial(self._finish_build, sequence))
             self._building[sequence_id] = build
         else:
@@ -104,7 +106,16 @@ class PyTorchBackend:
 
     def close(self) -> None:
         self._builders.shutdown(wait=False, cancel_futures=True)
+        self._images.close()
         self._model.close()
+
+    async def _build(self, sequence: Sequence) -> Rules | None:
+        """The slow parts of a request, which are made beside the steps."""
+        if sequence.request.images:
+            sequence.images = await self._images.lay_out(sequence.request)
+        if not self._rule_factory.is_slow(sequence.request):
+            return self._rule_factory.build(sequence.request)
+        return await asyncio.wrap_future(self._builders.submit(self._rule_factory.build, sequence.request))
 
     def _check_length(self, sequence: Sequence) -> None:
         """A sequence that the cache cannot hold would block the queue for ever."""
@@ -127,8 +138,8 @@ class PyTorchBackend:
         elif isinstance(error, ServingError):
             self._refusals[sequence.id] = Output(sequence.id, [], failure=error.failure)
         else:
-            logger.error("Could not build a request's sampling rules", exc_info=error)
-            failure = Failure("internal", "The engine could not prepare the request's sampling rules.")
+            logger.error("Could not prepare a request", exc_info=error)
+            failure = Failure("internal", "The engine could not prepare the request.")
             self._refusals[sequence.id] = Output(sequence.id, [], failure=failure)
         self._has_news.set()
 

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field
+from pydantic import ByteSize, Field
 
 from stopline.deployments.config import EngineConfig, ModelConfig
 from stopline.deployments.engine.backend import GroupSpec
@@ -11,6 +11,8 @@ from stopline.deployments.engine.backend import GroupSpec
 class PyTorchConfig(EngineConfig):
     quantization: Literal["none", "int8", "int4"] = "none"
     """On CPU, `int8` and `int4` trade accuracy for speed and memory."""
+    image_cache_memory: ByteSize = Field(ByteSize(2 * 2**30), ge=0)
+    """Main memory in which a group keeps encoded images for later requests."""
     draft_model: str | None = Field(None, min_length=1)
     """A hub id or folder of a small model with the same tokenizer, which guesses the next tokens."""
     draft_tokens: int = Field(6, ge=1, le=16)
@@ -19,7 +21,9 @@ class PyTorchConfig(EngineConfig):
     def describe_draft(self, target: ModelConfig) -> ModelConfig | None:
         if self.draft_model is None:
             return None
-        return ModelConfig(model=self.draft_model, trust_remote_code=target.trust_remote_code)
+        return ModelConfig(
+            model=self.draft_model, trust_remote_code=target.trust_remote_code, language_model_only=True
+        )
 
 
 PyTorchSpec = GroupSpec[PyTorchConfig]

@@ -32,6 +32,7 @@ class Runner:
         self.capacity = model.capacity
         self.weight_bytes = model.weight_bytes
         self.block_bytes = model.block_bytes
+        self.encode_image = getattr(model, "encode_image", None)
         self.model = model
         self._ranks = ranks
         self._adapters = adapters
@@ -89,7 +90,8 @@ def load_model(spec: PyTorchSpec, comm: Any = None, weights: Weights | None = No
 
 
 def _load(site: Site, weights: Weights | None) -> Model:
-    return fused.load(site, weights) or _load_general(site, weights)
+    quick = None if site.takes_images else fused.load(site, weights)
+    return quick or _load_general(site, weights)
 
 
 def _load_general(site: Site, weights: Weights | None) -> Model:

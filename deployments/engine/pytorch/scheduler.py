@@ -57,6 +57,8 @@ class Work:
             sequence.state,
             sequence.is_long,
             adapter=sequence.adapter,
+            shift=sequence.images.shift(self.start),
+            image_rows=sequence.images.rows(self.start, self.end),
         )
 
 
@@ -135,7 +137,7 @@ class Scheduler:
         batch: list[Work] = []
         budget = self._max_batch_tokens
         running = iter(list(self._running.values()))
-        while budget and (sequence := next(running, None) or self._admit()):
+        while budget > 0 and (sequence := next(running, None) or self._admit()):
             work = self._plan(sequence, budget)
             batch.append(work)
             budget -= work.end - work.start
@@ -249,6 +251,7 @@ class Scheduler:
         end = min(len(sequence.token_ids), start + budget, logits_start + MAX_LOGITS_PER_CHUNK)
         for pool in self._side_pools:
             end = pool.limit(sequence, end)
+        end = sequence.images.fit(start, end)
         # Publishing before the step runs lets choices and beams that arrive together share one prefill.
         num_full = self._hash_blocks(sequence, min(end, sequence.num_known))
         for place in range(sequence.num_published, num_full):
@@ -287,6 +290,7 @@ class Scheduler:
         hashes, size = sequence.block_hashes, self._block_size
         for start in range(len(hashes) * size, num_tokens - size + 1, size):
             parent = hashes[-1] if hashes else sequence.request.cache_seed + b"long" * sequence.is_long
+            parent += sequence.images.name(start, start + size)
             hashes.append(hash_block(parent, sequence.token_ids[start : start + size]))
         return num_tokens // size
 

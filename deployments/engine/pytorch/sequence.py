@@ -3,6 +3,7 @@
 import time
 from typing import TYPE_CHECKING
 
+from stopline.deployments.engine.pytorch.images.layout import NO_IMAGES
 from stopline.deployments.messages import Logprob, SequenceRequest
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ class Sequence:
         self.max_length = len(request.prompt_ids) + request.max_tokens
         self.adapter = request.adapter.digest if request.adapter else ""
         self.submitted_at = time.monotonic()
+        self.images = NO_IMAGES  # until they are encoded, which is before it is queued
 
         # The scheduler's.
         self.num_computed = 0  # tokens whose keys and values are in `blocks`

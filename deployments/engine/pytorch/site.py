@@ -11,7 +11,7 @@ from stopline.deployments.engine.pytorch.batch import Capacity
 from stopline.deployments.engine.pytorch.config import PyTorchConfig, PyTorchSpec
 from stopline.deployments.engine.pytorch.ranks import Ranks, TorchRanks, join_ranks
 from stopline.deployments.errors import StartupError
-from stopline.deployments.model.files import locate
+from stopline.deployments.model.files import locate, takes_images
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,10 @@ class Site:
     device: torch.device
     free_bytes: int  # this rank's, before any rank began to load
     draft_block_bytes: int = 0  # what a draft model keeps under each block
+
+    @property
+    def takes_images(self) -> bool:
+        return takes_images(self.spec.model, self.folder)
 
     def choose_dtype(self, stored: torch.dtype) -> torch.dtype:
         """The precision of the weights, given the checkpoint's."""

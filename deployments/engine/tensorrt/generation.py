@@ -38,6 +38,10 @@ class Shared:
 class Generation:
     def __init__(self, shared: Shared, request: SequenceRequest, emit: Callable[[Output], None]) -> None:
         """Raises `RequestError` for what cannot be honoured."""
+        if request.images:  # the library takes them only beside a text, and we continue from ids
+            raise RequestError(
+                "images are not available on TensorRT-LLM: set engine=pytorch on the server", "messages"
+            )
         self._shared, self._engine, self._request, self._emit = shared, shared.engine, request, emit
         self._output_ids = list(request.output_ids)
         self._submitted_at = time.monotonic()

@@ -6,7 +6,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from stopline.app.api.openai.content import Content, Part, reasoning_of, template_message, text_of
+from stopline.app.api.openai.content import (
+    Content,
+    Part,
+    Shown,
+    content_of,
+    reasoning_of,
+    template_message,
+    text_of,
+)
 from stopline.app.api.openai.free_form import KEY
 from stopline.app.api.openai.responses.tools import Namespace, Tool
 from stopline.app.api.openai.tools import Toolbox, parse_arguments, template_call
@@ -89,7 +97,9 @@ class History:
                 self._say("reasoning_content", reasoning_of(item.content))
                 self._say("content", text_of(item.content, f"{field}.content"))
             case MessageItem():
-                text = text_of(item.content, f"{field}.content", is_new=is_last and item.role == "user")
+                text = content_of(
+                    item.role, item.content, f"{field}.content", is_new=is_last and item.role == "user"
+                )
                 self.messages.append(template_message(item.role, text))
             case ReasoningItem():
                 self._say("reasoning_content", "\n".join(part.text for part in item.content or item.summary))
@@ -97,7 +107,7 @@ class History:
                 arguments = {KEY: item.input} if item.type == "custom_tool_call" else item.arguments
                 self._call(item.call_id, self._toolbox.name_of(item.name, item.namespace), arguments)
             case OutputItem():
-                self._answer(item.call_id, text_of(item.output, f"{field}.output"))
+                self._answer(item.call_id, content_of("tool", item.output, f"{field}.output"))
             case ToolsItem(call_id=str(call_id)):
                 self._answer(call_id, f"Now available: {', '.join(self._names(item.tools)) or 'nothing new'}")
             case OtherItem():
@@ -112,8 +122,12 @@ class History:
             self._call(item.call_id, item.type.removesuffix("_call"), _as_text(arguments))
         elif isinstance(item.call_id, str) and item.type.endswith("_output"):
             is_part = isinstance(item.output, dict) and isinstance(item.output.get("type"), str)
-            output = [Part(type=item.output["type"])] if is_part else _as_text(item.output or "")
-            self._answer(item.call_id, text_of(output, f"{field}.output"))
+            output = (
+                [Part.model_validate(item.output | {"text": None})]
+                if is_part
+                else _as_text(item.output or "")
+            )
+            self._answer(item.call_id, content_of("tool", output, f"{field}.output"))
         else:
             warn(f"input items of the type {item.type[:40]!r} cannot be shown to the model, and are left out")
 
@@ -135,7 +149,7 @@ class History:
         call = template_call(call_id, name, parse_arguments(arguments, self._limits))
         self._assistant_turn().setdefault("tool_calls", []).append(call)
 
-    def _answer(self, call_id: str, text: str) -> None:
+    def _answer(self, call_id: str, text: Shown) -> None:
         self.messages.append(template_message("tool", text, tool_call_id=call_id))
 
     def _assistant_turn(self, unless_it_has: str = "") -> Json:

@@ -21,9 +21,7 @@ def check_against_plain(
 ) -> None:
     """Every rank calls this, before the first step. Two prompts share steps, come in chunks and decode."""
     capacity, kernels, name = model.capacity, network.kernels, network.module.config.model_type
-    if tolerance is None:
-        is_exact = kernels.dtype == torch.float32 and kernels.weight_dtype.is_floating_point
-        tolerance = EXACT_TOLERANCE if is_exact else ROUNDED_TOLERANCE
+    tolerance = choose_tolerance(network) if tolerance is None else tolerance
     has_room = min([capacity.num_blocks, *capacity.window_blocks.values()]) > 2 and capacity.num_states != 1
     lengths = [
         min(length, max_seq_len, capacity.rotary_limit or length) for length in _LENGTHS[: 1 + has_room]
@@ -37,11 +35,11 @@ def check_against_plain(
     if not expected.isfinite().all():
         remedy = ": set dtype=bfloat16" if kernels.dtype == torch.float16 else ""
         raise StartupError(f"The model's own forward gives logits that are not finite{remedy}.")
-    error = _measure_error(found, expected)
+    error = measure_error(found, expected)
     if tolerance < error < ROUNDED_TOLERANCE:
         # Some models, such as the small Pythias, magnify rounding ten thousand times.
         with network.module.get_input_embeddings().register_forward_hook(_round_differently):
-            tolerance = _SENSITIVITY_MARGIN * _measure_error(_run_plainly(network, prompts), expected)
+            tolerance = _SENSITIVITY_MARGIN * measure_error(_run_plainly(network, prompts), expected)
     if not error <= tolerance:
         raise StartupError(
             f"The PyTorch engine cannot serve {name}: in the start-up check its paged path and the model's "
@@ -49,7 +47,13 @@ def check_against_plain(
         )
 
 
-def _measure_error(found: torch.Tensor, expected: torch.Tensor) -> float:
+def choose_tolerance(network: Network) -> float:
+    kernels = network.kernels
+    is_exact = kernels.dtype == torch.float32 and kernels.weight_dtype.is_floating_point
+    return EXACT_TOLERANCE if is_exact else ROUNDED_TOLERANCE
+
+
+def measure_error(found: torch.Tensor, expected: torch.Tensor) -> float:
     return float((found - expected).square().mean().sqrt() / expected.std(dim=1).mean().clamp_min(1e-9))
 
 

@@ -30,13 +30,13 @@ def blaming(problem: str) -> Iterator[None]:
         raise StartupError(f"{problem}: {type(error).__name__}: {one_line(error)}") from error
 
 
-def build_skeleton(folder: Path) -> Any:
+def build_skeleton(folder: Path, with_tower: bool = False) -> Any:
     """The model without weights."""
     with blaming(f"transformers cannot build the model in {folder}"):
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         for each in (config, config.get_text_config()):  # or transformers would install its own layers
             vars(each).pop("quantization_config", None)
-        model_class = _find_class(config)
+        model_class = _find_class(config, with_tower)
         if model_class.config_class is type(config.get_text_config()):
             config = config.get_text_config()
         with torch.device("meta"):
@@ -69,12 +69,10 @@ def load_module(skeleton: Any, tensors: Mapping[str, Stored], dtype: torch.dtype
     return module.requires_grad_(False)
 
 
-def _find_class(config: Any) -> Any:
+def _find_class(config: Any, with_tower: bool) -> Any:
+    kinds = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING]
     if not config.is_encoder_decoder:
-        for classes in (
-            transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
-            transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-        ):
+        for classes in reversed(kinds) if with_tower else kinds:
             if type(config) in classes:
                 return classes[type(config)]
     raise StartupError(f"The PyTorch engine serves causal decoders only, and {config.model_type} is not one.")

@@ -1,7 +1,8 @@
 """transformers' model, made to run a step of many sequences as one row of tokens."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
@@ -27,11 +28,13 @@ from stopline.deployments.engine.pytorch.general.placing import Placer
 from stopline.deployments.engine.pytorch.general.rotary import LongRope
 from stopline.deployments.engine.pytorch.general.states import StateGroup, States
 from stopline.deployments.engine.pytorch.general.tensors import Checkpoint, open_tensors, stand_in
+from stopline.deployments.engine.pytorch.images.tower import copy_tower, count_bytes, empty_towers
 from stopline.deployments.engine.pytorch.precision import overflows_float16
 from stopline.deployments.engine.pytorch.quantized.checkpoint import QuantizedCheckpoint
 from stopline.deployments.engine.pytorch.quantized.scheme import read_scheme
 from stopline.deployments.engine.pytorch.site import Site
 from stopline.deployments.engine.pytorch.weights import Weights
+from stopline.deployments.errors import StartupError
 
 _IMPLEMENTATION = "stopline"  # it has no entry among the masks, so transformers builds none
 
@@ -45,17 +48,19 @@ class Inputs(NamedTuple):
     attend: Attend
     is_long: Tensor | None = None  # [tokens], if the network has a `rotary_limit`
     state_groups: Sequence[StateGroup] = ()
+    for_images: Mapping[str, Any] = {}  # more arguments of the model's forward, or other `position_ids`
 
 
 class Network:
     """It builds no mask and reads nothing from the device, so a step can be captured in a CUDA graph."""
 
-    def __init__(self, module: Any, placer: Placer, max_seq_len: int) -> None:
+    def __init__(self, module: Any, placer: Placer, max_seq_len: int, tower: Any = None) -> None:
         self.module = module
+        self.tower = tower  # on rank 0 of a group that takes images
         self.kernels = placer.kernels
         self.splits = placer.plan.linears
         self.device, self.dtype = self.kernels.device, self.kernels.dtype
-        self.weight_bytes = placer.weight_bytes
+        self.weight_bytes = placer.weight_bytes + count_bytes(tower)
         self._long_rope = LongRope(module, max_seq_len)
         self.rotary_limit = self._long_rope.limit
         with placer.alone():
@@ -67,6 +72,9 @@ class Network:
         self._indices: list[int] = []  # in `layers`, for each use of attention in a step
         for place, call in enumerate(seen.calls):
             self._add_call(call, seen.calls[:place], seen.cached.get(call.module))
+        self.layers_of: dict[nn.Module, list[int]] = {}  # each attending module's indices in `layers`
+        for call, index in zip(seen.calls, self._indices, strict=True):
+            self.layers_of.setdefault(call.module, []).append(index)
         for counter, argument in seen.counters.items():
             counter.register_forward_pre_hook(partial(self._tell_positions, argument), with_kwargs=True)
         self._inputs: Inputs | None = None
@@ -90,15 +98,15 @@ class Network:
         try:
             logits = self.module(
                 input_ids=inputs.token_ids[None],
-                position_ids=inputs.positions[None],
                 use_cache=False,
+                **{"position_ids": inputs.positions[None], **inputs.for_images},
                 **({"logits_to_keep": inputs.logit_rows} if self._keeps_logits else {}),
             ).logits[0]
         finally:
             self._begin(None)
         return logits if self._keeps_logits else logits[inputs.logit_rows]
 
-    def run_plainly(self, token_ids: list[int]) -> Tensor:
+    def run_plainly(self, token_ids: list[int], **arguments: Any) -> Tensor:
         """One sequence's logits by the model's own attention, masks and positions."""
         # Eager attention keeps its scores in 16 bits, which some overflow. But only it has caps and sinks.
         is_plain = all(layer.sinks is None and layer.scoring.softcap is None for layer in self.layers)
@@ -106,7 +114,7 @@ class Network:
         set_attention(self.module, "sdpa" if can_widen else "eager")
         try:
             return self.module(
-                input_ids=torch.tensor([token_ids], device=self.device), use_cache=False
+                input_ids=torch.tensor([token_ids], device=self.device), use_cache=False, **arguments
             ).logits[0]
         finally:
             set_attention(self.module, _IMPLEMENTATION)
@@ -172,12 +180,23 @@ def choose_kernels(site: Site, weight_dtype: torch.dtype) -> Kernels:
     return Kernels(site.device, weight_dtype, weight_dtype)
 
 
+@contextmanager
+def _advising_text_only(site: Site) -> Iterator[None]:
+    """With its tower a model is of another class, and larger."""
+    try:
+        yield
+    except StartupError as error:
+        if not site.takes_images:
+            raise
+        raise StartupError(f"{str(error).removesuffix('.')}. language_model_only=true may help.") from error
+
+
 def load_network(
     site: Site, weights: Weights | None, make_kernels: Callable[[Site, torch.dtype], Kernels] = choose_kernels
 ) -> Network:
     """Every rank calls this. `weights` stand in for the checkpoint's."""
-    with site.ranks.failing_together():
-        skeleton = build_skeleton(site.folder)
+    with site.ranks.failing_together(), _advising_text_only(site):
+        skeleton = build_skeleton(site.folder, site.takes_images)
         tensors = stand_in(weights, skeleton) if weights else open_tensors(site.folder)
         scheme = None if weights else read_scheme(site.folder)
         checkpoint = QuantizedCheckpoint(scheme, tensors, skeleton) if scheme else Checkpoint(tensors)
@@ -195,8 +214,10 @@ def load_network(
         with placer.cutting_experts():
             module = load_module(skeleton, checkpoint.select(placer.share_experts), placer.kernels.dtype)
         with blaming(f"The PyTorch engine cannot serve {module.config.model_type}"):
+            tower = copy_tower(module, placer.kernels) if site.takes_images and site.ranks.rank == 0 else None
+            empty_towers(module, placer.kernels)
             placer.place(module)
             checkpoint.settle(module)
-            network = Network(module, placer, site.spec.max_seq_len)
+            network = Network(module, placer, site.spec.max_seq_len, tower)
     network.weight_bytes -= checkpoint.count_saving()
     return network

@@ -58,7 +58,8 @@ class NativeCache:
 
     @staticmethod
     def can_hold(layer: AttentionLayer) -> bool:
-        return layer.sinks is None and layer.key_size == layer.value_size and not layer.scoring.is_chunked
+        is_plain = not (layer.scoring.is_chunked or layer.scoring.sees_runs)
+        return is_plain and layer.sinks is None and layer.key_size == layer.value_size
 
     @staticmethod
     def block_bytes(layer: AttentionLayer, library: Library) -> int:

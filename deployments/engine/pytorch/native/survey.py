@@ -25,7 +25,10 @@ def _build_empty_model(folder: Path) -> Any:
     """The bare decoder."""
     AttentionInterface.register("stopline_survey", _report_scoring)
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
+        whole = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = whole.get_text_config()
+        # The head belongs to the whole model, and so does the say in whether it is tied.
+        config.tie_word_embeddings = getattr(whole, "tie_word_embeddings", config.tie_word_embeddings)
         with torch.device("meta"):
             model = AutoModel.from_config(
                 config, attn_implementation="stopline_survey", trust_remote_code=False

@@ -18,6 +18,8 @@ from stopline.deployments.engine.pytorch.config import PyTorchConfig
 from stopline.deployments.engine.pytorch.native.architectures import ARCHITECTURES
 from stopline.deployments.engine.pytorch.runner import load_model
 from tests.support.adapters import load_adapter, predict_mixes, run_mixes, save_adapter
+from tests.support.image_chats import CHATS, NUM_TOKENS, assert_same
+from tests.support.image_models import Reference
 from tests.support.quantized import save_quantized
 from tests.support.tiny_models import CASES, make_spec, run_steps, save_checkpoint
 
@@ -53,6 +55,7 @@ KINDS = {
 SPLIT_KINDS = ["windows", "fused heads", "norms across heads", "experts", "sinks", "latent attention"]
 SPLIT_KINDS += ["recurrent state"]
 QUANTIZED = ("fp8-channel", "fp8-block", "awq", "gptq-act-order")
+IMAGE_FAMILIES = ("qwen3_vl", "gemma3")
 IDLE_S = 0.5
 PATTERNS = {
     "rank_pattern": {"o_proj": 37, r"0\.mlp\..*": 1},
@@ -105,7 +108,7 @@ def quantized(folder):
 
 
 @pytest.fixture(scope="module")
-def results(folder, references, kinds, adapted, quantized):
+def results(folder, references, kinds, adapted, quantized, image_model):
     """One MPI job runs them all, since starting it takes longer than they do."""
 
     def job(case, route="native", **options):
@@ -121,6 +124,7 @@ def results(folder, references, kinds, adapted, quantized):
             for case, route in ADAPTED
         },
         **{case: job(case, dtype="float32") for case in QUANTIZED},
+        **{f"{each} images": job(image_model(each), has_images=True) for each in IMAGE_FAMILIES},
         "gloo": job("llama-biased", "no-compiler", collectives="gloo"),
         "one compiler": job("gemma3") | {"compilers": list(COMPILERS.values())},
         "too small for one rank": job("llama", kv_cache_memory=200_000),
@@ -260,3 +264,9 @@ def test_one_ranks_failure_to_start_reaches_all(results):
     first, second = results["too small for one rank"]["errors"]
     assert first == second
     assert "raise kv_cache_memory" in first
+
+
+@pytest.mark.parametrize("family", IMAGE_FAMILIES)
+def test_images_on_two_ranks(results, image_model, family):
+    reference = Reference(image_model(family))
+    assert_same(results[f"{family} images"], [reference.answer(chat, NUM_TOKENS) for chat in CHATS])

@@ -9,7 +9,7 @@ import pytest
 
 from stopline.deployments.engine.logits.rules import Rules
 from stopline.deployments.errors import StartupError
-from stopline.deployments.messages import Claim
+from stopline.deployments.messages import Claim, PromptImage
 from tests.support.reciter import EOS, RUNNER_UP, SCRIPTS
 from tests.support.sequences import ids, recite
 from tests.support.tensorrt_host import NEWEST, OLDEST, Executor
@@ -145,6 +145,11 @@ async def test_a_small_cache_shortens_answers_and_refuses_what_cannot_fit(start)
 async def test_without_chunked_prefill_a_long_prompt_is_refused_by_name(start):
     answer = await start(chunked_prefill=False, max_batch_tokens=40).run(recite("1", padding=50))
     assert "max_batch_tokens" in answer.failure.message
+
+
+async def test_images_are_refused_by_name(start):
+    answer = await start().run(recite("1", images=(PromptImage(0, 1, b"digest", b"file"),)))
+    assert answer.failure.kind == "invalid" and "images are not available" in answer.failure.message
 
 
 async def test_an_unknown_argument_stops_the_start_in_one_line(start):

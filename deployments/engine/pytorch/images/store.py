@@ -1,0 +1,90 @@
+"""Has pictures encoded on a thread of their own, so that the running streams go on, and keeps the results."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from weakref import WeakValueDictionary
+
+from stopline.deployments.engine.pytorch.batch import Model
+from stopline.deployments.engine.pytorch.images.layout import Encoded, Layout
+from stopline.deployments.errors import RequestError
+from stopline.deployments.fairness import Turnstile
+from stopline.deployments.messages import PromptImage, SequenceRequest
+
+Encode = Callable[[PromptImage], Encoded]  # raises `ServingError`
+_Key = tuple[bytes, bytes]  # with the cache seed, so that timing tells no tenant of another's pictures
+
+_HEARTBEAT_S = 0.25
+_POLL_S = 0.02
+
+
+def refusing(reason: str) -> Encode:
+    def refuse(image: PromptImage) -> Encoded:
+        raise RequestError(f"The PyTorch engine cannot show images to this model: {reason}", "messages")
+
+    return refuse
+
+
+class ImageStore:
+    """A sequence holds its pictures until it ends, so a preempted one never needs the encoder."""
+
+    def __init__(
+        self, model: Model, max_bytes: int, has_work: Callable[[], bool], on_progress: Callable[[], None]
+    ) -> None:
+        self._encode: Encode = getattr(model, "encode_image", None) or refusing(
+            "it was loaded for text only."
+        )
+        self._max_bytes = max_bytes
+        self._has_work = has_work
+        self._on_progress = on_progress
+        self._recent: OrderedDict[_Key, Encoded] = OrderedDict()  # least recently used first
+        self._recent_bytes = 0
+        self._alive: WeakValueDictionary[_Key, Encoded] = WeakValueDictionary()  # and those that are held
+        self._running: dict[_Key, asyncio.Future[Encoded]] = {}
+        self._turnstile = Turnstile(1)
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="images")
+
+    async def lay_out(self, request: SequenceRequest) -> Layout:
+        return Layout(request.images, [await self._get(image, request) for image in request.images])
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    async def _get(self, image: PromptImage, request: SequenceRequest) -> Encoded:
+        key = (request.cache_seed, image.digest)
+        if (encoded := self._alive.get(key)) is None:
+            async with self._turnstile.enter(request.claim):
+                encoded = self._alive.get(key) or await self._make(key, image)
+        self._keep(key, encoded)
+        return encoded
+
+    async def _make(self, key: _Key, image: PromptImage) -> Encoded:
+        while self._has_work() and self._is_overfull():  # the encoder must not run far ahead of the model
+            await asyncio.sleep(_POLL_S)
+        if (running := self._running.get(key)) is None:
+            running = self._running[key] = asyncio.wrap_future(self._thread.submit(self._encode, image))
+            running.add_done_callback(partial(self._finish, key))
+        while not running.done():  # a slow picture must not pass for a hung engine
+            await asyncio.wait([running], timeout=_HEARTBEAT_S)
+            self._on_progress()
+        return running.result()
+
+    def _finish(self, key: _Key, running: "asyncio.Future[Encoded]") -> None:
+        """Even if its client has left, which may well try again."""
+        del self._running[key]
+        if not running.cancelled() and running.exception() is None:
+            self._keep(key, running.result())
+
+    def _keep(self, key: _Key, encoded: Encoded) -> None:
+        if key not in self._recent:
+            self._recent[key] = self._alive[key] = encoded
+            self._recent_bytes += len(encoded.features)
+        self._recent.move_to_end(key)
+        while self._recent_bytes > self._max_bytes:
+            self._recent_bytes -= len(self._recent.popitem(last=False)[1].features)
+
+    def _is_overfull(self) -> bool:
+        evicted_bytes = sum(len(each.features) for each in self._alive.values()) - self._recent_bytes
+        return evicted_bytes > self._max_bytes

@@ -1,0 +1,1 @@
+"""Images in a conversation: their files, and their tokens in the prompt."""

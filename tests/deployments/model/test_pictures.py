@@ -1,0 +1,89 @@
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from stopline.deployments.model.pictures import BadImage, decode
+from tests.support.image_models import as_file, noise
+
+RED, WHITE, GREY = (255, 0, 0), (255, 255, 255), (128, 128, 128)
+SIZE = (8, 8)
+
+
+def palette():
+    picture = Image.new("P", SIZE, 1)
+    picture.putpalette([0, 0, 0, *RED])
+    return picture
+
+
+@pytest.mark.parametrize(
+    ("data", "colour"),
+    [
+        (as_file(Image.new("RGBA", SIZE, (0, 0, 0, 0))), WHITE),
+        (as_file(Image.new("RGBA", SIZE, (0, 0, 0, 127)), "WEBP", lossless=True), GREY),
+        (as_file(Image.new("LA", SIZE, (0, 0))), WHITE),
+        (as_file(Image.new("RGB", SIZE, RED), transparency=RED), WHITE),
+        (as_file(Image.new("L", SIZE, 128), "JPEG"), GREY),
+        (as_file(Image.new("1", SIZE, 1), "BMP"), WHITE),
+        (as_file(palette()), RED),
+        (as_file(palette(), transparency=1), WHITE),
+        (as_file(Image.new("CMYK", SIZE, (0, 255, 255, 0)), "JPEG"), RED),
+        (as_file(Image.fromarray(np.full(SIZE, 128 * 257, np.uint16))), GREY),
+        (as_file(Image.fromarray(np.full(SIZE, 7, np.uint16)), transparency=7), WHITE),
+        (as_file(Image.fromarray(np.full(SIZE, 0.5, np.float32)), "TIFF"), GREY),
+        (
+            as_file(
+                Image.new("RGB", SIZE, RED), "GIF", save_all=True, append_images=[Image.new("RGB", SIZE)]
+            ),
+            RED,
+        ),
+    ],
+    ids=lambda value: "" if isinstance(value, bytes) else str(value),
+)
+def test_every_mode_becomes_what_a_viewer_shows(data, colour):
+    picture = decode(data)
+    assert picture.mode == "RGB" and picture.getpixel((3, 3)) == pytest.approx(colour, abs=2)
+
+
+@pytest.mark.parametrize(
+    ("orientation", "stored"),
+    [(2, "FLIP_LEFT_RIGHT"), (3, "ROTATE_180"), (5, "TRANSPOSE"), (6, "ROTATE_90"), (8, "ROTATE_270")],
+)
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", "WEBP"])
+def test_exif_turns_a_picture_upright(orientation, stored, kind):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    data = as_file(noise(0).transpose(Image.Transpose[stored]), kind, exif=exif, lossless=True)
+    assert np.array_equal(decode(data), noise(0))
+
+
+def test_broken_exif_is_passed_over():
+    assert decode(as_file(noise(0), "JPEG", exif=b"Exif\0\0MM\0*\xff\xff\xff\xff")).size == noise(0).size
+
+
+def header_only(width, height):
+    def chunk(content):
+        return struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
+
+    header = b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
+    return b"\x89PNG\r\n\x1a\n" + chunk(header) + chunk(b"IDAT")
+
+
+@pytest.mark.parametrize(
+    ("data", "problem"),
+    [
+        (b"", "is not a PNG"),
+        (b"<svg xmlns='http://www.w3.org/2000/svg'/>", "is not a PNG"),
+        (as_file(noise(0), "EPS"), "is not a PNG"),
+        (as_file(noise(0))[:-200], "is damaged"),
+        (header_only(2000, 2000), "2000 x 2000 pixels.*max_image_pixels"),
+        (header_only(10**5, 10**5), "max_image_pixels"),
+        (header_only(1, 5000), "200 times the other"),
+    ],
+    ids=lambda value: "" if isinstance(value, bytes) else value,
+)
+def test_refusals(data, problem):
+    with pytest.raises(BadImage, match=problem):
+        decode(data, max_pixels=10**6)
