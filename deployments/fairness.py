@@ -98,7 +98,7 @@ class FairQueue(Generic[Item]):
         """The waiting item that is next."""
         waiting = (tenant for tenant in self._tenants.values() if tenant.num_waiting)
         tenant = min(waiting, key=lambda each: each.num_running, default=None)
-        return tenant and next(iter(tenant.first().waiting))
+        return next(iter(tenant.first().waiting)) if tenant else None
 
     def last(self) -> Item:
         """The running item that is first to give way. There must be one."""

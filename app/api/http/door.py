@@ -35,7 +35,8 @@ def arrival(request: Request) -> Arrival:
 
 def warning_header(warnings: Sequence[str]) -> bytes:
     """Percent-encoded, so that the user's text stays text, and short enough for a proxy's buffer."""
-    values, room = [], MAX_WARNING_BYTES
+    values: list[str] = []
+    room = MAX_WARNING_BYTES
     for warning in warnings:
         if room <= 0:
             values.append(f"and {len(warnings) - len(values)} more in the server's log")

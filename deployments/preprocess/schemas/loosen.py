@@ -123,7 +123,7 @@ class _Loosener:
         """The compiler cannot intersect recursive schemas, nor some objects. Of each, one side stays."""
         defs = schema.get("$defs", {})
         for node, place in self._nodes(schema):
-            parts = [{keyword: node[keyword]} for keyword in ("$ref", "anyOf") if keyword in node]
+            parts: list[Any] = [{keyword: node[keyword]} for keyword in ("$ref", "anyOf") if keyword in node]
             parts += node.get("allOf", [])
             own = {k: v for k, v in node.items() if k not in ("$ref", "anyOf", "allOf", "$defs")}
             if not parts or (len(parts) == 1 and not own):
@@ -171,7 +171,8 @@ def _has_other_names(pattern: str, listed: dict[str, Schema]) -> bool:
 
 def _cut_endless_references(schema: dict[str, Any]) -> None:
     """A definition that requires itself has no value of finite size, which the compiler does not notice."""
-    defs, finite = schema.get("$defs", {}), set()
+    defs = schema.get("$defs", {})
+    finite: set[str] = set()
 
     def can_end(node: Schema) -> bool:
         if not isinstance(node, dict):

@@ -21,7 +21,8 @@ def respell(pattern: str) -> str:
 
 def without_look_around(pattern: str) -> tuple[list[str], bool]:
     """Patterns that all match whatever this one does, and whether together they match nothing else."""
-    tokens, kept, extra, is_exact = _tokens(pattern), [], [], True
+    kept: list[str] = []
+    tokens, extra, is_exact = _tokens(pattern), [], True
     is_one_branch = "|" not in _outermost(tokens)
     position = 0
     while position < len(tokens):

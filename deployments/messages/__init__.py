@@ -1,0 +1,13 @@
+"""What the stages send each other about a text answer.
+
+    ingress -- Request --> preprocessor -- Job --> postprocessor -- EngineCall --> engine -- Submit --> rank 0
+    ingress <------------- Delta ----------------- postprocessor <-- Output ------ engine <-- Step ---- rank 0
+
+Where one message passes fields on to the next, both have them from one base, and `carry` copies them.
+Requests travel as Serve calls. `Delta` and `Output` rows travel in frames over the `channel`.
+"""
+
+from stopline.deployments.messages.answer import *  # noqa: F403
+from stopline.deployments.messages.engine import *  # noqa: F403
+from stopline.deployments.messages.job import *  # noqa: F403
+from stopline.deployments.messages.request import *  # noqa: F403

@@ -1,0 +1,116 @@
+"""What passes between a postprocessor, an engine replica and its rank 0."""
+
+from msgspec import Raw, Struct, field
+
+from stopline.deployments.messages.job import SequenceRequest
+from stopline.deployments.messages.request import (
+    Claim,
+    Failure,
+)
+
+
+class Route(Struct, frozen=True):
+    """Where a call's rows go."""
+
+    endpoint: str
+    key: bytes  # the inbox's secret; never log it
+    subscription: int
+
+
+class Packed(Struct, frozen=True, array_like=True):
+    """Sequences as `packing` writes them."""
+
+    values: dict[int, tuple[str, Raw]]  # a field's name and its value, by number
+    sequences: dict[int, list[int]]  # the numbers of each one's values
+
+
+class EngineCall(Struct, frozen=True, kw_only=True):
+    request_id: str
+    model_identity: str
+    weights: str | None  # once some tokens are made, the weights that made them
+    sequences: dict[int, SequenceRequest]  # the keys come back as `Output.sequence`
+    is_retry: bool = False  # the group that the prompt's prefix leads to may be the one that just failed it
+    has_rounds: bool = False  # the call stays open for a `Round` once its sequences have ended
+    trace: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def claim(self) -> Claim:
+        return next(iter(self.sequences.values())).claim
+
+
+class Logprob(Struct, frozen=True, array_like=True):
+    """A token's score under the model's own distribution, with the likeliest `(id, logprob)` pairs."""
+
+    value: float
+    top: list[tuple[int, float]]
+
+
+class Admission(Struct, frozen=True, kw_only=True):
+    """How a sequence began."""
+
+    cached_tokens: int = 0
+    queued_s: float = 0.0
+    prompt_logprobs: list[Logprob] | None = None  # for each prompt token but the first
+
+
+class Output(Struct, array_like=True, omit_defaults=True):
+    """A sequence's new tokens, the ending id included. Nothing follows `finished` or a `failure`."""
+
+    sequence: int
+    token_ids: list[int]
+    finished: bool = False
+    logprobs: list[Logprob] | None = None
+    admission: Admission | None = None  # on the sequence's first output
+    failure: Failure | None = None
+    weights: str | None = None  # the replica adds this to the first output
+    vector: bytes | None = None  # what `Pooling` asked for, in little-endian float32
+
+
+class Cancel(Struct, frozen=True, array_like=True, tag=True):
+    """Sent back against the flow of outputs: the answer has ended, and the engine does not know it."""
+
+    sequence: int
+    num_tokens: int  # how many of its tokens counted
+
+
+class Round(Struct, frozen=True, array_like=True, tag=True):
+    """Sent back likewise: the call's next sequences. With none, the call ends."""
+
+    packed: Packed
+
+
+Feedback = Cancel | Round
+
+
+# Between an engine replica and its rank 0.
+
+
+class Submit(Struct, frozen=True, tag=True):
+    packed: Packed
+
+
+class Abort(Struct, frozen=True, tag=True):
+    sequences: list[int]
+
+
+class Ready(Struct, frozen=True, tag=True):
+    description: str  # for the log: device, precision, cache size
+
+
+class Fatal(Struct, frozen=True, tag=True):
+    reason: str
+
+
+class EngineStats(Struct, frozen=True, array_like=True):
+    running: int = 0
+    waiting: int = 0
+    kv_blocks_used: int = 0  # held by live sequences, not merely cached
+    kv_blocks_total: int = 0
+    preemptions: int = 0  # since the start
+
+
+class Step(Struct, frozen=True, tag=True):
+    """One engine step. Even without outputs it shows that the group is making progress."""
+
+    outputs: list[Output]
+    stats: EngineStats
