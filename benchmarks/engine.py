@@ -18,9 +18,9 @@ import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
-from mpi4py import MPI
 
 from stopline.deployments.config import ModelConfig
 from stopline.deployments.engine.pytorch.backend import PyTorchBackend
@@ -38,6 +38,7 @@ SHAPES = {
     "llama3-1b": (128256, 2048, 8192, 16, 32, 8, True),
     "smollm2-360m": (49152, 960, 2560, 32, 15, 5, True),
     "smollm2-135m": (49152, 576, 1536, 30, 9, 3, True),
+    "tiny": (300, 32, 64, 1, 2, 1, False),
 }
 
 
@@ -66,7 +67,7 @@ async def generate(
         )
     started = time.perf_counter()
     decode_s = []
-    while backend.scheduler.has_work:
+    while backend.has_work:
         before = time.perf_counter()
         step = await backend.step()
         if sum(output.admission is None for output in step.outputs) == len(prompts):
@@ -76,7 +77,7 @@ async def generate(
 
 def measure_bandwidth(device: str) -> float:
     """Bytes a second at which this rank sums a vector too large for any cache."""
-    vector = torch.ones(2**27, device=device)
+    vector = torch.ones(2**30 if device == "cuda" else 2**27, device=device)  # enough to hide a launch
     times_s = []
     for _ in range(15):
         before = time.perf_counter()
@@ -120,7 +121,13 @@ async def report(model: Runner, spec: PyTorchSpec, arguments: argparse.Namespace
         )
 
 
+def make_config(shape: str) -> dict[str, Any]:
+    return {"model_type": "llama", **dict(zip(_DIMENSIONS, SHAPES[shape], strict=True))}
+
+
 def main() -> None:
+    from mpi4py import MPI  # importing it starts MPI
+
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--shape", choices=SHAPES, default="llama3-8b")
     parser.add_argument("--model", help="a real checkpoint, in place of random weights")
@@ -142,8 +149,7 @@ def main() -> None:
     )
     world = MPI.COMM_WORLD
     with tempfile.TemporaryDirectory() as folder:
-        config = {"model_type": "llama", **dict(zip(_DIMENSIONS, SHAPES[arguments.shape], strict=True))}
-        Path(folder, "config.json").write_text(json.dumps(config))
+        Path(folder, "config.json").write_text(json.dumps(make_config(arguments.shape)))
         spec = PyTorchSpec(
             model=ModelConfig(model=arguments.model or folder),
             engine=engine,

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from stopline.app.cli.local_ray import LOCAL_ENVIRONMENT
+from stopline.deployments.engine.selection import count_local_gpus
 from tests.support.reciter import write_reciter
 
 STARTS_RAY = ("tests/graph/", "tests/nodes/", "tests/app/cli/test_serve.py")
@@ -15,6 +16,7 @@ os.environ.update(LOCAL_ENVIRONMENT)
 os.environ.setdefault(
     "GOMP_SPINCOUNT", "30000"
 )  # torch in this process shares the cores with Ray and the ranks
+os.environ.setdefault("TRITON_INTERPRET", "0" if count_local_gpus() else "1")  # read when it is imported
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -24,7 +26,9 @@ settings.load_profile("seeded")
 
 def pytest_sessionstart(session):
     """Downloads the models once, in another process, so that this one and all it starts can stay offline."""
-    subprocess.run([sys.executable, "-m", "tests.support.download"], cwd=session.config.rootpath, check=True)
+    if os.environ.get("HF_HUB_OFFLINE") != "1":
+        command = [sys.executable, "-m", "tests.support.download"]
+        subprocess.run(command, cwd=session.config.rootpath, check=True)
     os.environ["HF_HUB_OFFLINE"] = "1"
 
 

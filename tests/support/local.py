@@ -6,8 +6,6 @@ import contextlib
 import functools
 from types import SimpleNamespace
 
-import msgspec
-
 from stopline.app.graph.settings import Settings
 from stopline.app.ingress.assembly import assemble
 from stopline.app.ingress.relay import Relay
@@ -15,8 +13,6 @@ from stopline.app.ingress.tenants import Ledger
 from stopline.deployments.config import Limits, ModelConfig, RecoveryConfig, StopConfig, TracingConfig
 from stopline.deployments.engine.backend import GroupSpec
 from stopline.deployments.engine.replica import Replica
-from stopline.deployments.errors import ServingError
-from stopline.deployments.messages import EngineStats, Output, Step
 from stopline.deployments.model.info import inspect_model
 from stopline.deployments.model.vocabulary import load_vocabulary
 from stopline.deployments.postprocess.planner import Planner
@@ -25,7 +21,7 @@ from stopline.deployments.postprocess.stage import PostprocessStage
 from stopline.deployments.preprocess.preparer import Preparer
 from stopline.deployments.preprocess.stage import PreprocessStage
 from stopline.deployments.tracing import make_tracer, with_spans
-from tests.support.waiting import eventually
+from tests.support.local_group import LocalGroup
 
 HOST = "127.0.0.1"
 
@@ -36,43 +32,6 @@ class RecordingMeter:
 
     def record(self, metric, value=1, model=None, **labels):
         self.values[(metric, *labels.values()) if labels else metric].append(value)
-
-
-class LocalGroup:
-    """Runs a backend on the test's own loop. `step_s` paces it; assert on `stats` and `submitted`."""
-
-    def __init__(self, backend, on_step):
-        self.step_s = 0.001
-        self.stats = EngineStats()
-        self.submitted = []
-        self._backend = backend
-        self._on_step = on_step
-        self._stepping = asyncio.create_task(self._step_forever())
-
-    def submit(self, sequences):
-        for sequence_id, request in sequences.items():
-            self.submitted.append(request)
-            try:
-                self._backend.submit(sequence_id, request)
-            except ServingError as error:
-                self._on_step(Step([Output(sequence_id, [], failure=error.failure)], self.stats))
-
-    def abort(self, sequence_ids):
-        for sequence_id in sequence_ids:
-            self._backend.abort(sequence_id)
-
-    async def wait_until_idle(self):
-        await eventually(lambda: not (self.stats.running or self.stats.waiting or self.stats.kv_blocks_used))
-
-    def close(self):
-        self._stepping.cancel()
-
-    async def _step_forever(self):
-        while True:
-            step = await self._backend.step()
-            self.stats = step.stats
-            self._on_step(msgspec.msgpack.decode(msgspec.msgpack.encode(step), type=Step))
-            await asyncio.sleep(self.step_s)
 
 
 class LocalService:

@@ -8,6 +8,7 @@ from stopline.deployments.config import ModelConfig
 from stopline.deployments.engine.group import EngineGroup
 from stopline.deployments.engine.launchers import CONFIGS
 from stopline.deployments.messages import Output, Sampling, SequenceRequest
+from tests.support.local_group import LocalGroup
 from tests.support.reciter import BOS, END_OF_TURN, EOS, IDS, PIECES
 
 TIMEOUT_S = 30
@@ -117,4 +118,25 @@ async def start_group(model, max_seq_len=512, **settings):
         driver.on_broken,
         vocab_size=len(PIECES),
     )
+    return driver
+
+
+class _InProcessGroup(LocalGroup):
+    def __init__(self, backend, on_step):
+        super().__init__(backend, on_step)
+        self.description = backend.description
+
+    async def close(self):
+        super().close()
+        self._backend.close()
+
+
+async def start_in_process(model, max_seq_len=512, **settings):
+    """The PyTorch backend on one rank, with no MPI."""
+    from stopline.deployments.engine.pytorch.backend import PyTorchBackend
+    from stopline.deployments.engine.pytorch.runner import load_model
+    from tests.support.tiny_models import make_spec
+
+    driver, spec = Driver(), make_spec(model, max_seq_len, **settings)
+    driver.engine = _InProcessGroup(PyTorchBackend(load_model(spec), spec), driver.on_step)
     return driver

@@ -11,6 +11,10 @@ from stopline.deployments.engine.backend import GroupSpec
 class PyTorchConfig(EngineConfig):
     quantization: Literal["none", "int8", "int4"] = "none"
     """On CPU, `int8` and `int4` trade accuracy for speed and memory."""
+    gpu_path: Literal["auto", "triton", "plain"] = "auto"
+    """On GPUs, Triton kernels or plain torch. `auto` takes Triton where it can, and logs why where not."""
+    cuda_graphs: bool = True
+    """On the Triton path, replay small steps as CUDA graphs."""
     image_cache_memory: ByteSize = Field(ByteSize(2 * 2**30), ge=0)
     """Main memory in which a group keeps encoded images for later requests."""
     draft_model: str | None = Field(None, min_length=1)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from stopline.deployments.engine.pytorch.batch import Chunk, Model
 from stopline.deployments.engine.pytorch.config import PyTorchSpec
+from stopline.deployments.engine.pytorch.cuda.choice import takes_triton_path
 from stopline.deployments.engine.pytorch.drafts.loading import load_with_draft
 from stopline.deployments.engine.pytorch.general.requirement import require_transformers_5
 from stopline.deployments.engine.pytorch.lora.store import AdapterStore, Order, open_store
@@ -33,6 +34,7 @@ class Runner:
         self.weight_bytes = model.weight_bytes
         self.block_bytes = model.block_bytes
         self.encode_image = getattr(model, "encode_image", None)
+        self.sampler = getattr(model, "sampler", None)
         self.model = model
         self._ranks = ranks
         self._adapters = adapters
@@ -90,12 +92,15 @@ def load_model(spec: PyTorchSpec, comm: Any = None, weights: Weights | None = No
 
 
 def _load(site: Site, weights: Weights | None) -> Model:
-    quick = None if site.takes_images else fused.load(site, weights)
-    return quick or _load_general(site, weights)
-
-
-def _load_general(site: Site, weights: Weights | None) -> Model:
+    """The imports bring in Triton and transformers, which a fused rank does without."""
+    on_triton = takes_triton_path(site)
+    if not on_triton and not site.takes_images and (model := fused.load(site, weights)):
+        return model
     require_transformers_5()
-    from stopline.deployments.engine.pytorch.general import model as general  # brings in transformers
+    if on_triton:
+        from stopline.deployments.engine.pytorch.cuda import loading
+
+        return loading.load(site, weights)
+    from stopline.deployments.engine.pytorch.general import model as general
 
     return general.load(site, weights)

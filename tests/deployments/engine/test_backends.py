@@ -1,6 +1,8 @@
-"""What every backend must do, through a real `mpirun` with two ranks."""
+"""What every backend must do, through a real `mpirun` with two ranks, and on one GPU in this process."""
 
 import math
+import os
+from functools import partial
 
 import msgspec
 import pytest
@@ -12,7 +14,7 @@ from stopline.deployments.engine.tensorrt import launch
 from stopline.deployments.messages import Reasoning
 from tests.support import tensorrt_double
 from tests.support.reciter import END_OF_TURN, EOS, IDS, PIECES, RUNNER_UP, SCRIPTS, next_token
-from tests.support.sequences import ids, recite, start_group
+from tests.support.sequences import ids, recite, start_group, start_in_process
 
 OAKS = ids(*SCRIPTS["1"][:8])
 TICK, TOCK, ELSE = ids("▁tick", "▁tock", RUNNER_UP)
@@ -21,14 +23,26 @@ HOT = {"temperature": 20}  # nearly uniform
 TOLERANCE = 0.05  # half precision, on a GPU
 
 
-@pytest.fixture(
-    scope="module", params=["pytorch", "tensorrt-double", pytest.param("tensorrt", marks=pytest.mark.gpu)]
-)
+ON_GPUS = [
+    pytest.param(name, marks=pytest.mark.gpu) for name in ("pytorch-triton", "pytorch-nccl", "tensorrt")
+]
+
+
+@pytest.fixture(scope="module", params=["pytorch", "tensorrt-double", *ON_GPUS])
 async def engine(request, reciter, tmp_path_factory):
-    settings = {"engine": "tensorrt", "device": "cuda"}
+    settings, start = {"engine": "tensorrt", "device": "cuda"}, partial(start_group, tensor_parallel_size=2)
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "pytorch":
             settings = {"engine": "pytorch", "device": "cpu", "dtype": "float32", "kv_cache_memory": "16MiB"}
+        elif request.param == "pytorch-triton":
+            if not torch.cuda.is_available() and not os.environ.get("STOPLINE_INTERPRET_SUITE"):
+                pytest.skip("needs a GPU, or minutes under Triton's interpreter")
+            device, start = "cuda" if torch.cuda.is_available() else "cpu", start_in_process
+            settings = {"engine": "pytorch", "device": device, "dtype": "float16", "gpu_path": "triton"}
+        elif request.param == "pytorch-nccl":
+            if torch.cuda.device_count() < 2:
+                pytest.skip("needs two NVIDIA GPUs")
+            settings |= {"engine": "pytorch", "dtype": "float16", "gpu_path": "triton"}
         elif request.param == "tensorrt-double":
             for name, value in tensorrt_double.install(tmp_path_factory.mktemp("double"), "1.2.1").items():
                 patch.setenv(name, value)
@@ -36,9 +50,7 @@ async def engine(request, reciter, tmp_path_factory):
             pytest.skip("needs TensorRT-LLM and two NVIDIA GPUs")
         else:
             settings |= {"dtype": "float16", "kv_cache_fraction": 0.1}
-        driver = await start_group(
-            reciter, tensor_parallel_size=2, max_batch_size=BATCH_SIZE, max_batch_tokens=64, **settings
-        )
+        driver = await start(reciter, max_batch_size=BATCH_SIZE, max_batch_tokens=64, **settings)
     yield driver
     await driver.engine.close()
     assert driver.breakage is None

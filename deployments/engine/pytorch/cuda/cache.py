@@ -1,0 +1,59 @@
+"""The paged KV cache on the device, and which kernel serves each part of a step."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stopline.deployments.engine.pytorch.attention import Attend, AttentionLayer
+from stopline.deployments.engine.pytorch.batch import Capacity, Chunk
+from stopline.deployments.engine.pytorch.cuda.flash import Flash, lay_out_flash
+from stopline.deployments.engine.pytorch.cuda.kernels.attention import Spans, attend_split, attend_whole
+from stopline.deployments.engine.pytorch.cuda.kernels.pages import Pages, write
+from stopline.deployments.engine.pytorch.cuda.layout import LONG_SPAN_TOKENS, Shape, lay_out_blocks
+
+
+class DeviceCache:
+    def __init__(
+        self, layers: Sequence[AttentionLayer], capacity: Capacity, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        """A `dtype` of `uint8` means 8-bit floats."""
+        self.windows = list(dict.fromkeys(layer.window for layer in layers))
+        self.flash = Flash(layers, dtype, device)
+        self.pages = [Pages.allocate(layer, capacity.count(layer.window), dtype, device) for layer in layers]
+        self._layers = layers
+
+    @staticmethod
+    def block_bytes(layer: AttentionLayer, dtype: torch.dtype) -> int:
+        return Pages.allocate(layer, 1, dtype, torch.device("meta")).nbytes
+
+    def lay_out(self, chunks: Sequence[Chunk], shape: Shape, is_eager: bool) -> list[list[np.ndarray]]:
+        """The two groups of arrays that `begin_step` takes. In a graph only the last array's size varies."""
+        takes_flash = is_eager and self.flash.layers and not shape.is_decode
+        return [lay_out_flash(chunks) if takes_flash else [], lay_out_blocks(chunks, shape, self.windows)]
+
+    def begin_step(self, shape: Shape, for_flash: Sequence[Tensor], blocks: Sequence[Tensor]) -> Attend:
+        *parts, tables = blocks
+        by_window = {window: parts[3 * index : 3 * index + 3] for index, window in enumerate(self.windows)}
+
+        def attend(index: int, *tensors: Tensor) -> Tensor:
+            layer, pages = self._layers[index], self.pages[index]
+            slots, short, long = by_window[layer.window]
+            query, key, value = (each if each.stride(2) == 1 else each.contiguous() for each in tensors)
+            size = (shape.tokens, layer.num_heads, layer.value_size)
+            if shape.is_decode:
+                output = query.new_empty(size)
+                attend_split(layer, pages, Spans(short, tables, 1), query, output, (key, value))
+                return output
+            write(pages, key, value, slots)
+            if for_flash and index in self.flash.layers:
+                return self.flash.attend(layer, pages, query, *for_flash)
+            output = query.new_zeros(size)  # no span covers the padding
+            if shape.long_spans:
+                attend_whole(layer, pages, Spans(long, tables, LONG_SPAN_TOKENS), query, output)
+            if shape.short_spans:
+                attend_split(layer, pages, Spans(short, tables, shape.width), query, output)
+            return output
+
+        return attend

@@ -1,0 +1,48 @@
+"""Whether a group takes the Triton path. Imports no Triton unless it may."""
+
+import logging
+
+import torch
+
+from stopline.deployments.engine.pytorch.site import Site
+from stopline.deployments.errors import StartupError, one_line
+
+logger = logging.getLogger(__name__)
+
+
+def takes_triton_path(site: Site) -> bool:
+    """Every rank calls this, and gets the same answer."""
+    engine = site.spec.engine
+    if site.device.type == "cpu" and engine.gpu_path != "triton":
+        return False
+    obstacle = next(filter(None, site.ranks.exchange(find_obstacle(site))), None)
+    if obstacle is None:
+        return True
+    if engine.gpu_path == "triton":
+        raise StartupError(f"gpu_path=triton cannot be honoured, since {obstacle}: remove it.")
+    if engine.kv_cache_dtype != "auto":
+        raise StartupError(
+            f"kv_cache_dtype={engine.kv_cache_dtype} needs the Triton path, but {obstacle}: remove it."
+        )
+    if engine.gpu_path == "auto" and site.ranks.rank == 0:
+        logger.warning("The engine takes the plain path, which is far slower, since %s.", obstacle)
+    return False
+
+
+def find_obstacle(site: Site) -> str | None:
+    """Why this rank must take the plain path, if it must."""
+    if site.spec.engine.gpu_path == "plain":
+        return "gpu_path=plain is set"
+    if site.takes_images:
+        return "the model takes images (language_model_only=true turns them off)"
+    if site.device.type == "cuda" and torch.cuda.get_device_capability(site.device) < (8, 0):
+        return "the GPU's compute capability is below 8.0"
+    try:
+        import triton
+
+        if site.device.type == "cpu":
+            return None if triton.knobs.runtime.interpret else "a CPU needs TRITON_INTERPRET=1 for it"
+        triton.runtime.driver.active.get_current_target()  # it builds its driver with the node's C compiler
+    except Exception as error:
+        return f"Triton does not start ({type(error).__name__}: {one_line(error)})"
+    return None
