@@ -17,6 +17,8 @@ from triton.backends.compiler import GPUTarget
 from stopline.deployments.engine.logits.edits import Edits
 from stopline.deployments.engine.pytorch.attention import AttentionLayer, Scoring
 from stopline.deployments.engine.pytorch.cuda.kernels import attention, experts, layers, pages, sampling
+from stopline.deployments.engine.pytorch.quantized.coded import Coded, Kind
+from stopline.deployments.engine.pytorch.quantized.gpu import GpuProduct
 from stopline.deployments.messages import Sampling
 
 CAPABILITIES = (80, 90)
@@ -58,6 +60,23 @@ def launch_layers(dtype, token_counts):
     layers.rotate(query, query[:, :8], table, table)
 
 
+def launch_packed(dtype, kinds, count):
+    """As a linear layer for integers, and as experts for floats."""
+    for kind in kinds:
+        scales, is_linear = torch.ones(256, 4), kind <= Kind.UINT8
+        codes, groups = torch.zeros(256, 512, dtype=torch.uint8), torch.arange(512) // 128
+        matrix, x = (
+            Coded(kind, codes, scales, scales if is_linear else None, groups).pack(),
+            torch.zeros(count, 512, dtype=dtype),
+        )
+        if is_linear:
+            GpuProduct(x.device, matrix)(x)
+        else:
+            GpuProduct(x.device, *[matrix] * 8)(
+                x, x.new_zeros(8, 256), experts.route(torch.zeros(count, 2), 8)
+            )
+
+
 def launch_sampling(vocab_size):
     logits = torch.zeros(1, vocab_size)
     sampling.edit(logits, [*map(torch.from_numpy, sampling.pack_edits({0: Edits(vocab_size)}))])
@@ -85,6 +104,8 @@ def list_launches(is_thorough):
                         lambda a=(layer, dtype, fp8): launch_attention(*a),
                     )
         yield f"layers, {dtype}", lambda dtype=dtype: launch_layers(dtype, [1, 512])
+        for count in (1, 512):
+            yield f"quantized, {dtype}", lambda a=(dtype, Kind, count): launch_packed(*a)
     yield "sampling", lambda: launch_sampling(128256)
 
 

@@ -35,6 +35,8 @@ def run_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_w
 
 
 def _project(module: Any, name: str, inputs: Tensor, routing: Routing) -> Tensor:
-    matrices = getattr(module, name).mT if module.is_transposed else getattr(module, name)
-    biases = getattr(module, f"{name}_bias") if module.has_bias else None
+    matrices, biases = getattr(module, name), getattr(module, f"{name}_bias") if module.has_bias else None
+    if isinstance(matrices, nn.Module):  # a quantized checkpoint's, still packed
+        return matrices(inputs, biases, routing)
+    matrices = matrices.mT if module.is_transposed else matrices
     return multiply(inputs.to(matrices.dtype), matrices, biases, routing)

@@ -52,7 +52,7 @@ class CudaModel:
         self._graph_logits = torch.empty(0)
 
     def describe(self) -> str:
-        parts = ["transformers' layers on Triton kernels"]
+        parts = [f"transformers' layers on Triton kernels{self.network.kernels.remark}"]
         parts += ["FlashAttention 3"] if self._cache.flash.layers else []
         parts += [f"{len(self.graphs)} graphs" if self.graphs else "no graphs"]
         parts += ["fp8 keys and values"] if self.cache_dtype == torch.uint8 else []

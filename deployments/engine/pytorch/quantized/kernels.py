@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from typing import Any, cast
 
 import torch
@@ -34,6 +35,10 @@ class PackingKernels:
         self._num_weights = self._num_bytes = 0
         if isinstance(inner, NativeKernels):
             self._make_product = partial(CpuProduct, load_library())
+        elif not isinstance(inner, CpuKernels) and find_spec("triton"):
+            from stopline.deployments.engine.pytorch.quantized.gpu import GpuProduct
+
+            self._make_product = partial(GpuProduct, inner.device)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._inner, name)
@@ -71,14 +76,35 @@ class PackingKernels:
     def experts(self, module: Any) -> None:
         if isinstance(self._inner, CpuKernels):  # which makes a `linear` of each
             CpuKernels.experts(cast(CpuKernels, self), module)
-        else:
+            return
+        names = ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
+        packed = [self._pack_alike(getattr(module, name), module.is_transposed) for name in names]
+        if not all(packed):
             self._inner.experts(module)
+            return
+        from stopline.deployments.engine.pytorch.cuda.experts import run_experts
+
+        for name, matrices in zip(names, packed, strict=True):
+            delattr(module, name)
+            module.add_module(name, self._keep(*matrices))
+        module.forward = partial(run_experts, module)
 
     def _pack(self, matrix: Coded) -> Words | None:
         """None if that would save nothing, as with groups of a few inputs."""
         words = matrix.pack()
         is_smaller = words.words.nbytes + words.scales.nbytes < matrix.codes.numel() * self.dtype.itemsize
         return words if is_smaller and self._trusts(matrix, words) else None
+
+    def _pack_alike(self, experts: Tensor, is_transposed: bool) -> list[Words]:
+        """Empty unless one launch can serve them all, which GPTQ's act-order rules out."""
+        if not (self.can_pack and isinstance(experts, Deferred)):
+            return []
+        packed = []
+        for first, *others in cast(Deferred, experts.mT if is_transposed else experts).read_matrices() or ():
+            if others or not (words := self._pack(first)) or words.order is not None:
+                return []
+            packed.append(words)
+        return packed if len({(each.kind, each.group_size) for each in packed}) == 1 else []
 
     def _keep(self, *matrices: Words) -> Product:
         assert self._make_product is not None

@@ -1,0 +1,43 @@
+"""The Triton kernel of quantized weights, against the widened weights."""
+
+import pytest
+import torch
+
+from stopline.deployments.engine.pytorch.general.kernels import Kernels
+from stopline.deployments.engine.pytorch.general.loading import build_skeleton, load_module
+from stopline.deployments.engine.pytorch.general.network import load_network
+from stopline.deployments.engine.pytorch.general.tensors import open_tensors
+from stopline.deployments.engine.pytorch.quantized.checkpoint import QuantizedCheckpoint
+from stopline.deployments.engine.pytorch.quantized.coded import Kind
+from stopline.deployments.engine.pytorch.quantized.scheme import read_scheme
+from stopline.deployments.engine.pytorch.site import claim_site
+from tests.support.cuda import DEVICE, DTYPES
+from tests.support.quantized import random_matrix, save_quantized
+from tests.support.tiny_models import make_spec
+
+
+@pytest.mark.parametrize("kind", Kind)
+def test_every_code_and_odd_sizes(kind):
+    from stopline.deployments.engine.pytorch.quantized.gpu import GpuProduct
+
+    dtype = DTYPES[kind % len(DTYPES)]
+    for groups, num_rows in ((torch.arange(150) // 64, 3), (torch.randperm(40) // 16, 70)):
+        matrix, x = random_matrix(kind, 40, groups), torch.randn(num_rows, len(groups)).to(dtype)
+        found, expected = GpuProduct(DEVICE, matrix.pack())(x.to(DEVICE)).cpu(), x.float() @ matrix.widen().T
+        assert (found - expected).norm() < max(1e-5, torch.finfo(dtype).eps) * expected.norm()
+
+
+@torch.no_grad()
+def test_experts_stay_packed(tmp_path):
+    save_quantized("mxfp4", tmp_path)
+    site = claim_site(make_spec(tmp_path, dtype="float32"), None, needs_weights=True)
+    on_cpu = load_network(site, None).module.model.layers[0].mlp.experts
+    skeleton = build_skeleton(tmp_path)
+    checkpoint = QuantizedCheckpoint(read_scheme(tmp_path), open_tensors(tmp_path), skeleton)
+    kernels = checkpoint.adapt(Kernels(DEVICE, torch.float32, torch.float32))
+    experts = load_module(skeleton, checkpoint.tensors, torch.float32).model.layers[0].mlp.experts
+    kernels.experts(experts)
+    inputs = torch.randn(3, 64), torch.tensor([[0, 2], [2, 1], [2, 0]]), torch.rand(3, 2)
+    found = experts.to(DEVICE, torch.float32)(*(each.to(DEVICE) for each in inputs))
+    assert "packed in" in kernels.remark and "widened" not in kernels.remark
+    torch.testing.assert_close(found.cpu(), on_cpu(*inputs), atol=1e-4, rtol=0)
