@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 
 from ray.exceptions import RayActorError
+from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 from starlette.requests import Request
 from starlette.responses import Response
@@ -13,12 +14,14 @@ from stopline.app.api.http.errors import HttpError
 from stopline.app.api.http.responses import JsonResponse
 from stopline.deployments.serving.census import Census
 
+_COUNT_WAIT_S = 10.0
+
 
 def routes(engines: Sequence[DeploymentHandle], census: Census) -> list[BaseRoute]:
     async def reset(engine: DeploymentHandle) -> None:
         if not (num_groups := await census.count_running(engine.deployment_name)):
             return  # a call would start a group
-        if hasattr(engine, "broadcast"):
+        if hasattr(type(engine), "broadcast"):  # a handle itself has every name
             for result in await engine.broadcast("reset_prefix_cache").results_async(return_exceptions=True):
                 if isinstance(result, Exception) and not isinstance(result, RayActorError):
                     raise result  # whereas a dead group's cache has gone with it
@@ -29,7 +32,12 @@ def routes(engines: Sequence[DeploymentHandle], census: Census) -> list[BaseRout
 
     async def reset_prefix_cache(request: Request) -> Response:
         """Makes every engine group forget the prompts that it has cached."""
-        await asyncio.gather(*map(reset, engines))
+        if not await census.recount(_COUNT_WAIT_S):
+            raise HttpError(503, "Serve's controller did not say which engine groups are running")
+        try:
+            await asyncio.gather(*map(reset, engines))
+        except DeploymentUnavailableError as error:
+            raise HttpError(503, "an engine group is being replaced") from error
         return JsonResponse({"success": True})
 
     return [Route("/reset_prefix_cache", reset_prefix_cache, methods=["POST"])]

@@ -23,6 +23,9 @@ class Unloaded:
     def broken_by(self) -> str | None:
         return self._failure.message if time.monotonic() > self._retry_at else None
 
+    def reset_prefix_cache(self) -> None:
+        """It has none."""
+
     def __getattr__(self, name: str) -> Callable[..., Awaitable[Failure]]:
         async def refuse(*arguments: Any) -> Failure:
             return self._failure

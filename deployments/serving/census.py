@@ -20,7 +20,7 @@ class Census:
     def __init__(self) -> None:
         self._application = serve.get_replica_context().app_name
         self._states: dict[str, dict[str, int]] | None = None
-        self._counting: asyncio.Future[None] | None = None
+        self._counting: asyncio.Future[bool] | None = None
         self._counted_at = float("-inf")
 
     async def is_running(self, deployment: str) -> bool:
@@ -31,6 +31,11 @@ class Census:
             counted.result()
         return (self._states or {}).get(deployment, {}).get("RUNNING", 0)
 
+    async def recount(self, wait_s: float) -> bool:
+        """Whether the controller answered in time, for a caller that cannot do with the last count."""
+        counted, _ = await asyncio.wait([self._recount(0)], timeout=wait_s)
+        return any(each.result() for each in counted)
+
     def was_deserted(self, deployment: str, max_age_s: float) -> bool:
         """Whether the last count found no replica running or draining. Never waits for a new one."""
         self._recount(max_age_s)
@@ -38,21 +43,22 @@ class Census:
             return False
         return {"RUNNING", "PENDING_MIGRATION", "STOPPING"}.isdisjoint(self._states.get(deployment, ()))
 
-    def _recount(self, max_age_s: float) -> asyncio.Future[None]:
+    def _recount(self, max_age_s: float) -> asyncio.Future[bool]:
         is_old = time.monotonic() - self._counted_at >= max_age_s
         if self._counting is None or (self._counting.done() and is_old):
             self._counted_at = time.monotonic()
             self._counting = asyncio.ensure_future(asyncio.to_thread(self._count))
         return self._counting
 
-    def _count(self) -> None:
+    def _count(self) -> bool:
         try:
             application = serve.status().applications.get(self._application)
         except (RayError, RayServeException) as error:
             logger.warning("Serve's controller did not answer: %s", error)
-            return
+            return False
         if application is not None:  # or it is being deleted
             self._states = {
                 name: {state: count for state, count in stage.replica_states.items() if count}
                 for name, stage in application.deployments.items()
             }
+        return True
