@@ -5,7 +5,6 @@ from multiprocessing.connection import Connection
 
 from stopline.app.cli.child import run_as_child
 from stopline.app.ingress.service import FailedModel
-from stopline.deployments.errors import StartupError
 
 
 def prepare(pipe: Connection) -> None:
@@ -32,7 +31,7 @@ def prepare(pipe: Connection) -> None:
     for own in (model.settings for model in models if not isinstance(model, FailedModel)):
         try:
             get_launcher(own.engine).fetch_weights(own.part(ModelConfig), own.backend_part())
-        except StartupError:
+        except Exception:
             if len(models) == 1:  # or its engine will meet this too, and report it
                 raise
     pipe.send(None)

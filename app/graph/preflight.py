@@ -10,7 +10,7 @@ from stopline.deployments.config import ModelConfig, StopConfig
 from stopline.deployments.engine import mpirun
 from stopline.deployments.engine.launchers import get_launcher
 from stopline.deployments.engine.selection import check_gpus, count_local_gpus, select_engine, select_pooling
-from stopline.deployments.errors import StartupError
+from stopline.deployments.errors import StartupError, one_line
 from stopline.deployments.model.adapters.catalog import check_adapters
 from stopline.deployments.model.files import locate
 from stopline.deployments.model.info import inspect_model
@@ -30,9 +30,12 @@ def preflight(settings: Settings) -> list[CheckedModel | FailedModel]:
         try:
             has_gpus = num_gpus > 0 or entry.wait_for_gpus
             models.append(_check(entry, has_gpus, num_free if entry.min_replicas else num_gpus))
-        except StartupError as error:
+        except Exception as error:  # odd files can break a library in any way
             if not settings.models:
                 raise
+            if not isinstance(error, StartupError):
+                logger.exception("Could not read %s.", entry.model)
+                error = StartupError(f"{type(error).__name__}: {one_line(error)}")
             models.append(FailedModel(entry, str(error)))
         else:
             own = models[-1].settings

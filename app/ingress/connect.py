@@ -29,10 +29,11 @@ async def connect(
     settings = model.settings
     try:
         preprocessor, postprocessor = await model.stages.connect(model, census)
-    except StartupError as error:
+    except Exception as error:
         if is_alone:
             raise
-        logger.error("Not serving %s: %s", settings.model_names[0], error)
+        is_unforeseen = not isinstance(error, StartupError)
+        logger.error("Not serving %s: %s", settings.model_names[0], error, exc_info=is_unforeseen)
         return FailedModel(settings, str(error))
     engine = Stub(model.engine, census, settings.engine_wait_s)
     needed = [*model.stages.deployments, *([model.engine] if settings.min_replicas else [])]

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from stopline import build
+from stopline.app.graph.preflight import preflight
 from stopline.app.graph.scaling import engine_options
 from stopline.app.graph.settings import Settings
 from stopline.deployments.engine.selection import count_local_gpus
@@ -39,6 +40,14 @@ def test_serve_run_fails_with_one_line_before_ray_starts(argument, cause, pytest
 def test_a_program_can_catch_what_build_refuses(reciter, args, cause):
     with pytest.raises(Exception, match=f"^stopline: .*({cause}).*$"):
         build({"model": str(reciter), **args})
+
+
+def test_a_model_whose_files_break_the_checks_leaves_the_others(reciter, tmp_path):
+    (tmp_path / "config.json").write_text('{"architectures": 5}')
+    settings = Settings.parse({"models": [str(tmp_path), str(reciter)], "engine": "pytorch", "device": "cpu"})
+    odd, good = preflight(settings)
+    assert odd.reason.startswith("TypeError")
+    assert good.info.task == "generate"
 
 
 def test_a_group_larger_than_a_node_reserves_all_its_nodes_at_once():
