@@ -26,6 +26,7 @@ _SHARE_OF_ROOM = 8
 class _Account:
     def __init__(self) -> None:
         self.open: Counter[Hashable] = Counter()  # the calls of each request; a Triton batch makes several
+        self.billed: set[Hashable] = set()  # open requests that have been charged for a prompt
         self.num_calls = 0
         self._owed = 0.0
         self._settled_at = time.monotonic()
@@ -61,7 +62,7 @@ class Ledger:
                 self._refuse(
                     tenant, model, f"this key may have {limit} requests open (max_concurrent_requests)"
                 )
-            self.check_tokens(tenant, model)
+            self._check_tokens(tenant, model)
             self._record(metrics.TENANT_REQUESTS, tenant, 1, model=model)
         account.open[request] += 1
         account.num_calls += 1
@@ -74,8 +75,21 @@ class Ledger:
             account.open[request] -= 1
             if not account.open[request]:
                 del account.open[request]
+                account.billed.discard(request)
 
-    def check_tokens(self, tenant: Tenant, model: str) -> None:
+    def bill_prompt(self, model: str, arrived_at: float, num_tokens: int) -> None:
+        """For a call that was admitted. A request is refused at its first prompt or not at all."""
+        caller = CALLER.get()
+        tenant, request = caller.identify(), (caller, arrived_at)
+        account = self._accounts[tenant.name]
+        if request not in account.billed:
+            self._check_tokens(tenant, model)
+            if request in account.open:  # or its key has just been renamed
+                account.billed.add(request)
+        self.charge(tenant, num_tokens)
+        self.count(tenant, model, prompt=num_tokens)
+
+    def _check_tokens(self, tenant: Tenant, model: str) -> None:
         if (wait_s := self.charge(tenant, 0)) >= 0:
             limit = tenant.tokens_per_minute
             self._refuse(
@@ -150,8 +164,5 @@ class BilledPreprocessor:
     async def prepare(self, request: Request | PoolingRequest) -> Job | PoolingJob | Failure:
         job = await self._preprocessor.prepare(request)
         if not isinstance(job, Failure):
-            tenant, num_tokens = CALLER.get().identify(), count_prompt_tokens(job)
-            self._ledger.check_tokens(tenant, self._model)
-            self._ledger.charge(tenant, num_tokens)
-            self._ledger.count(tenant, self._model, prompt=num_tokens)
+            self._ledger.bill_prompt(self._model, request.claim.arrived_at, count_prompt_tokens(job))
         return job

@@ -66,3 +66,14 @@ async def test_each_key_has_its_own_cache_and_pays_for_its_prompts(api, tmp_path
     assert [usage["prompt_tokens_details"]["cached_tokens"] > 0 for usage in usages] == [False, True, False]
     assert api.service.meter.values[metrics.TENANT_TOKENS, "bob", "prompt"] == [usages[2]["prompt_tokens"]]
     assert refused.status_code == 429
+
+
+async def test_a_triton_batch_that_overdraws_is_not_cut_short(api, tmp_path):
+    (tmp_path / "keys.yaml").write_text("cid: {key: c, tokens_per_minute: 1}")
+    rows = {"text_input": [fresh_prompt(), fresh_prompt()], "top_k": [1, 2], "max_tokens": 1}
+    async with serving(api.service, None, tmp_path / "keys.yaml") as site:
+        replies = [
+            await site.http.post("/v2/models/ensemble/generate", json=rows, headers={"x-api-key": "c"})
+            for _ in range(2)
+        ]
+    assert [reply.status_code for reply in replies] == [200, 429]
