@@ -32,6 +32,7 @@ class TracedService:
         finishes: dict[int, Finish] = {}
         with self._tracer.span(f"{operation} {model_name}", parent, SpanKind.SERVER) as span:
             span.set_attributes({"gen_ai.operation.name": operation, **_describe_request(request)})
+            span.set_attribute("gen_ai.request.model", model_name)
             is_first = request.stream
             async with aclosing(self._service.generate(replace(request, trace=as_parent(span)))) as deltas:
                 async for delta in deltas:
