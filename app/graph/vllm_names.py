@@ -19,6 +19,7 @@ DTYPES = {"half": "float16", "float": "float32"}
 SHORT_FLAGS = {"tensor_parallel_size": "-tp", "pipeline_parallel_size": "-pp", "min_replicas": "-dp"}
 
 _DIALECT = "leave it out: tool calls and reasoning are read as the chat template writes them"
+_EDIT_CONFIG = "edit config.json in a copy of the model's folder"
 # What to do instead. A name in braces is a setting.
 _ADVICE = {
     "gpu_memory_utilization": "use {kv_cache_fraction}, a share of the memory that the weights leave free",
@@ -42,6 +43,12 @@ _ADVICE = {
     "allowed_media_domains": "use {image_hosts}",
     "mm_processor_kwargs": "use {image_processor_args}",
     "mm_processor_cache_gb": "use {image_cache_memory}",
+    "speculative_model": "use {draft_model}",
+    "generation_config": "set {use_generation_config} for vLLM's default, auto; leave it out for vllm",
+    "override_generation_config": "send the sampling fields with each request",
+    "hf_overrides": _EDIT_CONFIG,
+    "rope_scaling": _EDIT_CONFIG,
+    "max_log_len": "leave it out: prompts are logged only with {log_prompts}",
     "runner": "use {task}",
     "convert": "use {task}",
     "tokenizer_revision": "use {revision}, or give {tokenizer} a folder",
@@ -62,6 +69,7 @@ _ADVICE = {
             *("async_scheduling", "block_size", "compilation_config", "disable_log_requests"),
             *("disable_log_stats", "enable_prompt_tokens_details", "enforce_eager", "load_format"),
             *("tokenizer_mode", "chat_template_content_format", "disable_custom_all_reduce"),
+            *("disable_uvicorn_access_log", "max_seq_len_to_capture"),
         ),
         "leave it out: it is vLLM's, and has no counterpart here",
     ),
