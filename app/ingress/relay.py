@@ -15,7 +15,8 @@ logger = logging.getLogger("ray.serve")
 
 CallPostprocessor = Callable[[Job, Route, dict[int, Progress]], Awaitable[Done | Failure]]
 
-MAX_ATTEMPTS = 3  # a request that kills every replica must not go on doing so
+# In a row, with no token between them: a request that kills every replica must not go on doing so.
+MAX_ATTEMPTS = 3
 
 
 class Relay:
@@ -38,12 +39,16 @@ class Relay:
             with self._inbox.subscribe(pass_on) as subscription:
                 return (await subscription.follow(self._call(job, subscription.route, so_far))).answers
 
-        for _ in range(MAX_ATTEMPTS - 1):
+        num_failures, num_delivered = 0, 0
+        while True:
             try:
                 return await attempt()
             except ReplicaLostError as error:
+                num_before, num_delivered = num_delivered, sum(len(p.token_ids) for p in progress.values())
+                num_failures = 1 if num_delivered > num_before else num_failures + 1
+                if num_failures == MAX_ATTEMPTS:
+                    raise
                 logger.warning("request %s: resuming, since %s", job.id, error)
-        return await attempt()
 
     def close(self) -> None:
         self._inbox.close()

@@ -51,10 +51,14 @@ class LocalService:
         self.postprocessor = PostprocessStage(planner, engine.generate, recovery, self.meter, HOST)
         self.remote = RemotePostprocessor(self.postprocessor)
         self.relay = Relay(lambda *call: self.remote.answer(*call), HOST)
-        answerer = self.relay if settings.placement == "split" else self.postprocessor
-        is_ready, ledger = functools.partial(asyncio.sleep, 0, True), Ledger(settings, self.meter)
-        self._service = assemble(settings, info, preprocessor, answerer, is_ready, ledger)
+        self.settings, self.model, self._preprocessor = settings, info, preprocessor
+        self.place(settings.placement)
         self._start_engine("first weights")
+
+    def place(self, placement):
+        answerer = self.relay if placement == "split" else self.postprocessor
+        is_ready, ledger = functools.partial(asyncio.sleep, 0, True), Ledger(self.settings, self.meter)
+        self._service = assemble(self.settings, self.model, self._preprocessor, answerer, is_ready, ledger)
 
     def __getattr__(self, name):
         return getattr(self._service, name)

@@ -206,8 +206,15 @@ async def test_a_resumed_stream_repeats_no_work_and_keeps_its_usage(service):
     assert [len(request.output_ids) > 20 for request in service.group.submitted] == [False, True]
 
 
+async def test_a_stream_that_makes_progress_outlives_any_number_of_postprocessors(service):
+    service.group.step_s = 0.004
+    kill_postprocessor_after(service, 6, times=5)
+    [choice] = await answer(service, make_request(ENDLESS, max_tokens=60, stream=True))
+    assert choice.text == " tick tock" * 30
+
+
 async def test_a_request_that_kills_every_postprocessor_is_given_up(service):
-    kill_postprocessor_after(service, 2, times=9)
+    kill_postprocessor_after(service, 0, times=9)
     with pytest.raises(ServingError, match="postprocessor replica died"):
         await answer(service, make_request(ENDLESS, stream=True))
 
@@ -227,5 +234,5 @@ async def test_a_closed_door_lets_open_requests_finish_and_no_other_in(service):
 async def test_both_placements_answer_alike(service, stream, fields):
     request = make_request(ENDLESS, max_tokens=14, stream=stream, **fields)
     split = await answer(service, request)
-    service._postprocessor = service.postprocessor
+    service.place("colocated")
     assert essence(await answer(service, request)) == essence(split)
