@@ -47,7 +47,8 @@ class Engine:
         self.version = tensorrt_llm.__version__
         self.config, self.vocab_size, self.max_seq_len = spec.engine, spec.vocab_size, spec.max_seq_len
         self._llm = llm = start_llm(spec)
-        tokenizer = llm.tokenizer and read_tokenizer(spec, llm.tokenizer.eos_token_id)
+        # The library's tokenizer raises if asked for its truth.
+        tokenizer = None if llm.tokenizer is None else read_tokenizer(spec, llm.tokenizer.eos_token_id)
         self.guide = Guide(tokenizer) if tokenizer else None
         self.obstacle = find_obstacle(spec.engine)
         self.native: frozenset[str] = frozenset()  # the fields that it honours, once `warm_up` has seen

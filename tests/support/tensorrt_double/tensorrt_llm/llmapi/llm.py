@@ -41,6 +41,10 @@ class Tokenizer:
             each["id"] for each in json.loads(self.text)["added_tokens"] if each["content"] == eos
         )
 
+    def __len__(self):
+        """Upstream's wrapper inherits this from transformers' base class."""
+        raise NotImplementedError
+
 
 class LLM:
     args_class = TorchLlmArgs
