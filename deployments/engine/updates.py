@@ -64,6 +64,4 @@ def _is_in_checkpoint(name: str, tensor: Tensor, base: Path) -> bool:
     """A tied head is stored under the embedding's name."""
     entries = {each: entry for each, entry in find_tensors(base).items() if entry.shape == tensor.shape}
     named = [each for each in entries if strip_prefixes(each) == strip_prefixes(name)]
-    return any(
-        map_tensor(entries[each].path, each).to(tensor.dtype).equal(tensor) for each in named or entries
-    )
+    return any(map_tensor(entries[each]).to(tensor.dtype).equal(tensor) for each in named or entries)

@@ -1,5 +1,6 @@
 """Finds a checkpoint's tensors, and cuts a rank's part from them."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -64,6 +65,7 @@ class Entry(NamedTuple):
     path: Path
     shape: torch.Size
     dtype: torch.dtype
+    span: tuple[int, int]  # its bytes in the file
 
 
 def find_tensors(folder: Path) -> dict[str, Entry]:
@@ -73,16 +75,30 @@ def find_tensors(folder: Path) -> dict[str, Entry]:
     return {tensor: entry for name in sorted(names) for tensor, entry in _list_tensors(folder / name).items()}
 
 
-def map_tensor(path: Path, name: str) -> Tensor:
-    """A view that reads nothing until it is used. It maps the file anew, so that its pages leave with it."""
-    with safe_open(path, "pt") as file:
-        return file.get_tensor(name)
+def map_tensor(entry: Entry) -> Tensor:
+    """A view that reads nothing until it is used. It maps the file anew, so that its pages leave with it.
+
+    `safe_open` would parse the header each time, and that of a mixture lists tens of thousands of tensors.
+    """
+    start, end = entry.span
+    storage = torch.UntypedStorage.from_file(str(entry.path), shared=False, nbytes=end)
+    return torch.asarray(storage[start:end], dtype=torch.uint8).view(entry.dtype).reshape(entry.shape)
 
 
 def _list_tensors(path: Path) -> dict[str, Entry]:
     try:
         with safe_open(path, "pt") as file:
+            spans = _read_spans(path)
             views = ((name, file.get_tensor(name)) for name in list(file.keys()))
-            return {name: Entry(path, view.shape, view.dtype) for name, view in views}
+            return {name: Entry(path, view.shape, view.dtype, spans[name]) for name, view in views}
     except (OSError, SafetensorError) as error:
         raise StartupError(f"Cannot read the weights in {path}: {one_line(error)}") from error
+
+
+def _read_spans(path: Path) -> dict[str, tuple[int, int]]:
+    """Of a file that safetensors has checked."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        base = file.tell()
+    offsets = {name: each["data_offsets"] for name, each in header.items() if name != "__metadata__"}
+    return {name: (base + start, base + end) for name, (start, end) in offsets.items()}

@@ -67,8 +67,8 @@ class Checkpoint:
 def open_tensors(folder: Path) -> dict[str, Stored]:
     """By their names in the checkpoint."""
     return {
-        name: Stored(shape, dtype, partial(map_tensor, path, name))
-        for name, (path, shape, dtype) in find_tensors(folder).items()
+        name: Stored(entry.shape, entry.dtype, partial(map_tensor, entry))
+        for name, entry in find_tensors(folder).items()
     }
 
 

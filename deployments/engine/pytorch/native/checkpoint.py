@@ -44,7 +44,7 @@ class Checkpoint:
     def _map(self, name: str) -> torch.Tensor:
         for stored in (prefix + name for prefix in _PREFIXES):
             if entry := self._entries.get(stored):
-                return map_tensor(entry.path, stored)
+                return map_tensor(entry)
         raise StartupError(
             f"The checkpoint has no tensor {name}: it is incomplete, or not a language model's."
         )
