@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -45,6 +46,8 @@ def build_skeleton(folder: Path, with_tower: bool = False) -> Any:
 
 def load_module(skeleton: Any, tensors: Mapping[str, Stored], dtype: torch.dtype) -> Any:
     """The same model with its weights. `dtype` is that of the arithmetic."""
+    # Its threads would map every tensor at once, and a large mixture has more than a process may map.
+    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
     with blaming("transformers cannot load the model's weights"), _quietly():
         module, report = type(skeleton).from_pretrained(
             None,
