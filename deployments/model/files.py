@@ -43,6 +43,8 @@ def locate(config: ModelConfig, *, weights: bool) -> Path:
     _fetch_small_files(snapshot, config.trust_remote_code)
     if weights:
         snapshot.fetch([*_weight_names(folder), *_module_files(folder, _WEIGHTS)])
+        if not all((folder / name).is_file() for name in _weight_names(folder)):
+            snapshot.fetch([_WEIGHTS])  # a quantized copy often keeps its original's index
         for name in _weight_names(folder):
             if not (folder / name).is_file():
                 raise StartupError(

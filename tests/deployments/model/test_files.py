@@ -95,6 +95,12 @@ def test_a_failed_download_does_not_pass_for_an_absent_file(mirror):
         locate(ModelConfig(model="a/b"), weights=False)
 
 
+def test_one_file_of_weights_beside_a_stale_index(mirror):
+    del mirror.files["one.safetensors"], mirror.files["two.safetensors"]
+    mirror.files["model.safetensors"] = ""
+    assert (locate(ModelConfig(model="a/b"), weights=True) / "model.safetensors").is_file()
+
+
 def test_a_model_that_the_mirror_lacks(mirror):
     mirror.files = {}
     with pytest.raises(StartupError, match=r"no config\.json for it \(HTTP 404\)"):
