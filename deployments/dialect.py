@@ -6,7 +6,7 @@ A *pattern* is text in which `{name}`, `{id}` and `{index}` stand for those part
 """
 
 import re
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import Struct
 
@@ -16,6 +16,8 @@ MARKER = re.compile(r"<(?:[^<>{}=\n]{1,48})>|\[/?[A-Z_]{2,32}\]")
 _UNIT = re.compile(rf"{MARKER.pattern}|{SLOT.pattern}|\s|\w+|.")
 
 ToolFormat = Literal["hermes", "llama3"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+EFFORTS: tuple[Effort, ...] = get_args(Effort)
 JSON_TYPES = ("string", "number", "boolean", "null", "array", "object")
 
 
@@ -111,4 +113,5 @@ class Dialect(Struct, frozen=True, kw_only=True):
     takes: frozenset[Feature] = frozenset()
     reasoning_field: str | None = None  # where a past turn's reasoning goes: a key, or "content" for a part
     thinking_switch: str = "enable_thinking"  # the template's variable that turns reasoning on
+    refused_efforts: tuple[Effort, ...] = ()  # the values of `reasoning_effort` on which the template fails
     id_format: str | None = None  # with {name}, and {index} in the turn or {number} in the conversation

@@ -5,11 +5,12 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
-from stopline.deployments.dialect import CallSyntax, Dialect, Markers
+from stopline.deployments.dialect import EFFORTS, CallSyntax, Dialect, Markers
 from stopline.deployments.errors import RequestError, one_line
 from stopline.deployments.messages import Calls, ChatPrompt
 from stopline.deployments.model.tokenizer import AnyTokenizer
 from stopline.deployments.model.writing import write_calls
+from stopline.deployments.notices import warn
 from stopline.deployments.preprocess.calls.schema import ToolSchema
 from stopline.deployments.preprocess.conversation import fit_conversation
 from stopline.deployments.preprocess.history import Message
@@ -33,7 +34,7 @@ class ChatTemplate:
     def render(self, prompt: ChatPrompt, adapt: Callable[[list[Message]], list[Message]] = list) -> str:
         """`adapt` has the last word on the messages, once they are fitted to the template."""
         self._check(prompt)
-        variables = prompt.template_kwargs
+        variables = _fit_effort(prompt.template_kwargs, self._dialect)
         if "enable_thinking" in variables:
             variables = {self._dialect.thinking_switch: variables["enable_thinking"]} | variables
         errors = []
@@ -117,6 +118,20 @@ def find_thinking(prompt: ChatPrompt, rendered: str, markers: Markers) -> Thinki
     if begun.startswith(opener) or header.endswith(opener):
         return "open"
     return "past" if begun or header.endswith((closer, *map(str.rstrip, markers.answer_opens))) else "ahead"
+
+
+def _fit_effort(variables: dict[str, Any], dialect: Dialect) -> dict[str, Any]:
+    """Agents send an effort of their own choosing with every request, and a template may know only some."""
+    asked = variables.get("reasoning_effort")
+    if asked not in dialect.refused_efforts:
+        return variables
+    levels = [each for each in EFFORTS[1:] if each not in dialect.refused_efforts]
+    if asked == "none" or not levels:
+        warn(f"this model has no reasoning effort {asked!r}, so its default is used")
+        return {name: value for name, value in variables.items() if name != "reasoning_effort"}
+    nearest = min(reversed(levels), key=lambda each: abs(EFFORTS.index(each) - EFFORTS.index(asked)))
+    warn(f"this model has no reasoning effort {asked!r}, so {nearest!r} is used")
+    return variables | {"reasoning_effort": nearest}
 
 
 def _filled_in(function: Tool) -> Tool:

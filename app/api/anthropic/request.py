@@ -8,12 +8,13 @@ from stopline.app.api.anthropic.turns import Tool, ToolChange, Turn
 from stopline.app.api.fields import Words
 from stopline.app.api.http.door import Arrival
 from stopline.app.api.openai.content import Content, template_message, text_of
-from stopline.app.api.openai.conversation import Effort, HostedTool, effort_kwargs
+from stopline.app.api.openai.conversation import HostedTool, effort_kwargs
 from stopline.app.api.openai.formats import ResponseFormat
 from stopline.app.api.openai.options import Options
 from stopline.app.api.openai.tools import Toolbox, ToolMode, leave_out_hosted
 from stopline.app.api.validation import Body, Count, Items, NeutralValues, PositiveCount
 from stopline.deployments.config import Limits
+from stopline.deployments.dialect import Effort
 from stopline.deployments.messages import ChatPrompt, Request
 
 _TOOL_MODES: dict[str, ToolMode] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}

@@ -18,10 +18,9 @@ from stopline.app.api.openai.tools import (
 )
 from stopline.app.api.validation import Body, ByType, Items, Strict
 from stopline.deployments.config import Limits
+from stopline.deployments.dialect import Effort
 from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import ChatPrompt
-
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 def effort_kwargs(effort: str | None) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import re
 
-from stopline.deployments.dialect import Feature
+from stopline.deployments.dialect import EFFORTS, Effort, Feature
 from stopline.deployments.model.learning.probe import (
     ARGUMENTS,
     ASKING,
@@ -46,6 +46,17 @@ def learn_id_format(prober: Prober) -> str | None:
     call, _, result = prober.after_question(prober.calling(), prober.result(), tools=TOOLS).partition(VALUE)
     label = re.search(rf"([\w.]*){NAMES[0]}(\W)0", call)
     return f"{label[1]}{{name}}{label[2]}{{index}}" if label and IDS[0] in result else None
+
+
+def learn_refused_efforts(prober: Prober) -> tuple[Effort, ...]:
+    def is_taken(**variables: object) -> bool:
+        return prober.shows([ASKING], QUESTION, **variables)
+
+    if not is_taken():  # then the effort is not what it objects to
+        return ()
+    return tuple(
+        each for each in EFFORTS if not is_taken(reasoning_effort=each, enable_thinking=each != "none")
+    )
 
 
 def learn_features(prober: Prober, reasoning_field: str | None) -> frozenset[Feature]:

@@ -10,7 +10,12 @@ from msgspec.structs import replace
 from stopline.deployments.dialect import CallSyntax, Dialect, ToolFormat
 from stopline.deployments.model.learning import conventions, shipped
 from stopline.deployments.model.learning.calls import CallWriter, Unreadable, derive_syntax, learn_call_ending
-from stopline.deployments.model.learning.features import adapt, learn_features, learn_id_format
+from stopline.deployments.model.learning.features import (
+    adapt,
+    learn_features,
+    learn_id_format,
+    learn_refused_efforts,
+)
 from stopline.deployments.model.learning.frame import learn_frame, learn_reply_endings, learn_switch
 from stopline.deployments.model.learning.probe import ARGUMENTS, ASKING, NAMES, QUESTION, TOOLS, Prober
 from stopline.deployments.model.learning.proof import prove
@@ -49,6 +54,7 @@ def learn_dialect(
         takes=learn_features(prober, frame.reasoning_field),
         reasoning_field=frame.reasoning_field,
         thinking_switch=learn_switch(prober),
+        refused_efforts=learn_refused_efforts(prober),
         id_format=learn_id_format(prober),
     )
 

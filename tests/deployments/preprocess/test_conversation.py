@@ -70,3 +70,14 @@ def test_the_reasoning_and_words_before_a_call_stay_before_it(template):
     calling = turn("assistant", "Words", reasoning_content="Thought", tool_calls=[call(1, {"zip": "Zip1"})])
     prompt = render(template, [turn("user", "Ask1"), calling, result(1, "Result1")])
     assert re.search("Ask1.*Thought.*Words.*Zip1.*Result1", prompt, re.DOTALL)
+
+
+@pytest.mark.parametrize(("asked", "used"), [("high", "xhigh"), ("minimal", "low")])
+def test_an_effort_that_the_template_refuses_becomes_the_nearest(asked, used):
+    def prepare(effort):
+        prompt = ChatPrompt(messages=[turn("user", "Ask1")], template_kwargs={"reasoning_effort": effort})
+        return speaker("qwen3_8").prepare(prompt)
+
+    fitted, plain = prepare(asked), prepare(used)
+    assert fitted.prompts[0].token_ids == plain.prompts[0].token_ids
+    assert repr(used) in fitted.warnings[0] and not plain.warnings

@@ -8,7 +8,7 @@ from pydantic import Field
 from stopline.app.api.fields import Words
 from stopline.app.api.http.door import Arrival
 from stopline.app.api.openai.content import template_message
-from stopline.app.api.openai.conversation import Effort, effort_kwargs
+from stopline.app.api.openai.conversation import effort_kwargs
 from stopline.app.api.openai.formats import ResponseFormat
 from stopline.app.api.openai.options import Options
 from stopline.app.api.openai.responses.items import History, Item, ToolsItem
@@ -16,6 +16,7 @@ from stopline.app.api.openai.responses.tools import Tool, ToolChoice, add_tools,
 from stopline.app.api.openai.tools import Toolbox
 from stopline.app.api.validation import Body, Count, Items, NeutralValues, PositiveCount
 from stopline.deployments.config import Limits
+from stopline.deployments.dialect import Effort
 from stopline.deployments.messages import ChatPrompt, Request
 
 
