@@ -83,9 +83,11 @@ class CallSyntax(Struct, frozen=True, kw_only=True):
 Feature = Literal[
     "system",  # a system turn at the start
     "system_without_question",  # ... also when the last turn is not the user's
+    "system_alone",
     "later_system",
     "neighbours",  # two turns of one role in a row
     "assistant_first",
+    "call_first",  # before any user's turn
     "empty_reply",
     "reply_without_reasoning",
     "tools",

@@ -21,7 +21,9 @@ def fit_conversation(
     for message in messages:
         before = fitted[-1] if fitted else {"role": "system"}
         role, is_in_calls = message["role"], before["role"] == "tool" or "tool_calls" in before
-        if role == "assistant" and before["role"] == "system" and "assistant_first" not in takes:
+        is_first_call = "tool_calls" in message and all(each["role"] == "system" for each in fitted)
+        may_lead = "assistant_first" in takes and ("call_first" in takes or not is_first_call)
+        if role == "assistant" and before["role"] == "system" and not may_lead:
             fitted.append({"role": "user", "content": ""})
         elif role == "user" and is_in_calls and "question_after_results" not in takes:
             fitted.append(_FILLER)
@@ -52,10 +54,11 @@ def _fit_system(messages: list[Message], dialect: Dialect, instructions: str) ->
         rest = [each | {"role": "user"} if each["role"] == "system" else each for each in rest]
 
     asks_last = bool(rest) and rest[-1]["role"] == "user"
-    if not leading or ("system" in takes and (asks_last or "system_without_question" in takes)):
+    needs_question = ("system_without_question" if rest else "system_alone") not in takes
+    if not leading or ("system" in takes and (asks_last or not needs_question)):
         return leading + rest
     questions = [i for i, each in enumerate(rest) if each["role"] == "user"]
-    if not questions:
+    if not questions or ("system" not in takes and questions[0] > 0):
         return [leading[0] | {"role": "user"}, *rest]
     # A template that shows the system turn only before a final question has it in the last of them.
     place = questions[-1 if "system" in takes else 0]

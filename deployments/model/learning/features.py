@@ -87,6 +87,7 @@ def learn_features(prober: Prober, reasoning_field: str | None) -> frozenset[Fea
         "system_without_question": shows(
             [system, ASKING, *([call, result] if has_calls and takes_result else [reply])], _RULE
         ),
+        "system_alone": shows([system], _RULE),
         "later_system": shows([system, later, ASKING], _RULE, _MORE, QUESTION)
         and shows([system, ASKING, reply, later, ASKING], _RULE, REPLY, _MORE, QUESTION)
         and shows([ASKING, later], QUESTION, _MORE),
@@ -94,6 +95,7 @@ def learn_features(prober: Prober, reasoning_field: str | None) -> frozenset[Fea
             [ASKING, more, reply, prober.reply(RESULT), ASKING], QUESTION, _MORE, REPLY, RESULT
         ),
         "assistant_first": shows([reply, ASKING], REPLY, QUESTION),
+        "call_first": shows([system, call, *answers], VALUE, tools=TOOLS),
         "empty_reply": shows([ASKING, prober.reply(""), more], QUESTION, _MORE),
         "reply_without_reasoning": not prober.reply_fields,
         "tools": shows([ASKING], NAMES[0], NAMES[1], tools=TOOLS),
@@ -106,7 +108,9 @@ def learn_features(prober: Prober, reasoning_field: str | None) -> frozenset[Fea
         "reasoning_content_and_calls": shows_calls([thinking, result], VALUE),
         "results": shows_calls([call if has_calls else reply, result], RESULT),
         "results_in_call_turn": not knows_tool_role and shows_calls([call | responses], VALUE, RESULT),
-        "lone_results": shows_calls([reply, result], RESULT),
+        "lone_results": shows_calls([reply, renamed[1], more], RESULT, _MORE)
+        and shows_calls([call, result, more], RESULT, _MORE)
+        and shows([result, ASKING], RESULT, QUESTION, tools=TOOLS),
         "question_after_results": shows_calls([call, result, more], RESULT, _MORE),
     }
     return frozenset(feature for feature, is_taken in findings.items() if is_taken)

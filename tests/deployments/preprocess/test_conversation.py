@@ -81,3 +81,16 @@ def test_an_effort_that_the_template_refuses_becomes_the_nearest(asked, used):
     fitted, plain = prepare(asked), prepare(used)
     assert fitted.prompts[0].token_ids == plain.prompts[0].token_ids
     assert repr(used) in fitted.warnings[0] and not plain.warnings
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+@pytest.mark.parametrize(
+    ("messages", "order"),
+    [
+        (HISTORY[:1], "Rule1"),
+        (HISTORY[:1] + HISTORY[5:8], "Rule1 Zip1 Result1"),
+        (HISTORY[6:9], "Result2 Result1 Ask3"),
+    ],
+)
+def test_a_trimmed_history_is_shown_whole(template, messages, order):
+    assert re.search(".*".join(order.split()), render(template, messages), re.DOTALL)
