@@ -91,6 +91,8 @@ Feature = Literal[
     "empty_reply",
     "reply_without_reasoning",
     "tools",
+    "no_tools",  # as None, which also selects a tokenizer's default template. If not, they are an empty list
+    "calls_with_no_tools",
     "calls",
     "parallel_calls",
     "object_arguments",

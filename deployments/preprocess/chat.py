@@ -42,10 +42,12 @@ class ChatTemplate:
             messages = fit_conversation(
                 prompt.messages, self._dialect, instructions, prompt.continue_final_message
             )
+            has_calls = any("tool_calls" in each for each in messages)
+            may_omit = ("calls_with_no_tools" if has_calls else "no_tools") in self._dialect.takes
             try:
                 return self._tokenizer.apply_chat_template(
                     adapt(messages),
-                    tools=tools or None,
+                    tools=None if may_omit and not tools else tools,
                     add_generation_prompt=prompt.add_generation_prompt and not prompt.continue_final_message,
                     continue_final_message=prompt.continue_final_message,
                     tokenize=False,

@@ -78,6 +78,9 @@ def learn_features(prober: Prober, reasoning_field: str | None) -> frozenset[Fea
     def with_role(role: str) -> str:
         return prober.after_question(call, result | {"role": role}, tools=TOOLS)
 
+    def needs_list(messages: list[dict[str, object]], text: str) -> bool:
+        return not shows(messages, text, tools=None) and shows(messages, text, tools=[])
+
     takes_result = bool(prober.after_question(call, result, tools=TOOLS))
     answers = [result] if takes_result else [{"role": "user", "content": RESULT}]
     has_calls = shows_calls([call, *answers], NAMES[0]) and shows_calls([call, *answers], VALUE)
@@ -99,6 +102,8 @@ def learn_features(prober: Prober, reasoning_field: str | None) -> frozenset[Fea
         "empty_reply": shows([ASKING, prober.reply(""), more], QUESTION, _MORE),
         "reply_without_reasoning": not prober.reply_fields,
         "tools": shows([ASKING], NAMES[0], NAMES[1], tools=TOOLS),
+        "no_tools": not needs_list([ASKING], QUESTION),
+        "calls_with_no_tools": not needs_list([ASKING, call, *answers], VALUE),
         "calls": has_calls,
         "parallel_calls": shows_calls([both, result, prober.result(1, REPLY)], VALUE, _MORE, RESULT, REPLY),
         "object_arguments": not prober.has_text_arguments,

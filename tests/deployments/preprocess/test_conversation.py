@@ -5,7 +5,7 @@ import re
 import pytest
 
 from stopline.deployments.messages import ChatPrompt
-from tests.support.dialects import speaker
+from tests.support.dialects import Speaker, read_template, speaker
 from tests.support.families import FAMILIES, PARAMETERS
 
 TEMPLATES = [*(each.template for each in FAMILIES.values()), "gemma", "phi4_mini", "deepseek_r1_distill"]
@@ -94,3 +94,17 @@ def test_an_effort_that_the_template_refuses_becomes_the_nearest(asked, used):
 )
 def test_a_trimmed_history_is_shown_whole(template, messages, order):
     assert re.search(".*".join(order.split()), render(template, messages), re.DOTALL)
+
+
+def test_a_template_that_loops_over_the_tools_serves_a_request_without_any():
+    model = Speaker("{% for tool in tools %}{% endfor %}" + read_template("labelled"))
+    assert "Ask1" in model.render(ChatPrompt(messages=HISTORY[3:4]))
+
+
+def test_past_calls_go_to_the_template_for_tools_even_when_none_are_offered():
+    named = [
+        {"name": "default", "template": read_template("smollm2")},
+        {"name": "tool_use", "template": read_template("qwen2_5")},
+    ]
+    model = Speaker(read_template("qwen2_5"), files={"tokenizer_config.json": {"chat_template": named}})
+    assert "Zip1" in model.render(ChatPrompt(messages=HISTORY[3:8]))
