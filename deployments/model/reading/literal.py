@@ -56,6 +56,8 @@ def read_literal(stream: Stream, quote: str, emit: Emit) -> Reading[bool]:
             comma = ", " if last == "," else ""
         else:
             is_key = closers[-1:] == ["}"] and last in ("{", ",")
+            if closers and not last:  # two values in a row, whose digits would run together
+                return False
             if not (found := (yield from stream.match(_BARE_KEY if is_key else _WORD))):
                 return False
             emit(comma + (f'"{escaped(found[1].strip())}"' if is_key else _CONSTANTS.get(found[1], found[1])))

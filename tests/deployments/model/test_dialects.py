@@ -155,6 +155,13 @@ def test_what_xml_cannot_enforce_is_named_and_checked():
             "So.",
             [{"zip": " a</parameter>b\n", "days": "soon"}],
         ),
+        (
+            "qwen3_coder",
+            "<tool_call>\n<function=weather>\n<parameter=more>\n[1 2]\n</parameter>\n"
+            "</function>\n</tool_call>",
+            "",
+            [{"more": "[1 2]"}],
+        ),
     ],
 )
 def test_what_models_write_besides(template, text, content, arguments):
