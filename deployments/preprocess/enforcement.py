@@ -118,19 +118,24 @@ def _check_prefill(grammar: str, text: str) -> None:
 @lru_cache(maxsize=64)
 def _split(schemas_json: str, field: str) -> list[_Split]:
     tidied = [Tidy(schema) for schema in json.loads(schemas_json)]
-    hard = [(each.schema, each.places) for each in tidied if not each.keywords <= PLAIN]
+    hard = [(each.schema, each.places) for each in tidied if not _is_plain(each)]
     try:
         results = iter(run_apart(loosen_each, hard) if hard else ())
     except ValueError as error:
         raise RequestError(f"{field} cannot be enforced: {error}", field) from None
     splits = []
     for each in tidied:
-        found = {"loose": each.schema, "whole": each.schema} if each.keywords <= PLAIN else next(results)
+        found = {"loose": each.schema, "whole": each.schema} if _is_plain(each) else next(results)
         notes, faults = ([Note(*note) for note in found.get(key, ())] for key in ("notes", "faults"))
         splits.append(
             _Split(found["loose"], found["whole"], notes, each.faults + faults, found.get("problem"))
         )
     return splits
+
+
+def _is_plain(tidy: Tidy) -> bool:
+    """Whether the compiler is sure to take it, so that it need not be tried."""
+    return tidy.keywords <= PLAIN and not tidy.has_contradiction
 
 
 def _list(notes: Sequence[Note]) -> str:

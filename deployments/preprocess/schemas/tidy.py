@@ -11,6 +11,15 @@ Schema = dict[str, Any] | bool
 DEFS = "#/$defs/"
 
 _TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
+_TYPES_OF: dict[type, tuple[str, ...]] = {
+    type(None): ("null",),
+    bool: ("boolean",),
+    int: ("integer", "number"),
+    float: ("number",),
+    str: ("string",),
+    list: ("array",),
+    dict: ("object",),
+}
 _ONE = """items additionalProperties propertyNames contains not if then else unevaluatedItems
     unevaluatedProperties"""
 _COUNTS = "minLength maxLength minItems maxItems minContains maxContains minProperties maxProperties"
@@ -54,6 +63,7 @@ class Tidy:
         self.places: dict[str, str] = {}  # where each definition is first used
         self.faults: list[Note] = []
         self.keywords: set[str] = set()
+        self.has_contradiction = False  # a part that plainly no value fits
         self._source = source
         self._names: dict[int, str] = {}
         self._pending: list[tuple[str, Any]] = []
@@ -88,6 +98,7 @@ class Tidy:
                 self.faults.append(Note(place, f"$ref {value!r:.80}"))
         for container, key, inner in list(children(node, place)):
             container[key] = self._node(container[key], inner)
+        self.has_contradiction |= _is_contradictory(node)
         if source.get("nullable") is True:
             node = {"anyOf": [node, {"type": "null"}]}
         self.keywords.update(node)
@@ -174,6 +185,18 @@ def _fits(shape: str, value: Any) -> bool:
         case "dependentRequired":
             return isinstance(value, dict) and all(_fits("required", names) for names in value.values())
     return True
+
+
+def _is_contradictory(node: dict[str, Any]) -> bool:
+    listed, others = node.get("properties", {}), node.get("additionalProperties")
+    if any(listed.get(name, others) is False for name in node.get("required", ())):
+        return True
+    values = [node["const"]] if "const" in node else node.get("enum")
+    if values is None:
+        return False
+    types = node.get("type", _TYPES)
+    names = {types} if isinstance(types, str) else set(types)
+    return not any(names.intersection(_TYPES_OF[type(value)]) for value in values)
 
 
 def _shallow_copy(value: Any) -> Any:

@@ -234,3 +234,16 @@ def test_the_models_sampling_defaults_fill_only_what_was_not_sent(is_used, tempe
     model = Speaker("", files=files, use_generation_config=is_used)
     sampling = model.prepare(TextPrompt("a"), unsent_sampling=("temperature", "top_p")).sampling
     assert sampling == Sampling(temperature=temperature)
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"properties": {"v": {"type": "integer", "enum": ["1"]}}, "required": ["v"]},
+        {"required": ["v"], "additionalProperties": False},
+    ],
+)
+def test_a_schema_that_nothing_fits_leaves_the_turn_possible(schema):
+    model = speaker("qwen3")
+    assert "'weather'" in model.prepare(ask(schema, strict=True)).warnings[0]
+    assert model.say(ask(schema, strict=True), "Hello").text == "Hello"
