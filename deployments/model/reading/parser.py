@@ -113,6 +113,8 @@ class CallParser:
             if syntax.pairs and patterns.pairs:
                 types = self._settings.types.get(opening["name"], {})
                 is_whole = yield from read_pairs(self._stream, syntax.pairs, patterns.pairs, types, self._add)
+                if not is_whole:
+                    yield from self._read_rest(patterns)
             else:
                 is_whole = yield from self._read_object()
             if is_whole:
@@ -120,6 +122,12 @@ class CallParser:
         if (yield from self._stream.has_more()):  # a malformed call: the model has gone on
             self._is_unfinished = False
         return is_call
+
+    def _read_rest(self, patterns: SyntaxPatterns) -> Reading[None]:
+        """What is left of arguments that are malformed or cut short belongs to them, not to the content."""
+        stream = self._stream
+        while (yield from stream.has_more()) and not (yield from stream.match(patterns.before_end)):
+            stream.copy(1, self._add)
 
     def _read_object(self) -> Reading[bool]:
         stream, value = self._stream, JsonValue("{")

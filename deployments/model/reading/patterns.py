@@ -62,6 +62,8 @@ class SyntaxPatterns:
         # Models leave out part of a closing, or add a brace to it.
         markers = map(escape, dict.fromkeys(MARKER.findall(syntax.closing)))
         self.closings = [compile_pattern(each) for each in (_source(syntax.closing), *markers) if each]
+        ends = [*self.closings, *filter(None, [self.next_call])]
+        self.before_end = compile_pattern("(?=" + "|".join(each.pattern for each in ends) + ")")
         self.closings.append(compile_pattern(r"[\s,;)\]}]"))
         # Where a call needs no opening, the one that it may have is never content.
         tags = [each for each in syntax.openings if syntax.bare_openings == ("",) and MARKER.fullmatch(each)]

@@ -99,6 +99,17 @@ def test_a_call_cut_short_or_left_unclosed_is_not_complete():
     assert parse("hermes", f"<tool_call>{CALL[:-2]}</tool_call>") == ("", [("f", '{"a": 1')], 0, False)
 
 
+@pytest.mark.parametrize(
+    ("text", "calls", "is_cut"),
+    [
+        ("[f(a=12", [("f", '{"a": 12')], True),
+        ("[f(a=1+2), f(a=1)]", [("f", '{"a": 1+2'), F], False),
+    ],
+)
+def test_the_rest_of_broken_arguments_is_not_content(text, calls, is_cut):
+    assert parse("llama3", [text]) == parse("llama3", text) == ("", calls, len(calls) - 1, is_cut)
+
+
 def test_without_parallel_calls_only_the_first_is_kept():
     assert parse("hermes", tagged(CALL) * 2, is_parallel=False)[:2] == ("", [F])
 
