@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from stopline.deployments.dialect import JSON_TYPES, MARKER, CallSyntax, Envelope, Markers, Pairs, ToolFormat
 
 _PYTHON_TAG = "<|python_tag|>"
+_XML_TAG = "<tool_call>\n"
 _ENVELOPE = Envelope('{"name": "{name}", "arguments": ')
 _UNPAIRED = (Markers("<|channel>thought", "<channel|>"), Markers("<|inner_prefix|>", "<|inner_suffix|>"))
 _HARMONY_ANALYSIS = "<|channel|>analysis<|message|>"
@@ -107,4 +108,7 @@ def add_call_variants(
         tags = (_PYTHON_TAG,) if _PYTHON_TAG in added_tokens else ()
         bare = replace(syntax, openings=(*syntax.openings, *tags), separator=syntax.separator or "; ")
         return bare, replace(_PYTHON, openings=tuple(tag + _PYTHON.bare_openings[0] for tag in tags))
+    if syntax.openings and syntax.openings[0].startswith(_XML_TAG + "<function={name}>"):
+        # Qwen3-Coder often leaves out the outer tag.
+        return (replace(syntax, openings=(*syntax.openings, syntax.openings[0].removeprefix(_XML_TAG))),)
     return (syntax,)

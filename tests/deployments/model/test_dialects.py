@@ -247,3 +247,9 @@ def test_a_schema_that_nothing_fits_leaves_the_turn_possible(schema):
     model = speaker("qwen3")
     assert "'weather'" in model.prepare(ask(schema, strict=True)).warnings[0]
     assert model.say(ask(schema, strict=True), "Hello").text == "Hello"
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_xml_call_needs_no_outer_tag(strict):
+    text = "So.\n\n" + FAMILIES["Qwen3-Coder"].call.removeprefix("<tool_call>\n")
+    assert summary(speaker("qwen3_coder").say(ask(strict=strict), text))[1:] == ("So.", CALLED, "tool_calls")
