@@ -73,7 +73,7 @@ class ModelConfig(Config):
     revision: str | None = None
     """The hub branch, tag or commit."""
     task: Literal["auto", "generate", "embed", "rerank"] = "auto"
-    """What the model does. `auto` tells from the checkpoint's files."""
+    """`generate`, `embed` or `rerank`. `auto` reads it from the checkpoint's files."""
     tokenizer: str | None = None
     """A hub id or folder to take the tokenizer from, if not the model's."""
     chat_template: str | None = None
@@ -91,7 +91,7 @@ class ModelConfig(Config):
     max_seq_len: int | None = Field(None, ge=2)
     """Most tokens in a prompt and its answer together. Unset, the model's context length."""
     tool_call_format: Literal["auto"] | ToolFormat = "auto"
-    """How the model writes tool calls. `auto` learns it from the chat template."""
+    """How the model writes tool calls: `hermes` or `llama3`. `auto` learns it from the chat template."""
     use_generation_config: bool = False
     """Take sampling fields that a request leaves out from the model's `generation_config.json`."""
 
@@ -119,7 +119,7 @@ class Limits(Config):
     max_inputs: int = Field(2048, ge=1)
     """Most texts to embed, or documents to rerank, in one request."""
     max_input_tokens: int = Field(2**20, ge=1)
-    """Most tokens in all those inputs together."""
+    """Most tokens in all the inputs of one request to embed or rerank."""
     max_n: int = Field(128, ge=1)
     """Most choices for one prompt."""
     max_choices: int = Field(1024, ge=1)
@@ -156,7 +156,7 @@ class LoraConfig(Config):
     max_loras: int = Field(16, ge=1)
     """Most adapters that a group holds at once. The least recently used makes room."""
     lora_memory: ByteSize = Field(ByteSize(2 * 2**30), gt=0)
-    """Most that their weight files may come to together."""
+    """Largest total size of the weight files of the adapters that a group holds."""
 
     @property
     def has_adapters(self) -> bool:
@@ -167,15 +167,15 @@ class EngineConfig(LoraConfig):
     """What every backend takes. Each extends it with its own settings, in its `config.py`."""
 
     engine: Literal["auto", "tensorrt", "pytorch"] = "auto"
-    """The backend. `auto` takes TensorRT-LLM where it and a GPU are present."""
+    """The backend, `tensorrt` or `pytorch`. `auto` takes TensorRT-LLM where it and a GPU are present."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """Where the ranks compute. `auto` takes CUDA if the machine that builds the graph has a GPU."""
+    """`cpu` or `cuda`. `auto` takes CUDA if the machine that builds the graph has a GPU."""
     tensor_parallel_size: int = Field(1, ge=1)
     """Ranks that split each layer."""
     ranks_per_node: int | None = Field(None, ge=1)
     """Spread a group over nodes, this many ranks on each. Unset, a group is on one node."""
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
-    """Precision of the weights."""
+    """Precision of the weights: `float32`, `float16` or `bfloat16`. `auto` keeps the checkpoint's."""
     max_batch_size: int = Field(64, ge=1)
     """Most sequences that a group runs at once."""
     max_batch_tokens: int | None = Field(None, ge=1)
@@ -189,7 +189,7 @@ class EngineConfig(LoraConfig):
     kv_cache_fraction: float = Field(0.9, gt=0, lt=1)
     """Share of a GPU's free memory that the KV cache takes."""
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
-    """On GPUs, `fp8` halves the KV cache's bytes for a little accuracy."""
+    """On GPUs, `fp8` halves the KV cache's size, at some cost in accuracy."""
     prompt_lookup_tokens: int = Field(0, ge=0, le=16)
     """Speculate this many tokens a step by copying from earlier text. The output stays the same."""
     threads_per_rank: int | None = Field(None, ge=1)
@@ -215,7 +215,7 @@ class TracingConfig(Config):
 
 class RecoveryConfig(Config):
     max_resumes: int = Field(2, ge=0)
-    """How often a request may move to another engine group after its own has failed."""
+    """How many times a request may move to another engine group after its own has failed."""
     engine_wait_s: float = Field(1800, gt=0)
     """How long a request may wait while no engine group is running."""
     stage_wait_s: float = Field(60, gt=0)

@@ -43,7 +43,7 @@ class GraphConfig(Config):
     models: Annotated[tuple[dict[str, Any] | str, ...], FromJson] = ()
     """Several models, as a JSON list. Each is a hub id, or settings that override the top-level ones."""
     placement: Literal["split", "colocated"] = "split"
-    """Whether the preprocessor and the postprocessor are deployments, or run inside the ingress."""
+    """`split` deploys the preprocessor and the postprocessor apart; `colocated` runs them in the ingress."""
 
 
 class ApiConfig(Config):
@@ -77,13 +77,13 @@ class ScalingConfig(Config):
     min_stage_replicas: int = Field(1, ge=1)
     """Fewest replicas of the ingress, the preprocessor and the postprocessor, each."""
     max_stage_replicas: int = Field(4, ge=1)
-    """Most replicas of each of those stages."""
+    """Most replicas of the ingress, the preprocessor and the postprocessor, each."""
     stage_cpus: float = Field(0, ge=0)
-    """CPUs that each such replica reserves from Ray. On a cluster use 1, so that nodes are added for them."""
+    """CPUs that each replica of those stages reserves from Ray. On a cluster use 1, so nodes are added."""
     cpus_per_rank: float = Field(0, ge=0)
     """CPUs that each rank reserves from Ray."""
     wait_for_gpus: bool = False
-    """The cluster adds GPU nodes on demand: leave checking for GPUs and the backend to the engine's node."""
+    """For clusters that add GPU nodes on demand: check for GPUs and the backend on the engine's node."""
     prefix_routing: bool = True
     """Send a request to the group that has the start of its prompt cached, unless that one is overloaded."""
     max_open_requests: int = Field(2048, ge=1)

@@ -12,7 +12,7 @@ class PyTorchConfig(EngineConfig):
     quantization: Literal["none", "int8", "int4"] = "none"
     """On CPU, `int8` and `int4` trade accuracy for speed and memory."""
     gpu_path: Literal["auto", "triton", "plain"] = "auto"
-    """On GPUs, Triton kernels or plain torch. `auto` takes Triton where it can, and logs why where not."""
+    """On GPUs, `triton` kernels or `plain` torch. `auto` takes Triton if it can, and otherwise logs why."""
     cuda_graphs: bool = True
     """On the Triton path, replay small steps as CUDA graphs."""
     image_cache_memory: ByteSize = Field(ByteSize(2 * 2**30), ge=0)

@@ -11,15 +11,15 @@ from stopline.deployments.engine.backend import GroupSpec
 
 class TensorRTConfig(EngineConfig):
     pipeline_parallel_size: int = Field(1, ge=1)
-    """Stages that split the layers."""
+    """Pipeline stages, each of which holds some of the layers."""
     expert_parallel_size: int | None = Field(None, ge=1)
-    """Share out a mixture's experts among this many of the `tensor_parallel_size` ranks."""
+    """Divide an MoE model's experts among this many of the `tensor_parallel_size` ranks."""
     attention_data_parallel: bool = False
     """Give each rank sequences of its own in attention, up to `max_batch_size`."""
     kv_cache_host_memory: ByteSize | None = Field(None, gt=0)
     """Host memory of each rank, such as `32GiB`, for cached blocks that leave the GPU."""
     speculative_config: Annotated[dict[str, Any] | None, FromJson] = None
-    """Its speculative decoding settings, as a JSON object with a `decoding_type`."""
+    """TensorRT-LLM's speculative decoding settings, as a JSON object with a `decoding_type`."""
     max_lora_rank: int = Field(64, ge=1)
     """Highest rank of a LoRA adapter. The library reserves GPU memory for `max_loras` of this rank."""
     tensorrt_engine_dir: str | None = None
