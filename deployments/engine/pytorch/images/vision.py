@@ -191,7 +191,9 @@ def _watching_masks(network: Network, length: int) -> Iterator[list[tuple[int, T
     def note(module: Any, arguments: Any, keywords: Any) -> None:
         for value in (*arguments, *keywords.values()):
             if isinstance(value, Tensor) and value.ndim == 4 and value.shape[2:] == (length, length):
-                masks.extend((index, (value[0, 0] == 0).cpu()) for index in network.layers_of[module])
+                # SDPA's mask is true where a key is seen, and eager attention's adds zero there.
+                visible = value[0, 0] if value.dtype == torch.bool else value[0, 0] == 0
+                masks.extend((index, visible.cpu()) for index in network.layers_of[module])
 
     with ExitStack() as stack:
         for module in network.layers_of:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from stopline.deployments.config import ModelConfig
 from stopline.deployments.engine.pytorch.backend import PyTorchBackend
+from stopline.deployments.engine.pytorch.general import network
 from stopline.deployments.engine.pytorch.images.splicing import Splicer
 from stopline.deployments.engine.pytorch.runner import load_model
 from stopline.deployments.errors import RequestError
@@ -175,6 +176,16 @@ async def test_a_model_that_we_do_not_match_serves_text_and_refuses_images(serve
         and "cannot show images" in failure.message
         and "disagree" in failure.message
     )
+
+
+async def test_masks_are_read_from_sdpa_too_which_a_gpu_takes_in_16_bits(serve, monkeypatch):
+    served, set_attention = serve("gemma3"), network.set_attention
+    monkeypatch.setattr(
+        network, "set_attention", lambda model, name: set_attention(model, name.replace("eager", "sdpa"))
+    )
+    spec = make_spec(served.folder, MAX_SEQ_LEN, **ENGINE)
+    answers = await run_together(PyTorchBackend(load_model(spec), spec), served.requests[1:2])
+    assert_same(answers, served.expected[1:2])
 
 
 async def test_language_model_only(serve):
