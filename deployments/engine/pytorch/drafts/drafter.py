@@ -48,6 +48,7 @@ class ModelDrafter:
         max_length: int,
         max_tokens: int,
         max_batch_tokens: int,
+        guesses_under_rules: bool = True,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         """`vocab_size` is the target's, and `max_length` the draft model's context."""
@@ -56,6 +57,7 @@ class ModelDrafter:
         self._max_length = max_length
         self._max_tokens = max_tokens
         self._max_batch_tokens = max_batch_tokens
+        self._guesses_under_rules = guesses_under_rules
         self._clock = clock
         self._pacer = Pacer(max_tokens)
         self._progress: WeakKeyDictionary[Sequence, _Progress] = WeakKeyDictionary()
@@ -69,7 +71,9 @@ class ModelDrafter:
             return
         if plan := self._pacer.plan(len(batch)):
             attempts = [
-                _Attempt(work, self._find_progress(work.sequence)) for work in batch if not work.draft
+                _Attempt(work, self._find_progress(work.sequence))
+                for work in batch
+                if not work.draft and (self._guesses_under_rules or work.sequence.rules is None)
             ]
             self._attempts = self._catch_up([each for each in attempts if self._will_pay(each, plan)])
             self._guess(self._attempts, plan, extend, sum(work.num_logits for work in batch))

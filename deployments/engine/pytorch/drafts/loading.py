@@ -66,6 +66,7 @@ def load_with_draft(site: Site, weights: Weights | None, load: Load) -> tuple[Mo
         max_length=model.capacity.rotary_limit or own_site.spec.max_seq_len,
         max_tokens=site.spec.engine.draft_tokens,
         max_batch_tokens=memory.count_batch_tokens(site.spec.engine),
+        guesses_under_rules=not hasattr(target, "sampler"),  # a device's sampler accepts none of those
     )
 
 

@@ -104,6 +104,16 @@ async def test_drafting_backs_off_when_it_does_not_pay(num_clients, draft_s, wro
     assert plain_s / drafted_s > least_speedup
 
 
+@pytest.mark.parametrize("penalty", [1, 1.5])
+async def test_no_guess_is_made_that_the_sampler_could_not_accept(penalty):
+    clock = Clock()
+    target, draft = TimedModel(clock, 1), TimedModel(clock, 0.02)
+    sizes = {"vocab_size": 6, "max_length": 1024, "max_tokens": 4, "max_batch_tokens": 20}
+    target.drafter = ModelDrafter(draft, **sizes, guesses_under_rules=False, clock=clock)
+    await generate(make_backend(target), make_request([1], 20, repetition_penalty=penalty))
+    assert bool(draft.steps) == (penalty == 1)
+
+
 async def test_the_draft_model_stays_within_its_own_context():
     *_, draft = await run([make_request([1], 60)], 0.02, max_length=30)
     assert 20 < max(chunk.start + len(chunk.token_ids) for step in draft.steps for chunk in step) <= 30
