@@ -12,12 +12,17 @@ logger = logging.getLogger(__name__)
 
 def takes_triton_path(site: Site) -> bool:
     """Every rank calls this, and gets the same answer."""
-    engine = site.spec.engine
-    if site.device.type == "cpu" and engine.gpu_path != "triton":
+    if site.device.type == "cpu" and site.spec.engine.gpu_path != "triton":
         return False
     obstacle = next(filter(None, site.ranks.exchange(find_obstacle(site))), None)
-    if obstacle is None:
-        return True
+    if obstacle is not None:
+        give_way(site, obstacle)
+    return obstacle is None
+
+
+def give_way(site: Site, obstacle: str) -> None:
+    """Says why the group takes the plain path, or raises `StartupError` if a setting rules that out."""
+    engine = site.spec.engine
     if engine.gpu_path == "triton":
         raise StartupError(f"gpu_path=triton cannot be honoured, since {obstacle}: remove it.")
     if engine.kv_cache_dtype != "auto":
@@ -26,15 +31,12 @@ def takes_triton_path(site: Site) -> bool:
         )
     if engine.gpu_path == "auto" and site.ranks.rank == 0:
         logger.warning("The engine takes the plain path, which is far slower, since %s.", obstacle)
-    return False
 
 
 def find_obstacle(site: Site) -> str | None:
     """Why this rank must take the plain path, if it must."""
     if site.spec.engine.gpu_path == "plain":
         return "gpu_path=plain is set"
-    if site.takes_images:
-        return "the model takes images (language_model_only=true turns them off)"
     if site.device.type == "cuda" and torch.cuda.get_device_capability(site.device) < (8, 0):
         return "the GPU's compute capability is below 8.0"
     try:

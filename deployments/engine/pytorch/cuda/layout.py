@@ -78,7 +78,7 @@ def lay_out_tokens(chunks: Sequence[Chunk], shape: Shape) -> list[np.ndarray]:
         token_ids[:total] = np.fromiter(
             chain.from_iterable(chunk.token_ids for chunk in chunks), np.int64, total
         )
-        positions[:total] = _join_ranges(np.array([chunk.start for chunk in chunks]), lengths)
+        positions[:total] = _join_ranges(np.array([chunk.start + chunk.shift for chunk in chunks]), lengths)
         is_long[:total] = np.repeat([chunk.is_long for chunk in chunks], lengths)
         logit_rows[: counts.sum()] = _join_ranges(lengths.cumsum() - counts, counts)
     return [token_ids, positions, is_long, logit_rows]

@@ -9,17 +9,20 @@ from functools import partial
 import torch
 
 from stopline.deployments.engine.pytorch import memory
-from stopline.deployments.engine.pytorch.batch import Capacity
+from stopline.deployments.engine.pytorch.batch import Capacity, Model
 from stopline.deployments.engine.pytorch.cuda.check import check_attention, check_sampling
+from stopline.deployments.engine.pytorch.cuda.choice import give_way
 from stopline.deployments.engine.pytorch.cuda.fusions import Fusions
 from stopline.deployments.engine.pytorch.cuda.graphs import CudaRecorder, InterpretedRecorder, Recorder
 from stopline.deployments.engine.pytorch.cuda.model import CudaModel
 from stopline.deployments.engine.pytorch.cuda.profiling import measure_free_bytes
+from stopline.deployments.engine.pytorch.general import model as general
 from stopline.deployments.engine.pytorch.general.check import ROUNDED_TOLERANCE, check_against_plain
 from stopline.deployments.engine.pytorch.general.kernels import Kernels
 from stopline.deployments.engine.pytorch.general.loading import blaming
 from stopline.deployments.engine.pytorch.general.network import choose_kernels, load_network
 from stopline.deployments.engine.pytorch.general.placing import walk_text_modules
+from stopline.deployments.engine.pytorch.images.vision import Vision
 from stopline.deployments.engine.pytorch.site import Site
 from stopline.deployments.engine.pytorch.weights import Weights
 from stopline.deployments.errors import StartupError
@@ -27,15 +30,19 @@ from stopline.deployments.errors import StartupError
 logger = logging.getLogger(__name__)
 
 
-def load(site: Site, weights: Weights | None) -> CudaModel:
+def load(site: Site, weights: Weights | None) -> Model:
     """Every rank calls this."""
     gc.collect()  # a draft model that was loaded to be measured
     # `site.free_bytes` leaves out what is promised to others, which the driver knows nothing of.
     free_before = memory.free_bytes(site.device, site.ranks.local_size)
     network = load_network(site, weights, _choose_kernels)
+    vision = Vision(site, network) if site.takes_images else None
+    if any(layer.scoring.sees_runs for layer in network.layers):  # the kernel is causal
+        give_way(site, "an image's tokens see each other (language_model_only=true turns images off)")
+        return general.start(site, network, vision)
     with _advising(site, "gpu_path=plain"), blaming("The Triton kernels failed the start-up check"):
         modules = dict.fromkeys(module for _, module in walk_text_modules(network.module))
-        model = CudaModel(site, network, Fusions(list(modules)))
+        model = CudaModel(site, network, Fusions(list(modules)), vision.splicer if vision else None)
         check_attention(network.layers, network.dtype, model.cache_dtype, site.device)
         check_sampling(model.vocab_size, site.device)
     model.allocate(Capacity(num_blocks=4, num_states=2 if network.states else 0))  # enough for the checks
@@ -54,6 +61,7 @@ def load(site: Site, weights: Weights | None) -> CudaModel:
         model.capture(make_recorder())
     if model.graphs:
         _check_steps(site, model, "cuda_graphs=false")
+    model.encode_image = vision.check(model) if vision else None
     model.description = model.describe()
     return model
 

@@ -24,6 +24,8 @@ from stopline.deployments.engine.pytorch.cuda.transfer import Buffer, count_byte
 from stopline.deployments.engine.pytorch.general.model import count_needs
 from stopline.deployments.engine.pytorch.general.network import Inputs, Network
 from stopline.deployments.engine.pytorch.general.states import StateGroup
+from stopline.deployments.engine.pytorch.images.splicing import Splicer
+from stopline.deployments.engine.pytorch.images.store import Encode
 from stopline.deployments.engine.pytorch.site import Site
 
 
@@ -34,7 +36,9 @@ class CudaModel:
     capacity: Capacity
     _cache: DeviceCache
 
-    def __init__(self, site: Site, network: Network, fusions: Fusions | None) -> None:
+    def __init__(
+        self, site: Site, network: Network, fusions: Fusions | None, splicer: Splicer | None
+    ) -> None:
         engine, device = site.spec.engine, site.device
         self.network = network
         self.fusions = fusions
@@ -46,6 +50,8 @@ class CudaModel:
         self.block_bytes = sum(block_bytes)
         self.sampler = DeviceSampler(device, engine.max_batch_size * SHORT_TOKENS)
         self.graphs: Mapping[Shape, Run] = {}
+        self.encode_image: Encode | None = None
+        self._splicer = splicer
         self._site = site
         self._eager_inputs = Buffer(device)
         self._graph_inputs = Buffer(device)
@@ -99,7 +105,7 @@ class CudaModel:
         self.graphs = {}
 
     def _find_graph(self, chunks: Sequence[Chunk], shape: Shape) -> Shape | None:
-        if any(chunk.adapter for chunk in chunks):  # its hooks are in no graph
+        if any(chunk.adapter or chunk.image_rows for chunk in chunks):  # no graph has hooks or features
             return None
         return next((each for each in self.graphs if each.holds(shape)), None)
 
@@ -126,13 +132,15 @@ class CudaModel:
         (token_ids, draw_index, positions, is_long, logit_rows), states, *for_cache = tensors
         drawn = self.sampler.look_up(draw_index)
         self._site.ranks.sum(drawn)  # only rank 0 draws, so this tells the others
+        token_ids = token_ids + drawn
         inputs = Inputs(
-            token_ids=token_ids + drawn,
+            token_ids=token_ids,
             positions=positions,
             logit_rows=logit_rows,
             attend=self._cache.begin_step(shape, *for_cache),
             is_long=is_long if self.network.rotary_limit else None,
             state_groups=_group_states(states, chunks),
+            for_images=self._splicer.arguments(chunks, token_ids, positions) if self._splicer else {},
         )
         with self.fusions.applied() if self.fusions else nullcontext():
             return self.network.run(inputs)

@@ -80,7 +80,11 @@ def count_needs(network: Network, block_bytes: list[int]) -> memory.Needs:
 
 def load(site: Site, weights: Weights | None) -> Model:
     network = load_network(site, weights)
-    vision = Vision(site, network) if site.takes_images else None
+    return start(site, network, Vision(site, network) if site.takes_images else None)
+
+
+def start(site: Site, network: Network, vision: Vision | None) -> Model:
+    """Every rank calls this."""
     model = GeneralModel(vision.site if vision else site, network, vision)
     with site.ranks.failing_together():
         check_against_plain(model, network, site.spec.max_seq_len)

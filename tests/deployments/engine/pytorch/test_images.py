@@ -12,7 +12,7 @@ from stopline.deployments.engine.pytorch.backend import PyTorchBackend
 from stopline.deployments.engine.pytorch.general import network
 from stopline.deployments.engine.pytorch.images.splicing import Splicer
 from stopline.deployments.engine.pytorch.runner import load_model
-from stopline.deployments.errors import RequestError
+from stopline.deployments.errors import RequestError, StartupError
 from tests.support.image_chats import (
     CHATS,
     ENGINE,
@@ -186,6 +186,28 @@ async def test_masks_are_read_from_sdpa_too_which_a_gpu_takes_in_16_bits(serve, 
     spec = make_spec(served.folder, MAX_SEQ_LEN, **ENGINE)
     answers = await run_together(PyTorchBackend(load_model(spec), spec), served.requests[1:2])
     assert_same(answers, served.expected[1:2])
+
+
+def start_on_triton(folder):
+    from tests.support.cuda import DEVICE, models
+
+    engine = {"gpu_path": "triton", "dtype": "float32", "max_batch_size": 1, "max_batch_tokens": 48}
+    spec = make_spec(folder, MAX_SEQ_LEN, device=DEVICE.type, **engine)
+    with models.skipping_checks():
+        return PyTorchBackend(models.load(spec), spec)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, on lanes that a kernel masks
+async def test_on_the_triton_path_a_picture_shifts_the_positions_of_later_steps(serve):
+    served = serve("qwen3_vl")
+    backend = start_on_triton(served.folder)
+    assert "Triton kernels" in backend.description
+    assert_same(await run_together(backend, served.requests[1:2]), served.expected[1:2])
+
+
+def test_pictures_whose_tokens_see_each_other_rule_the_triton_path_out(image_model):
+    with pytest.raises(StartupError, match="gpu_path=triton cannot be honoured, since an image's tokens"):
+        start_on_triton(image_model("gemma3"))
 
 
 async def test_language_model_only(serve):

@@ -47,9 +47,6 @@ def test_a_gpu_takes_the_triton_path_unless_told_not_to(choose, caplog):
 def test_a_gpu_that_cannot_says_why(choose, caplog, monkeypatch):
     assert not choose((7, 5))
     assert "compute capability is below 8.0" in caplog.text
-    with mock.patch.object(Site, "takes_images", True):
-        assert not choose()
-    assert "the model takes images" in caplog.text
     monkeypatch.setitem(sys.modules, "triton", None)
     assert not choose()
     assert "Triton does not start" in caplog.text

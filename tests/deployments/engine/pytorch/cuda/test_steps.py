@@ -183,4 +183,4 @@ def test_a_step_with_an_adapter_leaves_the_graphs_and_matches_peft(spec, tmp_pat
 def test_every_field_of_a_chunk_is_accounted_for():
     """A new one must be laid out by `CudaModel`, or else `find_obstacle` must keep it from that path."""
     known = {"token_ids", "start", "blocks", "num_logits", "window_blocks", "state", "is_long", "adapter"}
-    assert set(Chunk.__struct_fields__) - known == {"shift", "image_rows"}
+    assert set(Chunk.__struct_fields__) == known | {"shift", "image_rows"}
