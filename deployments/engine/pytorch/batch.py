@@ -1,5 +1,6 @@
 """The seam between the scheduler, which handles no tensors, and the model, which knows no requests."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Protocol
 
 from msgspec import Struct
@@ -42,6 +43,17 @@ class Chunk(Struct, frozen=True, array_like=True):
     def table(self, window: int | None) -> list[int]:
         """The blocks of the layers that have this window."""
         return self.window_blocks.get(window or 0, self.blocks)
+
+
+def group_states(chunks: Iterable[Chunk]) -> dict[int, list[tuple[int, int, int]]]:
+    """By the chunks' length: each one's first row in the step, and the slots that it reads and writes."""
+    by_length: dict[int, list[tuple[int, int, int]]] = {}
+    row = 0
+    for chunk in chunks:
+        assert chunk.state is not None
+        by_length.setdefault(len(chunk.token_ids), []).append((row, *chunk.state))
+        row += len(chunk.token_ids)
+    return by_length
 
 
 class Capacity(Struct, frozen=True):

@@ -1,14 +1,13 @@
 """Turns a step's chunks into the few flat arrays that the device needs. There is no mask among them."""
 
 from array import array
-from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
-from stopline.deployments.engine.pytorch.batch import BLOCK_SIZE, NO_STATE, Chunk
+from stopline.deployments.engine.pytorch.batch import BLOCK_SIZE, NO_STATE, Chunk, group_states
 
 SHORT_TOKENS = 17  # a token and the longest draft
 LONG_SPAN_TOKENS = 128
@@ -124,14 +123,9 @@ def _join_ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 def lay_out_states(chunks: Sequence[Chunk], shape: Shape, spare_slot: int) -> list[np.ndarray]:
     """For the chunks of each length: their rows, the slots that they read, and those that they write."""
-    by_length = defaultdict(list)
-    row = 0
-    for chunk in chunks:
-        assert chunk.state is not None
-        by_length[len(chunk.token_ids)].append((row, *chunk.state))
-        row += len(chunk.token_ids)
-    for padding in range(row, shape.tokens):
-        by_length[1].append((padding, NO_STATE, spare_slot))
+    by_length = group_states(chunks)
+    for padding in range(sum(len(chunk.token_ids) for chunk in chunks), shape.tokens):
+        by_length.setdefault(1, []).append((padding, NO_STATE, spare_slot))
     arrays = []
     for length, members in by_length.items():
         first, read, write = np.array(members, np.int64).T

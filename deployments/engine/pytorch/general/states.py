@@ -4,7 +4,6 @@ A step's tokens pass through the model as one long row. A module with state gets
 with those of one length in a batch, and transformers' own cache holding just their states.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 
 from stopline.deployments.engine.pytorch.attention import reserve
-from stopline.deployments.engine.pytorch.batch import NO_STATE, Chunk
+from stopline.deployments.engine.pytorch.batch import NO_STATE, Chunk, group_states
 from stopline.deployments.engine.pytorch.general.observing import Mixer, Observation, put_argument
 
 
@@ -56,14 +55,8 @@ class States:
         }
 
     def group(self, chunks: Sequence[Chunk]) -> list[StateGroup]:
-        by_length = defaultdict(list)
-        row = 0
-        for chunk in chunks:
-            assert chunk.state is not None
-            by_length[len(chunk.token_ids)].append((row, *chunk.state))
-            row += len(chunk.token_ids)
         groups = []
-        for length, members in by_length.items():
+        for length, members in group_states(chunks).items():
             first, read, write = torch.tensor(members, device=self._device).T
             rows = first[:, None] + torch.arange(length, device=self._device)
             groups.append(StateGroup(rows, read, write, all(slot == NO_STATE for _, slot, _ in members)))
