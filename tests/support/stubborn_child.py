@@ -5,10 +5,13 @@ import sys
 import time
 
 from stopline.app.cli.child import run_as_child
+from stopline.app.ingress.service import CheckedModel
+from stopline.deployments.messages import ModelInfo
 
 
 def prepare(pipe, settings):
-    for message in (None, (settings, None), None):
+    info = ModelInfo(identity="", revision=None, max_seq_len=64, vocab_size=64, eos_token_ids=())
+    for message in (None, ([CheckedModel(settings, info)], None), None):
         pipe.send(message)
 
 
