@@ -95,6 +95,10 @@ class ModelConfig(Config):
     use_generation_config: bool = False
     """Take sampling fields that a request leaves out from the model's `generation_config.json`."""
 
+    def __hash__(self) -> int:
+        """pydantic's would fail on a field that is a dict."""
+        return hash((self.model, self.revision))
+
 
 class StopConfig(Config):
     default_stop: Texts = ()

@@ -9,9 +9,11 @@ import subprocess
 import pytest
 
 from stopline.deployments.config import ModelConfig
+from tests.support.adapters import save_adapter
 from tests.support.api import events, serving
 from tests.support.doc_pages import HTTP_ADDRESS, PAGES, find_examples, run_python
 from tests.support.local import local_service
+from tests.support.local_pooling import local_pooler
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NOT_INSTALLED = {"litellm", "llama_index", "langchain_nvidia_trt"}
@@ -31,7 +33,10 @@ def each(examples):
 
 
 EXAMPLES = list(find_examples(*PAGES))
-CURLS = [example for example in EXAMPLES if CURL.search(example.code)]
+ALL_CURLS = [example for example in EXAMPLES if CURL.search(example.code)]
+POOLING_CURLS = [example for example in ALL_CURLS if re.search("/v1/(embeddings|rerank)", example.code)]
+ADAPTER_CURLS = [example for example in ALL_CURLS if "--lora-adapters" in example.code]
+CURLS = [example for example in ALL_CURLS if example not in POOLING_CURLS + ADAPTER_CURLS]
 CLIENTS = [
     example
     for example in EXAMPLES
@@ -114,6 +119,7 @@ def test_the_examples_are_found():
     pages = {example.place.partition(":")[0] for example in CURLS + CLIENTS}
     assert pages >= {"openai.md", "anthropic.md", "triton.md", "structured-output.md"}
     assert any(example.shown for example in CURLS)
+    assert POOLING_CURLS and ADAPTER_CURLS
 
 
 @each(CURLS)
@@ -123,6 +129,24 @@ async def test_curl(example, api):
     assert api.service.find_words_not_in(read_strings(replies[-1])) == []
     if example.shown:
         assert json.loads(example.shown).keys() <= json.loads(replies[-1]).keys()
+
+
+@each(POOLING_CURLS)
+async def test_curl_to_the_embedder_or_reranker_that_it_names(example):
+    models = re.findall(r"--model (\S+)", example.code)
+    for model, command in zip(models, CURL.findall(example.code), strict=True):
+        with local_pooler(model) as service:
+            async with serving(service) as api:
+                reply = json.loads(await run_curl(command, api))
+        assert {each["index"] for each in reply.get("data") or reply["results"]} == {0, 1}
+
+
+@each(ADAPTER_CURLS)
+async def test_curl_to_an_adapter(example, reciter, tmp_path):
+    save_adapter(reciter, tmp_path, target_modules=["v_proj"])
+    with local_service(reciter, lora_adapters={"sql": str(tmp_path)}, max_seq_len=64) as service:
+        async with serving(service) as api:
+            assert json.loads(await run_curl(CURL.search(example.code)[0], api))["model"] == "sql"
 
 
 @each([example for example in CURLS if example.shown])

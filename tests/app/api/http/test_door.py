@@ -9,7 +9,7 @@ from starlette.routing import Route
 from stopline.deployments.errors import RequestError, ServingError
 from stopline.deployments.messages import Delta
 from tests.support.api import HANG, ScriptedService, events, said, serving
-from tests.support.local import eventually
+from tests.support.waiting import eventually
 
 BODIES = {
     "/v1/completions": {"prompt": "a"},

@@ -8,8 +8,8 @@ from tritonclient.grpc import service_pb2 as pb
 from tritonclient.utils import InferenceServerException
 
 from stopline.app.api.triton.grpc import OPEN_RPCS, SERVICE
-from tests.support.local import eventually
 from tests.support.triton import OAKS, grpc_client, is_final, make_inputs, make_servicer, texts
+from tests.support.waiting import eventually
 
 ENDLESS = {"text_input": "6", "stream": True}
 SLOW_STEP_S = 0.02  # at this pace, an endless answer outlasts any wait for an idle engine
