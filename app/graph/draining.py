@@ -80,4 +80,4 @@ def _count_ingresses(application: str) -> int:
     if status is None or not any(name.startswith("Engine") for name in status.deployments):
         return 0
     ingress = status.deployments.get(INGRESS)
-    return ingress.replica_states.get("RUNNING", 0) if ingress else 0
+    return sum(n for state, n in ingress.replica_states.items() if state == "RUNNING") if ingress else 0

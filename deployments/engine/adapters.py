@@ -182,8 +182,9 @@ class AdapterGate:
         """Whether the sequence had an adapter."""
         if (digest := self._digests.pop(sequence_id, None)) is None:
             return False
-        if digest in self._waiting and self._waiting[digest][1].pop(sequence_id, None):
-            if not self._waiting[digest][1]:
+        if digest in self._waiting and sequence_id in (waiting := self._waiting[digest][1]):
+            del waiting[sequence_id]
+            if not waiting:
                 del self._waiting[digest]
         else:
             self._held[digest].users.remove(sequence_id)

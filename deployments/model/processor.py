@@ -23,7 +23,8 @@ class Processor:
         try:
             architecture = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             name = _read_class_name(folder)
-            kind = getattr(transformers, name) if name else transformers.PROCESSOR_MAPPING[type(architecture)]
+            by_architecture: Any = transformers.PROCESSOR_MAPPING
+            kind = getattr(transformers, name) if name else by_architecture[type(architecture)]
             self._processor = _without_video(kind).from_pretrained(
                 folder,
                 tokenizer=load_tokenizer(config),  # one of its own, since processors add tokens to it

@@ -61,7 +61,7 @@ class Choices:
         if delivered.is_finished:
             del self._open[index]
             return
-        admission = delivered.start and delivered.start.admission
+        admission = delivered.start.admission if delivered.start else None
         again = Progress()
         if delta := self._open[index].feed(Output(index, delivered.token_ids, admission=admission)):
             again.add(delta)

@@ -19,7 +19,7 @@ from stopline.deployments.preprocess.history import Message
 Thinking = Literal["ahead", "open", "past"]
 Tool = dict[str, Any]
 
-_BLANK_FUNCTION = {"description": "", "parameters": {}}
+_BLANK_FUNCTION: Tool = {"description": "", "parameters": {}}
 _BLANK_PARAMETERS = {"type": "object", "properties": {}, "required": []}
 
 

@@ -125,7 +125,9 @@ def _split(schemas_json: str, field: str) -> list[_Split]:
         raise RequestError(f"{field} cannot be enforced: {error}", field) from None
     splits = []
     for each in tidied:
-        found = {"loose": each.schema, "whole": each.schema} if _is_plain(each) else next(results)
+        found: dict[str, Any] = (
+            {"loose": each.schema, "whole": each.schema} if _is_plain(each) else next(results)
+        )
         notes, faults = ([Note(*note) for note in found.get(key, ())] for key in ("notes", "faults"))
         splits.append(
             _Split(found["loose"], found["whole"], notes, each.faults + faults, found.get("problem"))

@@ -1,7 +1,6 @@
 """The preparer of an embedder or a reranker."""
 
 from collections.abc import Iterable, Iterator
-from typing import cast
 
 from stopline.deployments.config import Limits, ModelConfig
 from stopline.deployments.errors import RequestError
@@ -82,11 +81,11 @@ class PoolingPreparer:
         if not isinstance(request.inputs[0], str):
             if request.prompt_name is not None:
                 raise RequestError("token ids are used as given, so they take no prompt_name", "prompt_name")
-            return self._take_ids(cast(list[list[int]], request.inputs), limit), 0
+            return self._take_ids(request.inputs, limit), 0
         prompt = self._choose_prompt(request)
         framing = self._framing if request.add_special_tokens else self._plain[False]
         num_unpooled = framing.count_prompt(prompt) if prompt and not self._recipe.pools_prompt else 0
-        return framing.frame(cast(list[str], request.inputs), request.query, prompt, limit), num_unpooled
+        return framing.frame(request.inputs, request.query, prompt, limit), num_unpooled
 
     def _take_ids(self, inputs: list[list[int]], limit: int) -> Iterator[Framed]:
         for index, token_ids in enumerate(inputs):

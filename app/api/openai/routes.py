@@ -44,7 +44,7 @@ def routes(fleet: Fleet) -> list[BaseRoute]:
 
     async def list_models(http: Request) -> Response:
         """The models, under each of their names, and their adapters."""
-        return JsonResponse({"object": "list", "data": await asyncio.to_thread(list, describe_all())})
+        return JsonResponse({"object": "list", "data": await asyncio.to_thread(lambda: [*describe_all()])})
 
     async def get_model(http: Request) -> Response:
         """A model, under one of its names."""

@@ -1,5 +1,6 @@
 """transformers' own model, followed by the modules of the checkpoint's recipe."""
 
+import math
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -99,7 +100,7 @@ class PoolingModel:
         except ValueError:  # a decoder with a scoring head and no padding token refuses batches
             return len(alone), False
         tolerance = max(1e-3, 16 * torch.finfo(self._model.dtype).eps)
-        return len(alone), bool(np.linalg.norm(alone - padded) <= tolerance * max(1, np.linalg.norm(alone)))
+        return len(alone), math.dist(alone, padded) <= tolerance * max(1, math.hypot(*alone))
 
 
 def _load_transformer(spec: PoolingSpec, recipe: Recipe) -> Any:

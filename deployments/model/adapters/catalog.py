@@ -96,7 +96,7 @@ class Catalog:
     def _stamp(self, name: str) -> tuple[str, list[tuple[int, ...]]]:
         if (source := self._config.lora_adapters.get(name) or self._find_in_root(name)) is None:
             raise UnreadableError("it is no longer under lora_root")
-        folder, stamps = locate(str(source)), []
+        folder, stamps = locate(str(source)), list[tuple[int, ...]]()
         for file in (CONFIG, WEIGHTS):
             with contextlib.suppress(OSError):  # reading it will say what is wrong
                 status = (folder / file).stat()

@@ -1,6 +1,7 @@
 """Finds which conversations a template renders without refusing them or losing a part."""
 
 import re
+from typing import Any
 
 from stopline.deployments.dialect import EFFORTS, Effort, Feature
 from stopline.deployments.model.learning.probe import (
@@ -72,13 +73,13 @@ def learn_features(prober: Prober, reasoning_field: str | None) -> frozenset[Fea
     thinking = with_reasoning(prober.calling(content=REPLY), reasoning_field or "reasoning_content", THOUGHT)
     responses = {"tool_responses": [{"name": NAMES[0], "response": RESULT}]}
 
-    def shows_calls(messages: list[dict[str, object]], *texts: str) -> bool:
+    def shows_calls(messages: list[dict[str, Any]], *texts: str) -> bool:
         return shows([ASKING, *messages], QUESTION, *texts, tools=TOOLS)
 
     def with_role(role: str) -> str:
         return prober.after_question(call, result | {"role": role}, tools=TOOLS)
 
-    def needs_list(messages: list[dict[str, object]], text: str) -> bool:
+    def needs_list(messages: list[dict[str, Any]], text: str) -> bool:
         return not shows(messages, text, tools=None) and shows(messages, text, tools=[])
 
     takes_result = bool(prober.after_question(call, result, tools=TOOLS))

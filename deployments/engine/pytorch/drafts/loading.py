@@ -57,7 +57,8 @@ def load_with_draft(site: Site, weights: Weights | None, load: Load) -> tuple[Mo
     with site.ranks.failing_together():
         if target.capacity.num_states:
             raise StartupError("draft_model cannot be used: a recurrent state cannot forget a wrong guess.")
-        model = own_site and _load_draft(replace(own_site, num_blocks=target.capacity.num_blocks), load)
+        num_blocks = target.capacity.num_blocks
+        model = _load_draft(replace(own_site, num_blocks=num_blocks), load) if own_site else None
     if own_site is None or model is None:
         return target, None
     return target, ModelDrafter(
@@ -77,8 +78,9 @@ def _make_site(site: Site) -> _DraftSite:
     folder = locate(model, weights=True)
     # Rounding costs a few right guesses, and halves the time of each.
     rounds = site.device.type == "cpu" and not read_scheme(folder) and load_library() is not None
-    changes = {"quantization": "int8" if rounds else "none", "lora_adapters": {}, "lora_root": None}
-    engine = spec.engine.model_copy(update=changes)
+    engine = spec.engine.model_copy(
+        update={"quantization": "int8" if rounds else "none", "lora_adapters": {}, "lora_root": None}
+    )
     length = min(spec.max_seq_len, read_sizes(folder).context_length or spec.max_seq_len)
     spec = spec.model_copy(update={"model": model, "engine": engine, "max_seq_len": length})
     return _DraftSite(spec, folder, Ranks(), site.device, site.free_bytes)

@@ -50,7 +50,7 @@ class NativeKernels(CpuKernels):
 
     def __init__(self, weight_dtype: torch.dtype, library: Library) -> None:
         super().__init__(weight_dtype)
-        self._library = library
+        self.library = library
         self._arena = Arena()
 
     @property
@@ -59,7 +59,7 @@ class NativeKernels(CpuKernels):
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> nn.Module:
         bias = None if bias is None else self.keep(bias)
-        return _Packed(weight, bias, self.weight_dtype, self._library, self._arena)
+        return _Packed(weight, bias, self.weight_dtype, self.library, self._arena)
 
     def embedding(self, module: nn.Embedding, weight: Tensor, tied: nn.Module | None) -> None:
         if type(module) is not nn.Embedding:  # it may compute in its table's precision
@@ -72,12 +72,12 @@ class NativeKernels(CpuKernels):
     def block_bytes(self, layers: Sequence[AttentionLayer]) -> list[int]:
         if not all(map(NativeCache.can_hold, layers)):
             return super().block_bytes(layers)
-        return [NativeCache.block_bytes(layer, self._library) for layer in layers]
+        return [NativeCache.block_bytes(layer, self.library) for layer in layers]
 
     def cache(self, layers: Sequence[AttentionLayer], capacity: Capacity) -> Cache:
         if not all(map(NativeCache.can_hold, layers)):
             return super().cache(layers, capacity)
-        return NativeCache(layers, capacity, self._library)
+        return NativeCache(layers, capacity, self.library)
 
 
 class _Packed(PackedLinear):

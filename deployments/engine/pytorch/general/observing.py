@@ -191,7 +191,8 @@ class _Observer:
     def _enter(self, module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         if isinstance(module, nn.Conv1d) and module.kernel_size != (1,):
             self.convolutions.add(module)
-        for argument, value in (*enumerate(arguments), *keywords.items()):
+        given: list[tuple[int | str, Any]] = [*enumerate(arguments), *keywords.items()]
+        for argument, value in given:
             if value is self.seen.cache:
                 self._holders.append(_Holder(module, argument, partial(module, *arguments, **keywords)))
                 return

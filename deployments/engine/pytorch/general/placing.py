@@ -43,7 +43,7 @@ class Placer:
                 parameter.data = part.to(self.kernels.device, copy=True)
             return parameter
 
-        with register_module_parameter_registration_hook(cut):
+        with register_module_parameter_registration_hook(cut):  # type: ignore[arg-type]
             yield
 
     @contextmanager

@@ -27,7 +27,8 @@ _POLL_S = 0.02
 class Adaptable(Protocol):
     """A model's side of it."""
 
-    targets: Mapping[str, Target]
+    @property
+    def targets(self) -> Mapping[str, Target]: ...
 
     def pack(self, updates: Mapping[str, Update]) -> Any:
         """A copy of this rank's part. It runs beside the steps, and must not talk to other ranks."""

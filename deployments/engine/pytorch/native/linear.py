@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from stopline.deployments.engine.pytorch.native.bindings import Library, Matrix, Rows
 
-FORMATS = (torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.int4)
+INT4: torch.dtype = torch.int4  # type: ignore[attr-defined]
+FORMATS = (torch.float32, torch.bfloat16, torch.float16, torch.int8, INT4)
 _GROUP_SIZE = 32  # integers that share a scale
 _GROUP_BYTES = _GROUP_SIZE + 8  # of an input's group
 _REGION_BYTES = 256 * 2**20
@@ -24,12 +25,12 @@ def count_weight_bytes(dtype: torch.dtype) -> float:
     """Of one weight, with its share of a 16-bit scale."""
     if dtype.is_floating_point:
         return dtype.itemsize
-    return (0.5 if dtype == torch.int4 else 1) + 2 / _GROUP_SIZE
+    return (0.5 if dtype == INT4 else 1) + 2 / _GROUP_SIZE
 
 
 def choose_table_dtype(dtype: torch.dtype) -> torch.dtype:
     """For the embedding and the output head, where four bits would cost the most accuracy."""
-    return torch.int8 if dtype == torch.int4 else dtype
+    return torch.int8 if dtype == INT4 else dtype
 
 
 class Arena:

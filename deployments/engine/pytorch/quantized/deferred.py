@@ -59,7 +59,7 @@ class Deferred(Tensor):
         return self.detach()
 
     @data.setter
-    def data(self, other: "Deferred") -> None:
+    def data(self, other: Any) -> None:
         self.stack = other.stack
         Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
 
@@ -113,7 +113,7 @@ def _follow(func: Any, stack: Stack, args: Sequence[Any]) -> Stack | list[Stack]
             swaps = {stack.axis(dim) for dim in args[1:] or dims} == {0, 1}
         return Stack(reads, shape, is_single, not is_transposed) if swaps else None
     if func is aten.slice.Tensor and all(step == 1 for step in args[4:]):
-        dim, start, end = (*args[1:4], *(0, None, None)[len(args[1:4]) :])
+        dim, (start, end) = (*args, 0)[1], [*args[2:4], None, None][:2]
         return _cut(stack, dim, range(stack.tensor_shape[dim])[start:end])
     if func is aten.split.Tensor:
         dim, whole = (*args, 0)[2], range(stack.tensor_shape[(*args, 0)[2]])

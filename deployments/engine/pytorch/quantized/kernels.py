@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from stopline.deployments.engine.pytorch.general.cpu import CpuKernels, NativeKernels
 from stopline.deployments.engine.pytorch.general.kernels import Kernels
 from stopline.deployments.engine.pytorch.memory import show_bytes
-from stopline.deployments.engine.pytorch.native.library import load_library
 from stopline.deployments.engine.pytorch.quantized.coded import Coded, Kind, Words
 from stopline.deployments.engine.pytorch.quantized.cpu import CpuProduct
 from stopline.deployments.engine.pytorch.quantized.deferred import Deferred, Tally
@@ -34,7 +33,7 @@ class PackingKernels:
         self._trusted: dict[tuple[Kind, int, bool], bool] = {}
         self._num_weights = self._num_bytes = 0
         if isinstance(inner, NativeKernels):
-            self._make_product = partial(CpuProduct, load_library())
+            self._make_product = partial(CpuProduct, inner.library)
         elif not isinstance(inner, CpuKernels) and find_spec("triton"):
             from stopline.deployments.engine.pytorch.quantized.gpu import GpuProduct
 
