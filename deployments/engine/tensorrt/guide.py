@@ -35,6 +35,9 @@ class Guide:
         self._special = {text: each for each in special_ids if (text := tokenizer.decode_str([each]))}
         self._split = re.compile(f"({'|'.join(map(re.escape, sorted(self._special, key=len)[::-1]))})").split
         self.compile = lru_cache(32)(self._compile)
+        # llguidance 0.7 puts SentencePiece's leading space before text that it forces, and then fails on it.
+        adds_space = tokenizer.decode_str(tokenizer.tokenize_str("a")) != "a"
+        self._options = '%llguidance {"no_forcing": true}\n' if adds_space else ""
 
     def write(self, request: SequenceRequest) -> str | None:
         """The whole answer's grammar, with its reasoning and ending ids. None if there can be none."""
@@ -46,7 +49,7 @@ class Guide:
             rules |= self._frame(request.reasoning, _SPACE if request.strips_leading_space else "", rules)
         if others := [f"<[{each}]>" for each in request.ending_ids if each != eos_id]:
             rules["start"] += f" ({' | '.join(others)})?"
-        return _write(rules)
+        return self._options + _write(rules)
 
     def _frame(self, reasoning: Reasoning, gap: str, bare: dict[str, str]) -> dict[str, str]:
         """Rules that put the reasoning, and the markers that open an answer, before the `bare` answer."""
