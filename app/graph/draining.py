@@ -18,6 +18,7 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
 INGRESS = "Ingress"
+_NUDGE = signal.SIGURG  # which nothing else here uses
 _PAUSE_S = 0.05
 _LAST_BYTES_S = 0.3  # for the end of the last reply to pass the proxy
 
@@ -41,38 +42,38 @@ def drain(application: str, timeout_s: float) -> None:
 
 def guard_serve_run(timeout_s: float) -> None:
     """In the process of the `serve run` command, drains before that shuts down."""
-    if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        return
+    if signal.getsignal(_NUDGE) is not signal.SIG_DFL:
+        return  # `--reload` builds again
 
-    def drain_all() -> None:
-        if ray.is_initialized():
-            for application in filter(_count_ingresses, serve.status().applications):
-                print(
-                    "Letting open requests finish. Ctrl-C again stops at once.", file=sys.stderr, flush=True
-                )
-                drain(application, timeout_s)
+    def on_stop(number: int, frame: FrameType | None) -> None:
+        signal.signal(number, signal.default_int_handler)
+        # A handler interrupts the main thread anywhere, maybe inside Ray, so it cannot call Ray itself.
+        threading.Thread(target=drain_then_interrupt, args=[number], daemon=True).start()
 
-    def on_ctrl_c(number: int, frame: FrameType | None) -> None:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        if not any(thread.name == "stopline-drain" for thread in threading.enumerate()):
-            # A handler interrupts the main thread anywhere, maybe inside Ray, so it cannot call Ray itself.
-            threading.Thread(target=drain_then_interrupt, name="stopline-drain", daemon=True).start()
-
-    def drain_then_interrupt() -> None:
+    def drain_then_interrupt(number: int) -> None:
         try:
-            drain_all()
+            applications = serve.status().applications if ray.is_initialized() else {}
+            for application in filter(_count_ingresses, applications):
+                print("Letting open requests finish. Ctrl-C again stops at once.", file=sys.stderr)
+                drain(application, timeout_s)
         finally:
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+            _signal_main_thread(number)
 
-    def on_exit() -> None:
-        """Ray takes SIGTERM for itself and exits. Python waits for this thread before Ray's clean-up."""
-        threading.main_thread().join()
-        owns_ray = any(child.name() == "raylet" for child in psutil.Process().children())
-        if owns_ray and signal.getsignal(signal.SIGINT) is on_ctrl_c:
-            drain_all()
+    def take_sigterm_back() -> None:
+        """Ray takes it as it starts. On a cluster that is not ours, it leaves the application running."""
+        while not ray.is_initialized():
+            time.sleep(_PAUSE_S)
+        if any(child.name() == "raylet" for child in psutil.Process().children()):
+            _signal_main_thread(_NUDGE)  # since no other thread may set a handler
 
-    signal.signal(signal.SIGINT, on_ctrl_c)
-    threading.Thread(target=on_exit, name="stopline-exit").start()
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # a script's background job ignores it
+        signal.signal(signal.SIGINT, on_stop)
+    signal.signal(_NUDGE, lambda *_: signal.signal(signal.SIGTERM, on_stop))
+    threading.Thread(target=take_sigterm_back, daemon=True).start()
+
+
+def _signal_main_thread(number: int) -> None:
+    signal.pthread_kill(threading.main_thread().ident or 0, number)
 
 
 def _count_ingresses(application: str) -> int:
