@@ -33,7 +33,7 @@ MAX_CALL_BYTES = 2**30
 # They hold before a request's model is known, so an entry of `models` cannot have its own.
 SERVER_WIDE = (
     *("models", "placement", "api_keys_file", "grpc_local_only", "otlp_traces_endpoint"),
-    *("max_body_size", "max_nesting", "max_tensor_elements"),
+    *("max_body_size", "max_nesting", "max_tensor_elements", "stream_interval_s"),
 )
 
 Part = TypeVar("Part", bound=Config)
@@ -55,6 +55,8 @@ class ApiConfig(Config):
     """Refuse gRPC calls from other machines. Serve's gRPC port listens on every interface."""
     api_keys_file: str | None = Field(None, min_length=1)
     """A YAML file of named API keys and their limits, reread when it changes. See docs/tenants.md."""
+    stream_interval_s: float | None = Field(None, ge=0, le=10)
+    """Least time between two writes of an HTTP stream. Unset, 0.04 beside an engine on CPU, or else 0."""
     log_prompts: bool = False
     """Write each request's prompts to the log."""
 

@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 from stopline.app.api import handle
 from stopline.app.api.fleet import Fleet
 from stopline.app.api.http.keys import Keys
+from stopline.app.api.http.pacing import paced
 from stopline.app.api.http.request_ids import guard_log_prefix
 from stopline.app.api.routes import make_http_app
 from stopline.app.api.triton.grpc import TritonRpcs
@@ -23,6 +24,8 @@ from stopline.app.ingress.service import FailedModel
 from stopline.app.ingress.tenants import Ledger
 from stopline.deployments.serving.census import Census
 from stopline.deployments.serving.meter import ServeMeter, send_last_report
+
+_STREAM_INTERVAL_ON_CPU_S = 0.04
 
 
 class _Forwarder:
@@ -37,6 +40,12 @@ class _Forwarder:
         """Ray 2.55 calls this on any app. Ours turns exceptions into each API's own errors."""
 
 
+def _choose_stream_interval(settings: Settings, subgraphs: list[Subgraph | FailedModel]) -> float:
+    if settings.stream_interval_s is not None:
+        return settings.stream_interval_s
+    return _STREAM_INTERVAL_ON_CPU_S if any(each.settings.device == "cpu" for each in subgraphs) else 0
+
+
 @serve.deployment
 @serve.ingress(_Forwarder())
 class Ingress(TritonRpcs):
@@ -48,7 +57,8 @@ class Ingress(TritonRpcs):
         self.keys = Keys(read_api_key(), settings.api_keys_file)
         self.fleet = Fleet(settings, models)
         own_routes = [*metrics.routes(), *prefix_cache.routes(engines, census), *web.routes()]
-        self.http = make_http_app(self.fleet, self.keys, own_routes, proxy_echoes_id=True)
+        http = make_http_app(self.fleet, self.keys, own_routes, proxy_echoes_id=True)
+        self.http = paced(http, _choose_stream_interval(settings, subgraphs))
 
     async def generate(self, request: dict[str, Any]) -> dict[str, Any]:
         """The whole answer, for `handle.generate.remote(request)`."""

@@ -2,10 +2,16 @@
 #include "kernels.h"
 
 #define LINE_BYTES 64
-#define LOOKAHEAD_BYTES 512      // further is slower, since it outruns the processor's own prefetcher
 #define BAND_BYTES (384 * 1024)  // of rows, which stay in the second-level cache while all weights pass
 #define REDUCE_RANKS 4
 #define REDUCE_ROWS (LANES == 16 ? 4 : 2)  // as many as the registers have room for
+
+// On Intel's processors further is slower, since it outruns their own prefetcher.
+#ifdef X86
+#define LOOKAHEAD_BYTES (__builtin_cpu_is("amd") ? 1024 : 512)
+#else
+#define LOOKAHEAD_BYTES 512
+#endif
 
 const int panel_size = PANEL;
 
