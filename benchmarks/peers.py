@@ -52,50 +52,47 @@ def count(replies: Sequence[Reply], kind: str) -> int:
     return sum(reply.usage[f"{kind}_tokens"] for reply in replies)
 
 
-def take_round(url: str, model: str, workloads: Sequence[str]) -> Round:
-    rates = {}
-    if "1 client" in workloads:
+def measure(url: str, model: str, workload: str) -> Round:
+    if workload == "1 client":
         replies, seconds = ask(url, model, 1, 2, (_PROMPT_TOKENS, _NEW_TOKENS))
-        rates["1 client"] = count(replies, "completion") / seconds
+        num_tokens = count(replies, "completion")
         decoding_s = seconds - sum(reply.first_token_s for reply in replies)
-        rates["decoding"] = (count(replies, "completion") - len(replies)) / decoding_s
-    if "16 clients" in workloads:
+        return {workload: num_tokens / seconds, "decoding": (num_tokens - len(replies)) / decoding_s}
+    if workload == "16 clients":
         replies, seconds = ask(url, model, 16, 16, (_PROMPT_TOKENS, _NEW_TOKENS))
-        rates["16 clients"] = count(replies, "completion") / seconds
-    if "2,000-token prompt" in workloads:
-        replies, seconds = ask(url, model, 1, 1, (2000, 1))
-        rates["2,000-token prompt"] = count(replies, "prompt") / seconds
-    return rates
-
-
-def take_rounds(
-    name: str, command: servers.Command, model: str, workloads: Sequence[str], num_rounds: int
-) -> list[Round]:
-    rounds: list[Round] = []
-    if not num_rounds:
-        return rounds
-    with servers.running(command, model) as server:
-        ask(server.url, model, 4, 4, (_OVERHEAD_TOKENS + 4, 8))  # warms up
-        for _ in range(num_rounds):
-            rounds.append(take_round(server.url, model, workloads))
-            print(f"  {name}: " + "; ".join(f"{k} {v:.0f}" for k, v in rounds[-1].items()), flush=True)
-    return rounds
+        return {workload: count(replies, "completion") / seconds}
+    replies, seconds = ask(url, model, 1, 1, (2000, 1))
+    return {workload: count(replies, "prompt") / seconds}
 
 
 def compare(model: str, gguf_type: str, options: argparse.Namespace) -> dict[str, Any]:
-    """One server runs at a time. The peer's rounds come before and after ours, in case the machine drifts."""
+    """The servers take turns at each workload, since a machine's speed drifts. Each has it to itself."""
     name, quantization = model.rpartition("/")[2], QUANTIZATIONS[gguf_type]
     gguf = find_gguf(options.ggufs, model, gguf_type)
-    peer = ("llama-server", servers.llama_server(options.llama_server, str(gguf)), model, options.workloads)
-    print(f"{name}, {gguf_type}", flush=True)
-    theirs = take_rounds(*peer, options.rounds // 2)
-    command = servers.stopline(model, "--quantization", quantization)
-    ours = take_rounds("Stopline", command, model, options.workloads, options.rounds)
-    # Our weights have as many bits as the file's.
-    limit = measure_cpu_bandwidth() / gguf.stat().st_size
-    theirs += take_rounds(*peer, options.rounds - len(theirs))
     label = f"{name}, {'16-bit' if quantization == 'none' else quantization} over {gguf_type}"
-    return {"label": label, "ours": ours, "theirs": theirs, "limit": limit}
+    row: dict[str, Any] = {"label": label, "ours": [], "theirs": [], "limits": []}
+    with (
+        servers.running(servers.stopline(model, "--quantization", quantization), model) as ours,
+        servers.running(servers.llama_server(options.llama_server, str(gguf)), model) as theirs,
+    ):
+        for server in (ours, theirs):
+            ask(server.url, model, 4, 4, (_OVERHEAD_TOKENS + 4, 8))  # warms up
+        for _ in range(options.rounds):
+            our_round, their_round = {}, {}
+            with servers.paused(ours):
+                row["limits"].append(measure_cpu_bandwidth() / gguf.stat().st_size)  # ours are as large
+            for workload in options.workloads:
+                with servers.paused(ours):
+                    their_round |= measure(theirs.url, model, workload)
+                with servers.paused(theirs):
+                    our_round |= measure(ours.url, model, workload)
+            row["ours"].append(our_round)
+            row["theirs"].append(their_round)
+            figures = "; ".join(
+                f"{key} {rate:.0f}, {their_round[key]:.0f}" for key, rate in our_round.items()
+            )
+            print(f"{label}: {figures}", flush=True)
+    return row
 
 
 def column(row: dict[str, Any], side: str, key: str) -> list[float]:
@@ -116,8 +113,8 @@ def print_table(rows: list[dict[str, Any]], workloads: Sequence[str]) -> None:
             ours, theirs = (statistics.median(column(row, side, workload)) for side in ("ours", "theirs"))
             cells.append(f"{spread(speedups(row, workload))}; {ours:.0f}, {theirs:.0f}")
         if "1 client" in workloads:
-            rates = (statistics.median(column(row, side, "decoding")) for side in ("ours", "theirs"))
-            cells.append(", ".join(f"{rate / row['limit']:.0%}" for rate in rates))
+            shares = (ratios(column(row, side, "decoding"), row["limits"]) for side in ("ours", "theirs"))
+            cells.append(", ".join(f"{statistics.median(each):.0%}" for each in shares))
         print("| " + " | ".join(cells) + " |")
 
 

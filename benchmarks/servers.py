@@ -81,6 +81,24 @@ def running(
                 process.wait()
 
 
+@contextlib.contextmanager
+def paused(server: Server) -> Iterator[None]:
+    """Not even its idle work runs meanwhile."""
+    family = [server.process, *server.process.children(recursive=True)]
+
+    def tell(number: signal.Signals) -> None:
+        for process in family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+    tell(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        tell(signal.SIGCONT)
+        time.sleep(0.5)  # for its timers to catch up
+
+
 def read_metrics(url: str) -> dict[str, float]:
     """Stopline's metrics, summed over replicas. A histogram's buckets are named `name_bucket:bound`."""
     from prometheus_client.parser import text_string_to_metric_families

@@ -98,9 +98,10 @@ static void multiply_tile(int format, int rows, Tile *t) {
     }
 }
 
-// Writes or adds one strip's products with some rows, at the strip's columns of `out`.
-static void multiply_strip(const Matrix *m, int strip, Rows in, int first_row, int num_rows, Rows out,
-                           int adds) {
+// Writes one strip's products with some rows, at the strip's columns of `out`. Returns 0 if the worker loses
+// its task on the way. Without a worker, it adds them.
+static int multiply_strip(Worker *worker, const Matrix *m, int strip, Rows in, int first_row, int num_rows,
+                          Rows out) {
     Tile t;
     t.weights = find_step(m, strip * STRIP_PANELS, 0);
     t.stream_bytes = stream_bytes(m);
@@ -116,11 +117,13 @@ static void multiply_strip(const Matrix *m, int strip, Rows in, int first_row, i
         int row = first_row + num_rows * tile / num_tiles;
         int rows = first_row + num_rows * (tile + 1) / num_tiles - row;
         t.x = m->format >= INT8 ? (void *)(in.groups + row * t.stride) : row_of(&in, row);
+        if (worker) offer(worker);
         (on_amx ? multiply_on_amx : multiply_tile)(m->format, rows, &t);
+        if (worker && !withdraw(worker)) return 0;
         for (int r = 0; r < rows; r++) {
             float *y = row_of(&out, row + r) + strip * STRIP;
             const float *sums = (const float *)t.sums[r];
-            if (adds)
+            if (!worker)
                 for (int i = 0; i < width; i++) y[i] += sums[i];
             else if (m->bias)
                 for (int i = 0; i < width; i++) y[i] = sums[i] + m->bias[strip * STRIP + i];
@@ -129,6 +132,7 @@ static void multiply_strip(const Matrix *m, int strip, Rows in, int first_row, i
             else memcpy(y, sums, width * sizeof(float));
         }
     }
+    return 1;
 }
 
 INLINE Rows from_column(const Rows *rows, int column) { return (Rows){rows->data + column, rows->stride}; }
@@ -175,7 +179,7 @@ static void add_updates(const Updates *u, int place, int matrix, int strip, int 
     for (const Run *run = u->runs; run < u->runs + u->num_runs; run++) {
         const Matrix *up = &run->adapter[place + matrix].up;
         int from = MAX(first_row, run->first_row), to = MIN(end_row, run->first_row + run->num_rows);
-        if (from < to && up->num_outputs) multiply_strip(up, strip, reduced, from, to - from, out, 1);
+        if (from < to && up->num_outputs) multiply_strip(NULL, up, strip, reduced, from, to - from, out);
     }
 }
 
@@ -193,8 +197,9 @@ void team_multiply(Worker *worker, const Matrix *matrices, int num_matrices, con
             column += matrices[matrix].num_outputs;
         }
         int first_row = task / num_strips * band_rows, rows = MIN(band_rows, num_rows - first_row);
-        multiply_strip(matrices + matrix, strip, *in, first_row, rows, from_column(out, column), 0);
-        if (updates) add_updates(updates, place, matrix, strip, first_row, first_row + rows, from_column(out, column));
+        Rows to = from_column(out, column);
+        if (multiply_strip(worker, matrices + matrix, strip, *in, first_row, rows, to) && updates)
+            add_updates(updates, place, matrix, strip, first_row, first_row + rows, to);
     }
 }
 

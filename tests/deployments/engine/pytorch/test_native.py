@@ -151,3 +151,20 @@ def test_kernels_for_newer_processors_compile(tmp_path, name):
     sources = [Path(libraries.__file__).with_name(file) for file in ("matmul.c", "amx.c")]
     subprocess.run(["cc", *flags, "-fopenmp", "-Wall", "-Werror", "-c", *sources], cwd=tmp_path, check=True)
     assert (tmp_path / "matmul.o").exists()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8])
+def test_a_task_taken_from_a_stalled_thread_gives_the_same_product(library, dtype):
+    """With more threads than cores, some lose theirs in the middle of a task."""
+    draw = torch.Generator().manual_seed(0)
+    layer = PackedLinear(torch.randn(2048, 1024, generator=draw), None, dtype, library, Arena())
+    inputs = torch.randn(8, 300, 1024, generator=draw)
+    threads = torch.get_num_threads()
+    try:
+        torch.set_num_threads(1)
+        alone = [layer(x) for x in inputs]
+        torch.set_num_threads(4 * threads)
+        crowded = [layer(x) for x in inputs]
+    finally:
+        torch.set_num_threads(threads)
+    assert all(map(torch.equal, alone, crowded))
