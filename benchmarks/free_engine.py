@@ -6,7 +6,7 @@ import time
 
 from stopline.deployments.config import EngineConfig, ModelConfig
 from stopline.deployments.engine import worker
-from stopline.deployments.engine.backend import GroupSpec
+from stopline.deployments.engine.pytorch.config import PyTorchSpec
 from stopline.deployments.messages import Admission, EngineStats, ModelInfo, Output, SequenceRequest, Step
 
 STEP_VARIABLE = "FREE_ENGINE_STEP_MS"
@@ -67,4 +67,4 @@ class FreeBackend:
 
 
 if __name__ == "__main__":
-    worker.serve(worker.read_spec(GroupSpec), FreeBackend)
+    worker.serve(worker.read_spec(PyTorchSpec), FreeBackend)
