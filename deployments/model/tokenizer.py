@@ -10,6 +10,7 @@ from tokenizers import AddedToken, Tokenizer
 from stopline.deployments.config import ModelConfig
 from stopline.deployments.errors import StartupError
 from stopline.deployments.model.files import locate_tokenizer, one_line, read_json, takes_images
+from stopline.deployments.model.tokenizer_class import load_as_auto_would
 
 # Tokenizers that come with a model share little more than method names with transformers' own.
 AnyTokenizer = Any
@@ -29,7 +30,7 @@ def load_tokenizer(config: ModelConfig) -> AnyTokenizer:
     folder = locate_tokenizer(config)
     settings = read_json(folder / "tokenizer_config.json")
     try:
-        tokenizer = _load(folder, settings, config.trust_remote_code)
+        tokenizer = _load(folder, config.trust_remote_code)
     except Exception as error:  # with remote code it can be anything
         name = config.tokenizer or config.model
         if "auto_map" in settings and not config.trust_remote_code:
@@ -83,15 +84,11 @@ def unlisted_special_tokens(tokenizer: AnyTokenizer) -> dict[str, int]:
     return found
 
 
-def _load(folder: Path, settings: dict[str, Any], trust_remote_code: bool) -> AnyTokenizer:
+def _load(folder: Path, trust_remote_code: bool) -> AnyTokenizer:
     # Takes seconds, which a process that only receives a `Vocabulary` need not spend.
-    import transformers
     from transformers import PreTrainedTokenizerFast
 
-    is_generic = settings.get("tokenizer_class") in ("TokenizersBackend", "PreTrainedTokenizerFast")
-    needs_auto = not is_generic or "auto_map" in settings  # which imports torch as well
-    loader: Any = transformers.AutoTokenizer if needs_auto else PreTrainedTokenizerFast
-    tokenizer = loader.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    tokenizer = load_as_auto_would(folder, trust_remote_code)
     if not isinstance(tokenizer, PreTrainedTokenizerFast):
         _register_role_tokens(tokenizer)
         return tokenizer
