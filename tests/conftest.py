@@ -13,9 +13,9 @@ from tests.support.reciter import write_reciter
 STARTS_RAY = ("tests/graph/", "tests/nodes/", "tests/app/cli/test_serve.py")
 
 os.environ.update(LOCAL_ENVIRONMENT)
-os.environ.setdefault(
-    "GOMP_SPINCOUNT", "30000"
-)  # torch in this process shares the cores with Ray and the ranks
+# torch in this process shares the cores with Ray, the ranks and pytest's other workers.
+os.environ.setdefault("GOMP_SPINCOUNT", "30000")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TRITON_INTERPRET", "0" if count_local_gpus() else "1")  # read when it is imported
 
 settings.register_profile(

@@ -92,7 +92,7 @@ def test_neither_chunks_nor_neighbours_nor_threads_change_a_bit(library, tmp_pat
     alone = model.forward([Chunk(ids, 0, blocks, len(ids))]).clone()
     pieces = []
     threads = torch.get_num_threads()
-    torch.set_num_threads(threads + 1)
+    torch.set_num_threads(threads + 2)
     try:
         for start, end in pairwise([0, 1, 2, 50, 127, 130, 131, 266, 267, 268, 299, 300]):
             neighbour = Chunk(SEQUENCES[1][: 1 + start % 7], 0, [0], 0)
@@ -159,11 +159,10 @@ def test_a_task_taken_from_a_stalled_thread_gives_the_same_product(library, dtyp
     draw = torch.Generator().manual_seed(0)
     layer = PackedLinear(torch.randn(2048, 1024, generator=draw), None, dtype, library, Arena())
     inputs = torch.randn(8, 300, 1024, generator=draw)
+    alone = [layer(x) for x in inputs]
     threads = torch.get_num_threads()
+    torch.set_num_threads(8)
     try:
-        torch.set_num_threads(1)
-        alone = [layer(x) for x in inputs]
-        torch.set_num_threads(4 * threads)
         crowded = [layer(x) for x in inputs]
     finally:
         torch.set_num_threads(threads)
