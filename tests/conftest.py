@@ -8,11 +8,13 @@ from hypothesis import HealthCheck, settings
 
 from stopline.app.cli.local_ray import LOCAL_ENVIRONMENT
 from stopline.deployments.engine.selection import count_local_gpus
+from tests.support import site
 from tests.support.reciter import write_reciter
 
 STARTS_RAY = ("tests/graph/", "tests/nodes/", "tests/app/cli/test_serve.py")
 
 os.environ.update(LOCAL_ENVIRONMENT)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), *site.__path__]))
 # torch in this process shares the cores with Ray, the ranks and pytest's other workers.
 os.environ.setdefault("GOMP_SPINCOUNT", "30000")
 os.environ.setdefault("OMP_NUM_THREADS", "1")

@@ -1,5 +1,6 @@
 """The child that builds the graph and downloads the model while Ray starts, and then frees its memory."""
 
+import gc
 import os
 from multiprocessing.connection import Connection
 
@@ -9,6 +10,7 @@ from stopline.app.ingress.service import FailedModel
 
 def prepare(pipe: Connection) -> None:
     """Takes the settings and the user's folder. Reports the model found, the graph, and the download done."""
+    gc.disable()  # it would take a third of the time, in a process that only imports and ends
     settings, directory = pipe.recv()
     os.chdir(directory)  # before the hub's library resolves its cache's path
 

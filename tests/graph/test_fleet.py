@@ -91,6 +91,13 @@ def test_load_takes_one_model_from_zero_to_two_groups_and_back(fleet):
     with ThreadPoolExecutor(6) as clients:
         answers = clients.map(keep_asking, range(6))
         try:
+            first = wait_for(lambda: fleet.replicas("Engine_reciter"), what="the first group")[0]
+            rank = GroupProcesses(first).ranks[0]
+            rank.suspend()  # keeps the requests open, and leaves the cores to the group that is starting
+            try:
+                wait_for(lambda: len(fleet.replicas("Engine_reciter")) == 2, what="the second group")
+            finally:
+                rank.resume()
             wait_for(lambda: time.sleep(1) or count_groups_that_served() == 2, 150, "two groups at work")
             groups = [GroupProcesses(replica) for replica in fleet.replicas("Engine_reciter")]
         finally:

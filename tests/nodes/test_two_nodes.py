@@ -1,6 +1,7 @@
 """One engine group across two Ray nodes, with token frames crossing between them too."""
 
 import json
+import os
 import secrets
 import subprocess
 import tempfile
@@ -64,7 +65,7 @@ def nodes(pytestconfig):
             "RAY_health_check_period_ms": "1000",  # a lost node is noticed in seconds, not a minute
             "RAY_health_check_timeout_ms": "4000",
             "RAY_health_check_failure_threshold": "3",
-            "PYTHONPATH": str(pytestconfig.rootpath),
+            "PYTHONPATH": os.pathsep.join([str(pytestconfig.rootpath), os.environ["PYTHONPATH"]]),
             "HF_HUB_OFFLINE": "1",
         }
         with two_hosts(environment) as (head, worker):

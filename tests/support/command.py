@@ -23,12 +23,13 @@ class Command:
         script.parent.mkdir()
         script.write_text(f"{preamble}\nfrom stopline.app.cli.main import main\nraise SystemExit(main())")
         self._output = folder / "output"
+        import_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         ports = ["--port", str(self.port), "--grpc-port", str(self.grpc_port)]
         with self._output.open("w") as output:
             self.process = psutil.Popen(
                 [*tracer, sys.executable, script, "serve", *ports, *arguments],
                 cwd=folder,
-                env={**os.environ, "PYTHONPATH": str(ROOT), **environment},
+                env={**os.environ, "PYTHONPATH": import_path, **environment},
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
