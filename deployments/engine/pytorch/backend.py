@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import msgspec
@@ -12,6 +11,7 @@ import torch
 from stopline.deployments.engine.adapters import AdapterGate
 from stopline.deployments.engine.backend import Backend
 from stopline.deployments.engine.logits.rules import RuleFactory, Rules
+from stopline.deployments.engine.pytorch.background import Background
 from stopline.deployments.engine.pytorch.batch import Model
 from stopline.deployments.engine.pytorch.config import PyTorchSpec
 from stopline.deployments.engine.pytorch.images.store import ImageStore
@@ -64,7 +64,7 @@ class PyTorchBackend:
             with contextlib.suppress(Exception):  # it will recur for the requests that need the tables
                 self._rule_factory.prepare()
         # Two threads, so that one large schema does not hold up everyone else's.
-        self._builders = ThreadPoolExecutor(2, thread_name_prefix="rules")
+        self._builders = Background(2, thread_name_prefix="rules")
         self._building: dict[int, asyncio.Future[Rules | None]] = {}
         self._refusals: dict[int, Output] = {}  # from builds, for the next step to report
         self._has_news = asyncio.Event()

@@ -3,10 +3,10 @@
 import asyncio
 from collections import OrderedDict
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from weakref import WeakValueDictionary
 
+from stopline.deployments.engine.pytorch.background import Background
 from stopline.deployments.engine.pytorch.batch import Model
 from stopline.deployments.engine.pytorch.images.layout import Encoded, Layout
 from stopline.deployments.errors import RequestError
@@ -44,7 +44,7 @@ class ImageStore:
         self._alive: WeakValueDictionary[_Key, Encoded] = WeakValueDictionary()  # and those that are held
         self._running: dict[_Key, asyncio.Future[Encoded]] = {}
         self._turnstile = Turnstile(1)
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="images")
+        self._thread = Background(1, thread_name_prefix="images")
 
     async def lay_out(self, request: SequenceRequest) -> Layout:
         return Layout(request.images, [await self._get(image, request) for image in request.images])

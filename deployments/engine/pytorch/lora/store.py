@@ -3,13 +3,14 @@
 import asyncio
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, Protocol
 
 from msgspec import Struct
 from torch import Tensor
 
 from stopline.deployments.engine.adapters import read_exactly
+from stopline.deployments.engine.pytorch.background import Background
 from stopline.deployments.engine.pytorch.batch import Chunk, Model
 from stopline.deployments.engine.pytorch.lora.fused import FusedAdapters
 from stopline.deployments.engine.pytorch.native.model import FusedModel
@@ -56,7 +57,7 @@ class AdapterStore:
     def __init__(self, site: Site, model: Adaptable) -> None:
         self._site = site
         self._model = model
-        self._threads = ThreadPoolExecutor(2, thread_name_prefix="adapter")
+        self._threads = Background(2, thread_name_prefix="adapter")
         self._packed: dict[str, Future[Any]] = {}
 
     def forward(self, chunks: list[Chunk]) -> Tensor:
