@@ -17,8 +17,10 @@ from stopline.deployments.model.reading.stream import (
 )
 
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
-_CLOSERS = {"{": "}", "[": "]"}
-_PUNCTUATION = compile_pattern(SPACE + r"([\[\]{},:])")
+_CLOSERS = {"{": "}", "[": "]", "(": ")"}
+_AS_JSON = {"(": "[", ")": "]", ":": ": "}
+_PUNCTUATION = compile_pattern(SPACE + r"([\[\]{}(,:])")  # `)` is left to end a call
+_TUPLE_PUNCTUATION = compile_pattern(SPACE + r"([\[\]{}(),:])")
 _WORD = compile_pattern(
     SPACE
     + r"(true|false|null|True|False|None|-?+\d{1,512}+(?:\.\d{1,512}+)?+(?:[eE][-+]?+\d{1,4}+)?+)(?=[^\w.])"
@@ -37,22 +39,31 @@ def escaped(text: str) -> str:
 def read_literal(stream: Stream, quote: str, emit: Emit) -> Reading[bool]:
     """False if the value is malformed or cut short."""
     closers: list[str] = []  # of the arrays and objects that are open
+    have_commas: list[bool] = []
     last, comma = "", ""  # a comma waits, since Python allows one before a closer
     while True:
+        punctuation = _TUPLE_PUNCTUATION if closers[-1:] == [")"] else _PUNCTUATION
         if found := (yield from stream.match(_opening_quotes(quote))):
             emit(comma)
             if not (yield from _read_string(stream, found[1], emit)):
                 return False
             last = comma = ""
-        elif found := (yield from stream.match(_PUNCTUATION)):
-            last = found[1]
+        elif found := (yield from stream.match(punctuation)):
+            is_empty, last = last == "(", found[1]
             if last in _CLOSERS:
                 closers.append(_CLOSERS[last])
-                emit(comma + last)
-            elif not closers or (last in "]}" and closers.pop() != last):
+                have_commas.append(False)
+                emit(comma + _AS_JSON.get(last, last))
+            elif not closers:
                 return False
-            elif last != ",":
-                emit(": " if last == ":" else last)
+            elif last == ",":
+                have_commas[-1] = True
+            else:
+                if last != ":":
+                    is_sequence = have_commas.pop() or is_empty or last != ")"  # `(1)` is a number
+                    if closers.pop() != last or not is_sequence:
+                        return False
+                emit(_AS_JSON.get(last, last))
             comma = ", " if last == "," else ""
         else:
             is_key = closers[-1:] == ["}"] and last in ("{", ",")
@@ -82,12 +93,14 @@ def parse_literal(text: str) -> Any:
 
 @functools.cache
 def _opening_quotes(quote: str) -> Pattern:
-    return compile_pattern(f"""{SPACE}({escape(quote)}|["'])""")
+    """It looks ahead, so that the first of three quotes is not taken for a whole one."""
+    own = "" if quote in "\"'" else f"{escape(quote)}|"
+    return compile_pattern(rf"""{SPACE}({own}(["'])(?:\2\2|(?=\2?+(?!\2).)))""")
 
 
 @functools.cache
 def _string_ends(quote: str) -> tuple[Pattern, Pattern]:
-    return any_of(quote[0] + ("\\" if quote in "\"'" else "")), compile_pattern(escape(quote))
+    return any_of(quote[0] + ("\\" if quote[0] in "\"'" else "")), compile_pattern(escape(quote))
 
 
 def _read_string(stream: Stream, quote: str, emit: Emit) -> Reading[bool]:

@@ -73,7 +73,7 @@ def _copy_value(stream: Stream, patterns: PairPatterns, emit: Emit) -> Reading[b
 def _convert(text: str, types: Collection[str], constants: Collection[str]) -> str:
     """Text that is not of a type that the schema allows stays a string, for the caller to judge."""
     is_foreign = text.strip() in ("True", "False", "None") and text.strip() not in constants
-    if not (is_foreign and "string" in types):
+    if not ((is_foreign or text.lstrip().startswith("(")) and "string" in types):
         try:
             value = parse_literal(text)
             if json_type(value) in types and not (isinstance(value, str) and "string" in types):

@@ -47,6 +47,8 @@ def parse(tool_format, chunks, **options):
         ("hermes", f"Wait.\n<tool_call>[{CALL}, {CALL}]</tool_call>", "Wait.", [F, F]),
         ("llama3", "[f(a=1), f( a = 1, )]", "", [F, F]),
         ("llama3", "<|python_tag|>[f()]", "", [("f", "{}")]),
+        ("llama3", "[f(a=((1, 2), (3,), ()), b=1)]", "", [("f", '{"a": [[1, 2], [3], []], "b": 1}')]),
+        ("llama3", "[f(a='', b='''it's\n\\t''.''')]", "", [("f", """{"a": "", "b": "it's\\n\\t''."}""")]),
         (
             "llama3",
             r"[f(a='it\'s \xe9\d', b=[True, None,])]",
@@ -103,6 +105,7 @@ def test_a_call_cut_short_or_left_unclosed_is_not_complete():
     ("text", "calls", "is_cut"),
     [
         ("[f(a=12", [("f", '{"a": 12')], True),
+        ("[f(a=(1))]", [("f", '{"a": [1')], False),
         ("[f(a=1+2), f(a=1)]", [("f", '{"a": 1+2'), F], False),
     ],
 )
@@ -127,6 +130,13 @@ def test_any_arguments_come_back_unchanged(all_arguments, name_first):
     bodies = [json.dumps(dict(each if name_first else reversed(each))) for each in members]
     expected = ("", [("f", json.dumps(arguments)) for arguments in all_arguments], len(bodies), False)
     assert parse("hermes", "\n".join(map(tagged, bodies))) == parse("llama3", "; ".join(bodies)) == expected
+
+
+@settings(max_examples=50)
+@given(st.recursive(AWKWARD | st.text("'\"a"), lambda v: st.lists(v) | st.lists(v).map(tuple), max_leaves=4))
+def test_any_python_value_comes_back_as_json(value):
+    _, [(_, arguments)], num_complete, _ = parse("llama3", f"[f(a={value!r})]")
+    assert (json.loads(arguments), num_complete) == (json.loads(json.dumps({"a": value})), 1)
 
 
 FRAGMENTS = AWKWARD | st.sampled_from(
