@@ -1,9 +1,9 @@
 """OpenTelemetry spans, sent over OTLP. They hold numbers and the server's own words, never a user's text."""
 
 import asyncio
+import contextlib
 import os
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar, cast
 from urllib.parse import urlsplit
@@ -24,6 +24,7 @@ Stage = TypeVar("Stage")
 
 _W3C = TraceContextTextMapPropagator()
 _EXPORT_EVERY_MS = 1000  # a replica that is killed loses its last spans
+_LAST_EXPORT_S = 3.0
 
 
 @cache
@@ -34,6 +35,14 @@ def get_provider(endpoint: str) -> TracerProvider:
     delay_ms = None if "OTEL_BSP_SCHEDULE_DELAY" in os.environ else _EXPORT_EVERY_MS
     provider.add_span_processor(BatchSpanProcessor(_make_exporter(endpoint), schedule_delay_millis=delay_ms))
     return provider
+
+
+async def send_last_spans(config: TracingConfig) -> None:
+    """Call it when a replica shuts down: Serve kills the process, so no exit handler runs."""
+    if config.otlp_traces_endpoint:
+        flush = get_provider(config.otlp_traces_endpoint).force_flush
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(asyncio.to_thread(flush), _LAST_EXPORT_S)
 
 
 def _make_exporter(endpoint: str) -> SpanExporter:
@@ -57,7 +66,7 @@ class Tracer:
         self._tracer = get_provider(endpoint).get_tracer("stopline")
         self._attributes = {"gen_ai.provider.name": "stopline", "gen_ai.request.model": model_name}
 
-    @contextmanager
+    @contextlib.contextmanager
     def span(
         self, name: str, parent: Mapping[str, str], kind: SpanKind = SpanKind.INTERNAL
     ) -> Iterator[Span]:

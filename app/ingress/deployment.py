@@ -22,8 +22,10 @@ from stopline.app.ingress.connect import connect
 from stopline.app.ingress.placement import Subgraph
 from stopline.app.ingress.service import FailedModel
 from stopline.app.ingress.tenants import Ledger
+from stopline.deployments.config import TracingConfig
 from stopline.deployments.serving.census import Census
 from stopline.deployments.serving.meter import ServeMeter, send_last_report
+from stopline.deployments.tracing import send_last_spans
 
 _STREAM_INTERVAL_ON_CPU_S = 0.04
 
@@ -50,6 +52,7 @@ def _choose_stream_interval(settings: Settings, subgraphs: list[Subgraph | Faile
 @serve.ingress(_Forwarder())
 class Ingress(TritonRpcs):
     async def __init__(self, settings: Settings, subgraphs: list[Subgraph | FailedModel]) -> None:  # type: ignore[misc]
+        self._tracing = settings.part(TracingConfig)
         guard_log_prefix(logging.getLogger("ray.serve"))
         census, ledger = Census(), Ledger(settings, ServeMeter())
         models = [await connect(each, census, ledger, is_alone=len(subgraphs) == 1) for each in subgraphs]
@@ -84,4 +87,5 @@ class Ingress(TritonRpcs):
         return serve.get_replica_context().replica_id.unique_id, num_open
 
     async def __del__(self) -> None:
+        await send_last_spans(self._tracing)
         await send_last_report()

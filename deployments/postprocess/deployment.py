@@ -12,7 +12,7 @@ from stopline.deployments.postprocess.stage import PostprocessStage
 from stopline.deployments.serving.calls import Stub
 from stopline.deployments.serving.census import Census
 from stopline.deployments.serving.meter import ServeMeter, send_last_report
-from stopline.deployments.tracing import make_tracer, with_spans
+from stopline.deployments.tracing import make_tracer, send_last_spans, with_spans
 
 
 def make_stage(
@@ -43,7 +43,9 @@ class Postprocessor(RemotePostprocessor):
         recovery: RecoveryConfig,
         tracing: TracingConfig,
     ) -> None:
+        self._tracing = tracing
         super().__init__(make_stage(engine, Census(), model_name, vocabulary, stops, recovery, tracing))
 
     async def __del__(self) -> None:
+        await send_last_spans(self._tracing)
         await send_last_report()

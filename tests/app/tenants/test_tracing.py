@@ -1,6 +1,5 @@
 """Spans, as a collector receives them over OTLP."""
 
-import asyncio
 import concurrent.futures
 import contextlib
 import http.server
@@ -13,7 +12,8 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otl
 
 from stopline.app.api import handle
 from stopline.app.api.fleet import Fleet
-from stopline.deployments.tracing import Tracer, get_provider
+from stopline.deployments.config import TracingConfig
+from stopline.deployments.tracing import Tracer, send_last_spans
 from tests.support.api import said, serving
 from tests.support.local import local_service
 from tests.support.local_pooling import local_pooler
@@ -31,7 +31,7 @@ class Collector(otlp_grpc.TraceServiceServicer):
 
     async def take(self):
         """The spans since the last call, in the order that they began."""
-        await asyncio.to_thread(get_provider(self.endpoint).force_flush)
+        await send_last_spans(TracingConfig(otlp_traces_endpoint=self.endpoint))
         exports, self.exports = self.exports, []
         scopes = [scope for each in exports for one in each.resource_spans for scope in one.scope_spans]
         spans = (span for scope in scopes for span in scope.spans)
