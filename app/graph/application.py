@@ -76,7 +76,7 @@ def _bind_model(checked: CheckedModel, suffix: str, *, is_alone: bool) -> Subgra
         return Subgraph(settings, info, engine, Colocated(vocabulary))
     preprocessor = Preprocessor.options(
         name=f"Preprocessor{suffix}", **scaling.preprocessor_options(settings)
-    ).bind(model, info, stops, settings.part(Limits))
+    ).bind(model, info, stops, settings.part(Limits), name, is_alone)
     if vocabulary is None:
         return Subgraph(settings, info, engine, Split(preprocessor, None))
     postprocessor = Postprocessor.options(

@@ -17,7 +17,7 @@ from stopline.deployments.serving.meter import ServeMeter
 
 logger = logging.getLogger("ray.serve")
 
-_ENGINE_ANSWER_S = 1.0
+_ANSWER_S = 1.0
 
 
 async def connect(
@@ -36,17 +36,22 @@ async def connect(
         logger.error("Not serving %s: %s", settings.model_names[0], error, exc_info=is_unforeseen)
         return FailedModel(settings, str(error))
     engine = Stub(model.engine, census, settings.engine_wait_s)
-    needed = [*model.stages.deployments, *([model.engine] if settings.min_replicas else [])]
+    awake = [model.engine] if settings.min_replicas else []
+    needed = [*model.stages.deployments, *awake]
+    loaders = [] if is_alone else [Stub(each, census, _ANSWER_S) for each in (*model.stages.loaders, *awake)]
 
     async def is_ready() -> bool:
         if not all([await census.is_running(stage.deployment_name) for stage in needed]):
             return False
-        if settings.min_replicas and not is_alone:
-            with contextlib.suppress(asyncio.TimeoutError, ServingError):  # one that is too busy has loaded
-                return bool(await asyncio.wait_for(engine.is_loaded(), _ENGINE_ANSWER_S))
-        return True
+        return all([await _has_loaded(stage) for stage in loaders])
 
     answerer = postprocessor or Dispatcher(
         engine.pool, settings.part(RecoveryConfig), ServeMeter(settings.model_names[0])
     )
     return assemble(settings, model.info, preprocessor, answerer, is_ready, ledger)
+
+
+async def _has_loaded(stage: Stub) -> bool:
+    with contextlib.suppress(asyncio.TimeoutError, ServingError):
+        return bool(await asyncio.wait_for(stage.is_loaded(), _ANSWER_S))
+    return True  # only one that has loaded can be too busy to answer

@@ -42,6 +42,11 @@ class Split:
     def deployments(self) -> list[DeploymentHandle]:
         return [handle for handle in (self.preprocessor, self.postprocessor) if handle is not None]
 
+    @property
+    def loaders(self) -> list[DeploymentHandle]:
+        """Those that read the model's files, and so may run and yet have failed to load."""
+        return [self.preprocessor]
+
     async def connect(self, model: Subgraph, census: Census) -> tuple[Preprocessor, Postprocessor | None]:
         preprocessor = Stub(self.preprocessor, census, model.settings.stage_wait_s)
         if self.postprocessor is None:
@@ -59,6 +64,8 @@ class Colocated:
     @property
     def deployments(self) -> list[DeploymentHandle]:
         return []
+
+    loaders = deployments
 
     async def connect(self, model: Subgraph, census: Census) -> tuple[Preprocessor, Postprocessor | None]:
         part = model.settings.part

@@ -18,12 +18,11 @@ from stopline.deployments.engine.launchers import get_launcher
 from stopline.deployments.engine.mpirun import Hosts
 from stopline.deployments.engine.pooling.replica import PoolingReplica
 from stopline.deployments.engine.replica import Replica
-from stopline.deployments.engine.unloaded import Unloaded
-from stopline.deployments.errors import StartupError
 from stopline.deployments.messages import Done, EngineCall, Failure, ModelInfo, Route
 from stopline.deployments.pooling import PoolingJob, Vectors
 from stopline.deployments.serving.census import Census
 from stopline.deployments.serving.meter import ServeMeter, replaces_a_failure, send_last_report
+from stopline.deployments.serving.unloaded import Unloaded
 
 logger = logging.getLogger("ray.serve")
 
@@ -53,8 +52,7 @@ class Engine:
         except Exception as error:
             if is_alone:
                 raise
-            logger.error("Not serving %s: %s", name, error, exc_info=not isinstance(error, StartupError))
-            self._replica = Unloaded(name, str(error))
+            self._replica = Unloaded(name, error)
             await self._cleanup.aclose()
 
     async def _load(self, model: ModelConfig, engine: EngineConfig, info: ModelInfo) -> None:

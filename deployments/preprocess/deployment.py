@@ -3,11 +3,43 @@
 from ray import serve
 
 from stopline.deployments.config import Limits, ModelConfig, StopConfig
-from stopline.deployments.messages import ModelInfo
+from stopline.deployments.messages import Failure, Job, ModelInfo, Prompt, Request, Token
+from stopline.deployments.pooling import PoolingJob, PoolingRequest
 from stopline.deployments.preprocess.stage import PreprocessStage, make_preparer
+from stopline.deployments.serving.unloaded import Unloaded
 
 
 @serve.deployment
-class Preprocessor(PreprocessStage):
-    def __init__(self, model: ModelConfig, info: ModelInfo, stops: StopConfig, limits: Limits) -> None:
-        super().__init__(make_preparer(model, info, stops, limits))
+class Preprocessor:
+    def __init__(
+        self,
+        model: ModelConfig,
+        info: ModelInfo,
+        stops: StopConfig,
+        limits: Limits,
+        name: str = "",
+        is_alone: bool = True,
+    ) -> None:
+        self._stage: PreprocessStage | Unloaded
+        try:
+            self._stage = PreprocessStage(make_preparer(model, info, stops, limits))
+        except Exception as error:
+            if is_alone:
+                raise
+            self._stage = Unloaded(name, error)
+
+    async def prepare(self, request: Request | PoolingRequest) -> Job | PoolingJob | Failure:
+        return await self._stage.prepare(request)
+
+    async def tokenize(self, prompt: Prompt) -> list[Token] | Failure:
+        return await self._stage.tokenize(prompt)
+
+    async def detokenize(self, token_ids: list[int], skip_special_tokens: bool) -> str | Failure:
+        return await self._stage.detokenize(token_ids, skip_special_tokens)
+
+    async def is_loaded(self) -> bool:
+        return not isinstance(self._stage, Unloaded)
+
+    async def check_health(self) -> None:
+        if isinstance(self._stage, Unloaded) and self._stage.broken_by:
+            raise RuntimeError(self._stage.broken_by)

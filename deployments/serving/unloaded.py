@@ -1,22 +1,27 @@
-"""Stands in for an engine group that failed to load, in a server with other models.
+"""Stands in for a stage that failed to load, in a server with other models.
 
 A replica that raised would fail the whole application's deployment.
 """
 
+import logging
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from stopline.deployments.errors import StartupError
 from stopline.deployments.messages import Failure
+
+logger = logging.getLogger("ray.serve")
 
 RETRY_S = 300.0
 
 
 class Unloaded:
-    """Refuses every call that a `Replica` takes. In time it reports itself broken, and so is tried again."""
+    """Refuses every call that the stage takes. In time it reports itself broken, and so is tried again."""
 
-    def __init__(self, model_name: str, reason: str) -> None:
-        self._failure = Failure("unavailable", f"model {model_name!r} failed to load: {reason}")
+    def __init__(self, model_name: str, error: Exception) -> None:
+        logger.error("Not serving %s: %s", model_name, error, exc_info=not isinstance(error, StartupError))
+        self._failure = Failure("unavailable", f"model {model_name!r} failed to load: {error}")
         self._retry_at = time.monotonic() + RETRY_S
 
     @property
