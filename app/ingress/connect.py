@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 
 from stopline.app.ingress.assembly import assemble
 from stopline.app.ingress.placement import Subgraph
@@ -10,12 +9,11 @@ from stopline.app.ingress.pooling import Dispatcher
 from stopline.app.ingress.service import FailedModel, Service
 from stopline.app.ingress.tenants import Ledger
 from stopline.deployments.config import RecoveryConfig
-from stopline.deployments.errors import ServingError, StartupError
+from stopline.deployments.errors import ServingError
 from stopline.deployments.serving.calls import Stub
 from stopline.deployments.serving.census import Census
 from stopline.deployments.serving.meter import ServeMeter
-
-logger = logging.getLogger("ray.serve")
+from stopline.deployments.serving.unloaded import log_failed_load
 
 _ANSWER_S = 1.0
 
@@ -32,8 +30,7 @@ async def connect(
     except Exception as error:
         if is_alone:
             raise
-        is_unforeseen = not isinstance(error, StartupError)
-        logger.error("Not serving %s: %s", settings.model_names[0], error, exc_info=is_unforeseen)
+        log_failed_load(settings.model_names[0], error)
         return FailedModel(settings, str(error))
     engine = Stub(model.engine, census, settings.engine_wait_s)
     awake = [model.engine] if settings.min_replicas else []

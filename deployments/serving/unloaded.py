@@ -16,11 +16,16 @@ logger = logging.getLogger("ray.serve")
 RETRY_S = 300.0
 
 
+def log_failed_load(model_name: str, error: Exception) -> None:
+    """Only an unforeseen error has its traceback logged."""
+    logger.error("Not serving %s: %s", model_name, error, exc_info=not isinstance(error, StartupError))
+
+
 class Unloaded:
     """Refuses every call that the stage takes. In time it reports itself broken, and so is tried again."""
 
     def __init__(self, model_name: str, error: Exception) -> None:
-        logger.error("Not serving %s: %s", model_name, error, exc_info=not isinstance(error, StartupError))
+        log_failed_load(model_name, error)
         self._failure = Failure("unavailable", f"model {model_name!r} failed to load: {error}")
         self._retry_at = time.monotonic() + RETRY_S
 
