@@ -18,7 +18,7 @@ from stopline.deployments.model.reading.stream import (
 
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _CLOSERS = {"{": "}", "[": "]", "(": ")"}
-_AS_JSON = {"(": "[", ")": "]", ":": ": "}
+_AS_JSON = {"(": "[", ")": "]"}
 _PUNCTUATION = compile_pattern(SPACE + r"([\[\]{}(,:])")  # `)` is left to end a call
 _TUPLE_PUNCTUATION = compile_pattern(SPACE + r"([\[\]{}(),:])")
 _WORD = compile_pattern(
@@ -58,11 +58,12 @@ def read_literal(stream: Stream, quote: str, emit: Emit) -> Reading[bool]:
                 return False
             elif last == ",":
                 have_commas[-1] = True
+            elif last == ":":
+                emit(": ")
             else:
-                if last != ":":
-                    is_sequence = have_commas.pop() or is_empty or last != ")"  # `(1)` is a number
-                    if closers.pop() != last or not is_sequence:
-                        return False
+                is_sequence = have_commas.pop() or is_empty or last != ")"  # `(1)` is a number
+                if closers.pop() != last or not is_sequence:
+                    return False
                 emit(_AS_JSON.get(last, last))
             comma = ", " if last == "," else ""
         else:
