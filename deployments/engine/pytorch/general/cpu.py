@@ -61,13 +61,13 @@ class NativeKernels(CpuKernels):
         bias = None if bias is None else self.keep(bias)
         return _Packed(weight, bias, self.weight_dtype, self.library, self._arena)
 
-    def embedding(self, module: nn.Embedding, weight: Tensor, tied: nn.Module | None) -> None:
+    def embedding(self, module: nn.Embedding, weight: Tensor, tied: nn.Module | None) -> nn.Embedding:
         if type(module) is not nn.Embedding:  # it may compute in its table's precision
-            super().embedding(module, weight, None)
-            return
+            return super().embedding(module, weight, None)
         # A tied table stays a view of the file, which holds only the rows that were looked up.
         module.weight = nn.Parameter(weight if tied else weight.clone(), requires_grad=False)
         module.register_forward_hook(lambda _module, _ids, rows: rows.float())
+        return module
 
     def block_bytes(self, layers: Sequence[AttentionLayer]) -> list[int]:
         if not all(map(NativeCache.can_hold, layers)):

@@ -41,12 +41,17 @@ class Kernels:
             linear.bias = nn.Parameter(self.keep(bias), requires_grad=False)
         return linear
 
-    def embedding(self, module: nn.Embedding, weight: Tensor, tied: nn.Module | None) -> None:
-        """Gives the module its table. `tied` is a layer from `linear` that holds the same weight."""
+    def head(self, weight: Tensor, bias: Tensor | None) -> nn.Module:
+        """As `linear`, for the layer that gives the logits."""
+        return self.linear(weight, bias)
+
+    def embedding(self, module: nn.Embedding, weight: Tensor, tied: nn.Module | None) -> nn.Embedding:
+        """The module with its table, or one to take its place. `tied` is a `head` with the same weight."""
         if isinstance(tied, nn.Linear):
             module.weight = tied.weight
         else:
             module.weight = nn.Parameter(self.keep(weight), requires_grad=False)
+        return module
 
     def experts(self, module: nn.Module) -> None:
         """Prepares a module of experts, which holds this rank's, for `experts_implementation`."""
