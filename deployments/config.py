@@ -75,7 +75,7 @@ class ModelConfig(Config):
     task: Literal["auto", "generate", "embed", "rerank"] = "auto"
     """`generate`, `embed` or `rerank`. `auto` reads it from the checkpoint's files."""
     tokenizer: str | None = None
-    """A hub id or folder to take the tokenizer from, if not the model's."""
+    """A hub id, `id@revision` or folder to take the tokenizer from, if not the model's."""
     chat_template: str | None = None
     """A Jinja template, or a file that holds one, in place of the tokenizer's."""
     trust_remote_code: bool = False
@@ -90,6 +90,8 @@ class ModelConfig(Config):
     """Options of the model's image processor, as a JSON object, such as `{"max_pixels": 1000000}`."""
     max_seq_len: int | None = Field(None, ge=2)
     """Most tokens in a prompt and its answer together. Unset, the model's context length."""
+    auto_truncate: bool = False
+    """Cut an input to embed or rerank that is too long, unless its request says `truncate: false`."""
     tool_call_format: Literal["auto"] | ToolFormat = "auto"
     """How the model writes tool calls: `hermes` or `llama3`. `auto` learns it from the chat template."""
     use_generation_config: bool = False
@@ -114,6 +116,10 @@ class StopConfig(Config):
 class Limits(Config):
     max_body_size: ByteSize = Field(ByteSize(16 * 2**20), ge=1024)
     """Largest request body, also after decompression."""
+    body_timeout_s: float = Field(60, gt=0)
+    """How long a request's body may take to arrive."""
+    max_upload_memory: ByteSize = Field(ByteSize(256 * 2**20), ge=1024)
+    """Most bytes of bodies that an ingress replica holds while they arrive. One body always fits."""
     max_nesting: int = Field(64, ge=8, le=200)
     """Deepest nesting of JSON arrays and objects."""
     max_tensor_elements: int = Field(4 * 2**20, ge=1)
@@ -132,6 +138,8 @@ class Limits(Config):
     """Most beams for one prompt."""
     max_logprobs: int = Field(20, ge=0)
     """Most alternatives returned for a token."""
+    max_reply_tokens: int = Field(2**21, ge=1)
+    """Most echoed, scored or explained tokens in one reply, over all its choices. Alternatives count."""
     max_stops: int = Field(1024, ge=1)
     """Most stop strings in a request; also most stop ids and most bad words."""
     max_stop_length: int = Field(1024, ge=1)
@@ -179,9 +187,9 @@ class EngineConfig(LoraConfig):
     ranks_per_node: int | None = Field(None, ge=1)
     """Spread a group over nodes, this many ranks on each. Unset, a group is on one node."""
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
-    """Precision of the weights: `float32`, `float16` or `bfloat16`. `auto` keeps the checkpoint's."""
+    """`float32`, `float16` or `bfloat16` weights. `auto` keeps the checkpoint's, but 16 bits on GPUs."""
     max_batch_size: int = Field(64, ge=1)
-    """Most sequences that a group runs at once."""
+    """Most sequences that a group runs at once. Unset, 64 on CPU and 256 on GPUs."""
     max_batch_tokens: int | None = Field(None, ge=1)
     """Most tokens in one step; longer prompts come in chunks. Unset, 256 on CPU and 8192 on GPUs."""
     chunked_prefill: bool = True

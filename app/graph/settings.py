@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar, cast
 
-from pydantic import Field, ValidationError, model_validator
+from pydantic import Field, PositiveFloat, ValidationError, model_validator
 from pydantic.fields import FieldInfo
 
 from stopline.app.graph.vllm_names import advise
@@ -33,7 +33,8 @@ MAX_CALL_BYTES = 2**30
 # They hold before a request's model is known, so an entry of `models` cannot have its own.
 SERVER_WIDE = (
     *("models", "placement", "api_keys_file", "grpc_local_only", "otlp_traces_endpoint"),
-    *("max_body_size", "max_nesting", "max_tensor_elements", "stream_interval_s"),
+    *("max_body_size", "body_timeout_s", "max_upload_memory"),
+    *("max_nesting", "max_tensor_elements", "stream_interval_s"),
 )
 
 Part = TypeVar("Part", bound=Config)
@@ -52,7 +53,7 @@ class ApiConfig(Config):
     triton_defaults: bool = False
     """On the Triton routes, restore Triton's echo, kept stop word, `end_id` and greedy temperature."""
     grpc_local_only: bool = False
-    """Refuse gRPC calls from other machines. Serve's gRPC port listens on every interface."""
+    """Refuse gRPC calls from other machines, even where HTTP is open to them."""
     api_keys_file: str | None = Field(None, min_length=1)
     """A YAML file of named API keys and their limits, reread when it changes. See docs/tenants.md."""
     stream_interval_s: float | None = Field(None, ge=0, le=10)
@@ -67,7 +68,11 @@ class ScalingConfig(Config):
     max_replicas: int | None = Field(None, ge=1)
     """Most engine groups. Unset, `min_replicas`, or 1 if that is 0."""
     target_requests: float | None = Field(None, gt=0)
-    """Running and waiting requests per group that scaling aims for. Unset, 3/4 of `max_batch_size`."""
+    """Open requests per group that scaling aims for. Unset, 3/4 of a given `max_batch_size`, or 48."""
+    target_streams: float = Field(128, gt=0)
+    """Open requests per replica of the ingress and the postprocessor that scaling aims for."""
+    target_prompts: float = Field(8, gt=0)
+    """Open requests per replica of the preprocessor that scaling aims for."""
     upscale_delay_s: float = Field(10, ge=0)
     """How long load must stay high before a stage grows."""
     downscale_delay_s: float = Field(300, ge=0)
@@ -82,8 +87,12 @@ class ScalingConfig(Config):
     """Most replicas of the ingress, the preprocessor and the postprocessor, each."""
     stage_cpus: float = Field(0, ge=0)
     """CPUs that each replica of those stages reserves from Ray. On a cluster use 1, so nodes are added."""
+    stage_resources: Annotated[dict[str, PositiveFloat], FromJson] = Field(default={})
+    """Ray's custom resources that each replica of those stages reserves, as a JSON object."""
     cpus_per_rank: float = Field(0, ge=0)
     """CPUs that each rank reserves from Ray."""
+    engine_resources: Annotated[dict[str, PositiveFloat], FromJson] = Field(default={})
+    """Ray's custom resources that a group reserves on each of its nodes, as a JSON object."""
     wait_for_gpus: bool = False
     """For clusters that add GPU nodes on demand: check for GPUs and the backend on the engine's node."""
     prefix_routing: bool = True

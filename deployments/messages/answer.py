@@ -19,6 +19,7 @@ class ScoredToken(Struct, frozen=True, array_like=True):
     token: Token
     logprob: float | None  # None for a prompt's first token
     top: list[tuple[Token, float]]
+    rank: int | None = None  # as in `Logprob`
 
 
 class ToolCallDelta(Struct, frozen=True):
@@ -70,9 +71,10 @@ class Delta(Struct, omit_defaults=True):
     reasoning: str = ""
     tool_calls: list[ToolCallDelta] = field(default_factory=list)
     logprobs: list[ScoredToken] | None = None
-    prompt_logprobs: list[ScoredToken] | None = None  # on the first delta
+    prompt_logprobs: list[ScoredToken] | None = None  # on the first delta; a prompt's choices share the list
     finish: Finish | None = None
     start: Start | None = None  # for the ingress alone
+    is_padding: bool = False  # empty, in the place of a beam that the search did not find
 
     def extend(self, later: "Delta") -> None:
         """Appends the same choice's next delta, in place."""

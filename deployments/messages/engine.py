@@ -43,6 +43,7 @@ class Logprob(Struct, frozen=True, array_like=True):
 
     value: float
     top: list[tuple[int, float]]
+    rank: int | None = None  # the likeliest token's is 1; every engine gives it for a prompt's tokens
 
 
 class Admission(Struct, frozen=True, kw_only=True):

@@ -40,6 +40,10 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     sampling_defaults: dict[str, int | float] = field(default_factory=dict)  # by the names in `Sampling`
     task: Task = "generate"
     takes_images: bool = False
+    fingerprint: str = ""  # names the pinned files and the precision; replies show it as `system_fingerprint`
+    # The pinned files of local folders, by path; "" for one that must be absent. Only engines read weights.
+    file_digests: dict[str, str] = field(default_factory=dict)
+    weight_digests: dict[str, str] = field(default_factory=dict)
 
 
 class LogitEdits(Struct, frozen=True, kw_only=True, omit_defaults=True):
