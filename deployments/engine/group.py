@@ -55,6 +55,7 @@ class EngineGroup:
     """`on_broken` is called at most once, and never after `close`. The owner must then close the group."""
 
     description: str
+    max_seq_len: int | None = None  # if the backend settles that itself
 
     def __init__(
         self, engine: EngineConfig, on_step: Callable[[Step], None], on_broken: Callable[[str], None]
