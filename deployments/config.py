@@ -13,22 +13,39 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, Confi
 
 from stopline.deployments.dialect import ToolFormat
 
+_QUOTED = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
+# Also lists with a slip in them, such as `["\d", 'b'`, which are refused rather than taken for one text.
+_LIST = re.compile(rf"""\s*\[\s*(?:\]\s*$|"(?:[^"\\]|\\.)*"\s*,?\s*\]\s*$|{_QUOTED}\s*,\s*["'])""", re.DOTALL)
+_CLASS_THEN_MORE = re.compile(r"\[(?:[^\[\]\\]|\\.)+\].*\S", re.DOTALL)
+
 
 def _parse_json(value: Any) -> Any:
     return json.loads(value) if isinstance(value, str) else value
 
 
 def _parse_commas(value: Any) -> Any:
-    if isinstance(value, str) and not value.lstrip().startswith("["):
+    """An IPv6 host begins with a bracket too."""
+    if isinstance(value, str) and not re.match(r"\s*\[(?![0-9a-fA-F.]*:)", value):
         return [item.strip() for item in value.split(",") if item.strip()]
     return [value] if isinstance(value, int) else _parse_json(value)
 
 
 def _parse_texts(value: Any) -> Any:
-    """A stop may hold a comma or a bracket, so only a JSON list of strings is more than one."""
+    """A stop may hold a comma or a bracket, so only a list of quoted strings is more than one."""
     if not isinstance(value, str):
         return value
-    return json.loads(value) if value.replace(" ", "").startswith(('["', "[]")) else [value]
+    try:
+        return json.loads(value) if _LIST.match(value) else [value]
+    except ValueError as error:
+        raise ValueError(
+            f"it looks like a list, but is not JSON ({error}): use double quotes, and double each backslash"
+        ) from None
+
+
+def _parse_patterns(value: Any) -> Any:
+    """A pattern may begin and end with a class that holds a quote, and so read as a JSON list of one."""
+    is_pattern = isinstance(value, str) and _CLASS_THEN_MORE.match(value) and not re.search(r'",\s*"', value)
+    return [value] if is_pattern else _parse_texts(value)
 
 
 def _parse_object(value: Any) -> Any:
@@ -54,6 +71,7 @@ FromJson = BeforeValidator(_parse_json)
 FromJsonOrFile = BeforeValidator(_parse_object)
 FromCommas = BeforeValidator(_parse_commas)
 Texts = Annotated[tuple[str, ...], BeforeValidator(_parse_texts)]
+Patterns = Annotated[tuple[str, ...], BeforeValidator(_parse_patterns)]
 _Text = Annotated[str, Field(min_length=1)]
 
 
@@ -105,7 +123,7 @@ class ModelConfig(Config):
 class StopConfig(Config):
     default_stop: Texts = ()
     """Stop strings for every request: one string, or a JSON list."""
-    default_stop_regex: Texts = ()
+    default_stop_regex: Patterns = ()
     """Stop patterns for every request: one pattern, or a JSON list."""
     default_stop_criteria: Annotated[tuple[dict[str, Any], ...], FromJson] = ()
     """Stop criteria for every request, as a JSON list."""

@@ -96,6 +96,7 @@ class Abort(Struct, frozen=True, tag=True):
 
 class Ready(Struct, frozen=True, tag=True):
     description: str  # for the log: device, precision, cache size
+    max_seq_len: int | None = None  # from a backend that settles it as it loads
 
 
 class Fatal(Struct, frozen=True, tag=True):

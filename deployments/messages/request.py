@@ -40,6 +40,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     sampling_defaults: dict[str, int | float] = field(default_factory=dict)  # by the names in `Sampling`
     task: Task = "generate"
     takes_images: bool = False
+    tokenizer_info: dict[str, str | None] = field(default_factory=dict)  # special tokens and chat template
     fingerprint: str = ""  # names the pinned files and the precision; replies show it as `system_fingerprint`
     # The pinned files of local folders, by path; "" for one that must be absent. Only engines read weights.
     file_digests: dict[str, str] = field(default_factory=dict)
@@ -200,3 +201,4 @@ class Request(Options, frozen=True, kw_only=True):
     unsent_sampling: tuple[str, ...] = ()  # fields of `sampling` in which the model's own default may stand
     echo: bool = False
     truncate_prompt_tokens: int | None = None  # keep only the last so many; -1 is as many as fit
+    truncate_history: bool = False  # leave out a chat's oldest turns until it fits

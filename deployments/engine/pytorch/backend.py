@@ -58,7 +58,7 @@ class PyTorchBackend:
         if engine.prompt_lookup_tokens and model.capacity.num_states:
             logger.warning("prompt_lookup_tokens is ignored: a recurrent state cannot forget a wrong guess.")
         self._model = model
-        self._max_length = min(spec.max_seq_len, model.capacity.num_blocks * model.capacity.block_size)
+        self.max_seq_len = min(spec.max_seq_len, model.capacity.num_blocks * model.capacity.block_size)
         self._rule_factory = RuleFactory(spec.model, model.vocab_size)
         if _can_afford_tables(model):
             with contextlib.suppress(Exception):  # it will recur for the requests that need the tables
@@ -121,9 +121,9 @@ class PyTorchBackend:
         """A sequence that the cache cannot hold would block the queue for ever."""
         if not sequence.request.prompt_ids:
             raise RequestError("The prompt is empty.", "prompt")
-        if (length := max(len(sequence.token_ids), sequence.max_length)) > self._max_length:
+        if (length := max(len(sequence.token_ids), sequence.max_length)) > self.max_seq_len:
             raise RequestError(
-                f"The prompt and max_tokens come to {length} tokens; the engine holds {self._max_length}.",
+                f"The prompt and max_tokens come to {length} tokens; the engine holds {self.max_seq_len}.",
                 "max_tokens",
                 CONTEXT_OVERFLOW,
             )
