@@ -12,13 +12,18 @@ from stopline.deployments.engine.launchers import get_launcher
 from stopline.deployments.engine.selection import check_gpus, count_local_gpus, select_engine, select_pooling
 from stopline.deployments.errors import StartupError, one_line
 from stopline.deployments.model.adapters.catalog import check_adapters
-from stopline.deployments.model.files import locate
+from stopline.deployments.model.files import has_separate_tokenizer, locate, open_model
+from stopline.deployments.model.hub import split_revision
 from stopline.deployments.model.info import inspect_model
+from stopline.deployments.model.pin import Pin
 from stopline.deployments.model.pooler import inspect_pooler
 from stopline.deployments.model.recipe import read_task
+from stopline.deployments.model.tokenizer import read_template
 from stopline.deployments.stop.registry import check_config
 
 logger = logging.getLogger("ray.serve")
+
+_IN_FINGERPRINT = ("chat_template", "task", "engine", "device", "dtype", "quantization", "kv_cache_dtype")
 
 
 def preflight(settings: Settings) -> list[CheckedModel | FailedModel]:
@@ -49,8 +54,9 @@ def preflight(settings: Settings) -> list[CheckedModel | FailedModel]:
 
 
 def settle(asked: Settings, has_gpus: bool) -> CheckedModel:
-    """Reads the model's files, and chooses its engine, device and revision. Raises `StartupError`."""
-    settings, model = select_engine(asked, has_gpus), asked.part(ModelConfig)
+    """Reads and pins the model's files, and chooses its engine and device. Raises `StartupError`."""
+    settings, pin = _pin(select_engine(asked, has_gpus))
+    model = settings.part(ModelConfig)
     folder = locate(model, weights=False)
     if (task := read_task(model, folder)) == "generate":
         info, adapters = inspect_model(model), check_adapters(settings)
@@ -61,7 +67,32 @@ def settle(asked: Settings, has_gpus: bool) -> CheckedModel:
             logger.warning("lora_root does not apply to %s, which does not generate.", settings.model)
         adapters = {"lora_root": None}
         settings, info = select_pooling(settings, asked.engine, task), inspect_pooler(model, folder, task)
-    return CheckedModel(settings.model_copy(update={"revision": info.revision, **adapters}), info)
+    info = pin.attach(info, *(getattr(settings, name) for name in _IN_FINGERPRINT))
+    # Not from a GPU's larger default batch, which a small GPU's cache may never fill.
+    target = asked.target_requests or max(1, asked.max_batch_size * 3 / 4)
+    return CheckedModel(settings.model_copy(update={"target_requests": target, **adapters}), info)
+
+
+def _pin(settings: Settings) -> tuple[Settings, Pin]:
+    """The settings with commits for branches and a template for its file, which mean the same at any time."""
+    pin, model = Pin(), settings.part(ModelConfig)
+    update = {"revision": pin.add_model(model, weights=not settings.tensorrt_engine_dir)}
+    if settings.tensorrt_engine_dir:
+        pin.add_engines(settings.tensorrt_engine_dir)
+    if has_separate_tokenizer(model):
+        update["tokenizer"] = _at(str(model.tokenizer), pin.add_tokenizer(model))
+    if draft := settings.describe_draft(model):
+        try:
+            update["draft_model"] = _at(draft.model, pin.add_model(draft, is_draft=True))
+        except StartupError as error:
+            raise StartupError(f"draft_model: {error}") from None
+    if model.chat_template is not None:
+        update["chat_template"] = read_template(model.chat_template)
+    return settings.model_copy(update=update), pin
+
+
+def _at(name: str, commit: str | None) -> str:
+    return f"{split_revision(name)[0]}@{commit}" if commit else name
 
 
 def _check(asked: Settings, has_gpus: bool, num_gpus: int) -> CheckedModel:
@@ -72,4 +103,7 @@ def _check(asked: Settings, has_gpus: bool, num_gpus: int) -> CheckedModel:
         get_launcher(engine.engine).check(settings.part(ModelConfig), engine, info)
         check_gpus(engine, num_gpus)
         mpirun.find_mpirun(mpirun.rank_python(engine))
+    for model in (settings.part(ModelConfig), settings.describe_draft(settings.part(ModelConfig))):
+        if model and not settings.tensorrt_engine_dir and open_model(model).repository is None:
+            locate(model, weights=True)  # what this node lacks, it has not pinned
     return CheckedModel(settings, info)

@@ -9,7 +9,13 @@ from tokenizers import AddedToken, Tokenizer
 
 from stopline.deployments.config import ModelConfig
 from stopline.deployments.errors import StartupError
-from stopline.deployments.model.files import locate_tokenizer, one_line, read_json, takes_images
+from stopline.deployments.model.files import (
+    check_content,
+    locate_tokenizer,
+    one_line,
+    read_json,
+    takes_images,
+)
 from stopline.deployments.model.tokenizer_class import load_as_auto_would
 
 # Tokenizers that come with a model share little more than method names with transformers' own.
@@ -22,6 +28,7 @@ _TEXT_TO_PARTS = (
     "{% set wrapped.messages = wrapped.messages + [message] %}"
     "{% endfor %}{% set messages = wrapped.messages %}"
 )
+_JINJA = re.compile(r"\{[{%]")
 _ROLE_TOKEN = re.compile(r"<\|\w+\|>")
 
 
@@ -40,7 +47,7 @@ def load_tokenizer(config: ModelConfig) -> AnyTokenizer:
         raise StartupError(f"cannot load the tokenizer of {name!r}: {one_line(error)}") from None
     sees = takes_images(config, folder)
     if config.chat_template is not None:
-        tokenizer.chat_template = _read_template(config.chat_template)
+        tokenizer.chat_template = read_template(config.chat_template)
     elif (sees or not tokenizer.chat_template) and not (folder / "chat_template.jinja").is_file():
         # Older checkpoints keep their processor's template apart, and only that one knows images.
         processors = read_json(folder / "chat_template.json").get("chat_template")
@@ -131,10 +138,16 @@ def _needs_parts(tokenizer: AnyTokenizer) -> bool:
     return not shows("Probe") and shows([{"type": "text", "text": "Probe"}])
 
 
-def _read_template(setting: str) -> str:
-    if "{{" in setting or "{%" in setting:
+def read_template(setting: str) -> str:
+    """The Jinja that `chat_template` is, or names the file of. Raises `StartupError`."""
+    if _JINJA.search(setting):
         return setting
+    path = Path(setting).expanduser()
     try:
-        return Path(setting).expanduser().read_text(encoding="utf-8-sig")
+        template = path.read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         raise StartupError(f"chat_template is neither Jinja nor a readable file: {one_line(error)}") from None
+    if not _JINJA.search(template):
+        check_content(path)
+        raise StartupError(f"chat_template {setting!r} holds no Jinja, so it would show no message")
+    return template

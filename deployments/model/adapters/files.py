@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stopline.deployments.errors import RequestError, StartupError
+from stopline.deployments.model.files import check_content
 from stopline.deployments.model.hub import open_snapshot
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -61,6 +62,7 @@ def read_files(folder: Path, max_bytes: int) -> Files:
 def _read(path: Path, max_bytes: int, setting: str) -> np.ndarray:
     """Not mapped: a mapped file that is rewritten kills the process."""
     try:
+        check_content(path)
         if not path.is_file():
             raise UnreadableError(f"it has no {path.name}")
         with path.open("rb") as file:
@@ -71,13 +73,15 @@ def _read(path: Path, max_bytes: int, setting: str) -> np.ndarray:
             return np.fromfile(file, np.uint8, size)
     except OSError as error:
         raise UnreadableError(f"its {path.name} cannot be read: {error.strerror}") from None
+    except StartupError as error:  # a client hears of it, so without the server's paths
+        raise UnreadableError(str(error).replace(str(path), f"its {path.name}")) from None
 
 
 def _download(source: str) -> Path:
     repository, _, revision = source.partition("@")
     try:
         snapshot = open_snapshot("its source", repository, revision or None, [CONFIG])
-        snapshot.fetch([WEIGHTS])
+        snapshot.fetch([WEIGHTS], are_needed=True)
     except StartupError as error:
         raise UnreadableError(str(error)) from None
     return snapshot.folder
