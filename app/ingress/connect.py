@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 
 from stopline.app.ingress.assembly import assemble
+from stopline.app.ingress.context import ContextFitter
 from stopline.app.ingress.placement import Subgraph
 from stopline.app.ingress.pooling import Dispatcher
 from stopline.app.ingress.service import FailedModel, Service
@@ -21,7 +22,7 @@ _ANSWER_S = 1.0
 async def connect(
     model: Subgraph | FailedModel, census: Census, ledger: Ledger, *, is_alone: bool
 ) -> Service | FailedModel:
-    """Only a server's sole model fails the replica."""
+    """Only a server's sole model fails the replica, or one whose files have changed."""
     if isinstance(model, FailedModel):
         return model
     settings = model.settings
@@ -45,7 +46,11 @@ async def connect(
     answerer = postprocessor or Dispatcher(
         engine.pool, settings.part(RecoveryConfig), ServeMeter(settings.model_names[0])
     )
-    return assemble(settings, model.info, preprocessor, answerer, is_ready, ledger)
+    if settings.engine != "tensorrt" or postprocessor is None:
+        return assemble(settings, model.info, preprocessor, answerer, is_ready, ledger)
+    fitter = ContextFitter(preprocessor, engine.get_max_seq_len)
+    service = assemble(settings, model.info, fitter, answerer, is_ready, ledger)
+    return fitter.attach(service, ask_now=bool(awake))
 
 
 async def _has_loaded(stage: Stub) -> bool:

@@ -14,6 +14,7 @@ from stopline.app.ingress.pipeline import Postprocessor, Preprocessor
 from stopline.app.ingress.relay import Relay
 from stopline.deployments.config import Limits, ModelConfig, RecoveryConfig, StopConfig, TracingConfig
 from stopline.deployments.messages import ModelInfo
+from stopline.deployments.model.pin import reading_pinned
 from stopline.deployments.model.vocabulary import Vocabulary
 from stopline.deployments.postprocess.deployment import make_stage
 from stopline.deployments.preprocess.stage import PreprocessStage, make_preparer
@@ -70,7 +71,10 @@ class Colocated:
     async def connect(self, model: Subgraph, census: Census) -> tuple[Preprocessor, Postprocessor | None]:
         part = model.settings.part
         stops, name = part(StopConfig), model.settings.model_names[0]
-        preparer = await asyncio.to_thread(make_preparer, part(ModelConfig), model.info, stops, part(Limits))
+        with reading_pinned(model.info):
+            preparer = await asyncio.to_thread(
+                make_preparer, part(ModelConfig), model.info, stops, part(Limits)
+            )
         if self.vocabulary is None:
             return PreprocessStage(preparer), None
         postprocessor = make_stage(

@@ -19,6 +19,7 @@ from stopline.deployments.engine.mpirun import Hosts
 from stopline.deployments.engine.pooling.replica import PoolingReplica
 from stopline.deployments.engine.replica import Replica
 from stopline.deployments.messages import Done, EngineCall, Failure, ModelInfo, Route
+from stopline.deployments.model.pin import check_files
 from stopline.deployments.pooling import PoolingJob, Vectors
 from stopline.deployments.serving.census import Census
 from stopline.deployments.serving.meter import ServeMeter, replaces_a_failure, send_last_report
@@ -30,9 +31,12 @@ _FLUSH_RESULTS_S = 0.5
 _COUNT_GROUPS_EVERY_S = 2.0
 
 
-@ray.remote
+@ray.remote(max_concurrency=2)  # `run` lasts as long as the group
 class EngineNode(Daemon):
     """Holds a further node's share of the group's GPUs. Ray ends it with the replica that made it."""
+
+    def check_files(self, info: ModelInfo) -> None:
+        check_files(info, weights=True)
 
     def prepare(self, model: ModelConfig, engine: EngineConfig) -> str:
         get_launcher(engine.engine).fetch_weights(model, engine)  # before this node's ranks race to do it
@@ -47,19 +51,22 @@ class Engine:
         self._cleanup = contextlib.AsyncExitStack()
         self._meter = ServeMeter(name)
         self._replica: Any  # a `Replica`, a `PoolingReplica` or an `Unloaded`: each takes its own calls
+        self._nodes: list[Any] = []  # an actor lives as long as its handle
+        self._max_seq_len: int | None = None
         try:
             await self._load(model, engine, info)
         except Exception as error:
+            await self._cleanup.aclose()
             if is_alone:
                 raise
             self._replica = Unloaded(name, error)
-            await self._cleanup.aclose()
 
     async def _load(self, model: ModelConfig, engine: EngineConfig, info: ModelInfo) -> None:
         launcher = get_launcher(engine.engine)
+        await self._check_files(info)
         await asyncio.to_thread(launcher.check, model, engine, info)
         hosts, weights = await asyncio.gather(
-            self._claim_nodes(model, engine), asyncio.to_thread(launcher.fetch_weights, model, engine)
+            self._claim_nodes(model, engine, info), asyncio.to_thread(launcher.fetch_weights, model, engine)
         )
         self._replica = replica = (
             Replica(info.identity, weights, self._meter, self._leave, engine.max_batch_size)
@@ -70,6 +77,8 @@ class Engine:
             model, engine, info.max_seq_len, replica.on_step, replica.on_broken, hosts, info.vocab_size
         )
         self._cleanup.push_async_callback(group.close)
+        await self._check_files(info)  # they may have changed while the ranks read them
+        self._max_seq_len = group.max_seq_len
         self._counting = asyncio.create_task(self._count_restart())
         if isinstance(replica, Replica):
             self._cleanup.callback(asyncio.create_task(self._share_queue()).cancel)
@@ -87,6 +96,9 @@ class Engine:
     async def is_loaded(self) -> bool:
         return not isinstance(self._replica, Unloaded)
 
+    async def get_max_seq_len(self) -> int | None:
+        return self._max_seq_len
+
     async def check_health(self) -> None:
         self._meter.repeat_gauges()
         if self._replica.broken_by:
@@ -101,12 +113,16 @@ class Engine:
         if await replaces_a_failure():
             self._meter.record(metrics.GROUP_RESTARTS)
 
-    async def _claim_nodes(self, model: ModelConfig, engine: EngineConfig) -> Hosts | None:
+    async def _check_files(self, info: ModelInfo) -> None:
+        others = (node.check_files.remote(info) for node in self._nodes)
+        await asyncio.gather(asyncio.to_thread(check_files, info, weights=True), *others)
+
+    async def _claim_nodes(self, model: ModelConfig, engine: EngineConfig, info: ModelInfo) -> Hosts | None:
         """The replica sits in its placement group's first bundle; each further bundle is another node."""
         placement = ray.util.get_current_placement_group()
         if placement is None or placement.bundle_count == 1:
             return None
-        nodes = [
+        self._nodes = nodes = [
             EngineNode.options(  # type: ignore[attr-defined]
                 num_cpus=bundle.get("CPU", 0),
                 num_gpus=bundle.get("GPU", 0),
@@ -115,12 +131,12 @@ class Engine:
             for index, bundle in enumerate(placement.bundle_specs)
             if index > 0
         ]
+        await self._check_files(info)
         addresses = await asyncio.gather(*(node.prepare.remote(model, engine) for node in nodes))
         relay = DaemonRelay(
             {address: node.run.remote for address, node in zip(addresses, nodes, strict=True)}
         )
         agent = await self._cleanup.enter_async_context(relay.listening())
-        self._nodes = nodes  # an actor lives as long as its handle
         # Rank 0 inherits this, and listens there: other nodes may be unable to resolve its host's name.
         os.environ["MASTER_ADDR"] = own_address = ray.util.get_node_ip_address()
         return Hosts([own_address, *addresses], agent)

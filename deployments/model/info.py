@@ -11,7 +11,7 @@ from stopline.deployments.messages import ModelInfo
 from stopline.deployments.model.files import locate, read_json, resolved_revision, takes_images
 from stopline.deployments.model.learning.learn import learn_dialect
 from stopline.deployments.model.sizes import read_sizes
-from stopline.deployments.model.tokenizer import check_template, load_tokenizer
+from stopline.deployments.model.tokenizer import AnyTokenizer, check_template, load_tokenizer
 from stopline.deployments.model.vocabulary import Vocabulary
 
 
@@ -38,7 +38,7 @@ def inspect_model(config: ModelConfig) -> ModelInfo:
         eos_ids.update(each for each in (ids if isinstance(ids, list) else [ids]) if isinstance(each, int))
     special_ids = {vocabulary.spell(each): each for each in vocabulary.special_ids if vocabulary.piece(each)}
     eos_tokens = set(filter(str.strip, map(vocabulary.spell, eos_ids)))
-    dialect = learn_dialect(tokenizer, special_ids, eos_tokens, config.tool_call_format)
+    dialect = learn_dialect(tokenizer, special_ids, eos_tokens)
     eos_ids.update(special_ids[each] for each in dialect.ending_tokens)
 
     meaning = msgspec.msgpack.encode([vocab_size, vocabulary.pieces, sorted(vocabulary.special_ids)])
@@ -51,7 +51,15 @@ def inspect_model(config: ModelConfig) -> ModelInfo:
         dialect=dialect,
         takes_images=takes_images(config, folder),
         sampling_defaults=_read_sampling_defaults(generation) if config.use_generation_config else {},
+        tokenizer_info=_describe_tokenizer(tokenizer),
     )
+
+
+def _describe_tokenizer(tokenizer: AnyTokenizer) -> dict[str, str | None]:
+    values = {name: getattr(tokenizer, name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")}
+    template = tokenizer.chat_template
+    values["chat_template"] = template.get("default") if isinstance(template, dict) else template
+    return {name: None if value is None else str(value) for name, value in values.items()}
 
 
 class _GenerationConfig(msgspec.Struct):

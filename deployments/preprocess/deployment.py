@@ -4,6 +4,7 @@ from ray import serve
 
 from stopline.deployments.config import Limits, ModelConfig, StopConfig
 from stopline.deployments.messages import Failure, Job, ModelInfo, Prompt, Request, Token
+from stopline.deployments.model.pin import reading_pinned
 from stopline.deployments.pooling import PoolingJob, PoolingRequest
 from stopline.deployments.preprocess.stage import PreprocessStage, make_preparer
 from stopline.deployments.serving.unloaded import Unloaded
@@ -11,7 +12,7 @@ from stopline.deployments.serving.unloaded import Unloaded
 
 @serve.deployment
 class Preprocessor:
-    def __init__(
+    async def __init__(  # type: ignore[misc]
         self,
         model: ModelConfig,
         info: ModelInfo,
@@ -22,7 +23,8 @@ class Preprocessor:
     ) -> None:
         self._stage: PreprocessStage | Unloaded
         try:
-            self._stage = PreprocessStage(make_preparer(model, info, stops, limits))
+            with reading_pinned(info):
+                self._stage = PreprocessStage(make_preparer(model, info, stops, limits))
         except Exception as error:
             if is_alone:
                 raise
