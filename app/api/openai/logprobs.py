@@ -8,6 +8,8 @@ from stopline.deployments.messages import Delta, ScoredToken, Token
 
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in, as JSON has no minus infinity
 
+_Columns = dict[str, list[Any]]
+
 
 def chat_logprobs(scores: list[ScoredToken]) -> list[dict[str, Any]]:
     def entry(token: Token, logprob: float | None) -> dict[str, Any]:
@@ -23,11 +25,11 @@ def prompt_logprobs(scores: list[ScoredToken], num_alternatives: int) -> list[di
     """vLLM's form: for each token but the first, it and its alternatives by id."""
 
     def entries(score: ScoredToken) -> dict[str, Any]:
-        ranks = {token.id: rank for rank, (token, _) in enumerate(score.top, 1)}
+        ranks = {score.token.id: score.rank} | {token.id: at for at, (token, _) in enumerate(score.top, 1)}
         return {
             str(token.id): {
                 "logprob": _finite(logprob),
-                "rank": ranks.get(token.id),
+                "rank": ranks[token.id],
                 "decoded_token": token_text(token),
             }
             for token, logprob in [(score.token, score.logprob), *score.top[:num_alternatives]]
@@ -37,26 +39,38 @@ def prompt_logprobs(scores: list[ScoredToken], num_alternatives: int) -> list[di
 
 
 class CompletionLogprobs:
-    """One choice's scores as parallel lists. `text_offset` runs on from one delta to the next."""
+    """A request's scores as parallel lists. A choice's `text_offset` runs on from one delta to the next."""
 
-    def __init__(self, num_alternatives: int, echoes: bool) -> None:
+    def __init__(self, num_alternatives: int, echoes: bool, n: int) -> None:
         self._num_alternatives = num_alternatives
         self._echoes = echoes
-        self._offset = 0
+        self._n = n
+        self._offsets: dict[int, int] = {}  # by choice
+        self._echoed: dict[int, tuple[_Columns, int]] = {}  # by prompt, so that its choices share the work
 
-    def feed(self, delta: Delta) -> dict[str, Any]:
-        prompt, answer = (delta.prompt_logprobs or []) if self._echoes else [], delta.logprobs or []
+    def feed(self, delta: Delta) -> _Columns:
+        echo: _Columns = {}
+        if self._echoes and (prompt := delta.prompt_logprobs):
+            if (number := delta.index // self._n) not in self._echoed:
+                self._echoed[number] = self._write(prompt, _echoed_pieces(prompt, delta.text), 0)
+            echo, self._offsets[delta.index] = self._echoed[number]
+        answer = delta.logprobs or []
+        columns, self._offsets[delta.index] = self._write(
+            answer, (score.token.piece for score in answer), self._offsets.get(delta.index, 0)
+        )
+        return {name: echo.get(name, []) + column for name, column in columns.items()}
+
+    def _write(self, scores: list[ScoredToken], pieces: Iterator[bytes], offset: int) -> tuple[_Columns, int]:
         offsets = []
-        for piece in [*_echoed_pieces(prompt, delta.text), *(score.token.piece for score in answer)]:
-            offsets.append(self._offset)
-            self._offset += sum(byte & 0xC0 != 0x80 for byte in piece)  # characters that begin in it
-        scores = prompt + answer
+        for piece in pieces:
+            offsets.append(offset)
+            offset += sum(byte & 0xC0 != 0x80 for byte in piece)  # characters that begin in it
         return {
             "tokens": [token_text(score.token) for score in scores],
             "token_logprobs": [_finite(score.logprob) for score in scores],
             "top_logprobs": [_alternatives(score, self._num_alternatives) for score in scores],
             "text_offset": offsets,
-        }
+        }, offset
 
 
 def _echoed_pieces(prompt: list[ScoredToken], text: str) -> Iterator[bytes]:

@@ -60,6 +60,7 @@ class ChoicesReply:
         self._request = request
         self._has_logprobs = request.sampling.logprobs is not None
         self._num_prompt_alternatives = body.prompt_logprobs
+        self._prompts: dict[int, list[Json | None]] = {}  # each one's scores, written once for its choices
         self._has_token_ids = body.return_token_ids
         self._streams_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._head = {
@@ -90,7 +91,9 @@ class ChoicesReply:
         if self._has_token_ids:
             choice["token_ids"] = delta.token_ids
         if delta.prompt_logprobs and self._num_prompt_alternatives is not None:
-            choice["prompt_logprobs"] = prompt_logprobs(delta.prompt_logprobs, self._num_prompt_alternatives)
+            if (number := delta.index // self._request.n) not in self._prompts:
+                self._prompts[number] = prompt_logprobs(delta.prompt_logprobs, self._num_prompt_alternatives)
+            choice["prompt_logprobs"] = self._prompts[number]
         if finish:
             self.usage.add(delta)
             choice |= {"finish_reason": finish.reason, "stop_reason": finish.stop_reason}
@@ -126,15 +129,13 @@ class CompletionReply(ChoicesReply):
 
     def __init__(self, body: ChoicesRequest, request: Request, model_name: str) -> None:
         super().__init__(body, request, model_name)
-        self._scores: defaultdict[int, CompletionLogprobs] = defaultdict(
-            lambda: CompletionLogprobs(request.sampling.logprobs or 0, request.echo)
-        )
+        self._scores = CompletionLogprobs(request.sampling.logprobs or 0, request.echo, request.n)
 
     def content(self, delta: Delta) -> Json:
         return {"text": delta.text}
 
     def logprobs(self, delta: Delta) -> Json:
-        return self._scores[delta.index].feed(delta)
+        return self._scores.feed(delta)
 
 
 class ChatReply(ChoicesReply):

@@ -27,6 +27,7 @@ COMMON_OUTPUTS = (
 )
 _DATATYPES = {port.name: port.datatype for port in (*TEXT_OUTPUTS, *ID_OUTPUTS, *COMMON_OUTPUTS)}
 PADDING = -1
+_NO_SCORE = -1e38  # below any beam's, in FP32 and in JSON, which has no minus infinity
 
 
 class OutputWriter:
@@ -60,8 +61,11 @@ class OutputWriter:
     def write(self, deltas: Sequence[Delta]) -> dict[str, Tensor]:
         """`deltas` are one choice's, or one for every choice of some prompts, in order."""
         options, outputs = self._options, {}
+        # As many beams as were found. Only a prompt with fewer than another's is padded.
+        width = 1 + max(delta.index % self._n for delta in deltas if not delta.is_padding)
+        deltas = [delta for delta in deltas if delta.index % self._n < width]
         flat = (len(deltas),)
-        grid = (1, 1) if len(deltas) == 1 else (len(deltas) // self._n, self._n)  # [prompts, choices]
+        grid = (1, 1) if len(deltas) == 1 else (len(deltas) // width, width)  # [prompts, choices]
 
         def put(name: str, shape: tuple[int, ...], values: list[Any]) -> None:
             outputs[name] = Tensor(_DATATYPES[name], shape, values)
@@ -70,12 +74,13 @@ class OutputWriter:
             outputs[name] = padded(_DATATYPES[name], grid, rows, PADDING)
 
         if self._as_ids:
-            ids = [self._take_echo(delta.index) + delta.token_ids for delta in deltas]
+            ids = [[] if each.is_padding else self._take_echo(each.index) + each.token_ids for each in deltas]
             put_padded("output_ids", ids)
             put("sequence_length", grid, [len(row) for row in ids])
         else:
             put("text_output", flat, [delta.text for delta in deltas])
-        put("finish_reason", flat, [delta.finish and delta.finish.reason for delta in deltas])
+        ends = [None if delta.is_padding else delta.finish for delta in deltas]
+        put("finish_reason", flat, [finish and finish.reason for finish in ends])
         reasons = [delta.finish and delta.finish.stop_reason for delta in deltas]
         put("stop_reason", flat, [None if reason in self._eos_ids else reason for reason in reasons])
 
@@ -90,7 +95,7 @@ class OutputWriter:
         if self._scores_tokens:
             logprobs = [[token.logprob or 0.0 for token in delta.logprobs or ()] for delta in deltas]
             for delta, row in zip(deltas, logprobs, strict=True):
-                self._total_logprobs[delta.index] += sum(row)
+                self._total_logprobs[delta.index] += _NO_SCORE if delta.is_padding else sum(row)
             totals = [self._total_logprobs[delta.index] for delta in deltas]
             if options.return_log_probs:
                 put("cum_log_probs", grid, totals)
@@ -99,7 +104,7 @@ class OutputWriter:
                 put("cumulative_logprob", flat, totals)
 
         if self.num_choices > self._n:
-            step = self._n if self._has_beams else 1  # a prompt's beams share one index
+            step = grid[1] if self._has_beams else 1  # a prompt's beams share one index
             put(
                 "batch_index",
                 (grid[0], grid[1] // step),
