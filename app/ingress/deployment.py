@@ -86,6 +86,10 @@ class Ingress(TritonRpcs):
         num_open = sum(service.close_door() for service in self.fleet.services)
         return serve.get_replica_context().replica_id.unique_id, num_open
 
+    async def get_drain_timeout_s(self) -> float:
+        """Internal, for `draining`."""
+        return self.fleet.settings.drain_timeout_s
+
     async def __del__(self) -> None:
         await send_last_spans(self._tracing)
         await send_last_report()
