@@ -86,6 +86,7 @@ class Door:
                 added = message["headers"] = list(message.get("headers", ()))
                 if not (self._proxy_echoes_id and request_id == client_id):
                     added.append((b"x-request-id", request_id.encode()))
+                added.append((b"request-id", request_id.encode()))  # where Anthropic's clients look
                 if warnings:
                     added.append((b"warning", warning_header(warnings)))
             await send(message)
