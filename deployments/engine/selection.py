@@ -9,6 +9,10 @@ from stopline.deployments.engine.backend import BackendConfig
 from stopline.deployments.engine.tensorrt import launch as tensorrt
 from stopline.deployments.errors import StartupError
 
+# A GPU's decode step is bound by reading the weights up to about this many sequences. It is only a limit:
+# a smaller cache runs fewer. So it need not depend on the kind of GPU, which a head node cannot see.
+_GPU_BATCH_SIZE = 256
+
 
 def count_local_gpus() -> int:
     """Asks the driver's own tool, since importing torch would take seconds."""
@@ -37,7 +41,10 @@ def select_engine(engine: BackendConfig, has_gpus: bool) -> BackendConfig:
         raise StartupError(f"kv_cache_dtype={engine.kv_cache_dtype} needs a GPU: remove it")
     if backend == "auto":
         backend = "tensorrt" if device == "cuda" and tensorrt.is_available(engine) else "pytorch"
-    return engine.model_copy(update={"engine": backend, "device": device})
+    settled: dict[str, object] = {"engine": backend, "device": device}
+    if device == "cuda" and "max_batch_size" not in engine.model_fields_set:
+        settled["max_batch_size"] = _GPU_BATCH_SIZE
+    return engine.model_copy(update=settled)
 
 
 def select_pooling(engine: BackendConfig, asked_for: str, task: str) -> BackendConfig:

@@ -20,6 +20,8 @@ def test_auto_takes_tensorrt_where_it_and_a_gpu_are(monkeypatch, asked, has_gpus
     monkeypatch.setattr(selection.tensorrt, "is_available", lambda _: has_tensorrt)
     engine = selection.select_engine(TensorRTConfig(**asked), has_gpus)
     assert (engine.engine, engine.device) == chosen
+    assert engine.max_batch_size == {"cpu": 64, "cuda": 256}[engine.device]
+    assert selection.select_engine(TensorRTConfig(**asked, max_batch_size=64), has_gpus).max_batch_size == 64
 
 
 @pytest.mark.parametrize(
