@@ -1,5 +1,6 @@
 """What the ranks of a group do together."""
 
+import math
 import os
 import socket
 import time
@@ -18,6 +19,12 @@ T = TypeVar("T")
 _SPIN_S = 0.003
 _SHORTEST_NAP_S = 0.0001
 _LONGEST_NAP_S = 0.003
+_FAILURE_WAIT_S = 20
+_TRIAL_SIZES = (1, 2**14, 2**24)  # NCCL takes other routes for small and for large messages
+
+
+class RankFailure(Exception):
+    """Only this rank knows of it. The others may be waiting for its part of a sum, so the job must end."""
 
 
 class Ranks:
@@ -51,14 +58,20 @@ class Ranks:
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
-        """Raises any rank's `StartupError` on all, so that none is left waiting and rank 0 can report it."""
+        """Raises any rank's `StartupError` on all, so that none is left waiting and rank 0 can report it.
+
+        If the others do not come to hear of it, this rank raises `RankFailure`.
+        """
         reason = None
         try:
             yield
         except StartupError as error:
             reason = str(error)
-        if first_reason := next(filter(None, self.exchange(reason)), None):
+        if first_reason := next(filter(None, self._exchange_failures(reason)), None):
             raise StartupError(first_reason)
+
+    def _exchange_failures(self, reason: str | None) -> list[str | None]:
+        return self.exchange(reason)
 
 
 class MpiRanks(Ranks):
@@ -105,6 +118,11 @@ class MpiRanks(Ranks):
         self._gather_everywhere(padded, parts)
         return torch.cat([part[..., :width] for part, width in zip(parts, widths, strict=True)], dim=-1)
 
+    def _exchange_failures(self, reason: str | None) -> list[str | None]:
+        if not _wait_until(self._comm.Ibarrier().Test, _FAILURE_WAIT_S if reason else math.inf):
+            raise RankFailure(reason)
+        return self._comm.allgather(reason)
+
     def _gather_everywhere(self, tensor: torch.Tensor, parts: torch.Tensor) -> None:
         self._comm.Allgather(tensor.numpy(), parts.numpy())
 
@@ -129,6 +147,13 @@ class TorchRanks(MpiRanks):
             store = dist.TCPStore(host, port, self.size)
         dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size)
 
+    def connect(self, device: torch.device) -> None:
+        """NCCL allocates at a route's first use, and cannot take memory back from torch's cache."""
+        for size in _TRIAL_SIZES:
+            tensor = torch.zeros(size, dtype=torch.float16, device=device)
+            self.sum(tensor)
+            self.share_columns(tensor, [size] * self.size)
+
     def sum(self, tensor: torch.Tensor) -> None:
         dist.all_reduce(tensor)
 
@@ -139,12 +164,15 @@ class TorchRanks(MpiRanks):
         dist.gather(tensor, list(parts) if self.rank == 0 else None, dst=0)
 
 
-def _wait_until(is_ready: Callable[[], bool]) -> None:
+def _wait_until(is_ready: Callable[[], bool], timeout_s: float = math.inf) -> bool:
     since = time.monotonic()
     while not is_ready():
         waited_s = time.monotonic() - since
+        if waited_s > timeout_s:
+            return False
         if waited_s > _SPIN_S:
             time.sleep(min(_SHORTEST_NAP_S + waited_s / 50, _LONGEST_NAP_S))
+    return True
 
 
 def join_ranks(comm: Any) -> Ranks:

@@ -31,7 +31,11 @@ class Site:
         """The precision of the weights, given the checkpoint's."""
         if self.spec.engine.dtype != "auto":
             return getattr(torch, self.spec.engine.dtype)
-        return stored if stored in (torch.float16, torch.bfloat16) else torch.float32
+        if stored in (torch.float16, torch.bfloat16):
+            return stored
+        # float32 would leave the tensor cores idle.
+        has_bfloat16 = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) >= (8, 0)
+        return torch.bfloat16 if has_bfloat16 else torch.float32
 
     def plan_cache(self, needs: memory.Needs, weight_bytes: int, step_bytes: int = 0) -> Capacity:
         """The largest cache that every rank has room for. All ranks call this."""
@@ -65,6 +69,8 @@ def claim_site(spec: PyTorchSpec, comm: Any, needs_weights: bool) -> Site:
         free = memory.free_bytes(device, ranks.local_size)
     if device.type == "cuda" and ranks.size > 1:
         ranks = TorchRanks(comm, "nccl")
+        ranks.connect(device)
+        free = memory.free_bytes(device, ranks.local_size)
     return Site(spec, folder, ranks, device, free)
 
 

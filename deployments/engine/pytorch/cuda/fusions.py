@@ -141,6 +141,8 @@ class _Merged:
         self._bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears])
         for linear, part in zip(linears, self._weight.split(self._sizes), strict=True):
             linear.weight.data = part
+        # The parts are too small for the next merge, and would fill the GPU as torch's cache.
+        torch.cuda.empty_cache()
         self.forget()
 
     def forget(self) -> None:
