@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from stopline.deployments.engine.pytorch.cuda.kernels.experts import Routing, multiply, route
-from stopline.deployments.engine.pytorch.general.placing import is_experts
+from stopline.deployments.engine.pytorch.general.experts import is_experts
 
 
 def has_plain_experts(module: Any) -> bool:

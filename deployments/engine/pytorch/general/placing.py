@@ -1,6 +1,6 @@
 """Leaves in a model only this rank's part of the weights, on its device, and joins the ranks' results."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import PreTrainedModel
 
+from stopline.deployments.engine.pytorch.general.experts import is_experts, route_experts
 from stopline.deployments.engine.pytorch.general.kernels import Kernels
 from stopline.deployments.engine.pytorch.general.splits import Split, is_linear, plan_splits, read_matrix
 from stopline.deployments.engine.pytorch.ranks import Ranks
@@ -24,6 +25,7 @@ class Placer:
         self.plan = plan_splits(skeleton, ranks.rank, ranks.size)
         self._ranks = ranks
         self._is_alone = False
+        route_experts(skeleton, kernels.experts_implementation, Cut.whole)
         experts = [module for _, module in walk_text_modules(skeleton) if is_experts(module)]
         self._splits_experts = ranks.size > 1 and bool(experts) and all(map(self._can_split, experts))
         self.weight_bytes = self._count_bytes(skeleton)
@@ -56,14 +58,19 @@ class Placer:
             self._is_alone = False
 
     def place(self, model: Any) -> None:
+        if any(map(is_experts, model.modules())):
+            model.set_experts_implementation(self.kernels.experts_implementation)
+        route_experts(model, self.kernels.experts_implementation, self.share_experts)
         table, head = model.get_input_embeddings(), model.get_output_embeddings()
         is_tied = head is not None and is_linear(head) and head.weight is getattr(table, "weight", None)
+        head_path = next((path for path, module in walk_text_modules(model) if module is head), None)
         del head
         # By path, so that no list keeps the old modules and their files' pages.
         for path in {id(module): path for path, module in walk_text_modules(model)}.values():
             module = model.get_submodule(path)
             if is_linear(module):
-                model.set_submodule(path, self.linear(path, module, self.plan.linears.get(path)))
+                make = self.kernels.head if path == head_path else self.kernels.linear
+                model.set_submodule(path, self._place_linear(make, module, self.plan.linears.get(path)))
             elif is_experts(module):
                 self._place_experts(module)
             elif not (module is table and isinstance(table, nn.Embedding)):
@@ -71,17 +78,17 @@ class Placer:
             if path in self.plan.group_sizes:
                 module.num_key_value_groups = self.plan.group_sizes[path]
         if isinstance(table, nn.Embedding):
-            self._place_table(table, model.get_output_embeddings() if is_tied else None)
-        if any(map(is_experts, model.modules())):
-            model.set_experts_implementation(self.kernels.experts_implementation)
+            placed = self._place_table(table, model.get_output_embeddings() if is_tied else None)
+            for path in [path for path, module in walk_text_modules(model) if module is table]:
+                model.set_submodule(path, placed)
 
-    def linear(self, path: str, module: Any, split: Split | None) -> nn.Module:
+    def _place_linear(self, make: Callable[..., nn.Module], module: Any, split: Split | None) -> nn.Module:
         weight, bias = read_matrix(module).data, module.bias
         if split and split.kind == "inputs":
             weight, bias = split.cut.take(weight, 1), bias if self._ranks.rank == 0 else None
         elif split:
             weight, bias = split.cut.take(weight, 0), None if bias is None else split.cut.take(bias, 0)
-        linear = self.kernels.linear(weight, bias)
+        linear = make(weight, bias)
         if split and split.kind == "inputs":
             linear.register_forward_hook(self._sum)
         elif split and split.kind == "gathered":
@@ -98,14 +105,14 @@ class Placer:
         for name, buffer in list(module.named_buffers(recurse=False)):
             setattr(module, name, self.kernels.keep(buffer))
 
-    def _place_table(self, table: nn.Embedding, tied: nn.Module | None) -> None:
+    def _place_table(self, table: nn.Embedding, tied: nn.Module | None) -> nn.Module:
         """Each rank looks up the tokens in its share of the vocabulary, and gives zeros for the others."""
         cut = self._share(len(table.weight))
-        self.kernels.embedding(table, cut.take(table.weight.data, 0), tied)
+        table = self.kernels.embedding(table, cut.take(table.weight.data, 0), tied)
         for name, buffer in list(table.named_buffers()):
             setattr(table, name, self.kernels.keep(buffer))
         if self._ranks.size == 1:
-            return
+            return table
         look_up, table.padding_idx = table.forward, None
 
         def look_up_ours(token_ids: Tensor) -> Tensor:
@@ -115,6 +122,7 @@ class Placer:
 
         table.forward = look_up_ours  # type: ignore[method-assign,assignment]
         table.register_forward_hook(self._sum)
+        return table
 
     def _place_experts(self, module: Any) -> None:
         if self._splits_experts:
@@ -161,11 +169,6 @@ class Placer:
         if self._is_alone:
             return output.new_zeros(*output.shape[:-1], sum(widths))
         return self._ranks.share_columns(output, widths)
-
-
-def is_experts(module: nn.Module) -> bool:
-    """Whether it runs through transformers' `ExpertsInterface`."""
-    return hasattr(module, "has_gate") and hasattr(module, "is_transposed")
 
 
 def walk_text_modules(model: Any) -> Iterator[tuple[str, Any]]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stopline.deployments.engine.pytorch.general.versions import rope_parameters
 from stopline.deployments.errors import StartupError
 
 
@@ -18,7 +19,7 @@ class LongRope:
         self.is_long: Tensor | None = None  # for each token of the step that is running, unless none is
         modules: list[Any] = [module for module in model.modules() if hasattr(module, "rope_type")]
         for module in modules:
-            parameters = module.config.rope_parameters
+            parameters = rope_parameters(module.config)
             by_layer = [each for each in parameters.values() if isinstance(each, dict)] or [parameters]
             for options in by_layer:
                 if options.get("rope_type") == "dynamic":

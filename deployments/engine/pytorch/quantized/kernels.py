@@ -72,6 +72,12 @@ class PackingKernels:
                 return QuantizedLinear(products, self.keep(weight.to(self.dtype)), bias)
         return self._inner.linear(weight.widen(), bias)
 
+    def head(self, weight: Tensor, bias: Tensor | None) -> nn.Module:
+        return self.linear(weight, bias) if isinstance(weight, Deferred) else self._inner.head(weight, bias)
+
+    def embedding(self, module: nn.Embedding, weight: Tensor, tied: nn.Module | None) -> nn.Embedding:
+        return self._inner.embedding(module, weight.widen() if isinstance(weight, Deferred) else weight, tied)
+
     def experts(self, module: Any) -> None:
         if isinstance(self._inner, CpuKernels):  # which makes a `linear` of each
             CpuKernels.experts(cast(CpuKernels, self), module)
