@@ -65,6 +65,7 @@ class Capacity(Struct, frozen=True):
     rotary_limit: int | None = None  # a longer sequence has other rotary frequencies, at all its positions
     block_size: int = BLOCK_SIZE
     min_batch_tokens: int = 0  # a step must have room for the tokens of a picture that see each other
+    max_resumed_tokens: int | None = None  # of a chunk that goes on from a state
 
     def count(self, window: int | None) -> int:
         """The blocks of a layer that has this window."""

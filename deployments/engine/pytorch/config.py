@@ -22,6 +22,11 @@ class PyTorchConfig(EngineConfig):
     draft_tokens: int = Field(6, ge=1, le=16)
     """Most tokens that `draft_model` guesses for a sequence in one step."""
 
+    @property
+    def max_draft_tokens(self) -> int:
+        """Of one sequence in one step."""
+        return max(self.prompt_lookup_tokens, self.draft_tokens if self.draft_model else 0)
+
     def describe_draft(self, target: ModelConfig) -> ModelConfig | None:
         if self.draft_model is None:
             return None

@@ -16,6 +16,7 @@ _DEFAULT_CPU_CACHE_BYTES = 2 * 2**30
 _CPU_CACHE_SHARE = 0.8  # of the free memory, at most: activations and the rest of the graph need some
 _DEFAULT_BATCH_TOKENS = {"cpu": 256, "cuda": 8192}
 _FIXED_STEP_BYTES = 2**30  # one attention call, sampling, and the buffers of cuBLAS and NCCL
+_BYTES_PER_LOGIT = 12  # in float32, and two copies for sampling
 _BLOCKS_PER_STATE = 32  # a short conversation's
 _MAX_EMPTY_BLOCKS = 2**17  # for a model whose layers all have a window or a state
 _CGROUP = Path("/sys/fs/cgroup")
@@ -57,9 +58,14 @@ def count_batch_tokens(engine: PyTorchConfig) -> int:
     return engine.max_batch_tokens or _DEFAULT_BATCH_TOKENS[engine.device]
 
 
-def estimate_step_bytes(engine: PyTorchConfig, max_seq_len: int, activation_bytes: int) -> int:
+def estimate_step_bytes(
+    engine: PyTorchConfig, max_seq_len: int, activation_bytes: int, vocab_size: int = 0
+) -> int:
     """From one token's activations. On the plain path each token also has a byte of mask for each key."""
-    return _FIXED_STEP_BYTES + count_batch_tokens(engine) * (activation_bytes + max_seq_len)
+    num_tokens = count_batch_tokens(engine)
+    num_rows = min(num_tokens, engine.max_batch_size * (1 + engine.max_draft_tokens))
+    logit_bytes = num_rows * vocab_size * _BYTES_PER_LOGIT
+    return _FIXED_STEP_BYTES + num_tokens * (activation_bytes + max_seq_len) + logit_bytes
 
 
 def plan_cache(engine: PyTorchConfig, max_seq_len: int, needs: Needs, step_bytes: int, free: int) -> Capacity:

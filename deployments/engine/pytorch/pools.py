@@ -51,7 +51,7 @@ def make_side_pools(capacity: Capacity, max_batch_tokens: int, prefix_caching: b
         for window, num_blocks in capacity.window_blocks.items()
     ]
     if capacity.num_states:
-        pools.append(StatePool(capacity.num_states, capacity.block_size, prefix_caching))
+        pools.append(StatePool(capacity, prefix_caching))
     return pools
 
 
@@ -136,23 +136,29 @@ class StatePool:
     an earlier prompt. Nothing is copied: the sequence publishes its slot and writes on in another.
     """
 
-    def __init__(self, num_slots: int, block_size: int, takes_snapshots: bool) -> None:
-        self._pool = BlockPool(num_slots)
-        self._block_size = block_size
+    def __init__(self, capacity: Capacity, takes_snapshots: bool) -> None:
+        self._pool = BlockPool(capacity.num_states)
+        self._block_size = capacity.block_size
+        self._max_resumed_tokens = capacity.max_resumed_tokens
         self._takes_snapshots = takes_snapshots
         self._holdings: dict[int, _Holding] = {}
+        # The snapshots that the step being planned writes. Each one's sequence will need another slot.
+        self._unwritten: set[int] = set()
 
     def can_resume(self, sequence: Sequence, num_blocks: int) -> bool:
         return not num_blocks or bool(self._find_snapshot(sequence, num_blocks))
 
     def can_admit(self, sequence: Sequence, num_blocks: int) -> bool:
-        return self._pool.can_take(1, self._find_snapshot(sequence, num_blocks))
+        snapshot = self._find_snapshot(sequence, num_blocks)
+        return self._unwritten.isdisjoint(snapshot) and self._pool.can_take(
+            1 + len(self._unwritten), snapshot
+        )
 
     def admit(self, sequence: Sequence, num_blocks: int, num_known: int) -> None:
         snapshot = self._find_snapshot(sequence, num_blocks)
         self._pool.share(snapshot)
         stops = []
-        if self._takes_snapshots and self._pool.can_take(2):
+        if self._takes_snapshots and self._pool.can_take(2 + len(self._unwritten)):
             # A block short of the end, since the next turn often rewrites a prompt's last few tokens.
             for stop in sorted((num_known, sequence.first_logits_position // self._block_size - 1)):
                 if stop - num_blocks >= _MIN_SNAPSHOT_BLOCKS:
@@ -161,10 +167,13 @@ class StatePool:
         self._holdings[sequence.id] = _Holding(stops, snapshot)
 
     def limit(self, sequence: Sequence, end: int) -> int:
+        if sequence.num_computed and self._max_resumed_tokens:
+            end = min(end, sequence.num_computed + self._max_resumed_tokens)
         return min([end, *self._holdings[sequence.id].stops])
 
     def settle(self, sequence: Sequence) -> None:
         holding = self._holdings[sequence.id]
+        self._unwritten.difference_update(holding.slots)
         self._pool.release(holding.slots[:-1])
         del holding.slots[:-1]
         sequence.state = (holding.slots[0], holding.slots[0])
@@ -181,15 +190,17 @@ class StatePool:
             sequence.state = (source, holding.slots[-1])
 
     def publish(self, sequence: Sequence, places: range) -> None:
-        """A chunk that stops for a snapshot is the last of its step, so no other can read it too soon."""
         holding = self._holdings[sequence.id]
         if holding.stops and holding.stops[0] == places.stop * self._block_size:
             del holding.stops[0]
             self._pool.publish(holding.slots[-1], sequence.block_hashes[places.stop - 1])
+            self._unwritten.add(holding.slots[-1])
             holding.is_private = False
 
     def release(self, sequence: Sequence) -> None:
-        self._pool.release(self._holdings.pop(sequence.id).slots)
+        slots = self._holdings.pop(sequence.id).slots
+        self._unwritten.difference_update(slots)
+        self._pool.release(slots)
 
     def check_integrity(self, running: list[Sequence]) -> None:
         assert len(self._holdings) == len(running)

@@ -5,7 +5,8 @@ step lets sequences catch up, oldest first, until its budget is spent. A cached 
 a preempted sequence has nothing computed; a draft is a few more tokens that may not count.
 
 Nothing is admitted after a sequence that could not catch up. So only the youngest is ever far behind, and
-a long prompt gets just the budget that the running streams leave.
+a long prompt gets just the budget that the running streams leave. One that recurrent state alone holds back
+counts as caught up: its remaining tokens are taken from the budget, so the next step has room for them.
 
 Who is admitted next, and who is preempted for lack of blocks or for the next one's sake, is up to `order`.
 """
@@ -119,6 +120,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         """Queues a sequence. It must never need more than the whole cache."""
+        sequence.queued_at = time.monotonic()
         self._waiting[sequence.id] = sequence
         self._order.add(sequence, sequence.request.claim)
 
@@ -138,10 +140,14 @@ class Scheduler:
         budget = self._max_batch_tokens
         running = iter(list(self._running.values()))
         while budget > 0 and (sequence := next(running, None) or self._admit()):
-            work = self._plan(sequence, budget)
-            batch.append(work)
-            budget -= work.end - work.start
-            if not work.catches_up:
+            end = min(
+                len(sequence.token_ids),
+                sequence.num_computed + budget,
+                sequence.first_logits_position + MAX_LOGITS_PER_CHUNK,
+            )
+            batch.append(work := self._plan(sequence, end))
+            budget -= end - work.start
+            if end < len(sequence.token_ids):
                 return batch
             if work.num_logits > 1 and sum(each.num_logits - 1 for each in batch) >= MAX_LOGITS_PER_CHUNK:
                 break
@@ -176,7 +182,7 @@ class Scheduler:
         sequence.num_published = len(shared)
         sequence.num_computed = len(shared) * self._block_size
         if sequence.queued_s is None:
-            sequence.queued_s = time.monotonic() - sequence.submitted_at
+            sequence.queued_s = time.monotonic() - sequence.queued_at
             sequence.num_cached = min(sequence.num_computed, len(sequence.request.prompt_ids))
         self._grow(sequence, len(sequence.token_ids))
         self._running[sequence.id] = self._waiting.pop(sequence.id)
@@ -246,9 +252,8 @@ class Scheduler:
         self._order.set_aside(sequence)
         self._num_preemptions += 1
 
-    def _plan(self, sequence: Sequence, budget: int) -> Work:
+    def _plan(self, sequence: Sequence, end: int) -> Work:
         start, logits_start = sequence.num_computed, sequence.first_logits_position
-        end = min(len(sequence.token_ids), start + budget, logits_start + MAX_LOGITS_PER_CHUNK)
         for pool in self._side_pools:
             end = pool.limit(sequence, end)
         end = sequence.images.fit(start, end)

@@ -1,6 +1,5 @@
 """One sequence's state inside the engine."""
 
-import time
 from typing import TYPE_CHECKING
 
 from stopline.deployments.engine.pytorch.images.layout import NO_IMAGES
@@ -17,10 +16,10 @@ class Sequence:
         self.token_ids = request.prompt_ids + request.output_ids
         self.max_length = len(request.prompt_ids) + request.max_tokens
         self.adapter = request.adapter.digest if request.adapter else ""
-        self.submitted_at = time.monotonic()
         self.images = NO_IMAGES  # until they are encoded, which is before it is queued
 
         # The scheduler's.
+        self.queued_at = 0.0
         self.num_computed = 0  # tokens whose keys and values are in `blocks`
         self.blocks: list[int] = []
         self.window_blocks: dict[int, list[int]] = {}

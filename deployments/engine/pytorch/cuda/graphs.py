@@ -20,13 +20,13 @@ _MAX_GRAPH_TOKENS = 512
 _MIN_GRAPH_ROWS = 128
 
 
-def list_shapes(max_batch_size: int, max_batch_tokens: int) -> list[Shape]:
+def list_shapes(max_batch_size: int, max_batch_tokens: int, draft_tokens: int = 0) -> list[Shape]:
     """Decoding by batch size, then small steps of any kind by tokens. A step takes the first that fits."""
     most = min(max_batch_size, max_batch_tokens, _MAX_GRAPH_TOKENS)
     sizes = [size for size in (1, 2, 4, 8, 16, 24, *range(32, 128, 16), *range(128, most, 32)) if size < most]
     most_tokens = min(max_batch_tokens, _MAX_GRAPH_TOKENS)
     counts = [count for count in (8, 16, 32, 64, 128, 192, 256, 384) if count < most_tokens]
-    rows = max(max_batch_size, _MIN_GRAPH_ROWS)
+    rows = max(max_batch_size * (1 + draft_tokens), _MIN_GRAPH_ROWS)
     return [
         *(Shape.for_decoding(size) for size in [*sizes, most]),
         *(Shape.for_any(count, max_batch_size, rows) for count in [*counts, most_tokens]),
@@ -44,8 +44,9 @@ class Recorder(Protocol):
 class CudaRecorder:
     """Its graphs share their scratch memory. That is safe since they run in turn and keep nothing there."""
 
-    def __init__(self, stream: torch.cuda.Stream) -> None:
-        self._stream = stream
+    def __init__(self) -> None:
+        # Its own: when a graph dies, torch frees the cuBLAS workspace that all graphs of its stream use.
+        self._stream = torch.cuda.Stream()
         self._pool = torch.cuda.graph_pool_handle()
 
     def rehearse(self, run: Run) -> str | None:

@@ -4,7 +4,6 @@ import gc
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 
 import torch
 
@@ -56,7 +55,7 @@ def load(site: Site, weights: Weights | None) -> Model:
         make_recorder = make_recorder if model.graphs else None  # what failed once is not tried again
         with site.ranks.failing_together():
             taken = free_before - measure_free_bytes(model, site.spec)
-    model.allocate(site.plan_cache(model.needs, taken))
+    model.allocate((vision.site if vision else site).plan_cache(model.needs, taken))
     if make_recorder:
         model.capture(make_recorder())
     if model.graphs:
@@ -76,7 +75,7 @@ def _choose_kernels(site: Site, dtype: torch.dtype) -> Kernels:
 def _choose_recorder(site: Site) -> Callable[[], Recorder] | None:
     if not site.spec.engine.cuda_graphs:
         return None
-    return partial(CudaRecorder, torch.cuda.Stream()) if site.device.type == "cuda" else InterpretedRecorder
+    return CudaRecorder if site.device.type == "cuda" else InterpretedRecorder
 
 
 @contextmanager

@@ -5,7 +5,6 @@ from contextlib import nullcontext
 
 import numpy as np
 import torch
-from msgspec import structs
 from torch import Tensor
 
 from stopline.deployments.engine.pytorch import memory
@@ -68,7 +67,7 @@ class CudaModel:
     def allocate(self, capacity: Capacity) -> None:
         """Replaces the cache, and so drops the graphs, which hold its addresses."""
         self.close()
-        self.capacity = structs.replace(capacity, rotary_limit=self.network.rotary_limit)
+        self.capacity = self.network.restrict(capacity)
         self._cache = DeviceCache(self.network.layers, capacity, self.cache_dtype, self._site.device)
         if self.network.states:
             self.network.states.allocate(capacity.num_states + 1)  # padding writes to the last
@@ -76,7 +75,9 @@ class CudaModel:
     def capture(self, recorder: Recorder) -> None:
         """Every rank calls this."""
         spec, device = self._site.spec, self._site.device
-        shapes = list_shapes(spec.engine.max_batch_size, memory.count_batch_tokens(spec.engine))
+        shapes = list_shapes(
+            spec.engine.max_batch_size, memory.count_batch_tokens(spec.engine), spec.engine.max_draft_tokens
+        )
         if self.network.states:  # their launches depend on the lengths of the chunks
             shapes = [shape for shape in shapes if shape.is_decode]
         num_tables = len(self._cache.windows) * spec.engine.max_batch_size
@@ -139,17 +140,19 @@ class CudaModel:
             logit_rows=logit_rows,
             attend=self._cache.begin_step(shape, *for_cache),
             is_long=is_long if self.network.rotary_limit else None,
-            state_groups=_group_states(states, chunks),
+            state_groups=self._group_states(shape, states, chunks) if states else (),
             for_images=self._splicer.arguments(chunks, token_ids, positions) if self._splicer else {},
         )
         with self.fusions.applied() if self.fusions else nullcontext():
             return self.network.run(inputs)
 
-
-def _group_states(tensors: Sequence[Tensor], chunks: Sequence[Chunk]) -> list[StateGroup]:
-    """From the arrays of `lay_out_states`."""
-    resumed = {len(chunk.token_ids) for chunk in chunks if chunk.state and chunk.state[0] != NO_STATE}
-    return [
-        StateGroup(rows, read, write, is_fresh=bool(chunks) and rows.shape[1] not in resumed)
-        for rows, read, write in zip(tensors[::3], tensors[1::3], tensors[2::3], strict=True)
-    ]
+    def _group_states(self, shape: Shape, tensors: list[Tensor], chunks: Sequence[Chunk]) -> list[StateGroup]:
+        """From the arrays of `lay_out_states`."""
+        resumed = {len(chunk.token_ids) for chunk in chunks if chunk.state and chunk.state[0] != NO_STATE}
+        on_host = lay_out_states(chunks, shape, self.capacity.num_states)[::3]
+        return [
+            StateGroup(rows, read, write, tokens, is_fresh=bool(chunks) and rows.shape[1] not in resumed)
+            for rows, read, write, tokens in zip(
+                tensors[::3], tensors[1::3], tensors[2::3], on_host, strict=True
+            )
+        ]

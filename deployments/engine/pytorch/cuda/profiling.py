@@ -21,7 +21,9 @@ def measure_free_bytes(model: CudaModel, spec: PyTorchSpec) -> int:
     """
     torch.cuda.empty_cache()
     try:
-        logits = model.forward(make_largest_step(spec, has_state=model.capacity.num_states > 0))
+        if has_state := model.capacity.num_states > 0:
+            model.forward(make_widest_step(spec))
+        logits = model.forward(make_largest_step(spec, has_state))
         model.sampler.rehearse(logits, _NUM_TOP_LOGPROBS)
     except torch.OutOfMemoryError as error:
         raise StartupError(
@@ -44,8 +46,7 @@ def make_largest_step(spec: PyTorchSpec, has_state: bool) -> list[Chunk]:
     for index, limit in [*enumerate(limits), (0, spec.max_seq_len)]:
         lengths[index] = min(limit, spec.max_seq_len, lengths[index] + num_tokens - sum(lengths))
     # Two prompts may be scored in one step, and every sequence may have a draft.
-    draft_tokens = engine.draft_tokens if engine.draft_model else engine.prompt_lookup_tokens
-    num_rows = 2 * MAX_LOGITS_PER_CHUNK + len(lengths) * draft_tokens
+    num_rows = 2 * MAX_LOGITS_PER_CHUNK + len(lengths) * engine.max_draft_tokens
     chunks = []
     for length in lengths:
         extra = min(length - 1, num_rows)
@@ -53,3 +54,11 @@ def make_largest_step(spec: PyTorchSpec, has_state: bool) -> list[Chunk]:
         blocks = [0] * (length // BLOCK_SIZE + 1)
         chunks.append(Chunk([0] * length, 0, blocks, 1 + extra, state=(NO_STATE, 0) if has_state else None))
     return chunks
+
+
+def make_widest_step(spec: PyTorchSpec) -> list[Chunk]:
+    """As many prompts of one length as fit. A recurrent layer scans them together, and pads each."""
+    num_tokens = memory.count_batch_tokens(spec.engine)
+    count = max(1, min(spec.engine.max_batch_size, num_tokens // 2))
+    length = min(num_tokens // count, spec.max_seq_len)
+    return [Chunk([0] * length, 0, [0] * (length // BLOCK_SIZE + 1), 1, state=(NO_STATE, 0))] * count

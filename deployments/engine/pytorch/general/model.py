@@ -21,12 +21,12 @@ class GeneralModel:
         """Every rank calls this."""
         kernels, spec = network.kernels, site.spec
         needs = count_needs(network, kernels.block_bytes(network.layers))
-        step_bytes = memory.estimate_step_bytes(spec.engine, spec.max_seq_len, network.activation_bytes)
+        step_bytes = memory.estimate_step_bytes(
+            spec.engine, spec.max_seq_len, network.activation_bytes, network.vocab_size
+        )
         capacity = site.plan_cache(needs, network.weight_bytes, step_bytes)
         self.capacity = structs.replace(
-            capacity,
-            rotary_limit=network.rotary_limit,
-            min_batch_tokens=vision.min_batch_tokens if vision else 0,
+            network.restrict(capacity), min_batch_tokens=vision.min_batch_tokens if vision else 0
         )
         route = f"transformers' layers on {kernels.name} kernels{kernels.remark}"
         self.description = site.describe(

@@ -8,11 +8,13 @@ from itertools import count
 from typing import Any, NamedTuple
 
 import torch
+from msgspec import structs
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from stopline.deployments.engine.pytorch import memory
 from stopline.deployments.engine.pytorch.attention import Attend, AttentionLayer
+from stopline.deployments.engine.pytorch.batch import Capacity
 from stopline.deployments.engine.pytorch.general.cpu import choose_cpu_kernels
 from stopline.deployments.engine.pytorch.general.kernels import Kernels
 from stopline.deployments.engine.pytorch.general.latent import Latent, find_latent
@@ -92,6 +94,11 @@ class Network:
         copies = 8 + 2 * (getattr(config, "num_experts_per_tok", None) or 0)
         return (4 * inner + copies * config.hidden_size) * self.dtype.itemsize
 
+    def restrict(self, capacity: Capacity) -> Capacity:
+        """With the limits that these layers set on the scheduler."""
+        most = self.states.max_resumed_tokens if self.states else None
+        return structs.replace(capacity, rotary_limit=self.rotary_limit, max_resumed_tokens=most)
+
     def run(self, inputs: Inputs) -> Tensor:
         """`[logit rows, vocabulary]`, on every rank."""
         self._begin(inputs)
@@ -123,7 +130,7 @@ class Network:
         self._inputs, self._calls = inputs, count()
         self._long_rope.is_long = inputs.is_long if inputs else None
         if self.states:
-            self.states.groups = inputs.state_groups if inputs else None
+            self.states.begin(inputs.state_groups if inputs else None)
 
     def _add_call(self, call: Call, earlier: list[Call], cached: tuple[Tensor, Tensor] | None) -> None:
         module: Any = call.module

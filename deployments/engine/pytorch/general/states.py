@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,25 +16,52 @@ from stopline.deployments.engine.pytorch.attention import reserve
 from stopline.deployments.engine.pytorch.batch import NO_STATE, Chunk, group_states
 from stopline.deployments.engine.pytorch.general.observing import Mixer, Observation, put_argument
 
+# A mixer that restarts is called once for each token of a resumed chunk. This bounds a step's time.
+_MAX_RESUMED_TOKENS = 128
+# A scan pads each sequence to its own chunk size, and its memory goes by that. These bound one call's.
+_SCAN_TOKENS = 256
+_MAX_CALL_TOKENS = 2048
+
 
 class StateGroup(NamedTuple):
     rows: Tensor  # [sequences, tokens]
     read: Tensor  # a slot for each sequence
     write: Tensor
+    tokens: np.ndarray  # `rows`, on the host
     is_fresh: bool = False  # whether all begin here
 
-    def split_tokens(self) -> "list[StateGroup]":
-        """The same work, a token at a time."""
+    def split_sequences(self) -> "list[StateGroup]":
+        """The same work, in calls of bounded memory."""
+        num_sequences, length = self.rows.shape
+        if length == 1:  # no scan
+            return [self]
+        count = max(1, _MAX_CALL_TOKENS // _SCAN_TOKENS // -(-length // _SCAN_TOKENS))
+        parts = (slice(first, first + count) for first in range(0, num_sequences, count))
         return [
-            StateGroup(rows, self.write if index else self.read, self.write)
-            for index, rows in enumerate(self.rows.split(1, dim=1))
+            StateGroup(self.rows[part], self.read[part], self.write[part], self.tokens[part], self.is_fresh)
+            for part in parts
         ]
+
+
+def _split_tokens(groups: Sequence[StateGroup]) -> list[StateGroup]:
+    """The same work, with the next token of every sequence in each call."""
+    calls = []
+    for index in range(max((group.rows.shape[1] for group in groups), default=0)):
+        left = [group for group in groups if index < group.rows.shape[1]]
+        rows = torch.cat([group.rows[:, index, None] for group in left])
+        write = torch.cat([group.write for group in left])
+        read = write if index else torch.cat([group.read for group in left])
+        tokens = np.concatenate([group.tokens[:, index, None] for group in left])
+        calls.append(StateGroup(rows, read, write, tokens))
+    return calls
 
 
 class States:
     def __init__(self, seen: Observation, device: torch.device) -> None:
-        self.groups: Sequence[StateGroup] | None = None  # of the step that is running
-        self.rows: Tensor | None = None  # while a module with state runs, the tokens that it has
+        self.tokens: np.ndarray | None = None  # while a module with state runs, its rows in the step
+        self._kinds = {mixer.restarts for mixer in seen.mixers.values()}
+        self.max_resumed_tokens = _MAX_RESUMED_TOKENS if any(self._kinds) else None
+        self._calls: dict[bool, list[StateGroup]] = {}  # in the running step, by whether a mixer restarts
         self._cache = seen.cache
         self._device = device
         self._samples = {
@@ -57,26 +85,35 @@ class States:
     def group(self, chunks: Sequence[Chunk]) -> list[StateGroup]:
         groups = []
         for length, members in group_states(chunks).items():
-            first, read, write = torch.tensor(members, device=self._device).T
-            rows = first[:, None] + torch.arange(length, device=self._device)
-            groups.append(StateGroup(rows, read, write, all(slot == NO_STATE for _, slot, _ in members)))
+            first, sources, targets = np.array(members).T
+            tokens = first[:, None] + np.arange(length)
+            rows, read, write = (
+                torch.tensor(each, device=self._device) for each in (tokens, sources, targets)
+            )
+            groups.append(StateGroup(rows, read, write, tokens, bool((sources == NO_STATE).all())))
         return groups
+
+    def begin(self, groups: Sequence[StateGroup] | None) -> None:
+        """With None, the modules run as they were written."""
+        self._calls = {}
+        if groups is None:
+            return
+        for restarts in self._kinds:
+            whole = [group for group in groups if group.is_fresh or not restarts]
+            resumed = [group for group in groups if restarts and not group.is_fresh]
+            self._calls[restarts] = [part for group in whole for part in group.split_sequences()]
+            self._calls[restarts] += _split_tokens(resumed)
 
     def _find(self, state: tuple[int, str, int]) -> dict[int, Tensor]:
         return getattr(self._cache.layers[state[0]], state[1])
 
     def _run(self, forward: Callable[..., Any], mixer: Mixer, *arguments: Any, **keywords: Any) -> Any:
-        if self.groups is None:
+        if not (groups := self._calls.get(mixer.restarts)):
             return forward(*arguments, **keywords)
-        groups = [
-            part
-            for group in self.groups
-            for part in (group.split_tokens() if mixer.restarts and not group.is_fresh else [group])
-        ]
         num_tokens = sum(group.rows.numel() for group in groups)
         outputs = []
-        for rows, read, write, _ in groups:
-            self.rows = rows
+        for rows, read, write, tokens, _ in groups:
+            self.tokens = tokens
             for state in mixer.states:
                 self._find(state)[state[2]] = self._slots[state][read]
             ours = _take_rows((arguments, keywords), rows, num_tokens)
@@ -84,7 +121,7 @@ class States:
             outputs.append(forward(*own_arguments, **own_keywords))
             for state in mixer.states:
                 self._slots[state][write] = self._find(state).pop(state[2])
-        self.rows = None
+        self.tokens = None
         return _join_rows(outputs, groups, num_tokens)
 
 

@@ -5,10 +5,12 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from stopline.deployments.engine.pytorch.batch import NO_STATE, Chunk, Model
+from stopline.deployments.engine.pytorch.cuda.transfer import Buffer
 from stopline.deployments.engine.pytorch.general.network import Network
 from stopline.deployments.engine.pytorch.general.placing import walk_text_modules
 from stopline.deployments.engine.updates import Target, Update
@@ -82,8 +84,8 @@ class LayerAdapters:
         output: Tensor,
     ) -> None:
         states, tokens = self._network.states, None
-        if states and states.rows is not None:
-            tokens = tuple(states.rows.flatten().tolist())
+        if states and states.tokens is not None:
+            tokens = tuple(states.tokens.ravel().tolist())
         digests = tuple(digest for digest, packed in present.items() if path in packed)
         key = digests, tokens, path in self._after_selection
         if key not in known_rows:
@@ -115,7 +117,8 @@ class LayerAdapters:
                 by_digest[owner].append(row)
         indices = [row for rows in by_digest.values() for row in rows]
         counts = [len(rows) for rows in by_digest.values()]
-        return _Rows(torch.tensor(indices, dtype=torch.long, device=self._network.device), counts)
+        [[on_device]] = Buffer(self._network.device).upload([np.array(indices, np.int64)])
+        return _Rows(on_device, counts)
 
     def _probe(self) -> dict[str, set[int]]:
         """How many rows each module gets in a step. One that is bypassed, or gets others, takes no update."""

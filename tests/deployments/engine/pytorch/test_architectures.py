@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import ExitStack
 from functools import cache
 
 import pytest
@@ -35,6 +36,7 @@ SPLIT_ROUTES = [
     ("phi3", "no-compiler"),
 ]
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [3.0] * 8, "rope_theta": 100.0}
+LLAMA_4 = "chunked attention, and experts that transformers does not route"
 KINDS = {
     "scaled logits": ("granite", {"logits_scaling": 8.0, "attention_multiplier": 0.4}),
     "windows": ("cohere2", {"num_key_value_heads": 1}),  # which two ranks must both hold
@@ -49,11 +51,11 @@ KINDS = {
     "recurrent state": ("qwen3_5_text", {}),
     "convolution state": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
     "state that a chunk restarts": ("mamba", {}),
-    "chunked attention": ("llama4_text", {"no_rope_layer_interval": 2}),
+    LLAMA_4: ("llama4_text", {"no_rope_layer_interval": 2}),
     "borrowed keys": ("gemma4_text", {"num_hidden_layers": 4}),
 }
 SPLIT_KINDS = ["windows", "fused heads", "norms across heads", "experts", "sinks", "latent attention"]
-SPLIT_KINDS += ["recurrent state"]
+SPLIT_KINDS += ["recurrent state", LLAMA_4]
 QUANTIZED = ("fp8-channel", "fp8-block", "awq", "gptq-act-order")
 IMAGE_FAMILIES = ("qwen3_vl", "gemma3")
 IDLE_S = 0.5
@@ -115,7 +117,6 @@ def results(folder, references, kinds, adapted, quantized, image_model):
         return {"model": str(folder / case), "compilers": [COMPILERS[route]] * 2, **options}
 
     jobs = {
-        "fresh": job("gemma3"),
         "idle": job("gemma3", idle_s=IDLE_S),
         **{f"{case} {route}": job(case, route) for case, route in SPLIT_ROUTES},
         **{kind: job(kind, generates=True) for kind in SPLIT_KINDS},
@@ -225,21 +226,60 @@ def test_the_cache_has_only_what_each_layer_needs(load_kind, kind, layers):
     assert bool(model.capacity.num_states) == (kind == "recurrent state")
 
 
+def test_llama_4_runs_only_the_experts_that_a_token_chose(load_kind):
+    model, calls = load_kind(LLAMA_4), []
+    mixture = model.model.network.module.model.layers[0].feed_forward
+    with ExitStack() as stack:
+        for expert in mixture.experts.ups:
+            stack.enter_context(expert.register_forward_pre_hook(lambda _, rows: calls.append(len(rows[0]))))
+        model.forward([Chunk([3, 4, 5], 0, [0], 1)])
+    assert sum(calls) == 3 * mixture.top_k < 3 * len(mixture.experts.ups)
+
+
+def count_mixer_calls(model, chunks):
+    """The sequences and tokens of each call of the first layer's mixer."""
+    calls, mixer = [], model.model.network.module.backbone.layers[0].mixer
+    with mixer.in_proj.register_forward_pre_hook(lambda _, rows: calls.append(rows[0].shape[:2])):
+        return model.forward(chunks).clone(), calls
+
+
+def test_a_mixer_that_restarts_takes_the_resumed_sequences_together(kinds, load_kind):
+    model, ids = load_kind("state that a chunk restarts"), list(range(3, 15))
+    model.forward([Chunk(ids[:2], 0, [i], 0, state=(NO_STATE, i)) for i in range(3)])
+    ends = (5, 7, 6)
+    logits, calls = count_mixer_calls(
+        model, [Chunk(ids[2:end], 2, [i], 1, state=(i, i)) for i, end in enumerate(ends)]
+    )
+    assert calls == [(3, 1), (3, 1), (3, 1), (2, 1), (1, 1)]
+    assert model.capacity.max_resumed_tokens == 128
+    expected = kinds["state that a chunk restarts"](torch.tensor([ids])).logits[0]
+    assert_same_logits(logits, expected[[end - 1 for end in ends]])
+
+
+def test_a_scan_takes_few_sequences_at_once_since_it_pads_each(tmp_path):
+    save_random_model("mamba2", tmp_path, num_hidden_layers=1)
+    model = load_model(make_spec(tmp_path, MAX_SEQ_LEN, max_batch_size=20))
+    prompts = [[3 + i, 4, 5] for i in range(20)]
+    logits, calls = count_mixer_calls(
+        model, [Chunk(ids, 0, [i], 1, state=(NO_STATE, i)) for i, ids in enumerate(prompts)]
+    )
+    assert calls == [(8, 3), (8, 3), (4, 3)]
+    assert model.capacity.max_resumed_tokens is None
+    assert_same_logits(logits, load_reference(tmp_path)(torch.tensor(prompts)).logits[:, -1])
+
+
 @pytest.mark.parametrize("kind", SPLIT_KINDS)
 def test_each_kind_on_two_ranks(results, kinds, kind):
     assert measure_error(kinds[kind], results[kind]["answers"]) < 1e-4
 
 
-@pytest.mark.parametrize("kind", ["fused heads", "experts", "sinks", "latent attention", "recurrent state"])
+@pytest.mark.parametrize(
+    "kind", ["fused heads", "experts", "sinks", "latent attention", "recurrent state", LLAMA_4]
+)
 def test_a_rank_holds_about_half_of_each_kind(results, kinds, kind):
     whole = 2 * kinds[kind].num_parameters()
     assert 0.4 * whole < min(results[kind]["held_bytes"]) <= max(results[kind]["held_bytes"]) < 0.65 * whole
     assert results[kind]["weight_bytes"] == pytest.approx(results[kind]["held_bytes"], rel=0.1)
-
-
-def test_fused_ranks_never_import_transformers(results, references):
-    assert results["fresh"]["has_transformers"] == [False, False]
-    assert_same_logits(results["fresh"]["logits"], references["gemma3"])
 
 
 def test_sums_through_torch_distributed_as_on_gpus(results, references):

@@ -2,6 +2,8 @@
 
 import random
 
+import pytest
+
 from tests.support.paged_model import PagedModel, generate, make_backend, make_request
 
 PROMPT = random.Random(0).choices(range(6), k=100)
@@ -48,3 +50,25 @@ async def test_a_model_with_state_makes_no_drafts_and_says_so(caplog):
     await generate(make_backend(model, prompt_lookup_tokens=4), make_request([1, 2] * 4, 8))
     assert len(model.steps) == 8
     assert "a recurrent state cannot forget a wrong guess" in caplog.text
+
+
+async def test_prompts_that_stop_for_a_snapshot_share_their_steps():
+    model = PagedModel(num_blocks=400, num_states=32)
+    prompts = [[*divmod(number, 6), *PROMPT[:38]] for number in range(16)]
+    await generate(make_backend(model, max_batch_tokens=8192), *(make_request(each, 1) for each in prompts))
+    assert [len(chunks) for chunks in model.steps] == [16, 16]
+
+
+@pytest.mark.parametrize("num_states", [2, 3, 8, 9])
+async def test_no_snapshot_costs_another_sequence_its_slot(num_states):
+    backend = make_backend(PagedModel(num_blocks=400, num_states=num_states), max_batch_tokens=8192)
+    await count_cached(backend, *([*divmod(number, 6), *PROMPT[:38]] for number in range(12)))
+    assert backend.scheduler.stats().preemptions == 0
+
+
+async def test_a_resumed_chunk_is_bounded_and_holds_up_no_stream():
+    model = PagedModel(num_states=8, max_resumed_tokens=10)
+    backend = make_backend(model, max_batch_tokens=64, prefix_caching=False)
+    await generate(backend, make_request(PROMPT, 1), make_request([1], 4))
+    lengths = [[len(chunk.token_ids) for chunk in chunks] for chunks in model.steps]
+    assert lengths == [[64], [10, 1], [10, 1], [10, 1], [6, 1]]

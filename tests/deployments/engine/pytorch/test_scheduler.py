@@ -1,11 +1,14 @@
 """Scheduling, seen from both sides: the chunks that the model is given and the answers that come back."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from stopline.deployments.engine.logits.draw import draw
+from stopline.deployments.engine.pytorch import scheduler
 from stopline.deployments.engine.pytorch.scheduler import MAX_LOGITS_PER_CHUNK
+from stopline.deployments.engine.pytorch.sequence import Sequence
 from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import Claim
 from tests.support.paged_model import Answer, PagedModel, advance, generate, make_backend, make_request
@@ -63,6 +66,7 @@ def random_extras(rng, block_size, max_batch_tokens):
         "window_blocks": {size: least[size] + rng.choice([0, 2, 40]) for size in windows},
         "num_states": rng.choice([0, 0, 0, 1, 3, 20]),
         "rotary_limit": rng.choice([None, None, 12]),
+        "max_resumed_tokens": rng.choice([None, 3]),
     }
 
 
@@ -123,6 +127,14 @@ async def test_a_stream_gets_a_token_every_step_while_a_long_prompt_is_read():
         await advance(backend, answers)
         assert len(answers[0].token_ids) == 1 + num_steps
     assert len(answers[1].token_ids) == 1
+
+
+def test_time_in_the_queue_leaves_out_the_encoding_of_pictures_and_grammars(monkeypatch):
+    sequence, own = Sequence(0, make_request([1])), make_backend().scheduler
+    monkeypatch.setattr(scheduler, "time", SimpleNamespace(monotonic=iter([5, 6]).__next__))
+    own.add(sequence)
+    own.schedule()
+    assert sequence.queued_s == 1
 
 
 async def test_choices_submitted_together_compute_and_hold_the_prompt_once():
