@@ -11,8 +11,6 @@ from typing import Annotated, Any, Literal
 import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field
 
-from stopline.deployments.dialect import ToolFormat
-
 _QUOTED = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
 # Also lists with a slip in them, such as `["\d", 'b'`, which are refused rather than taken for one text.
 _LIST = re.compile(rf"""\s*\[\s*(?:\]\s*$|"(?:[^"\\]|\\.)*"\s*,?\s*\]\s*$|{_QUOTED}\s*,\s*["'])""", re.DOTALL)
@@ -110,8 +108,6 @@ class ModelConfig(Config):
     """Most tokens in a prompt and its answer together. Unset, the model's context length."""
     auto_truncate: bool = False
     """Cut an input to embed or rerank that is too long, unless its request says `truncate: false`."""
-    tool_call_format: Literal["auto"] | ToolFormat = "auto"
-    """How the model writes tool calls: `hermes` or `llama3`. `auto` learns it from the chat template."""
     use_generation_config: bool = False
     """Take sampling fields that a request leaves out from the model's `generation_config.json`."""
 

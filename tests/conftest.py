@@ -11,7 +11,7 @@ from stopline.deployments.engine.selection import count_local_gpus
 from tests.support import site
 from tests.support.reciter import write_reciter
 
-STARTS_RAY = ("tests/graph/", "tests/nodes/", "tests/app/cli/test_serve.py")
+STARTS_RAY = ("tests/graph/", "tests/nodes/", "tests/app/cli/test_serve")
 
 os.environ.update(LOCAL_ENVIRONMENT)
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), *site.__path__]))
