@@ -1,26 +1,28 @@
 """Holds finished answers and calls to the schemas that their grammar could enforce only in part."""
 
-import asyncio
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import Delta, Job, PreparedPrompt
 from stopline.deployments.preprocess.apart import run_apart
+from stopline.deployments.preprocess.lane import Lane
 from stopline.deployments.preprocess.schemas.validate import find_violation
 
 VIOLATION = "schema_violation"
 
-_threads = ThreadPoolExecutor(8, thread_name_prefix="check")  # each waits for a process
+_FindViolation = Callable[[dict[str, Any], str], Awaitable[str | None]]
 
 
 class Checker:
-    def __init__(self, job: Job) -> None:
-        self._answers = [_Answer(prompt) for prompt in job.prompts for _ in range(job.n)]
+    def __init__(self, job: Job, lane: Lane) -> None:
+        find = partial(lane.run, job.claim, run_apart, find_violation)
+        self._answers = [_Answer(prompt, find) for prompt in job.prompts for _ in range(job.n)]
 
     @classmethod
-    def of(cls, job: Job) -> "Checker | None":
-        return cls(job) if any(prompt.checks for prompt in job.prompts) else None
+    def of(cls, job: Job, lane: Lane) -> "Checker | None":
+        return cls(job, lane) if any(prompt.checks for prompt in job.prompts) else None
 
     async def feed(self, delta: Delta) -> None:
         """Raises `RequestError` for a delta that would show a wrong value to be complete."""
@@ -28,7 +30,8 @@ class Checker:
 
 
 class _Answer:
-    def __init__(self, prompt: PreparedPrompt) -> None:
+    def __init__(self, prompt: PreparedPrompt, find: _FindViolation) -> None:
+        self._find = find
         self._prompt = prompt
         self._text: list[str] = []
         self._called: str | None = None
@@ -47,19 +50,19 @@ class _Answer:
         prompt = self._prompt
         if self._called is None and prompt.checks and prompt.checks.answer:
             text = prompt.grammar_prefix + "".join(self._text).removeprefix(prompt.echo)
-            await _hold_to(prompt.checks.answer, text, "the answer", "response_format")
+            await self._hold_to(prompt.checks.answer, text, "the answer", "response_format")
 
     async def _check_call(self) -> None:
         if self._prompt.checks and (schema := self._prompt.checks.calls.get(self._called or "")):
             what = f"the call to {self._called!r:.66}"
-            await _hold_to(schema, "".join(self._arguments) or "{}", what, "tools")
+            await self._hold_to(schema, "".join(self._arguments) or "{}", what, "tools")
 
-
-async def _hold_to(schema: dict[str, Any], text: str, what: str, field: str) -> None:
-    loop = asyncio.get_running_loop()
-    try:
-        violation = await loop.run_in_executor(_threads, run_apart, find_violation, schema, text)
-    except ValueError as error:
-        raise RequestError(f"{what} could not be checked against its schema: {error}", field) from None
-    if violation:
-        raise RequestError(f"{what} that the model wrote breaks its schema: {violation}", field, VIOLATION)
+    async def _hold_to(self, schema: dict[str, Any], text: str, what: str, field: str) -> None:
+        try:
+            violation = await self._find(schema, text)
+        except ValueError as error:
+            raise RequestError(f"{what} could not be checked against its schema: {error}", field) from None
+        if violation:
+            raise RequestError(
+                f"{what} that the model wrote breaks its schema: {violation}", field, VIOLATION
+            )

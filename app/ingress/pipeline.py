@@ -7,12 +7,14 @@ from contextlib import contextmanager
 from typing import Any, Protocol, TypeVar
 
 from stopline.app.graph.settings import Settings
+from stopline.app.ingress.backlog import Backlog
 from stopline.app.ingress.checks import Checker
 from stopline.app.ingress.relay import MAX_ATTEMPTS
 from stopline.deployments.errors import ReplicaLostError, RequestError, ServingError
 from stopline.deployments.messages import Delta, Failure, Job, ModelInfo, Prompt, Request, Token
 from stopline.deployments.notices import warn
 from stopline.deployments.pooling import PoolingJob, PoolingRequest, Vectors
+from stopline.deployments.preprocess.lane import Lane
 
 logger = logging.getLogger("ray.serve")
 
@@ -113,15 +115,17 @@ class Pipeline(Front):
     ) -> None:
         super().__init__(settings, model, preprocessor, is_ready)
         self._postprocessor = postprocessor
+        self._checks = Lane("check")
 
     async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
         with self._admit():
             job: Job = await self._prepare(request, request.prompts)
             for warning in job.warnings:
                 warn(warning)
-            backlog, checker = _Backlog(), Checker.of(job)
+            backlog, checker = Backlog(job), Checker.of(job, self._checks)
             if not request.stream:
                 for answer in await self._postprocessor.answer(job, backlog.add):
+                    backlog.share_scores(answer)
                     if checker:
                         await checker.feed(answer)
                     yield answer
@@ -154,26 +158,3 @@ async def _ask(stage: Callable[..., Awaitable[Result | Failure]], *arguments: An
     if isinstance(result, Failure):
         raise ServingError.from_failure(result)
     return result
-
-
-class _Backlog:
-    """Deltas that the API has yet to take. While a reader lags, each choice's are merged into one."""
-
-    def __init__(self) -> None:
-        self.deltas: dict[int, Delta] = {}
-        self._waiter: asyncio.Future[None] | None = None
-
-    def add(self, delta: Delta) -> None:
-        delta.merge_into(self.deltas)
-        self.wake()
-
-    def pop(self) -> Delta:
-        return self.deltas.pop(next(iter(self.deltas)))
-
-    def wait(self) -> Awaitable[None]:
-        self._waiter = asyncio.get_running_loop().create_future()
-        return self._waiter
-
-    def wake(self) -> None:
-        if self._waiter is not None and not self._waiter.done():
-            self._waiter.set_result(None)

@@ -22,12 +22,19 @@ MAX_ATTEMPTS = 3
 class Relay:
     def __init__(self, call: CallPostprocessor, host: str) -> None:
         self._call = call
-        self._inbox = Inbox(Delta, host, "Postprocessor")
+        self._inbox: Inbox[Delta | int] = Inbox(
+            Delta | int, host, "Postprocessor"
+        )  # an int counts the tokens made
 
-    async def answer(self, job: Job, emit: Callable[[Delta], None]) -> list[Delta]:
+    async def answer(
+        self, job: Job, emit: Callable[[Delta], None], on_made: Callable[[int], None] = lambda _: None
+    ) -> list[Delta]:
         progress: dict[int, Progress] = {}
 
-        def pass_on(delta: Delta) -> None:
+        def pass_on(delta: Delta | int) -> None:
+            if isinstance(delta, int):
+                on_made(delta)
+                return
             if (delivered := progress.get(delta.index)) is None:
                 delivered = progress[delta.index] = Progress()
             if not delivered.is_finished:  # a beam search starts again, and so repeats its answers

@@ -107,14 +107,14 @@ class _Search:
         width = self._beams.width
         may_end = len(self._live[0].token_ids) >= self._sampling.min_tokens
         candidates = [
-            (beam, token_id, Logprob(value, top[: self._sampling.logprobs or 0]))
+            (beam, token_id, value, top)
             for _, (beam, top) in sorted(self._scored.items())
             for token_id, value in top[: self._num_candidates]
             if value > -math.inf and (may_end or token_id not in self._ending_ids)
         ]
-        candidates.sort(key=lambda each: each[0].total + each[2].value, reverse=True)
+        candidates.sort(key=lambda each: each[0].total + each[2], reverse=True)
         self._live, self._scored = [], {}
-        for rank, (parent, token_id, logprob) in enumerate(candidates):
+        for rank, (parent, token_id, value, top) in enumerate(candidates):
             chain = parent.chain.fork()
             chain.feed(token_id)
             chain.take_text()
@@ -124,8 +124,8 @@ class _Search:
             beam = _Beam(
                 chain,
                 [*parent.token_ids, token_id],
-                [*parent.logprobs, logprob],
-                parent.total + logprob.value,
+                [*parent.logprobs, Logprob(value, top[: self._sampling.logprobs or 0])],
+                parent.total + value,
             )
             (self._ended if chain.ending else self._live).append(beam)
             if len(self._live) == width:
@@ -148,13 +148,11 @@ class _Search:
         return sorted(beams, key=self._score, reverse=True)[: self._beams.width]
 
     def answers(self, timeout_name: str | None = None) -> list[Delta]:
-        """The best beams, whole. Where there are too few, the last is repeated."""
+        """The best beams, whole. Where there are too few, padding follows."""
         best = self._best(self._ended + self._live)
         self.waiting = {}
         answers = []
-        for choice, beam in zip(
-            self._choices, itertools.chain(best, itertools.repeat(best[-1])), strict=False
-        ):
+        for choice, beam in zip(self._choices, best, strict=False):
             choice.first_token_at = self._first_token_at
             is_cut = timeout_name is not None and not beam.chain.ending
             answer = choice.feed(Output(0, beam.token_ids, not is_cut, beam.logprobs, self._admission))
@@ -162,7 +160,7 @@ class _Search:
             if not answer.finish:
                 answer.extend(choice.expire(timeout_name))
             answers.append(answer)
-        return answers
+        return answers + [choice.pad(timeout_name) for choice in self._choices[len(best) :]]
 
 
 class BeamSearch:

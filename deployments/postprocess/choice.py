@@ -1,6 +1,7 @@
 """One choice of a job: takes an engine's outputs and gives the deltas that a client sees."""
 
 import time
+from collections.abc import Callable
 from typing import Literal
 
 from stopline.deployments.messages import (
@@ -16,27 +17,33 @@ from stopline.deployments.messages import (
     Token,
 )
 from stopline.deployments.model.reading.parser import CallParser
-from stopline.deployments.model.vocabulary import Vocabulary
 from stopline.deployments.postprocess.chain import Chain, Ending
 from stopline.deployments.postprocess.explanation import summarize
 
 
 class Choice:
     def __init__(
-        self, index: int, job: Job, prompt: PreparedPrompt, chain: Chain, vocabulary: Vocabulary
+        self, index: int, job: Job, prompt: PreparedPrompt, chain: Chain, token: Callable[[int], Token]
     ) -> None:
         self._index = index
         self._job = job
-        self._vocabulary = vocabulary
+        self._token = token
         self._tool_parser = CallParser(prompt.calls) if prompt.calls else None
         self._logprobs: list[Logprob] | None = None if job.sampling.logprobs is None else []  # not yet sent
         self._num_sent = 0
         self._has_started = False
+        # Only a prompt's first choice has it scored. The ingress gives the others the same scores.
+        self._prompt_logprobs = None if index % job.n else job.sampling.prompt_logprobs
         self.prompt = prompt
         self.chain = chain
         self.token_ids: list[int] = []
         self.admission: Admission | None = None
         self.first_token_at: float | None = None
+
+    @property
+    def prompt_logprobs(self) -> int | None:
+        """What to ask of an engine."""
+        return None if self.admission else self._prompt_logprobs
 
     def feed(self, output: Output) -> Delta | None:
         """Gives no delta while there is nothing to show, except the first, which lets a reply begin."""
@@ -66,6 +73,12 @@ class Choice:
         assert delta is not None, "an ending always makes a delta"
         return delta
 
+    def pad(self, stop_reason: str | None) -> Delta:
+        """What stands for a beam that was not found."""
+        size = len(self.prompt.token_ids)
+        finish = Finish(reason="length", stop_reason=stop_reason, prompt_tokens=size, completion_tokens=0)
+        return Delta(self._index, finish=finish, is_padding=True)
+
     def _take_delta(self) -> Delta | None:
         chain = self.chain
         delta = Delta(self._index, chain.take_text(), reasoning=chain.take_reasoning())
@@ -89,15 +102,12 @@ class Choice:
             del self._logprobs[: len(delta.token_ids)]
         return delta
 
-    def _token(self, token_id: int) -> Token:
-        return Token(token_id, self._vocabulary.piece(token_id))
-
     def _score(self, token_id: int, logprob: Logprob) -> ScoredToken:
         top = [(self._token(other), value) for other, value in logprob.top]
-        return ScoredToken(self._token(token_id), logprob.value, top)
+        return ScoredToken(self._token(token_id), logprob.value, top, logprob.rank)
 
     def _score_prompt(self) -> list[ScoredToken] | None:
-        if self._job.sampling.prompt_logprobs is None or self.admission is None:
+        if self._prompt_logprobs is None or self.admission is None:
             return None
         first, *rest = self.prompt.token_ids
         scored = map(self._score, rest, self.admission.prompt_logprobs or [])

@@ -36,13 +36,12 @@ class Choices:
         return {index: self._request(index, choice) for index, choice in self._open.items()}
 
     def _request(self, index: int, choice: Choice) -> SequenceRequest:
-        sampling = self._job.sampling
         return self._job.sequence(
             choice.prompt,
             choice.token_ids.copy(),
             choice.prompt.max_tokens,
-            seed=_derive_seed(sampling.seed, index % self._job.n),
-            prompt_logprobs=None if choice.admission else sampling.prompt_logprobs,
+            seed=_derive_seed(self._job.sampling.seed, index % self._job.n),
+            prompt_logprobs=choice.prompt_logprobs,
         )
 
     def feed(self, output: Output) -> list[Delta]:

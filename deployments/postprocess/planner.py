@@ -1,10 +1,10 @@
 """Turns a job into the objects that will find its answers' ends."""
 
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 
 from stopline.deployments.config import StopConfig
-from stopline.deployments.messages import Job, Stops
+from stopline.deployments.messages import Job, Token
 from stopline.deployments.model.vocabulary import Vocabulary
 from stopline.deployments.postprocess.beams import BeamSearch
 from stopline.deployments.postprocess.chain import Cause, Chain, Watcher
@@ -29,17 +29,18 @@ class Planner:
     """`plan` may run on any thread. All the generations that it returns must be fed on one."""
 
     def __init__(self, vocabulary: Vocabulary, config: StopConfig) -> None:
-        self._vocabulary = vocabulary
+        self._token = cache(lambda token_id: Token(token_id, vocabulary.piece(token_id)))
         self._registry = Registry(config)
         self._piece_tables = {  # by whether special tokens are hidden
             True: PieceTable(vocabulary, vocabulary.special_ids),
             False: PieceTable(vocabulary, frozenset()),
         }
-        self._kept_strings = lru_cache(_NUM_KEPT_AUTOMATA)(StringSet)
-        self._kept_patterns = lru_cache(_NUM_KEPT_AUTOMATA)(PatternSet)
+        # By tenant, so that timing tells none of another's stops.
+        self._kept_strings = lru_cache(_NUM_KEPT_AUTOMATA)(lambda tenant, strings: StringSet(strings))
+        self._kept_patterns = lru_cache(_NUM_KEPT_AUTOMATA)(lambda tenant, *source: PatternSet(*source))
 
     def plan(self, job: Job) -> Generation:
-        recipes = self._recipes(job.stops, len(job.prompts) * (job.beams.width if job.beams else job.n))
+        recipes = self._recipes(job)
         choices: list[Choice] = []
         timeouts = []
         table = self._piece_tables[job.skip_special_tokens]
@@ -52,28 +53,31 @@ class Planner:
                     if each.criterion.timeout_s is not None
                 ]
                 chain = Chain(job, prompt, table, watchers)
-                choices.append(Choice(len(choices), job, prompt, chain, self._vocabulary))
+                choices.append(Choice(len(choices), job, prompt, chain, self._token))
         timeout = min(timeouts, default=None)
         if job.beams and job.beams.width > 1:
             return BeamSearch(job, job.beams, choices, timeout)
         return Choices(job, choices, timeout)
 
-    def _recipes(self, stops: Stops, num_answers: int) -> list[_Recipe]:
+    def _recipes(self, job: Job) -> list[_Recipe]:
+        stops, num_answers = job.stops, len(job.prompts) * (job.beams.width if job.beams else job.n)
         recipes: list[_Recipe] = []
         if any(stops.strings):
-            recipes.append((partial(StopStrings, self._string_set(stops.strings)), "string", "stop"))
+            recipes.append(
+                (partial(StopStrings, self._string_set(job.tenant, stops.strings)), "string", "stop")
+            )
         if patterns := tuple(filter(None, stops.patterns)):
-            automaton = self._kept_patterns(patterns, limit_width(num_answers))
+            automaton = self._kept_patterns(job.tenant, patterns, limit_width(num_answers))
             recipes.append((partial(StopPatterns, automaton), "pattern", "stop_regex"))
         if any(stops.token_sequences):
-            spelled = self._string_set(spell_sequences(stops.token_sequences))
+            spelled = self._string_set(job.tenant, spell_sequences(stops.token_sequences))
             recipes.append((partial(StopSequences, spelled), "token_sequence", "stop_words_list"))
         for choice in stops.criteria:
             name, make = self._registry.resolve(choice)
             recipes.append((make, "criterion", name))
         return recipes
 
-    def _string_set(self, strings: tuple[str, ...]) -> StringSet:
-        if self._kept_strings(strings).is_large:
+    def _string_set(self, tenant: str, strings: tuple[str, ...]) -> StringSet:
+        if self._kept_strings(tenant, strings).is_large:
             self._kept_strings.cache_clear()
-        return self._kept_strings(strings)
+        return self._kept_strings(tenant, strings)

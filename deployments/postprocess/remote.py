@@ -24,7 +24,7 @@ class RemotePostprocessor:
                 running.cancel()
 
         with self._outbox.open(route, abandon) as sender:
-            running = asyncio.create_task(self._stage.answer(job, sender.send, progress))
+            running = asyncio.create_task(self._stage.answer(job, sender.send, sender.send, progress))
             try:
                 answers = await running
             except ServingError as error:

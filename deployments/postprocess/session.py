@@ -23,6 +23,7 @@ from stopline.deployments.messages import (
 )
 from stopline.deployments.packing import Packer
 from stopline.deployments.postprocess.generation import Generation
+from stopline.deployments.postprocess.tally import Tally
 
 logger = logging.getLogger("ray.serve")
 
@@ -40,6 +41,7 @@ class Session:
         job: Job,
         generation: Generation,
         emit: Callable[[Delta], None],
+        tally: Tally,
         call_engine: CallEngine,
         inbox: Inbox[Output],
         recovery: RecoveryConfig,
@@ -48,6 +50,7 @@ class Session:
         self._job = job
         self._generation = generation
         self._emit = emit
+        self._tally = tally
         self._call_engine = call_engine
         self._inbox = inbox
         self._recovery = recovery
@@ -130,6 +133,10 @@ class Session:
             self._meter.record(metrics.QUEUE_TIME, output.admission.queued_s)
             self._meter.record(metrics.FIRST_TOKEN, time.time() - self._job.arrived_at)
         deltas = generation.feed(output)
+        if generation.has_rounds or generation.wants(
+            sequence
+        ):  # a choice's last output may run past its stop
+            self._tally.num_made += len(output.token_ids)
         if not generation.wants(sequence):
             if not (output.finished or output.failure):
                 finish = deltas[-1].finish if deltas else None
@@ -138,6 +145,7 @@ class Session:
             if generation.has_rounds and not self._awaited:
                 self._begin_round()
         self._pass_on(deltas)
+        self._tally.tell_if_due()
 
     def _begin_round(self) -> None:
         sequences = self._generation.pending()
@@ -146,7 +154,8 @@ class Session:
 
     def _pass_on(self, deltas: list[Delta]) -> None:
         for delta in deltas:
-            if delta.finish:
+            self._tally.num_streamed += len(delta.token_ids) * self._job.stream
+            if delta.finish and not delta.is_padding:
                 self._account(delta.index, delta.finish)
             self._emit(delta)
 

@@ -12,6 +12,7 @@ from stopline.deployments.messages import Delta, Job, Output, Progress
 from stopline.deployments.postprocess.generation import Generation
 from stopline.deployments.postprocess.planner import Planner
 from stopline.deployments.postprocess.session import CallEngine, Session
+from stopline.deployments.postprocess.tally import Tally
 
 logger = logging.getLogger("ray.serve")
 
@@ -34,16 +35,22 @@ class PostprocessStage:
         self._inbox = Inbox(Output, host, "Engine")
 
     async def answer(
-        self, job: Job, emit: Callable[[Delta], None], progress: Mapping[int, Progress] | None = None
+        self,
+        job: Job,
+        emit: Callable[[Delta], None],
+        on_made: Callable[[int], None] = lambda _: None,
+        progress: Mapping[int, Progress] | None = None,
     ) -> list[Delta]:
         """Streams to `emit`, or returns the whole answers. Raises `ServingError`.
 
+        `on_made` gets the count of tokens made, while that is ahead of what was streamed.
         `progress` is what the client already has from another postprocessor, by choice.
         """
         answers: dict[int, Delta] = {}
+        tally = Tally(on_made)
         try:
             await self._run(
-                job, emit if job.stream else lambda delta: delta.merge_into(answers), progress or {}
+                job, emit if job.stream else lambda delta: delta.merge_into(answers), tally, progress or {}
             )
         except ServingError as error:
             logger.warning("request %s: failed (%s)", job.id, error.failure.kind)
@@ -53,12 +60,16 @@ class PostprocessStage:
             logger.info("request %s: cancelled", job.id)
             self._meter.record(metrics.FINISHES, reason="cancelled")
             raise
+        finally:
+            tally.tell()
         return [answers[index] for index in sorted(answers)]
 
     def close(self) -> None:
         self._inbox.close()
 
-    async def _run(self, job: Job, emit: Callable[[Delta], None], progress: Mapping[int, Progress]) -> None:
+    async def _run(
+        self, job: Job, emit: Callable[[Delta], None], tally: Tally, progress: Mapping[int, Progress]
+    ) -> None:
         if _is_quick_to_plan(job):
             generation = self._planner.plan(job)
         else:
@@ -67,7 +78,9 @@ class PostprocessStage:
             self._meter.record(metrics.RESUMES)
             await _restore(generation, progress)
         weights = next((each.start.weights for each in progress.values() if each.start), None)
-        session = Session(job, generation, emit, self._call_engine, self._inbox, self._recovery, self._meter)
+        session = Session(
+            job, generation, emit, tally, self._call_engine, self._inbox, self._recovery, self._meter
+        )
         await session.run(weights)
 
 

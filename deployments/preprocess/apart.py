@@ -1,67 +1,172 @@
-"""Runs a function in a process of its own, which is this module run as a program.
+"""Runs a function in a worker process, which is this module run as a program.
 
-A user's grammar or schema can overflow a library's stack or keep it busy for ever, and a thread cannot be
-interrupted. A process can crash or run out of time, and harm nobody.
+A user's grammar, schema or image can overflow a library's stack or keep it busy for ever, and a thread cannot
+be interrupted. A process can crash, run out of time or be killed, and harm nobody. Workers that come to no
+harm are used again, and end with the process that started them.
 """
 
-import importlib
+import atexit
 import json
 import os
+import pickle
 import resource
+import signal
 import subprocess
 import sys
 import threading
+import time
+import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-_MAX_CPU_S = 5
+import psutil
+
+from stopline.deployments.preprocess.cancellation import POLL_S, raise_if_cancelled
+
+_MAX_CPU_S = 5  # for each call
 _MAX_MEMORY_BYTES = 2 * 2**30
 _STACK_BYTES = 2**20  # well below a usual thread's, so that what passes here is safe in an engine
+_MAX_IDLE = 4
+_MAX_IDLE_BYTES = 2**28
+_PATIENCE_S = 0.1  # about what a start costs: while workers come free more often, waiting is quicker
+
+
+class TooCostly(ValueError):
+    def __init__(self) -> None:
+        super().__init__("it is too deeply nested or too costly to compile")
 
 
 def run_apart(function: Callable[..., Any], *arguments: Any) -> Any:
-    """The arguments and the result go as JSON. The function's `ValueError` is raised here."""
-    child = subprocess.run(
-        [sys.executable, "-m", __name__, function.__module__, function.__name__],
-        input=json.dumps(arguments),
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-        cwd="/",
-        capture_output=True,
-        text=True,
-    )
-    if child.returncode < 0:
-        raise ValueError("it is too deeply nested or too costly to compile")
-    if child.returncode:
-        raise RuntimeError(f"{function.__name__} failed: {child.stderr}")
-    result, problem = json.loads(child.stdout)
-    if problem is not None:
-        raise ValueError(problem if len(problem) <= 300 else f"{problem[:150]} ... {problem[-150:]}")
-    return result
-
-
-def _call(function: Callable[..., Any], arguments: list[Any]) -> tuple[Any, str | None]:
+    """The result comes as JSON. The function's `ValueError` is raised here."""
+    call = pickle.dumps((function, arguments))
+    worker = _pool.take()
     try:
-        return function(*arguments), None
+        outcome, value = worker.ask(call)
+    except BaseException:
+        _pool.discard(worker)
+        raise
+    _pool.give_back(worker)
+    if outcome == "refused":
+        raise ValueError(value if len(value) <= 300 else f"{value[:150]} ... {value[-150:]}")
+    if outcome == "failed":
+        raise RuntimeError(f"{function.__name__} failed: {value}")
+    return value
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self._connection, theirs = Pipe()
+        path = os.pathsep.join(map(os.path.abspath, sys.path))
+        with theirs:
+            self.process = psutil.Popen(
+                [sys.executable, "-m", __name__],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,  # libraries quote their input
+                env={**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
+                cwd="/",
+            )
+
+    def ask(self, call: bytes) -> tuple[str, Any]:
+        try:
+            self._connection.send_bytes(call)
+            while not self._connection.poll(POLL_S):
+                raise_if_cancelled()
+            return json.loads(self._connection.recv_bytes())
+        except (EOFError, OSError):
+            if (status := self.process.wait()) > 0:
+                raise RuntimeError(f"a worker process ended with the status {status}") from None
+            raise TooCostly from None
+
+    @property
+    def is_worth_keeping(self) -> bool:
+        return self.process.poll() is None and self.process.memory_info().rss <= _MAX_IDLE_BYTES
+
+    def end(self) -> None:
+        self._connection.close()
+        if self.process.poll() is None:
+            self.process.kill()
+        self.process.wait()
+
+
+class _Pool:
+    """It grows only while calls are slow, so that a quick one never waits long behind them."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._idle: list[_Worker] = []
+        self._num_busy = 0
+        self._taken_at = 0.0
+
+    def take(self) -> _Worker:
+        with self._changed:
+            raise_if_cancelled()
+            while not self._idle and self._num_busy and time.monotonic() < self._taken_at + _PATIENCE_S:
+                self._changed.wait(POLL_S)
+                raise_if_cancelled()
+            self._idle = [each for each in self._idle if each.process.poll() is None]
+            worker = self._idle.pop() if self._idle else _Worker()
+            self._num_busy += 1
+            self._taken_at = time.monotonic()
+            return worker
+
+    def give_back(self, worker: _Worker) -> None:
+        with self._changed:
+            if len(self._idle) < _MAX_IDLE and worker.is_worth_keeping:
+                self._idle.append(worker)
+                self._num_busy -= 1
+                self._changed.notify()
+                return
+        self.discard(worker)
+
+    def discard(self, worker: _Worker) -> None:
+        with self._changed:
+            self._num_busy -= 1
+            self._changed.notify()
+        worker.end()
+
+    def close(self) -> None:
+        with self._changed:
+            while self._idle:
+                self._idle.pop().end()
+
+
+_pool = _Pool()
+atexit.register(_pool.close)
+
+
+def _answer(call: bytes) -> tuple[str, Any]:
+    try:
+        function, arguments = pickle.loads(call)
+        signal.setitimer(signal.ITIMER_PROF, _MAX_CPU_S)  # its signal ends the process
+        return "done", function(*arguments)
     except (RecursionError, MemoryError):
-        return None, "it is too deeply nested or too costly to compile"
+        os.abort()
     except ValueError as error:
-        return None, str(error)
+        return "refused", str(error)
+    except BaseException:  # a panic in Rust is no `Exception`
+        return "failed", traceback.format_exc()
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
 
 
-def _main(module: str, name: str) -> None:
-    limits = {
-        resource.RLIMIT_CPU: _MAX_CPU_S,
-        resource.RLIMIT_DATA: _MAX_MEMORY_BYTES,
-        resource.RLIMIT_CORE: 0,
-    }
-    for kind, limit in limits.items():
-        resource.setrlimit(kind, (limit, limit))
-    function = getattr(importlib.import_module(module), name)
+def _serve() -> None:
+    with Connection(sys.stdin.fileno()) as connection:
+        while True:  # until the other end closes
+            connection.send_bytes(json.dumps(_answer(connection.recv_bytes())).encode())
+
+
+def _main() -> None:
+    resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY_BYTES, _MAX_MEMORY_BYTES))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches us too, while the server drains
+    os.nice(5)
     threading.stack_size(_STACK_BYTES)
     with ThreadPoolExecutor(1) as thread:
-        json.dump(thread.submit(_call, function, json.load(sys.stdin)).result(), sys.stdout)
+        thread.submit(_serve).result()
 
 
 if __name__ == "__main__":
-    _main(*sys.argv[1:])
+    _main()

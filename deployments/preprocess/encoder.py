@@ -3,6 +3,7 @@
 from stopline.deployments.errors import RequestError
 from stopline.deployments.model.tokenizer import AnyTokenizer, encode_text
 from stopline.deployments.model.vocabulary import Vocabulary
+from stopline.deployments.preprocess.cancellation import raise_if_cancelled
 
 _CHUNK_CHARS = 2**16
 _MAX_TOKENS_ADDED_BY_A_CUT = 64
@@ -26,6 +27,7 @@ class Encoder:
 
     def encode(self, text: str) -> list[int]:
         """The text's own tokens, with nothing added."""
+        raise_if_cancelled()
         try:
             text.encode()
         except UnicodeEncodeError:

@@ -5,10 +5,11 @@ from itertools import chain
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from stopline.deployments.config import Limits
 from stopline.deployments.errors import RequestError
-from stopline.deployments.messages import ChatPrompt, Prompt, Request
+from stopline.deployments.messages import ChatPrompt, PreparedPrompt, Prompt, Request
 
 
 def check_request(request: Request, limits: Limits, vocab_size: int) -> None:
@@ -37,6 +38,35 @@ def check_tools(prompt: ChatPrompt, limits: Limits) -> None:
         _check_size("tools", prompt.tools, limits)
 
 
+def fit_reply(request: Request, prompts: list[PreparedPrompt], limits: Limits) -> list[PreparedPrompt]:
+    """Holds the tokens that a reply lists to their limit. Without `max_tokens`, answers end at it.
+
+    Each choice repeats its prompt's, and a streamed answer's are never all held at once.
+    """
+    sampling = request.sampling
+    per_prompt_token = max(_count_listed(sampling.prompt_logprobs), request.echo) + request.explain
+    is_held = not request.stream or request.beams is not None
+    per_new_token = _count_listed(sampling.logprobs) * is_held
+    for_prompts = request.n * per_prompt_token * sum(len(each.token_ids) for each in prompts)
+    if per_new_token and request.max_tokens is None:
+        room = (limits.max_reply_tokens - for_prompts) // (request.n * per_new_token * len(prompts))
+        room = max(room, sampling.min_tokens, 1)
+        prompts = [replace(each, max_tokens=min(each.max_tokens, room)) for each in prompts]
+    count = for_prompts + request.n * per_new_token * sum(each.max_tokens for each in prompts)
+    if count > limits.max_reply_tokens:
+        raise RequestError(
+            f"the reply could list {count} tokens, with their alternatives and over all choices, but the "
+            f"server's max_reply_tokens is {limits.max_reply_tokens}: "
+            "ask for fewer choices, logprobs or tokens",
+            "n" if request.n > 1 else "logprobs",
+        )
+    return prompts
+
+
+def _count_listed(num_alternatives: int | None) -> int:
+    return 0 if num_alternatives is None else 1 + num_alternatives
+
+
 def check_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
     for extreme in (min(ids, default=0), max(ids, default=0)):
         if not 0 <= extreme < vocab_size:
@@ -54,6 +84,11 @@ def _check_choices(request: Request, limits: Limits) -> None:
     if request.beams is not None:
         field, width = "beam_width", request.beams.width
         _at_most(field, width, "beams", limits, "max_beam_width")
+        # Each id that may end a beam is one more candidate for every beam at every step.
+        if width > 1:
+            _at_most(
+                "stop_token_ids", len(request.stops.token_ids), "ids for beams", limits, "max_stop_criteria"
+            )
         if request.n > width:
             raise RequestError(f"n ({request.n}) is above beam_width ({width})", "n")
     _at_most(field, width * len(request.prompts), "choices over all prompts", limits, "max_choices")

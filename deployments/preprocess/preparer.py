@@ -1,5 +1,7 @@
 """Makes a request ready for an engine."""
 
+from functools import partial
+
 from msgspec.structs import replace
 
 from stopline.deployments.cache_seed import mix_seed
@@ -38,7 +40,8 @@ from stopline.deployments.preprocess.grammar import GrammarWriter
 from stopline.deployments.preprocess.images.illustrator import choose_renderer
 from stopline.deployments.preprocess.images.rendering import Rendering
 from stopline.deployments.preprocess.infill import Infill
-from stopline.deployments.preprocess.limits import check_ids, check_request, check_tools
+from stopline.deployments.preprocess.limits import check_ids, check_request, check_tools, fit_reply
+from stopline.deployments.preprocess.truncation import prepare_truncated
 
 # Clients tokenize a text to learn by how much it is too long, so that goes well beyond the context.
 _MIN_TOKENIZE_LIMIT = 2**17
@@ -70,7 +73,7 @@ class Preparer:
         check_request(request, self._limits, self._info.vocab_size)
         answer = enforce_format(request.output_format, self._grammars)
         prompts = [
-            self._prepare_chat(request, prompt, answer)
+            self._prepare_history(request, prompt, answer)
             if isinstance(prompt, ChatPrompt)
             else self._prepare_plain(request, prompt, answer)
             for prompt in request.prompts
@@ -79,7 +82,7 @@ class Preparer:
         return Job(
             model_identity=self._info.identity,
             eos_token_ids=() if request.stops.ignore_eos else self._eos_ids(request.prompts[0]),
-            prompts=[_seed_cache(prompt, request) for prompt in prompts],
+            prompts=[_seed_cache(prompt, request) for prompt in fit_reply(request, prompts, self._limits)],
             **carry(Options, request, sampling=sampling, stops=self._add_default_stops(request.stops)),
         )
 
@@ -119,6 +122,12 @@ class Preparer:
         return PreparedPrompt(
             token_ids=ids, max_tokens=max_tokens, echo=echo, grammar=answer.grammar, checks=answer.checks
         )
+
+    def _prepare_history(self, request: Request, prompt: ChatPrompt, answer: Enforcement) -> PreparedPrompt:
+        prepare = partial(self._prepare_chat, request, answer=answer)
+        if request.truncate_history:
+            return prepare_truncated(prompt, prepare, request.max_tokens, self._info.max_seq_len)
+        return prepare(prompt)
 
     def _prepare_chat(self, request: Request, prompt: ChatPrompt, answer: Enforcement) -> PreparedPrompt:
         rendered = self._render(prompt, request.tenant)

@@ -1,16 +1,14 @@
 """The preprocessor's logic: runs the preparer where a costly request cannot hold up the others."""
 
-import asyncio
 import logging
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from stopline.deployments.config import Limits, ModelConfig, StopConfig
 from stopline.deployments.errors import ServingError
-from stopline.deployments.fairness import Turnstile
 from stopline.deployments.messages import ChatPrompt, Claim, Failure, Job, ModelInfo, Prompt, Request, Token
 from stopline.deployments.pooling import PoolingJob, PoolingRequest, count_prompt_tokens
+from stopline.deployments.preprocess.lane import Lane
 from stopline.deployments.preprocess.pooling import PoolingPreparer
 from stopline.deployments.preprocess.preparer import Preparer
 
@@ -18,7 +16,6 @@ logger = logging.getLogger("ray.serve")
 
 Result = TypeVar("Result")
 
-MAX_AT_ONCE = 32  # each request has a thread, so that none queues behind a long one
 _CONVERSION = Claim(tenant="/tokenize")  # all such calls share the pool as one more tenant
 
 
@@ -30,30 +27,16 @@ def make_preparer(
     return PoolingPreparer(model, info, limits)
 
 
-class _Lane:
-    def __init__(self, name: str) -> None:
-        self._turnstile = Turnstile(MAX_AT_ONCE)
-        # The spare threads are for those whom the turnstile lets in beside a flood.
-        self._threads = ThreadPoolExecutor(4 * MAX_AT_ONCE, thread_name_prefix=name)
-
-    async def run(self, claim: Claim, work: Callable[..., Result], *arguments: Any) -> Result | Failure:
-        try:
-            async with self._turnstile.enter(claim):
-                return await asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
-        except ServingError as error:
-            return error.failure
-
-
 class PreprocessStage:
     def __init__(self, preparer: Preparer | PoolingPreparer) -> None:
         self._preparer = preparer
         # Images wait for their hosts and for a decoder, and text must not wait behind them.
-        self._text_lane, self._image_lane = _Lane("prepare"), _Lane("images")
+        self._text_lane, self._image_lane = Lane("prepare"), Lane("images")
 
     async def prepare(self, request: Request | PoolingRequest) -> Job | PoolingJob | Failure:
         job: Job | PoolingJob | Failure
         lane = self._lane(*request.prompts) if isinstance(request, Request) else self._text_lane
-        job = await lane.run(request.claim, self._preparer.prepare, request)
+        job = await _run(lane, request.claim, self._preparer.prepare, request)
         if isinstance(job, Failure):
             logger.info("request %s: refused", request.id)
         else:
@@ -61,13 +44,20 @@ class PreprocessStage:
         return job
 
     async def tokenize(self, prompt: Prompt) -> list[Token] | Failure:
-        return await self._lane(prompt).run(_CONVERSION, self._preparer.tokenize, prompt)
+        return await _run(self._lane(prompt), _CONVERSION, self._preparer.tokenize, prompt)
 
     async def detokenize(self, token_ids: list[int], skip_special_tokens: bool) -> str | Failure:
-        return await self._text_lane.run(
-            _CONVERSION, self._preparer.detokenize, token_ids, skip_special_tokens
+        return await _run(
+            self._text_lane, _CONVERSION, self._preparer.detokenize, token_ids, skip_special_tokens
         )
 
-    def _lane(self, *prompts: Prompt) -> _Lane:
+    def _lane(self, *prompts: Prompt) -> Lane:
         has_images = any(isinstance(each, ChatPrompt) and each.images for each in prompts)
         return self._image_lane if has_images else self._text_lane
+
+
+async def _run(lane: Lane, claim: Claim, work: Callable[..., Result], *arguments: Any) -> Result | Failure:
+    try:
+        return await lane.run(claim, work, *arguments)
+    except ServingError as error:
+        return error.failure

@@ -28,7 +28,9 @@ _UNSATISFIABLE = "Unsatisfiable"
 
 def loosen_each(schemas: list[tuple[dict[str, Any], dict[str, str]]]) -> list[dict[str, Any]]:
     """Takes tidy schemas, each with the places of its definitions."""
-    return [_Loosener(schema, places).result() for schema, places in schemas]
+    _works_alone.cache_clear()  # or its timing would tell of other tenants' schemas
+    # Through JSON, so that no part stands in two places: parts are edited in place.
+    return [_Loosener(schema, places).result() for schema, places in json.loads(json.dumps(schemas))]
 
 
 class _Loosener:

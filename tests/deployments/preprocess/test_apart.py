@@ -1,0 +1,47 @@
+import asyncio
+import os
+import signal
+import time
+
+import psutil
+import pytest
+
+from stopline.deployments.messages import Claim
+from stopline.deployments.preprocess.apart import TooCostly, run_apart
+from stopline.deployments.preprocess.lane import Lane
+from stopline.deployments.preprocess.schemas.validate import find_violation
+from tests.support.waiting import eventually
+
+
+def test_checks_and_refusals_start_no_process():
+    worker = run_apart(os.getpid)
+    assert "non-unique" in run_apart(find_violation, {"uniqueItems": True}, "[1, 1]")
+    with pytest.raises(ValueError, match="invalid literal"):
+        run_apart(int, "x")
+    with pytest.raises(RuntimeError, match="TypeError"):
+        run_apart(len, 1)
+    assert run_apart(os.getpid) == worker != os.getpid()
+
+
+def test_each_call_has_its_own_time_and_running_out_harms_no_other():
+    run_apart(signal.setitimer, signal.ITIMER_PROF, 1)
+    assert run_apart(signal.getitimer, signal.ITIMER_PROF)[0] > 4
+    with pytest.raises(TooCostly):
+        run_apart(signal.raise_signal, signal.SIGPROF)
+    assert run_apart(abs, -1) == 1
+
+
+def test_a_worker_that_died_while_idle_is_passed_over():
+    worker = psutil.Process(run_apart(os.getpid))
+    worker.kill()
+    os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)
+    assert run_apart(abs, -1) == 1
+
+
+async def test_a_slow_call_holds_up_no_other_and_ends_with_its_caller():
+    lane, worker = Lane("test"), psutil.Process(run_apart(os.getpid))
+    slow = asyncio.create_task(lane.run(Claim(), run_apart, time.sleep, 60))
+    while await lane.run(Claim(), run_apart, os.getpid) == worker.pid:
+        pass
+    slow.cancel()
+    await eventually(lambda: not worker.is_running())
