@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from stopline.app.api.http.responses import event
-from stopline.deployments.messages import Delta, Finish, ToolCallDelta
+from stopline.deployments.messages import Delta, Finish, Request, ToolCallDelta
 
 Json = dict[str, Any]
 BlockKind = Literal["reasoning", "text", "call"]
@@ -27,8 +27,9 @@ class Block:
 class BlockReply:
     """Opens, grows and closes one block at a time. A subclass gives the events for each of these."""
 
-    def __init__(self) -> None:
+    def __init__(self, request: Request) -> None:
         self.blocks: list[Block] = []
+        self.is_prewarming = request.max_tokens == 0
 
     def started(self, first: Delta) -> Iterator[Json]:
         raise NotImplementedError
@@ -61,9 +62,10 @@ class BlockReply:
             if call.id is not None:
                 yield from self._add("call", call.arguments, call)
         if delta.finish:
-            if not self.blocks:
+            if not self.blocks and not self.is_prewarming:
                 yield from self._add("text", "")  # clients take a first block for granted
-            yield from self.closed(self.blocks[-1], delta.finish.reason == "length")
+            if self.blocks:
+                yield from self.closed(self.blocks[-1], delta.finish.reason == "length")
             yield from self.finished(delta.finish)
 
     async def events(self, deltas: AsyncGenerator[Delta, None]) -> AsyncGenerator[bytes, None]:

@@ -1,13 +1,13 @@
 """The fields that are ours, and have the same name on every API."""
 
-from collections.abc import AsyncGenerator, Iterable, Mapping
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
+from contextlib import aclosing, contextmanager
 from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from stopline.app.api.http.door import Arrival
-from stopline.app.api.validation import Body, Count, Int, Items, NeutralValues, TokenId, Whole
+from stopline.app.api.validation import Body, Count, Int, Items, NeutralValues, TokenId, Whole, neutral_at
 from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import Delta, Explanation, Finish, Request, Sampling, Stops, Token
 
@@ -98,6 +98,8 @@ class SharedFields(Body):
     """Keep only this many tokens, from the prompt's end. -1 keeps as many as leave room for `max_tokens`."""
     skip_special_tokens: bool = True
     """Hide special tokens."""
+    do_sample: bool | None = None
+    """False is greedy, whatever the temperature."""
     min_p: float = Field(0.0, ge=0, le=1)
     """Drop tokens less likely than this share of the likeliest."""
     repetition_penalty: float = Field(1.0, gt=0)
@@ -130,6 +132,18 @@ class SharedFields(Body):
         "top_logprobs": (0,),
         "truncation_side": ("left",),
         "use_beam_search": (False,),
+        **neutral_at(False, "return_prompt_text return_routed_experts watermarking"),
+        **neutral_at(None, "logprob_token_ids lora_request repetition_detection structural_tag vllm_xargs"),
+        **neutral_at(None, "kv_transfer_params media_io_kwargs mm_processor_kwargs"),
+        # Those of transformers, TGI, SGLang and llama.cpp
+        **neutral_at(1, "num_beams num_beam_groups typical_p tfs_z guidance_scale"),
+        **neutral_at(0, "penalty_alpha diversity_penalty epsilon_cutoff eta_cutoff top_a n_probs"),
+        **neutral_at(0, "mirostat mirostat_mode dry_multiplier xtc_probability dynatemp_range"),
+        **neutral_at(None, "adapter_id lora lora_path custom_logit_processor sampling_params max_length"),
+        **neutral_at(None, "force_words_ids bad_words_ids suppress_tokens sequence_bias images image_data"),
+        **neutral_at(None, "json_schema regex grammar ebnf"),
+        # Where an API has these under other names, they would hold a part of the prompt or the answer's form
+        **neutral_at(None, "messages input prompt system instructions response_format output_config text"),
         # Triton's
         "beam_width": (1,),
         "embedding_bias": (),
@@ -146,6 +160,10 @@ class SharedFields(Body):
         "return_generation_logits": (False,),
         "return_log_probs": (False,),
     }
+
+    @property
+    def unsent_sampling(self) -> tuple[str, ...]:
+        return tuple(each for each in _MODEL_DEFAULTS if each not in self.model_fields_set)
 
     # In the three methods below, keywords are further fields of the result, and override ours.
 
@@ -174,7 +192,7 @@ class SharedFields(Body):
             "max_reasoning_tokens": self.max_reasoning_tokens,
             "skip_special_tokens": self.skip_special_tokens,
             "explain": self.explain,
-            "unsent_sampling": tuple(each for each in _MODEL_DEFAULTS if each not in self.model_fields_set),
+            "unsent_sampling": self.unsent_sampling,
             "truncate_prompt_tokens": self.truncate_prompt_tokens,
             "cache_salt": self.cache_salt,
             "priority": self.priority,
@@ -185,11 +203,17 @@ class SharedFields(Body):
 async def in_senders_words(
     deltas: AsyncGenerator[Delta, None], sent_names: Mapping[str, str]
 ) -> AsyncGenerator[Delta, None]:
-    """Makes a refusal name the fields at fault as the client spelled them. `sent_names` is by field."""
-    try:
+    with senders_words(sent_names):
         async with aclosing(deltas):
             async for delta in deltas:
                 yield delta
+
+
+@contextmanager
+def senders_words(sent_names: Mapping[str, str]) -> Iterator[None]:
+    """Makes a refusal name the fields at fault as the client spelled them. `sent_names` is by field."""
+    try:
+        yield
     except RequestError as error:
         field = error.failure.field or ""
         names = [sent_names[each] for each in (*_SOURCES.get(field, ()), field) if each in sent_names]

@@ -26,20 +26,32 @@ ModelType = TypeVar("ModelType", bound=BaseModel)
 NeutralValues = Mapping[str, tuple[Any, ...]]
 
 MAX_FIELDS = 256  # in one object, which bounds the search for near misses
+MAX_TOOLS = 4096  # in one list. Their size is checked too, but only once they are all read
 MAX_LISTED_NAMES = 16
 NEAR_MISS_RATIO = 0.85  # `stop_word` is near `stop_words`; `top_a` is not near `top_p`
 
+_TOKEN_LIMITS = (
+    *("max_tokens", "max_output_tokens", "max_completion_tokens"),
+    *("max_new_tokens", "max_gen_toks", "max_tokens_to_sample", "n_predict", "num_predict"),
+)
 # One meaning under several servers' names. Ignoring such a field would change the answer unnoticed.
 SYNONYMS = (
     ("stop_words", "stop_sequences", "stop", "stop_words_list", "stop_strings"),
-    ("max_tokens", "max_output_tokens", "max_completion_tokens", "max_new_tokens"),
+    _TOKEN_LIMITS,
     ("min_tokens", "min_length", "min_new_tokens"),
     ("stop_token_ids", "end_id", "eos_token_id"),
     ("bad_words", "bad_words_list"),
-    ("include_stop_str_in_output", "include_stop_str", "include_stop"),
+    ("include_stop_str_in_output", "include_stop_str", "include_stop", "no_stop_trim"),
     ("seed", "random_seed"),
     ("n", "num_return_sequences"),
+    ("repetition_penalty", "repeat_penalty"),
+    ("beam_width", "num_beams"),
+    ("enable_thinking", "think"),
+    ("guided_json", "json_schema"),
+    ("guided_regex", "regex"),
+    ("guided_grammar", "grammar", "ebnf"),
 )
+_GROUPS = {name: group for group in SYNONYMS for name in group}
 
 
 def _whole_float_to_int(value: Any) -> Any:
@@ -55,6 +67,7 @@ TokenId = Annotated[int, Field(ge=0, lt=2**31), Whole]
 TopK = Annotated[int, Field(ge=-1, lt=2**31), Whole]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64), Whole]
 Items = Annotated[list[Item], Field(fail_fast=True)]  # a million wrong items make one error
+Tools = Annotated[list[Item], Field(fail_fast=True, max_length=MAX_TOOLS)]
 
 
 @dataclass(frozen=True)
@@ -116,6 +129,25 @@ class Body(Strict):
     ignored: ClassVar[NeutralValues] = {}
     """Likewise, but the answer is still of use without them, so they only get a warning."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _merge_synonyms(cls, data: Any) -> Any:
+        """Some clients send another server's name beside ours. Of two token limits, the lower holds."""
+        if not isinstance(data, dict) or len(data) > MAX_FIELDS:
+            return data
+        known, merged = cls.model_fields, dict(data)
+        for name in data.keys() & _GROUPS.keys() - known.keys():
+            ours = [each for each in _GROUPS[name] if each in known and data.get(each) is not None]
+            values = [data[each] for each in (name, *ours)]
+            if ours and name in _TOKEN_LIMITS and all(type(each) is int and each >= 0 for each in values):
+                if values[0] > min(values[1:]):
+                    warn(f"{name} is {values[0]}, but the lower {ours[0]} ends the answer first")
+                merged |= {each: min(merged[each], data[name]) for each in ours}
+                del merged[name]
+            elif values[0] in values[1:]:
+                del merged[name]
+        return merged
+
     @model_validator(mode="after")
     def _check_undeclared(self) -> "Body":
         known = type(self).model_fields
@@ -142,6 +174,11 @@ class Body(Strict):
 def warn_unknown(names: Sequence[str]) -> None:
     if names:
         warn(f"unknown fields ignored: {list_names(names)}")
+
+
+def neutral_at(value: Any, names: str) -> NeutralValues:
+    """For a table of `NeutralValues`: the fields in `names`, which ask for nothing at `value`."""
+    return dict.fromkeys(names.split(), (value,))
 
 
 def list_names(names: Sequence[str]) -> str:

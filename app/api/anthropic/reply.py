@@ -4,9 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from stopline.app.api.anthropic.arguments import Arguments
+from stopline.app.api.anthropic.signatures import write_signature
 from stopline.app.api.blocks import Block, BlockReply, Json
 from stopline.app.api.fields import explanation_field
 from stopline.app.api.http.errors import HttpError
+from stopline.app.ingress.service import Service
 from stopline.deployments.errors import CONTEXT_OVERFLOW
 from stopline.deployments.messages import Delta, Finish, Request
 
@@ -35,9 +37,12 @@ def error_json(error: HttpError) -> Json:
 
 
 class MessagesReply(BlockReply):
-    def __init__(self, request: Request, model_name: str, input_tokens: int = 0) -> None:
+    def __init__(self, request: Request, service: Service, input_tokens: int, shows_reasoning: bool) -> None:
         """A stream's first event states `input_tokens`."""
-        super().__init__()
+        super().__init__(request)
+        model_name = service.settings.model_names[0]
+        self._max_tokens, self._context = request.max_tokens, service.model.max_seq_len
+        self._shows_reasoning = shows_reasoning
         self._input_tokens = input_tokens
         self._arguments: defaultdict[int, Arguments] = defaultdict(Arguments)  # by block
         self._head = {"id": f"msg_{request.id}", "type": "message", "role": "assistant", "model": model_name}
@@ -61,17 +66,20 @@ class MessagesReply(BlockReply):
     def grown(self, block: Block, part: str) -> Iterator[Json]:
         if block.call:
             part = self._arguments[block.index].feed(part)
-        yield _delta_event(block, part) if part else {"type": "ping"}
+        yield _delta_event(block, part) if part and not self._is_omitted(block) else {"type": "ping"}
 
     def closed(self, block: Block, is_cut_short: bool) -> Iterator[Json]:
         if block.call and (rest := self._arguments[block.index].finish(is_cut_short)):
             yield _delta_event(block, rest)
+        if self._is_omitted(block):
+            delta = {"type": "signature_delta", "signature": write_signature(block.text)}
+            yield {"type": "content_block_delta", "index": block.index, "delta": delta}
         yield {"type": "content_block_stop", "index": block.index}
 
     def finished(self, finish: Finish) -> Iterator[Json]:
         matched = finish.matched_string and finish.reason == "stop"
         ending = {
-            "stop_reason": "stop_sequence" if matched else _STOP_REASONS[finish.reason],
+            "stop_reason": "stop_sequence" if matched else self._stop_reason(finish),
             "stop_sequence": finish.stop_reason if matched else None,
             **explanation_field(finish),
         }
@@ -84,6 +92,15 @@ class MessagesReply(BlockReply):
         yield {"type": "message_delta", "delta": ending, "usage": usage}
         yield {"type": "message_stop"}
 
+    def _stop_reason(self, finish: Finish) -> str:
+        is_full = finish.prompt_tokens + finish.completion_tokens >= self._context
+        if finish.reason == "length" and is_full and finish.completion_tokens != self._max_tokens:
+            return "model_context_window_exceeded"
+        return _STOP_REASONS[finish.reason]
+
+    def _is_omitted(self, block: Block) -> bool:
+        return block.kind == "reasoning" and not self._shows_reasoning
+
     def _content(self, block: Block) -> Json:
         if call := block.call:
             return {
@@ -92,6 +109,8 @@ class MessagesReply(BlockReply):
                 "name": call.name,
                 "input": self._arguments[block.index].valid,
             }
+        if self._is_omitted(block):
+            return {"type": "thinking", "thinking": "", "signature": write_signature(block.text)}
         if block.kind == "reasoning":
             return {"type": "thinking", "thinking": block.text, "signature": ""}
         return {"type": "text", "text": block.text}

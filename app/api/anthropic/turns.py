@@ -4,12 +4,14 @@ import json
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
+from stopline.app.api.anthropic.signatures import read_signature
 from stopline.app.api.openai.content import Content, Part, content_of, join, show, show_any, template_message
 from stopline.app.api.openai.conversation import HostedTool
 from stopline.app.api.openai.tools import Function, template_call
 from stopline.app.api.validation import ByType, Items, Strict
+from stopline.deployments.dialect import Effort
 from stopline.deployments.messages import ImagePart
 
 
@@ -46,6 +48,7 @@ class ToolResult(Strict):
     tool_use_id: str
     content: Content = ""
     is_error: bool = False
+    status: Literal["running", "completed", "failed"] = "completed"
 
 
 class ChangedTool(Strict):
@@ -65,9 +68,22 @@ class ToolChange(Strict):
 Block = Annotated[ToolUse | ToolResult | ToolChange | Part, ByType()]
 
 
+class TurnConfig(Strict):
+    effort: Effort | None = None
+
+
 class Turn(Strict):
     role: Literal["user", "assistant", "system"]
     content: str | Items[Block]
+    clear_at: Literal["next_user_message", "never"] = "never"
+    """When the model stops seeing a system message."""
+    output_config: TurnConfig | None = None
+    """On a system message, the effort from there on."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _allow_config_alone(cls, data: Any) -> Any:
+        return {"content": [], **data} if isinstance(data, dict) and data.get("output_config") else data
 
     @property
     def blocks(self) -> list[Block]:
@@ -83,17 +99,17 @@ class Turn(Strict):
             elif isinstance(block, ToolResult):
                 has_results = True
                 result = content_of("tool", block.content, f"{field}[{place}].content")
-                if block.is_error:
+                if block.is_error or block.status == "failed":
                     result = f"Error: {result}" if isinstance(result, str) else ["Error:", *result]
                 yield template_message("tool", result, tool_call_id=block.tool_use_id)
             elif isinstance(block, ToolChange):
                 state = "now" if block.type == "tool_addition" else "no longer"
                 texts.append(f"The tool {block.name} is {state} available.")
             elif block.is_thought:
-                thoughts.append(block.read())
+                thoughts.append(block.read() or read_signature((block.model_extra or {}).get("signature")))
             else:
                 read = show_any if self.role == "user" else show
-                texts.append(read(block, f"{field}[{place}]", is_new=is_new))
-        if texts or calls or not has_results:
+                texts.append(read(block, f"{field}[{place}]", is_new=is_new and self.role != "assistant"))
+        if texts or calls or not (has_results or self.role == "system"):
             reasoning = "\n".join(filter(None, thoughts))
             yield template_message(self.role, join(texts), reasoning_content=reasoning, tool_calls=calls)

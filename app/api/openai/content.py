@@ -1,11 +1,11 @@
 """A message's content as the text that a chat template takes, with any images between.
 
 Clients send their whole history every time, so whatever is refused in it is refused for good. A part that
-cannot be shown therefore becomes a note, unless the user has only just sent it.
+cannot be shown therefore becomes a note, unless the user sent it since the model's last reply.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator
@@ -51,6 +51,8 @@ def _read(part: Any) -> str | None:
             return text
         case {"type": "thinking", "thinking": inner}:  # Mistral's holds parts of its own
             return _read(inner)
+        case {"type": "compaction", "content": str(summary)}:
+            return summary
         case {"type": "tool_reference", "tool_name": str(name)}:
             return name
         case {"type": "document", "source": {"type": "text", "data": inner} | {"content": inner}} | {
@@ -93,18 +95,27 @@ def join(pieces: Iterable[str | ImagePart]) -> Shown:
     return "\n".join(texts) if len(texts) == len(shown) else shown
 
 
-def text_of(content: Content, field: str) -> str:
+def newest_turn(roles: Sequence[str], is_continued: bool = False) -> int:
+    """The place at which the messages begin that the model has yet to answer."""
+    answered = roles[:-1] if is_continued else roles
+    return max((place + 1 for place, role in enumerate(answered) if role == "assistant"), default=0)
+
+
+def text_of(content: Content, field: str, *, is_new: bool = False) -> str:
     if isinstance(content, str):
         return content
     return "\n".join(
-        show(part, f"{field}[{place}]") for place, part in enumerate(content) if not part.is_thought
+        show(part, f"{field}[{place}]", is_new=is_new)
+        for place, part in enumerate(content)
+        if not part.is_thought
     )
 
 
 def content_of(role: str, content: Content, field: str, *, is_new: bool = False) -> Shown:
-    """Only users and tools send images."""
+    """Only users and tools send images. What a tool returns is not the user's to take back."""
+    is_new = is_new and role not in ("assistant", "tool")
     if isinstance(content, str) or role not in ("user", "tool"):
-        return text_of(content, field)
+        return text_of(content, field, is_new=is_new)
     parts = ((part, f"{field}[{place}]") for place, part in enumerate(content) if not part.is_thought)
     return join(show_any(*each, is_new=is_new) for each in parts)
 

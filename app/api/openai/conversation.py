@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from stopline.app.api.openai.content import Content, content_of, reasoning_of, template_message
+from stopline.app.api.openai.content import Content, content_of, newest_turn, reasoning_of, template_message
 from stopline.app.api.openai.free_form import KEY
+from stopline.app.api.openai.reasoning import ReasoningFields
 from stopline.app.api.openai.tools import (
     FreeForm,
     Function,
@@ -16,16 +17,10 @@ from stopline.app.api.openai.tools import (
     parse_arguments,
     template_call,
 )
-from stopline.app.api.validation import Body, ByType, Items, Strict
+from stopline.app.api.validation import ByType, Items, Strict, Tools
 from stopline.deployments.config import Limits
-from stopline.deployments.dialect import Effort
 from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import ChatPrompt
-
-
-def effort_kwargs(effort: str | None) -> dict[str, Any]:
-    """Both of the variables by which chat templates steer reasoning."""
-    return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
 
 
 class FunctionTool(Strict):
@@ -52,7 +47,7 @@ class HostedTool(Strict, extra="allow"):
 
 class AllowedTools(Strict):
     mode: Literal["auto", "required"]
-    tools: Items[Annotated[FunctionTool | CustomTool, ByType(default="function")]]
+    tools: Tools[Annotated[FunctionTool | CustomTool, ByType(default="function")]]
 
 
 class AllowedChoice(Strict):
@@ -99,17 +94,22 @@ class Message(Strict):
     prefix: bool = False
     """On an assistant's last message, the same as `continue_final_message`. So is `partial`."""
     partial: bool = False
+    images: Any = None
+    """Refused from a user, whose images go in `content`."""
 
-    def for_template(self, field: str, limits: Limits, *, is_last: bool) -> dict[str, Any]:
+    def for_template(self, field: str, limits: Limits, *, is_new: bool) -> dict[str, Any]:
         if self.content is None and self.role in ("system", "developer", "user"):
             raise RequestError(f"{field}.content is required", f"{field}.content")
+        if self.images and self.role == "user":
+            message = f"{field}.images is not supported; send each as an image_url part of content"
+            raise RequestError(message, f"{field}.images")
         content = self.content or self.refusal
         calls = self.tool_calls or ([ToolCall(function=self.function_call)] if self.function_call else [])
         reasoning = self.reasoning if isinstance(self.reasoning, str) else None
         role = "tool" if self.role == "function" else self.role
         return template_message(
             role,
-            content_of(role, content, f"{field}.content", is_new=is_last and self.role == "user"),
+            content_of(role, content, f"{field}.content", is_new=is_new),
             name=self.name,
             reasoning_content=self.reasoning_content or reasoning or reasoning_of(content),
             tool_calls=[call.for_template(limits) for call in calls],
@@ -117,15 +117,11 @@ class Message(Strict):
         )
 
 
-class Conversation(Body):
+class Conversation(ReasoningFields):
     messages: Items[Message] = Field(min_length=1)
-    tools: Items[Tool] = Field(default_factory=list)
+    tools: Tools[Tool] = Field(default_factory=list)
     tool_choice: ToolMode | ToolChoice = "auto"
     parallel_tool_calls: bool = True
-    reasoning_effort: Effort | None = None
-    """Given to the chat template, as `reasoning_effort` and `enable_thinking`."""
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Further variables for the chat template."""
     continue_final_message: bool = False
     """Go on with the last message instead of starting a new one."""
     add_generation_prompt: bool | None = None
@@ -149,15 +145,17 @@ class Conversation(Body):
         if continues and self.add_generation_prompt:
             message = "add_generation_prompt cannot be true when the last message is continued"
             raise RequestError(message, "continue_final_message")
+        newest = newest_turn([each.role for each in self.messages], continues)
+        messages = [
+            each.for_template(f"messages[{place}]", limits, is_new=place >= newest)
+            for place, each in enumerate(self.messages)
+        ]
         return ChatPrompt(
-            messages=[
-                each.for_template(f"messages[{place}]", limits, is_last=each is last)
-                for place, each in enumerate(self.messages)
-            ],
+            messages=messages,
             parallel_tool_calls=self.parallel_tool_calls,
             add_generation_prompt=self.add_generation_prompt is not False and not continues,
             continue_final_message=continues,
-            template_kwargs=effort_kwargs(self.reasoning_effort) | self.chat_template_kwargs,
+            template_kwargs=self.template_kwargs(messages),
             **self._tool_fields(),
         )
 

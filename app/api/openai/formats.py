@@ -39,6 +39,12 @@ class ResponseFormat(JsonSchema):
         return {field: OutputFormat("json_object")}
 
 
+class TextOptions(Body):
+    format: ResponseFormat | None = None
+
+    bookkeeping = frozenset({"verbosity"})
+
+
 class StructuredOutputs(Body):
     json_: dict[str, Any] | str | None = Field(None, alias="json")
     json_object: bool = False

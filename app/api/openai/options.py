@@ -1,24 +1,34 @@
 """The generation options of every API that descends from OpenAI's."""
 
 from collections.abc import AsyncGenerator
+from contextlib import suppress
 from typing import Any, ClassVar, TypeVar
 
 from msgspec.structs import replace
 from pydantic import Field
 from starlette.requests import Request as HttpRequest
 
-from stopline.app.api.fields import LogitBias, SharedFields, in_senders_words
+from stopline.app.api.early_checks import check_early
+from stopline.app.api.fields import LogitBias, SharedFields, in_senders_words, senders_words
 from stopline.app.api.fleet import Fleet
 from stopline.app.api.http.body import parse_json, read_body, run_sized
 from stopline.app.api.http.door import Arrival, arrival
 from stopline.app.api.openai.formats import Formats, StructuredOutputs, only_format
-from stopline.app.api.validation import Items, NeutralValues, Seed, TopK, parse, warn_unknown
+from stopline.app.api.validation import Body, Items, NeutralValues, Seed, TopK, parse, warn_unknown
 from stopline.app.ingress.service import Service
 from stopline.deployments.config import Limits
-from stopline.deployments.messages import ChatPrompt, Delta, Request, Sampling
+from stopline.deployments.errors import RequestError
+from stopline.deployments.messages import ChatPrompt, Delta, Prompt, Request, Sampling
 from stopline.deployments.parts import without_images
 
 OptionsType = TypeVar("OptionsType", bound="Options")
+
+
+class CacheOptions(Body):
+    prewarm: bool = False
+    """Put the prompt in the prefix cache, and generate nothing."""
+
+    bookkeeping = frozenset({"mode", "ttl", "comparison_response_id"})
 
 
 class Options(SharedFields):
@@ -41,16 +51,17 @@ class Options(SharedFields):
     guided_regex: str = ""
     guided_choice: Items[str] = Field(default_factory=list)
     guided_grammar: str = ""
+    prompt_cache_options: CacheOptions | None = None
 
     bookkeeping = SharedFields.bookkeeping | {
         "store",
         "service_tier",
         "safety_identifier",
         "prompt_cache_key",
-        "prompt_cache_options",
         "prompt_cache_retention",
         "request_id",
         "guided_decoding_backend",
+        "session_id",
     }
     unsupported: ClassVar[NeutralValues] = {
         **SharedFields.unsupported,
@@ -63,17 +74,25 @@ class Options(SharedFields):
         "models": (),
     }
 
+    @property
+    def sent_names(self) -> dict[str, str]:
+        return {field: field for field in self.model_fields_set & type(self).model_fields.keys()}
+
+    @property
+    def _is_greedy(self) -> bool:
+        """Whatever the temperature. A `top_p` of 0 keeps only the likeliest token."""
+        return self.do_sample is False or not self.top_p
+
     def to_request(self, arrived: Arrival, limits: Limits) -> Request:
         raise NotImplementedError
 
     def generate(self, service: Service, request: Request) -> AsyncGenerator[Delta, None]:
         """The deltas of the `request` that this body made."""
-        sent = self.model_fields_set & type(self).model_fields.keys()
-        return in_senders_words(service.generate(request), {field: field for field in sent})
+        return in_senders_words(service.generate(request), self.sent_names)
 
     def make_sampling(self, **more: Any) -> Sampling:
         return super().make_sampling(
-            temperature=self.temperature if self.top_p else 0.0,  # a `top_p` of 0 keeps only the likeliest
+            temperature=0.0 if self._is_greedy else self.temperature,
             top_p=self.top_p or 1.0,
             top_k=max(self.top_k, 0),
             seed=self.seed,
@@ -94,6 +113,10 @@ class Options(SharedFields):
         formats = formats | guided.formats("guided_", limits)
         if self.structured_outputs:
             formats |= self.structured_outputs.formats("structured_outputs.", limits)
+        if self.prompt_cache_options and self.prompt_cache_options.prewarm:
+            more["max_tokens"] = 0
+        if self._is_greedy:
+            more["unsent_sampling"] = tuple(each for each in self.unsent_sampling if each != "temperature")
         return self.make_request(arrived, stream=self.stream, output_format=only_format(formats), **more)
 
 
@@ -107,7 +130,19 @@ def translate(
     if not service.model.takes_images:
         prompts = [without_images(each) if isinstance(each, ChatPrompt) else each for each in request.prompts]
         request = replace(request, prompts=prompts)
+    with senders_words(body.sent_names):
+        check_early(request, service)
     return body, request, service
+
+
+async def count_prompt(service: Service, request: Request, prompt: Prompt) -> int:
+    """For a stream that states the size of a prompt before its answer has ended."""
+    with suppress(RequestError):  # generating refuses it too, and in the words of an unstreamed reply
+        count = len(await service.tokenize(prompt))
+        if (kept := request.truncate_prompt_tokens) == -1:
+            kept = max(1, service.model.max_seq_len - (request.max_tokens or 1))
+        return min(count, kept or count)
+    return 0
 
 
 async def read_generation(

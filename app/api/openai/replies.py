@@ -1,7 +1,7 @@
 """Deltas as OpenAI's completions and chat completions, whole or in chunks."""
 
 import asyncio
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
@@ -55,8 +55,11 @@ class ChoicesReply:
     whole_object: str
     chunk_object: str
 
-    def __init__(self, body: ChoicesRequest, request: Request, model_name: str) -> None:
+    def __init__(
+        self, body: ChoicesRequest, request: Request, model_name: str, fingerprint: str = ""
+    ) -> None:
         self.usage = Usage(request.n)
+        self.prompt_sizes: list[int] = []  # given these, each chunk states its choice's usage so far
         self._request = request
         self._has_logprobs = request.sampling.logprobs is not None
         self._num_prompt_alternatives = body.prompt_logprobs
@@ -68,6 +71,7 @@ class ChoicesReply:
             "object": self.chunk_object if request.stream else self.whole_object,
             "created": int(request.arrived_at),
             "model": model_name,
+            "system_fingerprint": fingerprint or None,
         }
 
     def content(self, delta: Delta) -> Json:
@@ -106,9 +110,19 @@ class ChoicesReply:
 
     async def events(self, deltas: AsyncGenerator[Delta, None]) -> AsyncGenerator[bytes, None]:
         chunk: Json = {**self._head, "usage": None} if self._streams_usage else dict(self._head)
+        counts = self.prompt_sizes
+        num_tokens: Counter[int] = Counter()  # by choice
 
         def write(delta: Delta) -> bytes:
             choice = self.choice(delta)
+            if counts:
+                num_tokens[delta.index] += len(delta.token_ids)
+                prompt, answer = counts[delta.index // self._request.n], num_tokens[delta.index]
+                chunk["usage"] = {
+                    "prompt_tokens": prompt,
+                    "completion_tokens": answer,
+                    "total_tokens": prompt + answer,
+                }
             chunk["choices"] = (choice,)
             return event(chunk) if choice else b""
 
@@ -127,8 +141,10 @@ class CompletionReply(ChoicesReply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, body: ChoicesRequest, request: Request, model_name: str) -> None:
-        super().__init__(body, request, model_name)
+    def __init__(
+        self, body: ChoicesRequest, request: Request, model_name: str, fingerprint: str = ""
+    ) -> None:
+        super().__init__(body, request, model_name, fingerprint)
         self._scores = CompletionLogprobs(request.sampling.logprobs or 0, request.echo, request.n)
 
     def content(self, delta: Delta) -> Json:
@@ -143,9 +159,12 @@ class ChatReply(ChoicesReply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, body: ChoicesRequest, request: Request, model_name: str) -> None:
-        super().__init__(body, request, model_name)
+    def __init__(
+        self, body: ChoicesRequest, request: Request, model_name: str, fingerprint: str = ""
+    ) -> None:
+        super().__init__(body, request, model_name, fingerprint)
         assert isinstance(body, ChatRequest)
+        self._shows_reasoning = body.shows_reasoning
         self._begun: set[int] = set()
         self._calls: defaultdict[int, CallWriter] = defaultdict(lambda: CallWriter(body.toolbox))
 
@@ -169,7 +188,7 @@ class ChatReply(ChoicesReply):
 
     def reasoning_and_calls(self, delta: Delta) -> Json:
         fields: Json = {}
-        if delta.reasoning:
+        if delta.reasoning and self._shows_reasoning:
             fields["reasoning_content"] = delta.reasoning
         if delta.tool_calls:
             writer = self._calls[delta.index]

@@ -9,7 +9,6 @@ from stopline.app.api.http.door import Arrival
 from stopline.app.api.openai.conversation import Conversation
 from stopline.app.api.openai.formats import ResponseFormat
 from stopline.app.api.openai.options import Options
-from stopline.app.api.openai.tools import leave_out_hosted
 from stopline.app.api.validation import Body, Count, Items, NeutralValues, PositiveCount, TokenId
 from stopline.deployments.config import Limits
 from stopline.deployments.errors import RequestError
@@ -22,6 +21,8 @@ def _false_to_none(value: Any) -> Any:
 
 class StreamOptions(Body):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
+    """With `include_usage`, each chunk has the usage so far."""
 
     bookkeeping = frozenset({"include_obfuscation"})
 
@@ -118,12 +119,15 @@ class ChatRequest(ChoicesRequest, Conversation):
     }
 
     def to_request(self, arrived: Arrival, limits: Limits) -> Request:
-        if "web_search_options" in (self.model_extra or {}):
-            leave_out_hosted("web_search_options")
+        if "web_search_options" in (self.model_extra or {}):  # even an empty one asks for a search
+            raise RequestError("web_search_options is not supported; leave it out", "web_search_options")
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         prompt = self.to_prompt(limits)
         sampling = self.make_sampling(
             logprobs=self.top_logprobs if self.logprobs else None, prompt_logprobs=self.prompt_logprobs
         )
-        return self.choices_request(arrived, limits, prompts=[prompt], sampling=sampling, echo=self.echo)
+        budget = self.reasoning_budget(self.max_reasoning_tokens)
+        return self.choices_request(
+            arrived, limits, prompts=[prompt], sampling=sampling, echo=self.echo, max_reasoning_tokens=budget
+        )

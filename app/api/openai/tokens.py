@@ -1,8 +1,9 @@
-"""`/tokenize` and `/detokenize`, in vLLM's form."""
+"""`/tokenize`, `/detokenize` and `/tokenizer_info`, in vLLM's form."""
 
 import asyncio
+from typing import Any
 
-from pydantic import Field
+from pydantic import Field, model_validator
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
@@ -26,6 +27,15 @@ class TokenizeRequest(Conversation):
     add_special_tokens: bool = True
     """Let the tokenizer add its BOS to `prompt`."""
     return_token_strs: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_chat_as_prompt(cls, data: Any) -> Any:
+        """lm-eval leaves the chat template to the server in this way."""
+        match data:
+            case {"prompt": [*_, {"role": role}] as chat, **rest} if "messages" not in rest:
+                return {"messages": chat, "continue_final_message": role == "assistant", **rest}
+        return data
 
     def text_or_chat(self, limits: Limits) -> Prompt:
         if (self.prompt is None) != bool(self.messages):
@@ -63,7 +73,18 @@ def routes(fleet: Fleet) -> list[BaseRoute]:
         service = fleet.find(body.model)
         return JsonResponse({"prompt": await service.detokenize(body.tokens, body.skip_special_tokens)})
 
+    def tokenizer_info(http: Request) -> Response:  # Starlette runs a plain function in a thread
+        """The special tokens and the chat template of the model that the query's `model` names."""
+        name = http.query_params.get("model")
+        info = fleet.find(name).model
+        # lm-eval names no model when it tokenizes, so it would send one model the ids of another.
+        others = () if name else (fleet.find(each).model for each in fleet.names if not fleet.failure(each))
+        if any(each.task == "generate" and each.identity != info.identity for each in others):
+            raise RequestError("this server's models have different tokenizers; add ?model=NAME", "model")
+        return JsonResponse({**info.tokenizer_info, "model_max_length": info.max_seq_len})
+
     return [
+        Route("/tokenizer_info", tokenizer_info),
         Route("/tokenize", tokenize, methods=["POST"]),
         Route("/detokenize", detokenize, methods=["POST"]),
     ]

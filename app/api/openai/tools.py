@@ -17,6 +17,8 @@ from stopline.deployments.notices import warn
 ToolMode = Literal["auto", "none", "required"]
 ToolKind = Literal["function", "custom", "tool_search"]
 
+_OFFERED_UNASKED = ("web_search", "tool_search", "image_generation", "local_shell", "advisor")
+
 
 class Function(Strict):
     name: str = Field(min_length=1)
@@ -139,6 +141,10 @@ class CallWriter:
 
 
 def leave_out_hosted(kind: str) -> None:
+    """Agents offer some such tools unasked. Any other is one that the answer was meant to rest on."""
+    if not kind.startswith(_OFFERED_UNASKED):
+        message = f"tools has a tool of the type {kind[:64]!r}, which is not supported: offer a function"
+        raise RequestError(message, "tools")
     warn(f"the tool {kind[:64]!r} is left out, since this server hosts no tools")
 
 

@@ -7,7 +7,8 @@ from functools import partial
 
 import msgspec
 
-from stopline.app.api.fields import in_senders_words
+from stopline.app.api.early_checks import check_early
+from stopline.app.api.fields import in_senders_words, senders_words
 from stopline.app.api.triton.batch import Batch
 from stopline.app.api.triton.inputs import GenerationInputs
 from stopline.app.api.triton.model import Context, Model, Response, Responses
@@ -21,6 +22,9 @@ from stopline.deployments.messages import Delta, Request
 def _respond(batch: Batch[GenerationInputs], context: Context, *, answers_ids: bool) -> Responses:
     service, options = context.service, batch.rows[0]
     requests = make_requests(batch, context.arrival, service.settings, can_stream=context.can_stream)
+    with senders_words(batch.sent_names):
+        for request in requests:
+            check_early(request, service)
     # With Triton's defaults `end_id` replaces the model's ends, so the stop stage takes it for a request's.
     eos_ids = service.model.eos_token_ids if service.settings.triton_defaults else ()
     as_ids = answers_ids and options.input_ids is not None

@@ -1,5 +1,6 @@
 """Triton's HTTP routes."""
 
+import asyncio
 import re
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
@@ -105,7 +106,7 @@ class _Api:
 
     async def live(self, request: Request) -> Response:
         """Whether the server is running."""
-        return Response()
+        return JsonResponse({"live": True})
 
     async def ready(self, request: Request) -> Response:
         """Whether requests will be answered."""
@@ -113,7 +114,8 @@ class _Api:
 
     async def model_ready(self, request: Request) -> Response:
         """Whether the model exists and requests to it will be answered."""
-        return _readiness(await self._repository.is_ready(*self._name_and_version(request)))
+        name, version = self._name_and_version(request)
+        return _readiness(await self._repository.is_ready(name, version), name=name)
 
     async def server_metadata(self, request: Request) -> Response:
         """The server's name, version and protocol extensions."""
@@ -140,9 +142,10 @@ class _Api:
         return JsonResponse(await self._repository.index(only_ready=options.ready))
 
     async def load(self, request: Request) -> Response:
-        """Succeeds for any model that the server has, since all are always loaded."""
+        """Loads nothing. Succeeds if the model that is served is the one in its folder."""
         options = await self._read_options(request, _LoadRequest)
-        self._repository.load(request.path_params["model"], has_overrides=bool(options.parameters))
+        name = request.path_params["model"]
+        await asyncio.to_thread(self._repository.load, name, has_overrides=bool(options.parameters))
         return Response()
 
     def _name_and_version(self, request: Request) -> tuple[str, str]:
@@ -177,8 +180,9 @@ async def _events(head: dict[str, Any], responses: Responses) -> AsyncGenerator[
             yield event(generate.write_reply(head, response.outputs) | {"is_finished": response.is_final})
 
 
-def _readiness(is_ready: bool) -> Response:
-    return Response(status_code=200 if is_ready else 400)
+def _readiness(is_ready: bool, **more: str) -> Response:
+    """Triton's clients read the status, and KServe's the body."""
+    return JsonResponse({**more, "ready": is_ready}, 200 if is_ready else 400)
 
 
 def _refuse(feature: str) -> Callable[[Request], Awaitable[Response]]:

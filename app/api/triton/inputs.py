@@ -29,6 +29,7 @@ _UNSUPPORTED_DATA = """
     retention_token_range_starts retention_token_range_ends retention_token_range_priorities
     retention_token_range_durations_ms retention_decode_priority retention_decode_duration_ms
     messages structured_outputs guided_json guided_regex guided_choice guided_grammar
+    sampling_parameters image
 """
 
 

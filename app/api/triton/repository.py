@@ -15,6 +15,7 @@ from weakref import WeakKeyDictionary
 from stopline.app.api.fleet import Fleet
 from stopline.app.api.http.door import Arrival
 from stopline.app.api.http.errors import HttpError
+from stopline.app.api.http.keys import CALLER
 from stopline.app.api.http.openapi import server_version
 from stopline.app.api.triton.batch import Batch, NamedValues
 from stopline.app.api.triton.components import POSTPROCESSING, PREPROCESSING
@@ -24,6 +25,7 @@ from stopline.app.api.triton.ports import Port
 from stopline.app.api.triton.statistics import Statistics
 from stopline.app.ingress.service import Service
 from stopline.deployments.errors import RequestError
+from stopline.deployments.model.pin import FilesChangedError, check_files
 
 Json = dict[str, Any]
 
@@ -47,7 +49,7 @@ _BUILT_IN = {
 }
 # Triton's example clients ask for these by name even when they have not turned them on.
 _ABSENT_OUTPUTS = {"context_logits", "generation_logits"}
-_STATISTICS: WeakKeyDictionary[Service, defaultdict[str, Statistics]] = WeakKeyDictionary()
+_STATISTICS: WeakKeyDictionary[Service, defaultdict[tuple[str, str], Statistics]] = WeakKeyDictionary()
 
 
 class Invocation(NamedTuple):
@@ -170,10 +172,14 @@ class Repository:
         return entries
 
     def load(self, name: str, *, has_overrides: bool) -> None:
-        """Every model is always loaded, so there is only something to refuse."""
+        """Succeeds if what is served is what the model's folder holds. Reads the disk."""
         self.find(name)
         if has_overrides:
             raise unsupported("loading a model with another config or other files")
+        try:
+            check_files(self._service(name).model, weights=True)
+        except FilesChangedError as error:
+            raise HttpError(400, str(error)) from None
 
     @property
     def _names(self) -> list[str]:
@@ -186,8 +192,9 @@ class Repository:
         return self._fleet.failure(name if self._fleet.has(name) else None)
 
     def _statistics(self, name: str) -> Statistics:
-        """HTTP and gRPC each make a repository, and count together."""
-        return _STATISTICS.setdefault(self._service(name), defaultdict(Statistics))[name]
+        """HTTP and gRPC each make a repository, and count together. A tenant sees only its own calls."""
+        tenant = CALLER.get().identify().name
+        return _STATISTICS.setdefault(self._service(name), defaultdict(Statistics))[tenant, name]
 
 
 def unsupported(feature: str) -> HttpError:

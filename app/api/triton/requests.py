@@ -78,6 +78,7 @@ def _request(
         stops=_stops(row, settings.triton_defaults),
         output_format=_output_format(row, settings),
         echo=_echoes(row, settings.triton_defaults),
+        priority=row.priority - 2**31 if row.priority else 0,  # Triton's levels all come before no level
         stream=row.stream and can_stream and not beams,  # which beams win is known only at the end
     )
 
@@ -93,7 +94,9 @@ def _echoes(row: GenerationInputs, triton_defaults: bool) -> bool:
 
 
 def _sampling(row: GenerationInputs, triton_defaults: bool) -> Sampling:
-    if row.top_k > 0 or row.top_p > 0:
+    if row.do_sample is False:
+        temperature = 0.0
+    elif row.do_sample or row.top_k > 0 or row.top_p > 0:
         temperature = 1.0 if row.temperature is None else row.temperature
     else:
         temperature = 0.0 if triton_defaults else row.temperature or 0.0

@@ -70,16 +70,14 @@ async def test_hints_pass_in_silence(scripted, path, hints):
     ("path", "fields", "name"),
     [
         (CHAT, {"tools": [{"type": "web_search"}]}, "web_search"),
-        (CHAT, {"web_search_options": {}}, "web_search_options"),
         (CHAT, {"response_format": {"type": "json_object", "shape": 1}}, "response_format.shape"),
         (CHAT, {"response_format": {"type": "text", "schema": {}}}, "schema is not used"),
         (
             RESPONSES,
-            {"tools": [{"type": "mcp", "server_label": "a"}, {"type": "tool_search"}]},
+            {"tools": [{"type": "image_generation"}, {"type": "tool_search"}]},
             "tool_search",
         ),
         (MESSAGES, {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "web_search_20250305"),
-        (MESSAGES, {"mcp_servers": [{"name": "a"}]}, "mcp_servers"),
         (
             MESSAGES,
             {"context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]}},
@@ -199,9 +197,10 @@ async def test_a_malformed_call_is_never_passed_off_as_a_good_one(scripted, writ
 @pytest.mark.parametrize(
     ("path", "turns"),
     [
-        (CHAT, [*said([{"type": "input_audio"}]), *said("b")]),
+        (CHAT, [*said([{"type": "input_audio"}]), {"role": "assistant", "content": "c"}, *said("b")]),
         (CHAT, [{"role": "tool", "tool_call_id": "c1", "content": [{"type": "file", "file": {}}]}]),
         (RESPONSES, [{"type": "function_call_output", "call_id": "c1", "output": [{"type": "input_file"}]}]),
+        (RESPONSES, [{"type": "compaction", "encrypted_content": "a"}, *said("b")]),
         (RESPONSES, [{"type": "computer_call_output", "call_id": "c1", "output": {"type": "screenshot"}}]),
         (MESSAGES, said([{"type": "tool_result", "tool_use_id": "c1", "content": [PICTURE]}])),
         (

@@ -93,9 +93,8 @@ def test_a_near_miss_gets_the_suggestion(typed, meant):
 
 
 def test_other_servers_fields_are_no_near_misses():
-    others = """top_a typical_p mirostat min_keep n_predict n_probs cache_prompt keep_alive options provider
-        transforms route do_sample spaces_between_special_tokens stream_usage extra_body reasoning think
-        repeat_last_n no_stop_trim max_retries include_reasoning session_id timings_per_token usage"""
+    others = """min_keep cache_prompt keep_alive options provider transforms route stream_usage extra_body
+        spaces_between_special_tokens repeat_last_n max_retries timings_per_token usage"""
     fields = dict.fromkeys(others.split(), 1)
     assert parse(ChatRequest, {"messages": said("a"), **fields}).unknown_fields == list(fields)
 
@@ -140,6 +139,18 @@ async def test_unknown_fields_are_named_in_a_header_that_stays_text(scripted):
         (ChatRequest, "num_return_sequences", 1, 2),
         (ChatRequest, "stop_words_list", [[""]], [["a"]]),
         (ChatRequest, "sufix", "", "a"),
+        (ChatRequest, "system", "", "Be brief."),
+        (ChatRequest, "typical_p", 1.0, 0.9),
+        (ChatRequest, "mm_processor_kwargs", {}, {"max_pixels": 9}),
+        (CompletionRequest, "num_beams", 1, 10),
+        (CompletionRequest, "regex", "", "a"),
+        (CompletionRequest, "lora_path", None, "a"),
+        (CompletionRequest, "messages", [], said("a")),
+        (MessagesRequest, "thread", None, {"type": "continue", "previous_message_id": "a"}),
+        (MessagesRequest, "compaction", None, {"type": "summarize"}),
+        (MessagesRequest, "mcp_servers", [], [{"name": "a"}]),
+        (MessagesRequest, "resumption", {"type": "disabled"}, {"type": "enabled"}),
+        (GenerationInputs, "sampling_parameters", "", '{"temperature": 1}'),
         (MessagesRequest, "n", 1, 2),
         (MessagesRequest, "prompt_logprobs", None, 0),
         (GenerationInputs, "early_stopping", False, 2),
@@ -152,6 +163,27 @@ def test_a_field_of_another_api_is_never_just_ignored(kind, name, neutral, other
     base = subjects.get(kind, {"messages": said("a")})
     parse(kind, base | {name: neutral})
     assert refusal(kind, base | {name: other}).field == name
+
+
+@pytest.mark.parametrize(
+    ("kind", "subject", "ours"),
+    [
+        (CompletionRequest, {"prompt": "a"}, "max_tokens"),
+        (ChatRequest, {"messages": said("a")}, "max_completion_tokens"),
+        (ResponsesRequest, {"input": "a"}, "max_output_tokens"),
+        (GenerationInputs, {"text_input": "a"}, "max_tokens"),
+    ],
+)
+def test_of_two_token_limits_the_lower_holds(kind, subject, ours):
+    for theirs, expected in ((8, 8), (256, 256), (999, 256)):
+        body = parse(kind, subject | {ours: 256, "max_new_tokens": theirs})
+        assert (getattr(body, ours), body.unknown_fields) == (expected, [])
+
+
+def test_another_name_beside_ours_must_agree():
+    fields = {"prompt": "a", "stop": ["b"]}
+    assert parse(CompletionRequest, fields | {"stop_sequences": ["b"]}).stop == ["b"]
+    assert refusal(CompletionRequest, fields | {"stop_sequences": ["c"]}).field == "stop_sequences"
 
 
 def test_a_refusal_offers_our_name_for_the_same_thing():

@@ -11,17 +11,21 @@ from stopline.app.api.openai.content import (
     Part,
     Shown,
     content_of,
+    newest_turn,
     reasoning_of,
     template_message,
     text_of,
 )
+from stopline.app.api.openai.formats import TextOptions
 from stopline.app.api.openai.free_form import KEY
+from stopline.app.api.openai.reasoning import ReasoningOptions
 from stopline.app.api.openai.responses.tools import Namespace, Tool
 from stopline.app.api.openai.tools import Toolbox, parse_arguments, template_call
-from stopline.app.api.validation import ByType, Items, Strict
+from stopline.app.api.validation import ByType, Items, Strict, Tools
 from stopline.deployments.config import Limits
 from stopline.deployments.errors import RequestError
 from stopline.deployments.notices import warn
+from stopline.deployments.parts import leave_out
 
 Json = dict[str, Any]
 
@@ -62,7 +66,16 @@ class ToolsItem(Strict):
 
     type: Literal["tool_search_output", "additional_tools"]
     call_id: str | None = None
-    tools: Items[Tool] = Field(default_factory=list)
+    tools: Tools[Tool] = Field(default_factory=list)
+
+
+class UpdateItem(Strict, extra="forbid"):
+    """Options that replace the request's own, until the next such item."""
+
+    type: Literal["configuration_update"]
+    id: str = ""
+    reasoning: ReasoningOptions | None = None
+    text: TextOptions | None = None
 
 
 class OtherItem(Strict):
@@ -77,7 +90,8 @@ class OtherItem(Strict):
 
 
 Item = Annotated[
-    MessageItem | CallItem | OutputItem | ReasoningItem | ToolsItem | OtherItem, ByType(default="message")
+    MessageItem | CallItem | OutputItem | ReasoningItem | ToolsItem | UpdateItem | OtherItem,
+    ByType(default="message"),
 ]
 
 
@@ -88,18 +102,17 @@ class History:
         self.messages: list[Json] = []
         self._toolbox = toolbox
         self._limits = limits
+        newest = newest_turn([_speaker(item) for item in items])
         for place, item in enumerate(items):
-            self._add(item, f"input[{place}]", is_last=place == len(items) - 1)
+            self._add(item, f"input[{place}]", is_new=place >= newest)
 
-    def _add(self, item: Item, field: str, is_last: bool) -> None:
+    def _add(self, item: Item, field: str, is_new: bool) -> None:
         match item:
             case MessageItem(role="assistant"):
                 self._say("reasoning_content", reasoning_of(item.content))
                 self._say("content", text_of(item.content, f"{field}.content"))
             case MessageItem():
-                text = content_of(
-                    item.role, item.content, f"{field}.content", is_new=is_last and item.role == "user"
-                )
+                text = content_of(item.role, item.content, f"{field}.content", is_new=is_new)
                 self.messages.append(template_message(item.role, text))
             case ReasoningItem():
                 self._say("reasoning_content", "\n".join(part.text for part in item.content or item.summary))
@@ -117,7 +130,11 @@ class History:
         if item.type == "item_reference":
             message = f"{field} refers to a stored item, but nothing is stored: send the item itself"
             raise RequestError(message, field)
-        if isinstance(item.call_id, str) and item.type.endswith("_call"):
+        if item.type == "compaction_trigger":
+            raise RequestError(f"{field} is a compaction_trigger, which is not supported", field)
+        if item.type == "compaction":  # it stands for all the turns before it
+            self.messages.append(template_message("user", leave_out(item.type, field, is_new=False)))
+        elif isinstance(item.call_id, str) and item.type.endswith("_call"):
             arguments = item.arguments or item.action or item.operation or {}
             self._call(item.call_id, item.type.removesuffix("_call"), _as_text(arguments))
         elif isinstance(item.call_id, str) and item.type.endswith("_output"):
@@ -158,6 +175,12 @@ class History:
         if last.get("role") != "assistant" or (last.get(unless_it_has) and "tool_calls" not in last):
             self.messages.append(template_message("assistant", ""))
         return self.messages[-1]
+
+
+def _speaker(item: Item) -> str:
+    if isinstance(item, MessageItem):
+        return item.role
+    return "system" if isinstance(item, ToolsItem | UpdateItem) else "assistant"
 
 
 def _as_text(value: Any) -> str:

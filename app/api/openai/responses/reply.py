@@ -12,6 +12,7 @@ from stopline.app.api.openai.logprobs import chat_logprobs
 from stopline.app.api.openai.replies import error_json
 from stopline.app.api.openai.responses.request import ResponsesRequest
 from stopline.app.api.openai.tools import Callee, CallWriter
+from stopline.app.ingress.service import Service
 from stopline.deployments.messages import Delta, Finish, Request
 
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "function": "fc", "custom": "ctc", "tool_search": "tsc"}
@@ -23,12 +24,14 @@ _EVENT_NAMES = {
     "tool_search": None,
 }
 _ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "temperature"}
-_ECHOED |= {"top_logprobs", "top_p"}
+_ECHOED |= {"top_logprobs", "top_p", "truncation"}
 
 
 class ResponsesReply(BlockReply):
-    def __init__(self, body: ResponsesRequest, request: Request, model_name: str) -> None:
-        super().__init__()
+    def __init__(self, body: ResponsesRequest, request: Request, service: Service) -> None:
+        super().__init__(request)
+        defaults = service.model.sampling_defaults
+        self._shows_reasoning = body.shows_reasoning
         self._request_id = request.id
         self._toolbox = body.toolbox
         self._calls = CallWriter(body.toolbox)
@@ -40,7 +43,8 @@ class ResponsesReply(BlockReply):
             "id": f"resp_{request.id}",
             "object": "response",
             "created_at": int(request.arrived_at),
-            "model": model_name,
+            "model": service.settings.model_names[0],
+            "system_fingerprint": service.model.fingerprint or None,
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,
@@ -50,6 +54,7 @@ class ResponsesReply(BlockReply):
             "tools": [],
             "tool_choice": "auto",
             **{name: getattr(body, name) for name in _ECHOED},
+            **{name: defaults[name] for name in _ECHOED & defaults.keys() if name in request.unsent_sampling},
             **body.model_dump(include={"tools", "tool_choice"}, exclude_unset=True),
         }
 
@@ -58,9 +63,13 @@ class ResponsesReply(BlockReply):
         return last["response"]
 
     def error_event(self, error: HttpError) -> bytes:
-        # OpenAI's client raises on the key `error`; the published event has the same fields flat.
-        nested = error_json(error)
-        return self.encode({**nested["error"], **nested, "type": "error"})
+        """Some clients read only the first of these two events, and OpenAI's own raises on the second."""
+        code = "rate_limit_exceeded" if error.status == 429 else "server_error"
+        failure = {"status": "failed", "error": {"code": code, "message": error.message}}
+        response = self._response | failure | {"output": self._output}
+        failed = self.encode({"type": "response.failed", "response": response})
+        nested = error_json(error)  # that client looks for the key `error`; the published event is flat
+        return failed + self.encode({**nested["error"], **nested, "type": "error"})
 
     def encode(self, data: Json) -> bytes:
         return super().encode({**data, "sequence_number": next(self._sequence_numbers)})
@@ -68,6 +77,8 @@ class ResponsesReply(BlockReply):
     def feed(self, delta: Delta) -> Iterator[Json]:
         if delta.logprobs:
             self._unsent_scores += chat_logprobs(delta.logprobs)
+        if not self._shows_reasoning:
+            delta.reasoning = ""
         delta.tool_calls = self._calls.unwrap(delta.tool_calls)
         return super().feed(delta)
 
@@ -105,7 +116,7 @@ class ResponsesReply(BlockReply):
         yield {"type": "response.output_item.done", "output_index": block.index, "item": self._output[-1]}
 
     def finished(self, finish: Finish) -> Iterator[Json]:
-        is_cut_short = finish.reason == "length"
+        is_cut_short = finish.reason == "length" and not self.is_prewarming
         status = "incomplete" if is_cut_short else "completed"
         response = self._response | explanation_field(finish)
         response |= {

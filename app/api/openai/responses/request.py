@@ -1,50 +1,37 @@
 """The body of `/v1/responses`, and the chat that it means."""
 
 from functools import cached_property
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from stopline.app.api.fields import Words
 from stopline.app.api.http.door import Arrival
 from stopline.app.api.openai.content import template_message
-from stopline.app.api.openai.conversation import effort_kwargs
-from stopline.app.api.openai.formats import ResponseFormat
+from stopline.app.api.openai.formats import TextOptions
 from stopline.app.api.openai.options import Options
-from stopline.app.api.openai.responses.items import History, Item, ToolsItem
+from stopline.app.api.openai.reasoning import ReasoningFields
+from stopline.app.api.openai.responses.items import History, Item, ToolsItem, UpdateItem
 from stopline.app.api.openai.responses.tools import Tool, ToolChoice, add_tools, choice_fields
 from stopline.app.api.openai.tools import Toolbox
-from stopline.app.api.validation import Body, Count, Items, NeutralValues, PositiveCount
+from stopline.app.api.validation import Count, Items, NeutralValues, PositiveCount, Tools
 from stopline.deployments.config import Limits
-from stopline.deployments.dialect import Effort
 from stopline.deployments.messages import ChatPrompt, Request
 
 
-class TextOptions(Body):
-    format: ResponseFormat | None = None
-
-    bookkeeping = frozenset({"verbosity"})
-
-
-class ReasoningOptions(Body):
-    effort: Effort | None = None
-
-    bookkeeping = frozenset({"summary", "generate_summary"})
-
-
-class ResponsesRequest(Options):
+class ResponsesRequest(Options, ReasoningFields):
     input: str | Annotated[Items[Item], Field(min_length=1)]
     instructions: str | None = None
     max_output_tokens: PositiveCount | None = None
     stop: Words = Field(default_factory=list)
-    tools: Items[Tool] = Field(default_factory=list)
+    tools: Tools[Tool] = Field(default_factory=list)
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions | None = None
-    reasoning: ReasoningOptions | None = None
+    truncation: Literal["auto", "disabled"] = "disabled"
+    """`auto` leaves out the oldest turns of an input that does not fit the context."""
     include: Items[str] = Field(default_factory=list)
     top_logprobs: Count = 0
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     metadata: Any = None
 
     bookkeeping = Options.bookkeeping | {
@@ -60,10 +47,15 @@ class ResponsesRequest(Options):
         "context_management": (),
         "conversation": (),
         "previous_response_id": (),
-        "prompt": (),
-        "response_format": (),
-        "truncation": ("disabled",),
+        "generate": (True,),
     }
+
+    @model_validator(mode="after")
+    def _apply_updates(self) -> "ResponsesRequest":
+        for item in () if isinstance(self.input, str) else self.input:
+            if isinstance(item, UpdateItem):
+                self.reasoning, self.text = item.reasoning or self.reasoning, item.text or self.text
+        return self
 
     @cached_property
     def toolbox(self) -> Toolbox:
@@ -75,11 +67,11 @@ class ResponsesRequest(Options):
         return toolbox
 
     def to_request(self, arrived: Arrival, limits: Limits) -> Request:
-        effort = self.reasoning.effort if self.reasoning else None
+        messages = self._messages(limits)
         prompt = ChatPrompt(
-            messages=self._messages(limits),
+            messages=messages,
             parallel_tool_calls=self.parallel_tool_calls,
-            template_kwargs=effort_kwargs(effort) | self.chat_template_kwargs,
+            template_kwargs=self.template_kwargs(messages),
             **choice_fields(self.toolbox, self.tool_choice),
         )
         is_scored = self.top_logprobs or "message.output_text.logprobs" in self.include
@@ -91,6 +83,8 @@ class ResponsesRequest(Options):
             max_tokens=self.max_output_tokens,
             sampling=self.make_sampling(logprobs=self.top_logprobs if is_scored else None),
             stops=self.make_stops(self.stop),
+            max_reasoning_tokens=self.reasoning_budget(self.max_reasoning_tokens),
+            truncate_history=self.truncation == "auto",
         )
 
     def _messages(self, limits: Limits) -> list[dict[str, Any]]:

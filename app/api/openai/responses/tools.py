@@ -7,7 +7,7 @@ from pydantic import Field
 
 from stopline.app.api.openai.conversation import HostedTool
 from stopline.app.api.openai.tools import FreeForm, Function, Toolbox, ToolMode, leave_out_hosted
-from stopline.app.api.validation import ByType, Items, Strict
+from stopline.app.api.validation import ByType, Strict, Tools
 
 SEARCH = "tool_search"
 
@@ -24,7 +24,7 @@ class Namespace(Strict):
     type: Literal["namespace"]
     name: str = Field(min_length=1, max_length=256)
     description: str = ""
-    tools: Items[Annotated[FunctionTool | CustomTool | HostedTool, ByType(default="function")]]
+    tools: Tools[Annotated[FunctionTool | CustomTool | HostedTool, ByType(default="function")]]
 
 
 class ToolSearch(Strict):
@@ -72,7 +72,7 @@ class NamedTool(Strict):
 class AllowedTools(Strict):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
-    tools: Items[Annotated[NamedTool | HostedTool, ByType()]]
+    tools: Tools[Annotated[NamedTool | HostedTool, ByType()]]
 
 
 ToolChoice = ToolMode | Annotated[NamedTool | AllowedTools, ByType()]

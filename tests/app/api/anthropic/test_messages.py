@@ -1,7 +1,7 @@
 import anthropic
 import pytest
 
-from stopline.deployments.messages import Delta, ToolCallDelta
+from stopline.deployments.messages import Delta, Finish, ToolCallDelta
 from tests.support.api import END, WEATHER, events, said
 from tests.support.reciter import CONTEXT
 
@@ -97,6 +97,54 @@ async def test_a_call_under_way_ends_before_the_text_that_came_with_it(scripted)
     parts = [(e["index"], *e["delta"].values()) for e in rest if e["type"] == "content_block_delta"]
     assert start["message"]["usage"]["input_tokens"] == 1
     assert [(index, part) for index, _, part in parts] == [(0, "{"), (0, "}"), (1, "and"), (2, "{}")]
+
+
+async def test_no_tokens_only_warm_the_cache(api):
+    for message in await both_ways(api, said("keep this one for later, please " * 3), max_tokens=0):
+        assert (message.content, message.stop_reason, message.usage.output_tokens) == ([], "max_tokens", 0)
+    assert message.usage.cache_read_input_tokens > 0
+
+
+@pytest.mark.parametrize(("max_tokens", "reason"), [(99, "model_context_window_exceeded"), (4, "max_tokens")])
+async def test_a_full_context_is_told_from_the_token_limit(scripted, max_tokens, reason):
+    size = scripted.service.model.max_seq_len - 4
+    finish = Finish(reason="length", prompt_tokens=size, completion_tokens=4)
+    scripted.service.script = [Delta(0, "a", finish=finish)]
+    reply = await scripted.http.post("/v1/messages", json={"messages": said("a"), "max_tokens": max_tokens})
+    assert reply.json()["stop_reason"] == reason
+
+
+async def test_omitted_thinking_is_hidden_from_the_client_but_not_from_the_next_turn(api, scripted):
+    for message in await both_ways(api, said("7"), thinking={"type": "adaptive", "display": "omitted"}):
+        assert (message.content[0].thinking, message.content[1].text) == ("", "Sure; done")
+        turn = message.model_dump(include={"role", "content"}, warnings=False)
+        await scripted.http.post("/v1/messages", json={"messages": [*said("7"), turn, *said("a")]})
+        assert scripted.service.requests[-1].prompts[0].messages[1]["reasoning_content"] == "hmm; right"
+
+
+async def test_a_failed_result_is_an_error_and_may_be_thought_about(scripted):
+    result = {"type": "tool_result", "tool_use_id": "c1", "content": "no", "status": "failed"}
+    for content in ([result], "a"):
+        body = {"messages": said(content), "thinking": {"type": "between_tools"}}
+        await scripted.http.post("/v1/messages", json=body)
+    after_tool, after_user = (request.prompts[0] for request in scripted.service.requests)
+    assert after_tool.messages[0]["content"] == "Error: no"
+    assert [each.template_kwargs["enable_thinking"] for each in (after_tool, after_user)] == [True, False]
+
+
+async def test_a_system_turn_may_be_cleared_or_only_set_the_effort(scripted):
+    old, new = ({"role": "system", "content": text, "clear_at": "next_user_message"} for text in "xy")
+    effort = {"role": "system", "output_config": {"effort": "low"}}
+    await scripted.http.post("/v1/messages", json={"messages": [*said("a"), old, *said("b"), new, effort]})
+    prompt = scripted.service.requests[0].prompts[0]
+    assert [each["content"] for each in prompt.messages] == ["a", "b", "y"]
+    assert prompt.template_kwargs["reasoning_effort"] == "low"
+
+
+async def test_the_client_can_read_the_list_of_models(api):
+    model = (await api.anthropic.models.list()).data[0]
+    assert (model.type, model.display_name, model.max_input_tokens) == ("model", "reciter", CONTEXT)
+    assert model.created_at.tzinfo
 
 
 async def test_errors_have_anthropics_shape(api):

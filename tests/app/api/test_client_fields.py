@@ -1,0 +1,148 @@
+"""What clients send is honoured or refused by name, on every API."""
+
+import pytest
+from msgspec.structs import replace
+
+from stopline.app.api.fleet import Fleet
+from stopline.app.api.validation import MAX_TOOLS
+from stopline.deployments.fairness import FairQueue
+from tests.support.api import WEATHER, ScriptedService, events, said, serving
+from tests.support.reciter import BOS, EOS
+
+CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
+COMPLETIONS, GENERATE = "/v1/completions", "/v2/models/ensemble/generate"
+CHATS = pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])
+REPLY = {"role": "assistant", "content": "b"}
+PDF = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "AA=="}}
+PICTURE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AA=="}}
+
+
+def chat(api, path, messages, **fields):
+    return api.http.post(path, json={"input" if path == RESPONSES else "messages": messages, **fields})
+
+
+@CHATS
+@pytest.mark.parametrize("part", [PDF, PICTURE])
+async def test_what_the_model_cannot_take_is_refused_until_it_has_been_answered(scripted, path, part):
+    begun = [*said("a"), REPLY, *said([part])]
+    prefill = [] if path == RESPONSES else [[REPLY | {"prefix": True}]]
+    for rest in ([], said("So?"), [{"role": "system", "content": "Be brief."}], *prefill):
+        reply = await chat(scripted, path, begun + rest)
+        assert reply.status_code == 400 and "[2].content[0]" in reply.text
+    reply = await chat(scripted, path, [*begun, REPLY, *said("c")])
+    assert part["type"] in reply.headers["warning"]
+    assert "omitted" in scripted.service.requests[0].prompts[0].messages[2]["content"]
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "name"),
+    [
+        (CHAT, {"web_search_options": {}}, "web_search_options"),
+        (CHAT, {"messages": [{"role": "user", "content": "a", "images": ["AA=="]}]}, "messages[0].images"),
+        (RESPONSES, {"tools": [{"type": "mcp", "server_label": "a"}]}, "mcp"),
+        (MESSAGES, {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash_20250124"),
+        (MESSAGES, {"system": [PDF]}, "system[0]"),
+    ],
+)
+async def test_what_the_answer_would_lack_is_refused(scripted, path, fields, name):
+    reply = await chat(scripted, path, said("a"), **fields)
+    assert reply.status_code == 400 and name in reply.json()["error"]["message"]
+
+
+@CHATS
+async def test_reasoning_is_steered_under_every_name(scripted, path):
+    for fields in (
+        {"enable_thinking": False, "thinking_token_budget": 5},
+        {"thinking": {"type": "disabled", "budget_tokens": 5}, "max_reasoning_tokens": 9},
+        {"reasoning": {"enabled": False, "max_tokens": 5}},
+        {"reasoning_effort": "none", "max_reasoning_tokens": 5},
+    ):
+        assert "warning" not in (await chat(scripted, path, said("a"), **fields)).headers
+        request = scripted.service.requests[-1]
+        assert request.prompts[0].template_kwargs["enable_thinking"] is False
+        assert request.max_reasoning_tokens == 5
+
+
+@CHATS
+@pytest.mark.parametrize("stream", [False, True])
+async def test_reasoning_can_be_left_out_of_the_reply(api, path, stream):
+    reply = await chat(api, path, said("7"), include_reasoning=False, do_sample=False, stream=stream)
+    assert "done" in reply.text and "hmm" not in reply.text
+
+
+@pytest.mark.parametrize("fields", [{"do_sample": False}, {"top_p": 0}])
+async def test_no_default_temperature_undoes_greedy_decoding(scripted, fields):
+    await chat(scripted, CHAT, said("a"), **fields)
+    (request,) = scripted.service.requests
+    assert request.sampling.temperature == 0 and "temperature" not in request.unsent_sampling
+
+
+async def test_each_chunk_can_have_the_usage_so_far(api):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    reply = await chat(api, CHAT, said("1"), temperature=0, stream=True, stream_options=options)
+    *running, total = (chunk["usage"] for chunk in events(reply.text))
+    assert {usage["prompt_tokens"] for usage in running} == {total["prompt_tokens"]}
+    assert running[0]["completion_tokens"] > 0 and running[-1].items() <= total.items()
+
+
+async def test_replies_and_chunks_show_the_pin(scripted):
+    scripted.service.model = replace(scripted.service.model, fingerprint="fp_1")
+    for path, body in ((CHAT, {"messages": said("a")}), (COMPLETIONS, {"prompt": "a"})):
+        whole = (await scripted.http.post(path, json=body)).json()
+        chunks = events((await scripted.http.post(path, json=body | {"stream": True})).text)
+        assert {each["system_fingerprint"] for each in (whole, *chunks)} == {"fp_1"}
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "name"),
+    [
+        (CHAT, {"messages": said("a"), "tools": [{"function": WEATHER}] * (MAX_TOOLS + 1)}, "tools"),
+        (RESPONSES, {"input": "a", "tools": [{"type": "function", "name": "a" * 2**18}]}, "tools"),
+        (MESSAGES, {"messages": said("a"), "stop_sequences": [*map(str, range(2000))]}, "stop_sequences"),
+        (COMPLETIONS, {"prompt": [1] * 64}, "context length"),
+        (GENERATE, {"input_ids": [1] * 64}, "input_ids"),
+    ],
+)
+async def test_an_oversized_request_never_leaves_the_ingress(scripted, path, body, name):
+    reply = await scripted.http.post(path, json=body)
+    assert (reply.status_code, scripted.service.requests) == (400, []) and name in reply.text
+
+
+async def test_tritons_levels_come_before_requests_that_have_none(scripted):
+    queue = FairQueue()
+    for level in (None, 2, 1):
+        await scripted.http.post(GENERATE, json={"text_input": "a", "parameters": {"priority": level}})
+        queue.add(str(level), scripted.service.requests[-1].claim)
+    order = []
+    while first := queue.first():
+        order.append(first)
+        queue.remove(first)
+    assert order == ["1", "2", "None"]
+
+
+async def test_kserves_client_can_read_the_health_routes(scripted):
+    paths = ("/v2/health/live", "/v2/health/ready", "/v2/models/ensemble/ready")
+    for ready in (True, False):
+        scripted.service.ready = ready
+        bodies = [(await scripted.http.get(path)).json() for path in paths]
+        assert bodies == [{"live": True}, {"ready": ready}, {"name": "ensemble", "ready": ready}]
+
+
+async def test_lm_eval_can_leave_tokenizing_to_the_server(api):
+    async def encode(prompt):
+        reply = await api.http.post("/tokenize", json={"prompt": prompt, "add_special_tokens": False})
+        return reply.json()["tokens"]
+
+    info = (await api.http.get("/tokenizer_info")).json()
+    assert [await encode(info[name]) for name in ("bos_token", "eos_token")] == [[BOS], [EOS]]
+    assert "messages" in info["chat_template"]
+    as_chat = await api.http.post("/tokenize", json={"messages": said("a")})
+    assert await encode(said("a")) == as_chat.json()["tokens"]
+
+
+async def test_no_tokenizer_passes_for_that_of_another_model():
+    first, second = ScriptedService(), ScriptedService(model="second")
+    second.model = replace(second.model, identity="other", tokenizer_info={"eos_token": "."})
+    async with serving(Fleet(first.settings, [first, second])) as api:
+        assert (await api.http.get("/tokenizer_info")).status_code == 400
+        assert (await api.http.get("/tokenizer_info?model=second")).json()["eos_token"] == "."
