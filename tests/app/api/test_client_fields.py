@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from stopline.app.api.fleet import Fleet
 from stopline.app.api.validation import MAX_TOOLS
 from stopline.deployments.fairness import FairQueue
+from stopline.deployments.model.pin import Pin
 from tests.support.api import WEATHER, ScriptedService, events, said, serving
 from tests.support.reciter import BOS, EOS
 
@@ -17,8 +18,8 @@ PDF = {"type": "document", "source": {"type": "base64", "media_type": "applicati
 PICTURE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AA=="}}
 
 
-def chat(api, path, messages, **fields):
-    return api.http.post(path, json={"input" if path == RESPONSES else "messages": messages, **fields})
+def chat(api, path, history, **fields):
+    return api.http.post(path, json={"input" if path == RESPONSES else "messages": history, **fields})
 
 
 @CHATS
@@ -126,6 +127,18 @@ async def test_kserves_client_can_read_the_health_routes(scripted):
         scripted.service.ready = ready
         bodies = [(await scripted.http.get(path)).json() for path in paths]
         assert bodies == [{"live": True}, {"ready": ready}, {"name": "ensemble", "ready": ready}]
+
+
+async def test_triton_does_not_claim_to_load_files_that_it_does_not_serve(scripted, tmp_path):
+    config = tmp_path / "config.json"
+    config.write_text("{}")
+    pin = Pin()
+    pin.add_engines(str(tmp_path))
+    scripted.service.model = pin.attach(scripted.service.model)
+    assert (await scripted.http.post("/v2/repository/models/ensemble/load")).status_code == 200
+    config.write_text('{"a": 1}')
+    reply = await scripted.http.post("/v2/repository/models/ensemble/load")
+    assert reply.status_code == 400 and "config.json differs" in reply.json()["error"]
 
 
 async def test_lm_eval_can_leave_tokenizing_to_the_server(api):
