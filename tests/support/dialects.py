@@ -148,7 +148,7 @@ class Speaker:
 
     def _prepare(self, request):
         """Spares the process that tries each grammar. The engine's rules still compile it."""
-        with mock.patch.object(grammar, "_validated", lambda text, field: text):
+        with mock.patch.object(grammar, "_validated", lambda text, *_: text):
             return self._preparer.prepare(request)
 
     def _allowed(self, built):
