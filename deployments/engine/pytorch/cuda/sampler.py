@@ -84,7 +84,7 @@ class DeviceSampler:
         self._drawn.zero_()  # the ranks sum their draws, and all but rank 0 must have none
 
     def _run(self, order: _Order, logits: Tensor) -> Tensor:
-        """The drawn ids, the scored tokens' logprobs, the top logprobs and their ids, as 32-bit words."""
+        """The drawn ids, the scored tokens' logprobs and ranks, the top logprobs and ids, as 32-bit words."""
         results = [self._drawn[: len(order.rows)]]
         if not order.rows and not order.scored:
             return results[0]
@@ -109,7 +109,8 @@ class DeviceSampler:
         if order.scored:
             chosen = logprobs.gather(1, (given + self.look_up(index))[:, None])
             top = logprobs.topk(order.num_top)
-            results += [chosen.view(torch.int32), top.values.view(torch.int32), top.indices.int()]
+            ranks = logprobs.ge_(chosen).sum(1).int()  # in place: a sum of booleans would take a copy
+            results += [chosen.view(torch.int32), ranks, top.values.view(torch.int32), top.indices.int()]
         return torch.cat([result.flatten() for result in results])
 
 
@@ -176,17 +177,18 @@ class Draws:
 
 class _Results:
     def __init__(self, words: np.ndarray, num_draws: int, num_scored: int, num_top: int) -> None:
-        drawn, chosen, values, ids = np.split(words, np.cumsum([num_draws, num_scored, num_scored * num_top]))
+        sizes = [num_draws, num_scored, num_scored, num_scored * num_top]
+        drawn, chosen, ranks, values, ids = np.split(words, np.cumsum(sizes))
         self.token_ids: list[int] = drawn.tolist()
         self._chosen = chosen.view(np.float32).tolist()
+        self._ranks = ranks.tolist()
         self._values = values.view(np.float32).reshape(num_scored, num_top)
         self._ids = ids.reshape(num_scored, num_top)
 
     def logprob(self, index: int, num_top: int | None) -> Logprob:
         ids, values = (each[index, : num_top or 0].tolist() for each in (self._ids, self._values))
-        return Logprob(
-            self._chosen[index], [pair for pair in zip(ids, values, strict=True) if pair[1] > -math.inf]
-        )
+        top = [pair for pair in zip(ids, values, strict=True) if pair[1] > -math.inf]
+        return Logprob(self._chosen[index], top, self._ranks[index])
 
 
 def _settle(share: _Share, results: _Results) -> Output | None:
