@@ -1,10 +1,13 @@
 """Rank 0's work on one picture: the model's own processor, vision tower and rule for positions."""
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
+from PIL.Image import Image
 
 from stopline.deployments.engine.pytorch.images.features import Form, flatten
 from stopline.deployments.engine.pytorch.images.layout import Encoded
@@ -18,17 +21,26 @@ class Encoder:
     def __init__(self, tower: Any, processor: Processor, device: torch.device, dtype: torch.dtype) -> None:
         self.processor = processor
         self.max_run: int | None = None  # set if a picture's tokens see each other, and so share a step
+        self.max_length = sys.maxsize  # of a picture that the GPU has room for
         self._model = tower.base_model
         self._device = device
         self._dtype = dtype
+        self._stream = None
+        if device.type == "cuda":  # so that steps do not queue behind a picture
+            torch.cuda.synchronize(device)  # the tower's weights were copied on theirs
+            self._stream = torch.cuda.Stream(device)
 
     def __call__(self, image: PromptImage) -> Encoded:
+        if image.length > self.max_length:
+            raise RequestError(
+                f"An image has {image.length} tokens, and the GPU has room to encode {self.max_length}: "
+                "send a smaller one, or lower kv_cache_fraction.",
+                "messages",
+            )
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)  # each thread has its own
         try:
-            # The text after the picture shows where positions go on.
-            text = f"{self.processor.placeholder} and"
-            _, encoded = self.encode(self.processor.run(text, decode(image.data), return_tensors="pt"))
+            _, encoded = self.encode(self.process(decode(image.data)))
         except BadImage as error:
             raise RequestError(f"An image {error}.", "messages") from None
         except torch.OutOfMemoryError:
@@ -44,9 +56,16 @@ class Encoder:
             )
         return encoded
 
-    @torch.no_grad()
+    def process(self, picture: Image) -> Mapping[str, Any]:
+        """The text after the picture shows where positions go on."""
+        return self.processor.run(f"{self.processor.placeholder} and", picture, return_tensors="pt")
+
     def encode(self, inputs: Mapping[str, Any]) -> tuple[Form, Encoded]:
         """`inputs` are the processor's, for one picture with text after it."""
+        with torch.no_grad(), torch.cuda.stream(self._stream) if self._stream is not None else nullcontext():
+            return self._encode(inputs)
+
+    def _encode(self, inputs: Mapping[str, Any]) -> tuple[Form, Encoded]:
         places = (inputs["input_ids"][0] == self.processor.slot_id).nonzero()[:, 0]
         first, end = int(places[0]), int(places[-1]) + 1
         slots = (places - first).tolist()

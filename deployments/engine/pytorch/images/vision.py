@@ -19,6 +19,7 @@ from stopline.deployments.engine.pytorch.general.network import Network
 from stopline.deployments.engine.pytorch.images.encoder import Encoder, find_runs
 from stopline.deployments.engine.pytorch.images.features import Form
 from stopline.deployments.engine.pytorch.images.layout import Encoded, Layout
+from stopline.deployments.engine.pytorch.images.profiling import reserve_memory
 from stopline.deployments.engine.pytorch.images.splicing import Splicer
 from stopline.deployments.engine.pytorch.images.store import Encode, refusing
 from stopline.deployments.engine.pytorch.site import Site
@@ -31,6 +32,7 @@ logger = logging.getLogger(__name__)
 _TRIAL_TEXT = "Look at {} and tell me what it shows."
 _TRIAL_SIZE = (168, 112)
 _NUM_COMPARED = 3  # of the last tokens
+_TOWER_SHARE = 0.25  # of the memory that the weights leave, unless the KV cache leaves more
 _RUN_MARGIN = 1.25  # a picture of another shape may have a few more tokens
 
 
@@ -58,6 +60,7 @@ class Vision:
         self._site = site
         self._network = network
         self._encoder: Encoder | None = None
+        self._tower_bytes = 0
         self._refusal = "only rank 0 encodes them."
         with self._refusing_on_failure():
             with self._together():
@@ -66,14 +69,20 @@ class Vision:
             self.splicer = Splicer(network, self._trial.form, self._trial.slot_id)
             with self._together():
                 self._run_plainly(self.splicer)
+            with self._together():
+                if self._encoder and site.device.type == "cuda":
+                    share = max(_TOWER_SHARE, 1 - site.spec.engine.kv_cache_fraction)
+                    most_bytes = int(share * (site.free_bytes - network.weight_bytes))
+                    self._tower_bytes = reserve_memory(self._encoder, site.spec.max_seq_len, most_bytes)
 
     @property
     def site(self) -> Site:
-        """With steps large enough for the tokens that must share one."""
+        """With steps large enough for the tokens that must share one, and less the tower's memory."""
         spec = self._site.spec
         size = max(memory.count_batch_tokens(spec.engine), self.min_batch_tokens)
         engine = spec.engine.model_copy(update={"max_batch_tokens": size})
-        return replace(self._site, spec=spec.model_copy(update={"engine": engine}))
+        spec = spec.model_copy(update={"engine": engine})
+        return replace(self._site, spec=spec, free_bytes=self._site.free_bytes - self._tower_bytes)
 
     def check(self, model: Model) -> Encode:
         """Runs the trial again, in chunks through the cache. On rank 0, gives the way to encode pictures."""

@@ -1,15 +1,19 @@
 """Image-text models on the engine, against transformers' own greedy answers."""
 
 import asyncio
+import copy
 import functools
 import threading
+from unittest import mock
 
 import pytest
+import torch
 from msgspec.structs import replace
 
 from stopline.deployments.config import ModelConfig
 from stopline.deployments.engine.pytorch.backend import PyTorchBackend
 from stopline.deployments.engine.pytorch.general import network
+from stopline.deployments.engine.pytorch.images import profiling
 from stopline.deployments.engine.pytorch.images.splicing import Splicer
 from stopline.deployments.engine.pytorch.runner import load_model
 from stopline.deployments.errors import RequestError, StartupError
@@ -151,6 +155,25 @@ def test_options_of_the_image_processor(serve):
     mistyped = make_preparer(served.folder, image_processor_args={"max_pixel": 1024})
     with pytest.raises(RequestError, match="has no option 'max_pixel'"):
         prepare(mistyped, [[replace(as_part(noise(0)), is_new=True)]])
+
+
+def test_a_gpu_sets_memory_aside_for_the_largest_picture_or_refuses_larger_ones(serve, monkeypatch):
+    served, lengths = serve("qwen3_vl"), []
+    encoder = copy.copy(served._encode)
+    encoder.encode = lambda inputs: lengths.append(inputs["input_ids"].shape[1])
+    monkeypatch.setattr(profiling, "_MOST_PIXELS", 2**16)
+    monkeypatch.setattr(profiling, "_FEWEST_PIXELS", 2**8)
+    driver = {"memory_reserved": lambda: 5, "max_memory_reserved": lambda: 5 + 100 * lengths[-1]}
+    large = prepare(served.preparer, [[noise(0, 300, 300)]]).images[0]
+    with mock.patch.multiple(torch.cuda, reset_peak_memory_stats=mock.Mock(), **driver):
+        assert profiling.reserve_memory(encoder, MAX_SEQ_LEN, 10**9) == 125 * lengths[0] >= 125 * large.length
+        assert profiling.reserve_memory(encoder, large.length - 1, 10**9) < 125 * large.length
+        assert encoder.max_length > MAX_SEQ_LEN
+        assert profiling.reserve_memory(encoder, MAX_SEQ_LEN, 100 * large.length) == 125 * encoder.max_length
+        with pytest.raises(StartupError, match="even a small one"):
+            profiling.reserve_memory(encoder, MAX_SEQ_LEN, 1)
+    with pytest.raises(RequestError, match=f"has {large.length} tokens, and the GPU has room to encode"):
+        encoder(large)
 
 
 async def refusal(spec, requests):
