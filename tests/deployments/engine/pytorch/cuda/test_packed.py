@@ -1,5 +1,7 @@
 """The Triton kernel of quantized weights, against the widened weights."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -25,6 +27,16 @@ def test_every_code_and_odd_sizes(kind):
         matrix, x = random_matrix(kind, 40, groups), torch.randn(num_rows, len(groups)).to(dtype)
         found, expected = GpuProduct(DEVICE, matrix.pack())(x.to(DEVICE)).cpu(), x.float() @ matrix.widen().T
         assert (found - expected).norm() < max(1e-5, torch.finfo(dtype).eps) * expected.norm()
+
+
+def test_decoding_splits_the_inputs_until_a_gpu_has_enough_programs(monkeypatch):
+    from stopline.deployments.engine.pytorch.quantized import gpu
+
+    monkeypatch.setattr(gpu, "_multiply_packed", kernel := mock.MagicMock())
+    product = gpu.GpuProduct(DEVICE, random_matrix(Kind.UINT4, 4096, torch.arange(1024) // 128).pack())
+    for num_rows in (1, 512):
+        product(torch.empty(num_rows, 1024, device="meta"))
+    assert [call.args[0] for call in kernel.__getitem__.call_args_list] == [(1, 128, 8), (9, 32, 1)]
 
 
 @torch.no_grad()
