@@ -34,16 +34,18 @@ LAYERS = {
 }
 
 
-def launch_attention(layer, dtype, fp8, kinds=("write", "whole", "split", "decode")):
+def launch_attention(layer, dtype, fp8, kinds=("write", "whole", "turn", "split", "decode")):
     shape = (layer.num_kv_heads, layer.key_size, layer.value_size)
     cache = pages.Pages.allocate(layer, 1, torch.uint8 if fp8 else dtype, torch.device("cpu"))
     query, output = (torch.zeros(2, layer.num_heads, size, dtype=dtype) for size in shape[1:])
     key, value = (torch.zeros(2, shape[0], size, dtype=dtype) for size in shape[1:])
     integers = torch.zeros(2, 4, dtype=torch.int32)
     spans = attention.Spans(integers, integers, 1)
+    long = attention.Spans(integers, integers, 128, is_long=True)
     launches = {
         "write": lambda: pages.write(cache, key, value, integers),
-        "whole": lambda: attention.attend_whole(layer, cache, spans, query, output),
+        "whole": lambda: attention.attend_whole(layer, cache, long, query, output),
+        "turn": lambda: attention.attend_split(layer, cache, long, query, output),
         "split": lambda: attention.attend_split(layer, cache, spans, query, output),
         "decode": lambda: attention.attend_split(layer, cache, spans, query, output, (key, value)),
     }

@@ -117,6 +117,9 @@ def check_attention(layer, seed, dtype, fp8=False, longest=150):
             chunks.append(Chunk([0] * (end - start), start, [0] * left + tables[index][left:], 1))
             starts[index] = end
         is_eager = shape is None
+        cache.min_programs = (
+            0 if is_eager else 2**30
+        )  # so that a long span is read whole once, and once split
         shape = shape or Shape.of(chunks, cache.windows)
         assert shape.holds(Shape.of(chunks, cache.windows))
         inputs = []

@@ -9,7 +9,12 @@ from torch import Tensor
 from stopline.deployments.engine.pytorch.attention import Attend, AttentionLayer
 from stopline.deployments.engine.pytorch.batch import Capacity, Chunk
 from stopline.deployments.engine.pytorch.cuda.flash import Flash, lay_out_flash
-from stopline.deployments.engine.pytorch.cuda.kernels.attention import Spans, attend_split, attend_whole
+from stopline.deployments.engine.pytorch.cuda.kernels.attention import (
+    Spans,
+    attend_split,
+    attend_whole,
+    count_programs,
+)
 from stopline.deployments.engine.pytorch.cuda.kernels.pages import Pages, write
 from stopline.deployments.engine.pytorch.cuda.layout import LONG_SPAN_TOKENS, Shape, lay_out_blocks
 
@@ -22,6 +27,11 @@ class DeviceCache:
         self.windows = list(dict.fromkeys(layer.window for layer in layers))
         self.flash = Flash(layers, dtype, device)
         self.pages = [Pages.allocate(layer, capacity.count(layer.window), dtype, device) for layer in layers]
+        # Long spans that give fewer programs have their context split. The interpreter runs one at a time.
+        num_processors = (
+            torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
+        )
+        self.min_programs = 2 * num_processors
         self._layers = layers
 
     @staticmethod
@@ -51,7 +61,11 @@ class DeviceCache:
                 return self.flash.attend(layer, pages, query, *for_flash)
             output = query.new_zeros(size)  # no span covers the padding
             if shape.long_spans:
-                attend_whole(layer, pages, Spans(long, tables, LONG_SPAN_TOKENS), query, output)
+                spans = Spans(long, tables, min(LONG_SPAN_TOKENS, shape.tokens), is_long=True)
+                attend_long = (
+                    attend_split if count_programs(layer, query) < self.min_programs else attend_whole
+                )
+                attend_long(layer, pages, spans, query, output)
             if shape.short_spans:
                 attend_split(layer, pages, Spans(short, tables, shape.width), query, output)
             return output

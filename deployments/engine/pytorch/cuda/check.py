@@ -3,6 +3,7 @@
 The kernels are compiled for the GPU and the model at hand, so they are tried here, against plain torch.
 """
 
+import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,13 +16,13 @@ from stopline.deployments.engine.pytorch.batch import BLOCK_SIZE, Capacity, Chun
 from stopline.deployments.engine.pytorch.cuda.cache import DeviceCache
 from stopline.deployments.engine.pytorch.cuda.kernels import sampling
 from stopline.deployments.engine.pytorch.cuda.kernels.attention import MIN_SPLIT_TOKENS
-from stopline.deployments.engine.pytorch.cuda.layout import Shape
+from stopline.deployments.engine.pytorch.cuda.layout import SHORT_TOKENS, Shape
 from stopline.deployments.engine.pytorch.cuda.transfer import Buffer
 from stopline.deployments.errors import StartupError
 from stopline.deployments.messages import Sampling
 
-# A prompt, a draft and a token. The last two have contexts long enough to be split.
-_LENGTHS = (MIN_SPLIT_TOKENS + 20, 3, 1)
+# A prompt, a turn, a draft and a token. All but the first have their contexts split.
+_LENGTHS = (MIN_SPLIT_TOKENS + 20, SHORT_TOKENS + 1, 3, 1)
 # Of a token's output, by the cache's dtype: several times what rounding gives.
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.03, torch.uint8: 0.15}
 
@@ -47,6 +48,7 @@ def check_attention(
                 )
             )
             query *= layer.key_size**-0.5 / layer.scoring.scale
+            ours.min_programs = sys.maxsize if start else 0
             chunks = [Chunk([0] * length, start, blocks, 0)]
             shape = Shape.of(chunks, ours.windows)
             tensors = Buffer(device).upload(*ours.lay_out(chunks, shape, is_eager=True))

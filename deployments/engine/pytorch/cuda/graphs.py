@@ -18,6 +18,7 @@ Run = Callable[[], None]
 # Beyond this the arithmetic takes about as long as launching it, so padding would cost more than it saves.
 _MAX_GRAPH_TOKENS = 512
 _MIN_GRAPH_ROWS = 128
+_MANY_SPANS = 128
 
 
 def list_shapes(max_batch_size: int, max_batch_tokens: int, draft_tokens: int = 0) -> list[Shape]:
@@ -27,10 +28,13 @@ def list_shapes(max_batch_size: int, max_batch_tokens: int, draft_tokens: int = 
     most_tokens = min(max_batch_tokens, _MAX_GRAPH_TOKENS)
     counts = [count for count in (8, 16, 32, 64, 128, 192, 256, 384) if count < most_tokens]
     rows = max(max_batch_size * (1 + draft_tokens), _MIN_GRAPH_ROWS)
-    return [
-        *(Shape.for_decoding(size) for size in [*sizes, most]),
-        *(Shape.for_any(count, max_batch_size, rows) for count in [*counts, most_tokens]),
-    ]
+    shapes = [Shape.for_decoding(size) for size in [*sizes, most]]
+    for count in [*counts, most_tokens]:
+        shape = Shape.for_any(count, max_batch_size, rows)
+        if shape.short_spans >= _MANY_SPANS:  # prompts beside single tokens, for a fraction of the programs
+            shapes.append(shape._replace(width=1))
+        shapes.append(shape)
+    return shapes
 
 
 class Recorder(Protocol):

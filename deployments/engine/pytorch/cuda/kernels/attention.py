@@ -1,8 +1,8 @@
 """Causal attention over a paged cache, which it reads in place.
 
 A program takes the queries of one span that share a key-value head, as the rows of one matrix, and folds
-the context into a running softmax. Short spans give too few programs to fill a GPU, so their context is
-split among several, whose results a second kernel merges.
+the context into a running softmax. Where that gives too few programs to fill a GPU, the context is split
+among several, whose results a second kernel merges.
 """
 
 import math
@@ -20,6 +20,7 @@ from stopline.deployments.engine.pytorch.cuda.kernels.pages import Pages, load_v
 MIN_SPLIT_TOKENS = 128
 _MAX_SPLITS = 64
 _MIN_SPLITS = 4  # so that one long context among many short ones does not hold up the step
+_MIN_LONG_SPLITS = 8  # most of a graph's long spans are padding
 _INTERPRETED_SPLITS = 2
 _MAX_PARTIALS = 2**26  # numbers held between the two kernels
 _BUSY_PROGRAMS = 2048  # several waves on the largest GPUs, so that the last, partial one costs little
@@ -40,6 +41,12 @@ class Spans(NamedTuple):
     fields: Tensor  # [spans, 4]
     tables: Tensor
     width: int  # no span has more tokens
+    is_long: bool = False  # whether a program should take many rows, to read the context less often
+
+
+def count_programs(layer: AttentionLayer, query: Tensor) -> int:
+    """How many have work in `attend_whole`, if all the tokens are in long spans."""
+    return len(query) * layer.num_heads // _Tiles.of(layer, query, is_long=True).rows
 
 
 def attend_whole(layer: AttentionLayer, pages: Pages, spans: Spans, query: Tensor, output: Tensor) -> None:
@@ -55,25 +62,54 @@ def attend_split(
     output: Tensor,
     new: tuple[Tensor, Tensor] | None = None,
 ) -> None:
-    """Like `attend_whole`, for short spans.
+    """Like `attend_whole`, for spans that give few programs.
 
     It stores the `new` keys and values itself, if given. Then each span must be one token, and none may
     read what another stores.
     """
     num_spans, num_heads, size = len(spans.fields), layer.num_heads, layer.value_size
-    num_splits = min(max(_BUSY_PROGRAMS // (num_spans * layer.num_kv_heads), _MIN_SPLITS), _MAX_SPLITS)
-    num_splits = max(1, min(num_splits, _MAX_PARTIALS // (num_spans * spans.width * num_heads * size)))
+    num_programs, fewest = num_spans * layer.num_kv_heads, _MIN_SPLITS
+    if spans.is_long:
+        num_programs *= triton.cdiv(spans.width * layer.group_size, _Tiles.of(layer, query, True).rows)
+        fewest = _MIN_LONG_SPLITS
+    num_tokens = min(num_spans * spans.width, len(query))
+    num_splits = min(max(_BUSY_PROGRAMS // num_programs, fewest), _MAX_SPLITS)
+    num_splits = max(1, min(num_splits, _MAX_PARTIALS // (num_tokens * num_heads * size)))
     if query.is_cpu:  # the interpreter runs one program at a time
         num_splits = min(num_splits, _INTERPRETED_SPLITS)
-    partials = query.new_empty(num_spans * spans.width, num_heads, num_splits, size, dtype=torch.float32)
+    partials = query.new_empty(num_tokens, num_heads, num_splits, size, dtype=torch.float32)
     masses = partials.new_empty(partials.shape[:3])
     _launch(layer, pages, spans, query, partials, masses, num_splits, new)
     splits, columns = 8 if num_splits <= 8 else _MAX_SPLITS, triton.next_power_of_2(size)
     rows = max(1, _MERGE_TILE_SIZE // (splits * columns))
     _merge[(num_spans, triton.cdiv(spans.width * num_heads, rows))](
-        partials, masses, spans.fields, output, spans.width, num_splits,
+        partials, masses, spans.fields, output, _find_stride(spans, query), num_splits,
         HEADS=num_heads, VALUE=size, ROWS=rows, SPLITS=splits, COLUMNS=columns,
     )  # fmt: skip
+
+
+def _find_stride(spans: Spans, query: Tensor) -> int:
+    """Partial results have this many rows for each span, or with 0 the step's own, if those are fewer."""
+    return spans.width if len(spans.fields) * spans.width < len(query) else 0
+
+
+class _Tiles(NamedTuple):
+    """Powers of two, so a key of 192 or 576 is read as two parts rather than padded."""
+
+    rows: int
+    keys: int
+    front: int
+    back: int
+    columns: int  # of values
+
+    @classmethod
+    def of(cls, layer: AttentionLayer, query: Tensor, is_long: bool) -> "_Tiles":
+        front = max(16, 1 << layer.key_size.bit_length() - 1)
+        back = max(16, triton.next_power_of_2(layer.key_size - front)) if layer.key_size > front else 0
+        columns = max(16, triton.next_power_of_2(layer.value_size))
+        keys = min(max(_TILE_BYTES // (max(front, columns) * query.itemsize), 16), 64)
+        rows = 2 * keys if is_long else min(max(triton.next_power_of_2(layer.group_size), 16), 2 * keys)
+        return cls(rows, keys, front, back, columns)
 
 
 def _launch(
@@ -86,13 +122,8 @@ def _launch(
     num_splits: int,
     new: tuple[Tensor, Tensor] | None,
 ) -> None:
-    scoring, group = layer.scoring, layer.num_heads // layer.num_kv_heads
-    # Tiles are powers of two, so a key of 192 or 576 is read as two parts rather than padded.
-    front = max(16, 1 << layer.key_size.bit_length() - 1)
-    back = max(16, triton.next_power_of_2(layer.key_size - front)) if layer.key_size > front else 0
-    value_columns = max(16, triton.next_power_of_2(layer.value_size))
-    num_keys = min(max(_TILE_BYTES // (max(front, value_columns) * query.itemsize), 16), 64)
-    num_rows = 2 * num_keys if masses is None else min(max(triton.next_power_of_2(group), 16), 2 * num_keys)
+    scoring, group = layer.scoring, layer.group_size
+    num_rows, num_keys, front, back, value_columns = _Tiles.of(layer, query, spans.is_long)
     num_parts = triton.cdiv(spans.width * group, num_rows)
     key, value = new or (None, None)
     new_strides = (*new[0].stride()[:2], *new[1].stride()[:2]) if new else (0, 0, 0, 0)
@@ -100,7 +131,7 @@ def _launch(
         query, key, value, pages.keys, pages.values, pages.scales, layer.sinks, spans.fields, spans.tables,
         output, masses, *query.stride()[:2], *new_strides,
         float(scoring.scale), float(scoring.softcap) if scoring.softcap else None,
-        scoring.window or _NO_WINDOW, spans.width, num_parts,
+        scoring.window or _NO_WINDOW, _find_stride(spans, query), num_parts,
         HEADS=layer.num_kv_heads, GROUP=group, KEY=layer.key_size, VALUE=layer.value_size,
         LATENT=pages.is_latent, CHUNKED=scoring.is_chunked, BLOCK=BLOCK_SIZE, MIN_SPLIT=MIN_SPLIT_TOKENS,
         ROWS=num_rows, KEYS=num_keys, FRONT=front, BACK=back, COLUMNS=value_columns,
@@ -113,11 +144,11 @@ def _first_visible(position, window, CHUNKED: tl.constexpr):
     return position // window * window if CHUNKED else tl.maximum(position - window + 1, 0)
 
 
-@triton.jit(do_not_specialize=["window", "width", "num_parts"])
+@triton.jit(do_not_specialize=["window", "stride", "num_parts"])
 def _attend(
     query, key, value, keys, values, scales, sinks, spans, tables, output, masses,
     query_token, query_head, key_token, key_head, value_token, value_head,
-    scale, softcap, window, width, num_parts,
+    scale, softcap, window, stride, num_parts,
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
     LATENT: tl.constexpr, CHUNKED: tl.constexpr, BLOCK: tl.constexpr, MIN_SPLIT: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, FRONT: tl.constexpr, BACK: tl.constexpr, COLUMNS: tl.constexpr,
@@ -142,7 +173,8 @@ def _attend(
         share = tl.maximum((end - begin + num_splits * KEYS - 1) // (num_splits * KEYS) * KEYS, MIN_SPLIT)
         begin += split * share
         end = tl.minimum(end, begin + share)
-        targets = ((span * width + offsets) * (HEADS * GROUP) + heads) * num_splits + split
+        first_partial = tl.where(stride > 0, span * stride, first_token)
+        targets = ((first_partial + offsets) * (HEADS * GROUP) + heads) * num_splits + split
         if begin >= end:
             tl.store(masses + targets, float("-inf"), is_row)
             return
@@ -224,9 +256,9 @@ def _attend(
     tl.store(output + targets[:, None] * VALUE + columns, means, is_row[:, None] & (columns < VALUE))
 
 
-@triton.jit(do_not_specialize=["width", "num_splits"])
+@triton.jit(do_not_specialize=["stride", "num_splits"])
 def _merge(
-    partials, masses, spans, output, width, num_splits,
+    partials, masses, spans, output, stride, num_splits,
     HEADS: tl.constexpr, VALUE: tl.constexpr, ROWS: tl.constexpr, SPLITS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """Weighs each split's mean by its mass, which is given as a logarithm. A row is a head of a token."""
@@ -236,11 +268,12 @@ def _merge(
         return
     rows = first_row + tl.arange(0, ROWS)[:, None]
     splits, columns = tl.arange(0, SPLITS)[None, :], tl.arange(0, COLUMNS)[None, :]
-    sources = (span * width * HEADS + rows) * num_splits + splits
+    first_token = tl.load(spans + span * 4).to(tl.int64)
+    sources = (tl.where(stride > 0, span * stride, first_token) * HEADS + rows) * num_splits + splits
     logs = tl.load(masses + sources, (rows < num_rows) & (splits < num_splits), float("-inf"))
     weights = tl.exp2(logs - tl.maximum(tl.max(logs, 1), -1e30)[:, None])
     is_written = (logs != float("-inf"))[:, :, None] & (columns < VALUE)[:, None, :]
     means = tl.load(partials + sources[:, :, None] * VALUE + columns[:, None, :], is_written, 0.0)
     mean = tl.sum(means * weights[:, :, None], 1) / tl.maximum(tl.sum(weights, 1), 1.0)[:, None]
-    targets = output + (tl.load(spans + span * 4).to(tl.int64) * HEADS + rows) * VALUE + columns
+    targets = output + (first_token * HEADS + rows) * VALUE + columns
     tl.store(targets, mean.to(output.dtype.element_ty), (rows < num_rows) & (columns < VALUE))

@@ -159,10 +159,10 @@ def _draw(
         scale, top_p = tl.load(settings + index * 3), tl.load(settings + index * 3 + 1)
         floor = tl.full([], -_LIMIT, tl.float32)
         if top_k > 0:
-            floor = _find_floor(row, floor, peak, None, top_k.to(tl.float32), VOCAB, COLUMNS)
+            floor = _find_floor(row, best, floor, peak, None, top_k.to(tl.float32), VOCAB, COLUMNS)
         if top_p < 1:
             mass, _, _ = _measure(row, floor, peak, scale, VOCAB, COLUMNS)
-            floor = _find_floor(row, floor, peak, scale, top_p * mass, VOCAB, COLUMNS)
+            floor = _find_floor(row, best, floor, peak, scale, top_p * mass, VOCAB, COLUMNS)
         times = noise + noise_row * ((VOCAB + GROUP - 1) // GROUP + GROUP)
         token = _race(
             row, times, floor, peak, scale, tl.load(settings + index * 3 + 2), VOCAB, COLUMNS, GROUP
@@ -186,17 +186,32 @@ def _measure(row, floor, peak, scale, VOCAB: tl.constexpr, COLUMNS: tl.constexpr
 
 
 @triton.jit
-def _find_floor(row, low, peak, scale, needed, VOCAB: tl.constexpr, COLUMNS: tl.constexpr):
+def _halve(low, high):
+    middle = low * 0.5 + high * 0.5
+    return tl.where((middle > low) & (middle < high), middle, high)
+
+
+@triton.jit
+def _find_floor(row, best, low, peak, scale, needed, VOCAB: tl.constexpr, COLUMNS: tl.constexpr):
     """The highest logit at which `_measure` reaches `needed`, or else `low`.
 
-    Bisection takes some twenty passes over a row that stays in L2, and no memory, unlike a sort.
+    Bisection takes no memory, unlike a sort. It runs first on `best`, the largest logit of each column, which
+    is in registers. That gives a lower bound, and the answer too unless two kept tokens share a column.
     """
+    weights = 1.0 if scale is None else tl.exp2((best - peak) * scale)
     high = peak
     while low < high:
-        middle = low * 0.5 + high * 0.5
-        middle = tl.where((middle > low) & (middle < high), middle, high)
+        is_kept = best >= _halve(low, high)
+        if tl.sum(tl.where(is_kept, weights, 0.0)) >= needed:
+            low = tl.min(tl.where(is_kept, best, peak))
+        else:
+            high = tl.max(tl.where(is_kept, low, best))
+
+    middle, high = tl.min(tl.where(best > low, best, peak)), peak
+    while low < high:
         total, above, below = _measure(row, middle, peak, scale, VOCAB, COLUMNS)
         low, high = tl.where(total >= needed, above, low), tl.where(total >= needed, high, below)
+        middle = _halve(low, high)
     return low
 
 

@@ -128,6 +128,34 @@ def test_every_decode_batch_and_small_step_has_a_graph_with_little_padding():
         assert any(each.holds(shape) for each in shapes)
 
 
+def test_a_full_batch_with_drafts_has_a_graph():
+    shape = Shape.of([Chunk([0] * 7, 0, [], 7)] * 64, [])
+    assert any(each.holds(shape) for each in list_shapes(64, 8192, draft_tokens=6))
+
+
+def test_each_recorder_has_its_own_stream(folder):
+    site = Site(models.make_spec(folder), folder, Ranks(), torch.device("cuda"), 0)
+    with mock.patch.multiple(torch.cuda, Stream=object, graph_pool_handle=object):
+        make_recorder = loading._choose_recorder(site)
+        assert make_recorder()._stream is not make_recorder()._stream
+
+
+@pytest.mark.parametrize(
+    ("device", "capability", "dtype"),
+    [("cuda", (9, 0), torch.bfloat16), ("cuda", (7, 5), torch.float32), ("cpu", (9, 0), torch.float32)],
+)
+def test_a_float32_checkpoint_takes_bfloat16_on_a_gpu_that_has_it(monkeypatch, device, capability, dtype):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    for asked, expected in (("auto", dtype), ("float32", torch.float32)):
+        site = Site(models.make_spec("unused", dtype=asked), None, Ranks(), torch.device(device), 0)
+        assert site.choose_dtype(torch.float32) == expected
+
+
+def test_a_model_with_state_is_also_profiled_on_many_prompts_of_one_length():
+    spec = models.make_spec("unused", max_batch_size=64, max_batch_tokens=512)
+    assert [len(chunk.token_ids) for chunk in profiling.make_widest_step(spec)] == [8] * 64
+
+
 @pytest.mark.parametrize(("num_sequences", "num_tokens"), [(64, 8192), (1, 100), (4, 8192), (64, 20)])
 def test_the_profiled_step_is_as_large_as_the_scheduler_can_make_one(num_sequences, num_tokens):
     spec = models.make_spec("unused", max_batch_size=num_sequences, max_batch_tokens=num_tokens)

@@ -24,8 +24,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, on
 
 WINDOWS = {"num_hidden_layers": 2, "sliding_window": 9}
 KINDS = {
-    "experts": ("qwen3_moe", {}),
     "windows, sinks and biased experts": ("gpt_oss", WINDOWS),
+    "experts that transformers does not route": ("llama4_text", {}),
     "latent attention": ("deepseek_v3", {"num_key_value_heads": 2}),
     "recurrent state": (
         "qwen3_5_text",
@@ -132,6 +132,7 @@ async def test_mixed_requests_get_what_each_gets_alone_from_the_cpus_sampler(den
         scores = (each.admission.prompt_logprobs + each.logprobs for each in (answer, alone))
         for found, expected in zip(*scores, strict=True):
             assert found.value == pytest.approx(expected.value, abs=1e-4)
+            assert found.rank == expected.rank or expected.rank is None
             assert dict(found.top) == pytest.approx(dict(expected.top), abs=1e-4)
 
 
@@ -177,7 +178,10 @@ def test_a_step_with_an_adapter_leaves_the_graphs_and_matches_peft(spec, tmp_pat
             Chunk(ids[start:end], start, [index], 1, adapter=name) for index, name in enumerate(("", digest))
         ]
         expected = torch.stack([base[end - 1], tuned[end - 1]])
-        torch.testing.assert_close(model.forward(chunks).cpu(), expected, atol=1e-4, rtol=0)
+        with Watcher().watching() as watcher:
+            logits = model.forward(chunks)
+        assert watcher.counts == {"uploads": 2}  # the inputs and the adapter's rows, and no wait
+        torch.testing.assert_close(logits.cpu(), expected, atol=1e-4, rtol=0)
 
 
 def test_every_field_of_a_chunk_is_accounted_for():
