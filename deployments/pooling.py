@@ -13,6 +13,7 @@ from msgspec import Struct, field
 from stopline.deployments.messages import Claim, Job, Pooling
 
 PoolingTask = Literal["embed", "rerank"]
+Side = Literal["left", "right"]
 
 
 class PoolingRequest(Struct, frozen=True, kw_only=True):
@@ -20,11 +21,15 @@ class PoolingRequest(Struct, frozen=True, kw_only=True):
     inputs: list[str] | list[list[int]]
     query: str | None = None  # for reranking: each input is scored as a document for it
     prompt_name: str | None = None  # one of the checkpoint's prompts
-    role: Literal["query", "document"] | None = None  # asks for the prompt of that role, if there is one
+    role: str | None = None  # such as "query": asks for the prompt for that, if there is one
     add_special_tokens: bool = True
+    truncate: bool | None = None  # None is as the server's `auto_truncate` says
     truncate_to: int | None = None  # tokens; -1 is the model's limit
+    truncation_side: Side | None = None  # None is as the tokenizer's files say
+    max_query_tokens: int | None = None
+    max_document_tokens: int | None = None
     dimensions: int | None = None
-    normalize: bool | None = None
+    normalize: bool | None = None  # an embedding to length 1, or a score by a sigmoid
     trace: dict[str, str] = field(default_factory=dict)  # the W3C headers of its span
 
     @property
@@ -40,6 +45,7 @@ class PoolingJob(Struct, frozen=True, kw_only=True):
     claim: Claim
     model_identity: str
     inputs: list[tuple[list[int], Pooling]]
+    warnings: tuple[str, ...] = ()
     trace: dict[str, str] = field(default_factory=dict)
 
     @property

@@ -6,10 +6,11 @@ from multiprocessing.connection import Connection
 
 from stopline.app.cli.child import run_as_child
 from stopline.app.ingress.service import FailedModel
+from stopline.deployments.errors import one_line
 
 
 def prepare(pipe: Connection) -> None:
-    """Takes the settings and the user's folder. Reports the model found, the graph, and the download done."""
+    """Takes the settings and the user's folder. Reports the model found, the graph, and the downloads."""
     gc.disable()  # it would take a third of the time, in a process that only imports and ends
     settings, directory = pipe.recv()
     os.chdir(directory)  # before the hub's library resolves its cache's path
@@ -30,13 +31,17 @@ def prepare(pipe: Connection) -> None:
 
     models = preflight(settings)
     pipe.send((models, cloudpickle.dumps(bind(settings, models))))
-    for own in (model.settings for model in models if not isinstance(model, FailedModel)):
+    for index, model in enumerate(models):
+        if isinstance(model, FailedModel):
+            continue
+        own = model.settings
         try:
             get_launcher(own.engine).fetch_weights(own.part(ModelConfig), own.backend_part())
-        except Exception:
-            if len(models) == 1:  # or its engine will meet this too, and report it
+        except Exception as error:
+            if len(models) == 1:
                 raise
-    pipe.send(None)
+            models[index] = FailedModel(own, one_line(error))  # its engine will meet this too
+    pipe.send(models)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from stopline.deployments.config import RecoveryConfig
 from stopline.deployments.errors import ServingError
 from stopline.deployments.serving.calls import Stub
 from stopline.deployments.serving.census import Census
+from stopline.deployments.serving.joining import stay_out_if_changed
 from stopline.deployments.serving.meter import ServeMeter
 from stopline.deployments.serving.unloaded import log_failed_load
 
@@ -29,6 +30,7 @@ async def connect(
     try:
         preprocessor, postprocessor = await model.stages.connect(model, census)
     except Exception as error:
+        await stay_out_if_changed(settings.model_names[0], error)
         if is_alone:
             raise
         log_failed_load(settings.model_names[0], error)

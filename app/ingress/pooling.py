@@ -10,6 +10,7 @@ from stopline.deployments import metrics
 from stopline.deployments.config import RecoveryConfig
 from stopline.deployments.errors import ReplicaLostError, ServingError
 from stopline.deployments.messages import Failure, ModelInfo
+from stopline.deployments.notices import warn
 from stopline.deployments.pooling import PoolingJob, PoolingRequest, Vectors
 from stopline.deployments.postprocess.session import TURNED_AWAY_PAUSES_S
 
@@ -71,4 +72,7 @@ class PoolingPipeline(Front):
             raise self._wrong_task()
         with self._admit():
             texts = request.inputs if request.query is None else (request.query, request.inputs)
-            return await self._dispatcher.run(await self._prepare(request, texts))
+            job = await self._prepare(request, texts)
+            for warning in job.warnings:
+                warn(warning)
+            return await self._dispatcher.run(job)

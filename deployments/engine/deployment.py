@@ -22,6 +22,7 @@ from stopline.deployments.messages import Done, EngineCall, Failure, ModelInfo, 
 from stopline.deployments.model.pin import check_files
 from stopline.deployments.pooling import PoolingJob, Vectors
 from stopline.deployments.serving.census import Census
+from stopline.deployments.serving.joining import stay_out_if_changed
 from stopline.deployments.serving.meter import ServeMeter, replaces_a_failure, send_last_report
 from stopline.deployments.serving.unloaded import Unloaded
 
@@ -57,6 +58,7 @@ class Engine:
             await self._load(model, engine, info)
         except Exception as error:
             await self._cleanup.aclose()
+            await stay_out_if_changed(name, error)
             if is_alone:
                 raise
             self._replica = Unloaded(name, error)

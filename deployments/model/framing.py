@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from tokenizers import normalizers
 
@@ -10,9 +10,12 @@ from stopline.deployments.errors import RequestError, StartupError, one_line
 from stopline.deployments.model.recipe import Recipe
 from stopline.deployments.model.tokenizer import AnyTokenizer
 
+Cuttable = TypeVar("Cuttable", str, list[int])
+
 _SLICE = 64  # texts tokenized at a time, so that a refusal comes before most of the work
 _CHARACTERS_PER_TOKEN = 8  # more than nearly any text has
 _TOKENS_CHANGED_BY_A_CUT = 64
+_PROBES = ("0", "1 2 3 4")
 
 
 class Framed(NamedTuple):
@@ -22,16 +25,41 @@ class Framed(NamedTuple):
     is_counted: bool = True
 
 
+class Truncation(NamedTuple):
+    limit: int
+    keeps_end: bool = False
+
+    def apply(self, items: Cuttable) -> Cuttable:
+        return items[max(0, len(items) - self.limit) :] if self.keeps_end else items[: self.limit]
+
+    def to(self, limit: int) -> "Truncation":
+        return self._replace(limit=limit)
+
+    def beside(self, num_fixed: int) -> "Truncation":
+        """For the text between the model's own tokens. Raises `RequestError`."""
+        if self.limit <= num_fixed:
+            raise RequestError(
+                f"a limit of {self.limit} tokens leaves no room beside the model's own {num_fixed}",
+                "truncate_prompt_tokens",
+            )
+        return self.to(self.limit - num_fixed)
+
+
 class Framing(Protocol):
     """Thread-safe."""
 
-    def frame(self, texts: Sequence[str], query: str | None, prompt: str, limit: int) -> Iterator[Framed]: ...
+    def frame(
+        self, texts: Sequence[str], query: str | None, prompt: str, cut: Truncation, role: str | None = None
+    ) -> Iterator[Framed]: ...
+
+    def find_edges(self) -> tuple[list[int], list[int]]:
+        """The ids before and after a single text."""
 
     def count_prompt(self, prompt: str) -> int:
         """How many of an input's first tokens are the prompt's."""
 
 
-class _Words:
+class Words:
     def __init__(self, tokenizer: AnyTokenizer) -> None:
         self._tokenizer = tokenizer
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
@@ -41,13 +69,24 @@ class _Words:
             return self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
         return [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
-    def clip(self, text: str, limit: int) -> str:
-        """The text, or a start of it that has over `limit` tokens of the whole's."""
-        enough = limit + _TOKENS_CHANGED_BY_A_CUT
+    def clip(self, text: str, cut: Truncation) -> str:
+        """The text, or a part of it that has all the tokens that the cut keeps, and more."""
+        enough = cut.limit + _TOKENS_CHANGED_BY_A_CUT
         size = enough * _CHARACTERS_PER_TOKEN
-        while size < len(text) and len(self.encode([text[:size]])[0]) <= enough:
+        while size < len(text) and len(self.encode([cut.to(size).apply(text)])[0]) <= enough:
             size *= 4
-        return text[:size]
+        return cut.to(size).apply(text)
+
+    def shorten(self, text: str, cut: Truncation) -> str:
+        """The text of the tokens that the cut keeps."""
+        text = self.clip(text, cut)
+        if self._backend is None:
+            (ids,) = self.encode([text])
+            return text if len(ids) <= cut.limit else self._tokenizer.decode(cut.apply(ids))
+        spans = self._backend.encode_batch([text], add_special_tokens=False)[0].offsets
+        if len(spans) <= cut.limit:
+            return text
+        return text[spans[-cut.limit][0] :] if cut.keeps_end else text[: spans[cut.limit - 1][1]]
 
 
 class _Mould:
@@ -59,20 +98,20 @@ class _Mould:
         ids, types = whole["input_ids"], whole.get("token_type_ids")
         self._has_types = types is not None and any(types)
         types = types or [0] * len(ids)
-        self._gaps: list[tuple[list[int], list[int]]] = []
+        self.gaps: list[tuple[list[int], list[int]]] = []
         self._text_types: list[int] = []
         end = 0
-        for bare in _Words(tokenizer).encode(probes):
+        for bare in Words(tokenizer).encode(probes):
             start = ids.index(bare[0], end)
-            self._gaps.append((ids[end:start], types[end:start]))
+            self.gaps.append((ids[end:start], types[end:start]))
             self._text_types.append(types[start])
             end = start + len(bare)
-        self._gaps.append((ids[end:], types[end:]))
-        self.size = sum(len(gap) for gap, _ in self._gaps)
+        self.gaps.append((ids[end:], types[end:]))
+        self.size = sum(len(gap) for gap, _ in self.gaps)
 
     def fill(self, texts: list[list[int]]) -> tuple[list[int], list[int]]:
-        ids, types = map(list, self._gaps[0])
-        for text, kind, (gap, gap_types) in zip(texts, self._text_types, self._gaps[1:], strict=True):
+        ids, types = map(list, self.gaps[0])
+        for text, kind, (gap, gap_types) in zip(texts, self._text_types, self.gaps[1:], strict=True):
             ids += text + gap
             types += [kind] * len(text) + gap_types
         return ids, types if self._has_types else []
@@ -82,24 +121,30 @@ class PlainFraming:
     """The tokenizer's own special tokens, which a cut leaves in place."""
 
     def __init__(self, tokenizer: AnyTokenizer, add_special_tokens: bool = True) -> None:
-        self._words = _Words(tokenizer)
+        self._words = Words(tokenizer)
         self._special_ids = frozenset(tokenizer.all_special_ids)
         self._single, self._pair = (_Mould(tokenizer, count, add_special_tokens) for count in (1, 2))
 
-    def frame(self, texts: Sequence[str], query: str | None, prompt: str, limit: int) -> Iterator[Framed]:
+    def frame(
+        self, texts: Sequence[str], query: str | None, prompt: str, cut: Truncation, role: str | None = None
+    ) -> Iterator[Framed]:
         mould, words = self._single if query is None else self._pair, self._words
-        room = _room(limit, mould.size)
+        room = cut.beside(mould.size)
         first, is_first_whole = [], True
         if query is not None:
-            clipped = words.clip(prompt + query, limit)
+            clipped = words.clip(prompt + query, cut)
             first, is_first_whole, prompt = words.encode([clipped]), clipped == prompt + query, ""
         for start in range(0, len(texts), _SLICE):
             wholes = [prompt + text for text in texts[start : start + _SLICE]]
-            starts = [words.clip(text, limit) for text in wholes]
+            starts = [words.clip(text, cut) for text in wholes]
             for whole, clipped, ids in zip(wholes, starts, words.encode(starts), strict=True):
                 parts = [*first, ids]
                 length = mould.size + sum(map(len, parts))
                 yield Framed(*mould.fill(_cut(parts, room)), length, is_first_whole and clipped == whole)
+
+    def find_edges(self) -> tuple[list[int], list[int]]:
+        (opening, _), (ending, _) = self._single.gaps
+        return opening, ending
 
     def count_prompt(self, prompt: str) -> int:
         ids, _ = self._single.fill(self._words.encode([prompt]))
@@ -111,35 +156,51 @@ class ChatFraming:
 
     def __init__(self, tokenizer: AnyTokenizer, recipe: Recipe) -> None:
         self._tokenizer = tokenizer
-        self._words = _Words(tokenizer)
+        self._words = Words(tokenizer)
         self._has_parts = recipe.messages == "structured"
         self._options = recipe.template_options
 
-    def frame(self, texts: Sequence[str], query: str | None, prompt: str, limit: int) -> Iterator[Framed]:
+    def frame(
+        self, texts: Sequence[str], query: str | None, prompt: str, cut: Truncation, role: str | None = None
+    ) -> Iterator[Framed]:
         words = self._words
-        probes = words.encode([self.render(text, query and text, prompt) for text in ("0", "1 2 3 4")])
-        pairs = zip(*map(reversed, probes), strict=False)
-        ending = [pair[0] for pair in takewhile(lambda pair: pair[0] == pair[1], pairs)][::-1]
-        room = _room(limit, len(ending))
-        first = query and words.clip(query, limit)
+        first = query and words.clip(query, cut)
+        opening, ending = self._compare([(text, query and text) for text in _PROBES], prompt, role)
+        if cut.keeps_end and first:  # the document gives way before the query does
+            with_query, _ = self._compare([(text, first) for text in _PROBES], prompt, role)
+            opening = with_query if len(with_query) + len(ending) < cut.limit else opening
+        opening = opening if cut.keeps_end else []
+        room = cut.beside(len(opening) + len(ending))
         for start in range(0, len(texts), _SLICE):
             wholes = texts[start : start + _SLICE]
-            starts = [words.clip(text, limit) for text in wholes]
-            encoded = words.encode([self.render(text, first, prompt) for text in starts])
-            for whole, clipped, ids in zip(wholes, starts, encoded, strict=True):
-                kept = ids if len(ids) <= limit else ids[:room] + ending
+            parts = [words.clip(text, cut) for text in wholes]
+            encoded = words.encode([self.render(text, first, prompt, role) for text in parts])
+            for whole, clipped, ids in zip(wholes, parts, encoded, strict=True):
+                inner = ids[len(opening) : len(ids) - len(ending)]
+                kept = ids if len(ids) <= cut.limit else opening + room.apply(inner) + ending
                 yield Framed(kept, [], len(ids), first == query and clipped == whole)
+
+    def find_edges(self) -> tuple[list[int], list[int]]:
+        return self._compare([(text, None) for text in _PROBES], "", None)
+
+    def _compare(
+        self, inputs: list[tuple[str, str | None]], prompt: str, role: str | None
+    ) -> tuple[list[int], list[int]]:
+        """The ids that two inputs begin with alike, and those that they end with."""
+        one, other = self._words.encode([self.render(*each, prompt, role) for each in inputs])
+        return _shared_start(one, other), _shared_start(one[::-1], other[::-1])[::-1]
 
     def count_prompt(self, prompt: str) -> int:
         return 0
 
-    def render(self, text: str, query: str | None, prompt: str) -> str:
+    def render(self, text: str, query: str | None, prompt: str, role: str | None = None) -> str:
         turns = [("user", text)] if query is None else [("query", query), ("document", text)]
         messages: list[dict[str, Any]] = [
-            {"role": role, "content": [{"type": "text", "text": said}] if self._has_parts else said}
-            for role, said in ([("system", prompt)] if prompt else []) + turns
+            {"role": speaker, "content": [{"type": "text", "text": said}] if self._has_parts else said}
+            for speaker, said in ([("system", prompt)] if prompt else []) + turns
         ]
-        return self._tokenizer.apply_chat_template(messages, tokenize=False, **self._options)
+        task = {"task": role} if role in ("query", "document") else {}
+        return self._tokenizer.apply_chat_template(messages, tokenize=False, **task | self._options)
 
 
 def make_framing(tokenizer: AnyTokenizer, recipe: Recipe, takes_pairs: bool) -> Framing:
@@ -167,21 +228,16 @@ def make_framing(tokenizer: AnyTokenizer, recipe: Recipe, takes_pairs: bool) -> 
     raise StartupError(f"the model needs a chat template that shows {roles} ({problem}): set chat_template")
 
 
-def _room(limit: int, num_fixed: int) -> int:
-    if limit <= num_fixed:
-        raise RequestError(
-            f"a limit of {limit} tokens leaves no room beside the model's own {num_fixed}",
-            "truncate_prompt_tokens",
-        )
-    return limit - num_fixed
+def _shared_start(one: list[int], other: list[int]) -> list[int]:
+    return [pair[0] for pair in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))]
 
 
-def _cut(parts: list[list[int]], room: int) -> list[list[int]]:
-    """Takes from the end of the longer part first, as transformers' `longest_first` does."""
+def _cut(parts: list[list[int]], room: Truncation) -> list[list[int]]:
+    """Takes from the longer part first, as transformers' `longest_first` does."""
     if len(parts) == 1:
-        return [parts[0][:room]]
+        return [room.apply(parts[0])]
     first, second = parts
     if len(first) > len(second):
         return _cut([second, first], room)[::-1]
-    first = first[: max(room // 2, room - len(second))]
-    return [first, second[: room - len(first)]]
+    first = room.to(max(room.limit // 2, room.limit - len(second))).apply(first)
+    return [first, room.to(room.limit - len(first)).apply(second)]

@@ -8,12 +8,13 @@ from typing import Any, Literal
 from stopline.deployments.config import ModelConfig
 from stopline.deployments.errors import StartupError
 from stopline.deployments.messages import Task
-from stopline.deployments.model.files import locate, read_json, read_modules
+from stopline.deployments.model.files import TRANSFORMER_CONFIGS, locate, read_json, read_modules
 
 Json = dict[str, Any]
 Output = Literal["feature-extraction", "sequence-classification", "text-generation"]
 
-_OVERALL, _TRANSFORMER = "config_sentence_transformers.json", "sentence_bert_config.json"
+_OVERALL = "config_sentence_transformers.json"
+_EMBEDDING = "sentence_embedding"  # the name under which modules pass a vector on
 _TASKS: dict[str, Task] = {"SentenceTransformer": "embed", "CrossEncoder": "rerank"}
 _FIELDS: dict[Output, str] = {
     "feature-extraction": "last_hidden_state",
@@ -82,6 +83,8 @@ def read_recipe(config: ModelConfig) -> Recipe:
     """Raises `StartupError` for anything in the files that would not be applied."""
     folder = locate(config, weights=False)
     task, model = read_task(config, folder), read_json(folder / "config.json")
+    if (folder / "adapter_config.json").is_file():
+        raise StartupError("the model has an adapter_config.json: merge the adapter into the weights")
     if not (listed := read_modules(folder)):
         recipe = _default_recipe(task, model)
     elif task == _saved_task(folder):
@@ -132,16 +135,20 @@ def _default_recipe(task: Task, model: Json) -> Recipe:
 
 
 def _saved_recipe(task: Task, model: Json, folder: Path, listed: list[Json]) -> Recipe:
-    overall, first = read_json(folder / _OVERALL), read_json(folder / _TRANSFORMER)
+    file = next((name for name in TRANSFORMER_CONFIGS if read_json(folder / name)), TRANSFORMER_CONFIGS[0])
+    overall, first = read_json(folder / _OVERALL), read_json(folder / file)
     output = first.get("transformer_task", "feature-extraction")
     if _kind(listed[0]) != "Transformer" or listed[0]["path"] not in ("", "."):
         raise StartupError(f"modules.json must begin with a Transformer in the top folder, not {listed[0]}")
     if output not in _FIELDS:
-        raise StartupError(f"{_TRANSFORMER}: transformer_task={output} is not supported")
-    _check_options(first, _FIELDS[output])
+        raise StartupError(f"{file}: transformer_task={output} is not supported")
+    _check_options(file, first, _FIELDS[output])
     modules = [_read_module(folder, entry) for entry in listed[1:] if _kind(entry) != "Dropout"]
     _check_order(modules, _FIRST_STEPS.get(output))
+    _check_names(modules, task, _EMBEDDING if output == "feature-extraction" else "scores")
     prompts = {name: text or "" for name, text in (overall.get("prompts") or {}).items()}
+    if (default := overall.get("default_prompt_name")) not in (None, "query", "document", *prompts):
+        raise StartupError(f"{_OVERALL}: default_prompt_name is {default!r}, but there is no such prompt")
     message = (first.get("modality_config") or {}).get("message")
     return Recipe(
         output=output,
@@ -151,7 +158,7 @@ def _saved_recipe(task: Task, model: Json, folder: Path, listed: list[Json]) -> 
         max_length=first.get("max_seq_length"),
         lower_case=bool(first.get("do_lower_case")),
         prompts=prompts,
-        default_prompt=prompts.get(overall.get("default_prompt_name"), ""),
+        default_prompt=prompts.get(default, ""),
         messages=("structured" if message.get("format") == "structured" else "flat") if message else "never",
         template_options=(first.get("processing_kwargs") or {}).get("chat_template") or {},
     )
@@ -163,18 +170,18 @@ def _kind(entry: Json) -> str:
     return path.rpartition(".")[2] if path.startswith("sentence_transformers.") else path
 
 
-def _check_options(options: Json, output_field: str) -> None:
+def _check_options(file: str, options: Json, output_field: str) -> None:
     for name, value in options.items():
         if name not in _KNOWN_OPTIONS and value:
             for inner in value if isinstance(value, dict) else [""]:
                 if not {inner, f"{name}.{inner}"} & _KNOWN_OPTIONS:
-                    raise StartupError(f"{_TRANSFORMER}: {f'{name}.{inner}'.rstrip('.')} is not supported")
+                    raise StartupError(f"{file}: {f'{name}.{inner}'.rstrip('.')} is not supported")
     modalities = options.get("modality_config") or {}
     if call := modalities.get("message") or modalities.get("text"):
         if (call.get("method"), call.get("method_output_name")) != ("forward", output_field):
-            raise StartupError(f"{_TRANSFORMER}: only forward's {output_field} is supported, not {call}")
+            raise StartupError(f"{file}: only forward's {output_field} is supported, not {call}")
     elif modalities:
-        raise StartupError(f"{_TRANSFORMER}: the model takes {', '.join(modalities)}, but no text")
+        raise StartupError(f"{file}: the model takes {', '.join(modalities)}, but no text")
 
 
 def _read_module(folder: Path, entry: Json) -> Module:
@@ -201,6 +208,17 @@ def _check_order(modules: list[Module], first: str | None) -> None:
             raise StartupError(f"modules.json: {kind} is not supported as module {place + 1}")
     if first and not kinds:
         raise StartupError(f"modules.json has no {first} module")
+
+
+def _check_names(modules: list[Module], task: Task, name: str) -> None:
+    """Each module must work on the last one's result, or the library would pass it by."""
+    for module in modules:
+        if module.kind in _LATER_STEPS:
+            if (taken := module.options.get("module_input_name", _EMBEDDING)) != name:
+                raise StartupError(f"modules.json: a {module.kind} that takes {taken} is not supported")
+            name = module.options.get("module_output_name") or name
+    if task == "embed" and name != _EMBEDDING:
+        raise StartupError(f"modules.json: a last module that gives {name} is not supported")
 
 
 def _score_activation(model: Json, overall: Json) -> str:

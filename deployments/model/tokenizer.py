@@ -6,6 +6,8 @@ from typing import Any
 
 from jinja2 import TemplateSyntaxError
 from tokenizers import AddedToken, Tokenizer
+from tokenizers.normalizers import BertNormalizer
+from tokenizers.pre_tokenizers import ByteLevel
 
 from stopline.deployments.config import ModelConfig
 from stopline.deployments.errors import StartupError
@@ -37,7 +39,7 @@ def load_tokenizer(config: ModelConfig) -> AnyTokenizer:
     folder = locate_tokenizer(config)
     settings = read_json(folder / "tokenizer_config.json")
     try:
-        tokenizer = _load(folder, config.trust_remote_code)
+        tokenizer = _load(folder, settings, config.trust_remote_code)
     except Exception as error:  # with remote code it can be anything
         name = config.tokenizer or config.model
         if "auto_map" in settings and not config.trust_remote_code:
@@ -91,7 +93,7 @@ def unlisted_special_tokens(tokenizer: AnyTokenizer) -> dict[str, int]:
     return found
 
 
-def _load(folder: Path, trust_remote_code: bool) -> AnyTokenizer:
+def _load(folder: Path, settings: dict[str, Any], trust_remote_code: bool) -> AnyTokenizer:
     # Takes seconds, which a process that only receives a `Vocabulary` need not spend.
     from transformers import PreTrainedTokenizerFast
 
@@ -104,6 +106,11 @@ def _load(folder: Path, trust_remote_code: bool) -> AnyTokenizer:
     if type(tokenizer) is not PreTrainedTokenizerFast and (file := folder / "tokenizer.json").is_file():
         # transformers 5 rebuilds these parts from the class's name. The model was trained on the file's.
         saved = Tokenizer.from_file(str(file))
+        # But every version lets tokenizer_config.json decide on case, accents and a leading space.
+        if all(isinstance(each.normalizer, BertNormalizer) for each in (saved, backend)):
+            saved.normalizer = backend.normalizer
+        if isinstance(saved.pre_tokenizer, ByteLevel) and isinstance(settings.get("add_prefix_space"), bool):
+            saved.pre_tokenizer.add_prefix_space = settings["add_prefix_space"]
         for part in ("model", "normalizer", "pre_tokenizer", "decoder"):
             setattr(backend, part, getattr(saved, part))
     backend.no_truncation()

@@ -7,6 +7,7 @@ from stopline.deployments.messages import Failure, Job, ModelInfo, Prompt, Reque
 from stopline.deployments.model.pin import reading_pinned
 from stopline.deployments.pooling import PoolingJob, PoolingRequest
 from stopline.deployments.preprocess.stage import PreprocessStage, make_preparer
+from stopline.deployments.serving.joining import stay_out_if_changed
 from stopline.deployments.serving.unloaded import Unloaded
 
 
@@ -26,6 +27,7 @@ class Preprocessor:
             with reading_pinned(info):
                 self._stage = PreprocessStage(make_preparer(model, info, stops, limits))
         except Exception as error:
+            await stay_out_if_changed(name, error)
             if is_alone:
                 raise
             self._stage = Unloaded(name, error)

@@ -1,1 +1,1 @@
-"""Embeddings in OpenAI's form, and reranking in Cohere's and Jina's."""
+"""Embeddings and reranking, in the forms of OpenAI, Cohere, Jina, Voyage, vLLM, TEI and NVIDIA NIM."""

@@ -35,6 +35,7 @@ class PoolingBackend:
         engine = spec.engine
         self._model = model = PoolingModel(spec)
         self.description = model.description
+        self.max_seq_len = model.max_length
         self._batcher = Batcher(
             engine.max_batch_size if model.can_batch else 1,
             engine.max_batch_tokens or _BATCH_TOKENS[engine.device],
@@ -104,7 +105,8 @@ class PoolingBackend:
         vector = vector[: pooling.dimensions]
         if not np.isfinite(vector).all():
             return Output(sequence_id, [], failure=_NOT_FINITE)
-        if self._model.normalizes if pooling.normalize is None else pooling.normalize:
+        normalizes = self._model.normalizes if pooling.normalize is None else pooling.normalize
+        if normalizes and not self._model.is_reranker:
             vector = vector / max(float(np.linalg.norm(vector)), 1e-12)
         admission = Admission(queued_s=queued_s)
         return Output(

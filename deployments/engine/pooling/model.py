@@ -30,15 +30,18 @@ class PoolingModel:
             raise StartupError("device=cuda, but PyTorch finds no GPU on this node: set device=cpu.")
         self._device = torch.device(spec.engine.device)
         self._recipe = recipe = read_recipe(spec.model)
-        self._model = model = _load_transformer(spec, recipe).to(self._device)
+        self._model = model = _load_transformer(spec, recipe)
+        for tensor in (*model.parameters(), *model.buffers()):
+            # transformers leaves views of the file, which may be overwritten while the group serves.
+            tensor.data = tensor.data.to(self._device, copy=True)
         self._pad_id = getattr(model.config.get_text_config(), "pad_token_id", None) or 0
         modules = [module for module in recipe.modules if module.kind not in ("Pooling", "LogitScore")]
         # The last normalization is left to the caller, who may first cut the vector.
         self.normalizes = bool(modules) and modules[-1].kind == "Normalize" and not recipe.dimensions
         layers = [load_layer(module) for module in modules[: len(modules) - self.normalizes]]
-        if recipe.activation:
-            layers.append(load_activation(recipe.activation))
+        self._activation = load_activation(recipe.activation).to(self._device) if recipe.activation else None
         self._layers = nn.Sequential(*layers).to(self._device).eval()
+        self.is_reranker = self._activation is not None
         self._pass = threading.local()
         if recipe.output == "text-generation":
             self._answer_ids = _find_answer_ids(spec, recipe)
@@ -48,7 +51,7 @@ class PoolingModel:
             )
         self.max_length = min(spec.max_seq_len, _count_positions(model) or spec.max_seq_len)
         self.width, self.can_batch = self._probe()
-        if recipe.activation and self.width != 1:
+        if self.is_reranker and self.width != 1:
             raise StartupError(f"the model gives {self.width} scores for a pair; a reranker gives one")
         steps = ["+".join(each.options.get("modes", [each.kind])) for each in recipe.modules]
         self.description = (
@@ -78,7 +81,11 @@ class PoolingModel:
             vectors = (yes - sum(no))[:, None]
         else:
             vectors = output.logits.float()
-        return self._layers(vectors)[:, : self._recipe.dimensions].cpu().numpy()
+        vectors = self._layers(vectors)[:, : self._recipe.dimensions]
+        if self._activation is not None:
+            kinds = {None: self._activation(vectors), True: vectors.sigmoid(), False: vectors}
+            vectors = torch.stack([kinds[pooling.normalize][row] for row, (_, pooling) in enumerate(inputs)])
+        return vectors.cpu().numpy()
 
     def _pad(self, rows: list[list[int]], value: int) -> Tensor:
         """On the right, where padding shifts no position."""

@@ -1,14 +1,20 @@
 import hashlib
 import http.server
 import json
+import re
 import shutil
 import threading
+import time
 
+import huggingface_hub
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 
+from stopline.app.graph.preflight import settle
+from stopline.app.graph.settings import Settings
 from stopline.deployments.config import ModelConfig
 from stopline.deployments.errors import StartupError
+from stopline.deployments.model import hub
 from stopline.deployments.model.files import fingerprint_weights, locate, locate_tokenizer, resolved_revision
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -30,7 +36,7 @@ SPARE = {"consolidated.safetensors": "", "a.bin": "", "onnx/config.json": "{}"}
 
 
 class Mirror(http.server.BaseHTTPRequestHandler):
-    """Serves one repository under any name. Its errors are bare statuses, without the hub's headers."""
+    """Serves one repository under any name. Errors are bare statuses, unless a test adds the hub's headers."""
 
     def do_HEAD(self):
         state = self.server
@@ -42,10 +48,16 @@ class Mirror(http.server.BaseHTTPRequestHandler):
         else:
             status = state.statuses.get(name, 200 if name in state.files else state.absent_status)
             content = state.files.get(name, "") + "\n"
+        if state.num_outages > 0:
+            state.num_outages, status = state.num_outages - 1, state.outage_status
         self.send_response(status)
+        for header, value in state.error_headers.get(status, {}).items():
+            self.send_header(header, value)
         self.send_header("Content-Length", str(len(content)))
         self.send_header("ETag", hashlib.sha1(name.encode()).hexdigest())
-        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header(
+            "X-Repo-Commit", asked[0] if (asked := re.findall("[0-9a-f]{40}", self.path)) else state.commit
+        )
         self.end_headers()
         return content
 
@@ -62,6 +74,9 @@ def mirror(monkeypatch, tmp_path):
     server.socket.listen(64)
     server.files, server.statuses, server.asked = NEEDED | CODE | SPARE, {}, []
     server.listing_status = server.absent_status = 404
+    server.commit, server.error_headers, server.num_outages = COMMIT, {}, 0
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
+    monkeypatch.setattr(time, "sleep", lambda _: None)  # the client's pauses between tries
     endpoint = f"http://127.0.0.1:{server.server_port}"
     template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
@@ -113,6 +128,83 @@ def test_a_cached_model_outlives_the_mirror(mirror):
     mirror.asked.clear()
     assert locate(ModelConfig(model="a/b"), weights=True) == folder
     assert len(mirror.asked) == 1
+
+
+retries = pytest.mark.skipif(huggingface_hub.__version__ < "1", reason="older clients try only once")
+
+
+@retries
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("is_begun", [False, True])
+def test_a_failed_request_is_tried_again(mirror, status, is_begun):
+    if is_begun:
+        hf_hub_download("a/b", "config.json")
+    mirror.num_outages, mirror.outage_status = 2, status
+    assert names_in(locate(ModelConfig(model="a/b"), weights=True)) == set(NEEDED)
+
+
+@pytest.mark.parametrize("is_begun", [False, True])
+@pytest.mark.parametrize(
+    ("status", "said"),
+    [
+        (403, "Please enable access to public gated repositories in your fine-grained token settings"),
+        (401, "Invalid credentials in Authorization header"),
+        (429, "We had to rate limit your IP"),
+    ],
+)
+def test_the_hubs_reason_is_quoted(mirror, status, said, is_begun):
+    if is_begun:
+        hf_hub_download("a/b", "config.json")
+    mirror.num_outages, mirror.outage_status = 999, status
+    mirror.error_headers[status] = {"X-Error-Message": said}
+    with pytest.raises(StartupError, match=f"HTTP {status}: {said}"):
+        locate(ModelConfig(model="a/b"), weights=True)
+
+
+def test_only_the_hubs_entry_not_found_is_absence(mirror):
+    mirror.error_headers[404] = {"X-Error-Code": "EntryNotFound", "X-Error-Message": "Entry not found"}
+    mirror.error_headers[403] = {"X-Error-Message": "Storage limit reached"}
+    mirror.statuses["chat_template.jinja"] = 403
+    with pytest.raises(StartupError, match=r"chat_template\.jinja .* Storage limit reached"):
+        locate(ModelConfig(model="a/b"), weights=False)
+    mirror.statuses.clear()
+    assert names_in(locate(ModelConfig(model="a/b"), weights=True)) == set(NEEDED)
+
+
+@pytest.mark.parametrize("listing", [200, 404])
+def test_a_cached_commit_asks_the_hub_nothing_in_a_later_process(mirror, listing, monkeypatch):
+    mirror.listing_status = listing
+    folder = locate(ModelConfig(model="a/b"), weights=True)
+    monkeypatch.setattr(hub, "_opened", {})
+    mirror.asked.clear()
+    assert locate(ModelConfig(model="a/b", revision=COMMIT), weights=True) == folder
+    assert mirror.asked == []
+
+
+def test_a_tokenizer_and_a_draft_stay_at_their_commits(mirror, reciter):
+    mirror.files = {path.name: path.read_text() for path in reciter.glob("*.json")}
+    asked = Settings.parse({"model": str(reciter), "tokenizer": "c/d", "draft_model": "e/f@v1"})
+    settings, info = settle(asked, has_gpus=False)
+    mirror.commit = "f" * 40
+    model = settings.part(ModelConfig)
+    assert (
+        locate_tokenizer(model).name == locate(settings.describe_draft(model), weights=False).name == COMMIT
+    )
+    assert settle(asked, has_gpus=False).info.fingerprint != info.fingerprint
+
+
+def test_a_repositorys_folder_in_the_cache(mirror, tmp_path):
+    first = locate(ModelConfig(model="a/b"), weights=True)
+    mirror.commit = "f" * 40
+    second = locate(ModelConfig(model="a/b", revision="v2"), weights=True)
+    name = str(tmp_path / "models--a--b")
+    assert locate(ModelConfig(model=name), weights=True) == first != second
+    for revision in ("v2", second.name):
+        assert locate(ModelConfig(model=name, revision=revision), weights=True) == second
+    with pytest.raises(StartupError, match="has no snapshot of 'v3'"):
+        locate(ModelConfig(model=name, revision="v3"), weights=False)
+    with pytest.raises(StartupError, match="plain folder, so it has no revision 'v2'"):
+        locate(ModelConfig(model=str(first), revision="v2"), weights=False)
 
 
 def test_revision_is_not_applied_to_a_separate_tokenizer(mirror):

@@ -1,19 +1,23 @@
 """Every kind of checkpoint gives what sentence-transformers gives, or is refused by name."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, LayerNorm, Normalize, Pooling
-from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
 
 from stopline.app.api import handle
 from stopline.app.api.fleet import Fleet
 from stopline.app.graph.preflight import preflight
 from stopline.app.graph.settings import Settings
+from stopline.deployments.config import ModelConfig
 from stopline.deployments.errors import StartupError
+from stopline.deployments.model.files import locate_tokenizer
+from stopline.deployments.model.tokenizer import load_tokenizer
 from tests.support.local_pooling import local_pooler
 from tests.support.poolers import TURNS, save_base, save_embedder, save_judge, save_scorer
 
@@ -71,13 +75,58 @@ async def test_rerankers(case, tmp_path):
             np.testing.assert_allclose(await score(service, query), expected, atol=1e-5)
 
 
-async def test_older_files(tmp_path):
+@pytest.mark.parametrize("family", ["bert", "xlm-roberta"])
+async def test_older_files(tmp_path, family):
     folder = save_embedder(tmp_path, "bert", Pooling(16))
-    Path(folder, "sentence_bert_config.json").write_text('{"max_seq_length": 6, "do_lower_case": true}')
+    Path(folder, "sentence_bert_config.json").write_text("{}")
+    Path(folder, f"sentence_{family}_config.json").write_text('{"max_seq_length": 6, "do_lower_case": true}')
     flags = {"word_embedding_dimension": 16, "pooling_mode_lasttoken": True, "pooling_mode_max_tokens": True}
     Path(folder, "1_Pooling/config.json").write_text(json.dumps(flags))
     with local_pooler(folder) as service:
         np.testing.assert_allclose(await embed(service), SentenceTransformer(folder).encode(TEXTS), atol=1e-5)
+
+
+async def test_a_tokenizer_that_cuts_on_the_left(tmp_path):
+    edit(folder := save_scorer(tmp_path, "bert"), "tokenizer_config.json", truncation_side="left")
+    query, texts = "find a b the cat " * 2, [*TEXTS, "a " * 2000 + "the cat sat on the mat"]
+    with local_pooler(folder) as service:
+        expected = CrossEncoder(folder).predict([(query, text) for text in texts])
+        np.testing.assert_allclose(await score(service, query, texts), expected, atol=1e-5)
+
+
+async def test_a_left_cut_keeps_the_template_and_the_query(tmp_path):
+    with local_pooler(save_judge(tmp_path), auto_truncate=True) as service:
+        for document, side in (("a " * 900 + "b " * 9, "left"), ("b " * 9, "right")):
+            body = {"query": "the cat", "documents": [document], "truncation_side": side}
+            await handle.rerank(Fleet.of(service), body)
+        cut, whole = (request.prompt_ids for request in service.group.submitted)
+    assert cut == whole and len(cut) == 16
+
+
+async def test_a_template_that_asks_for_the_task(tmp_path):
+    template = "{% if task == 'query' %}find {% endif %}" + TURNS
+    folder = save_embedder(tmp_path, "qwen3", Pooling(16, "lasttoken"), template=template)
+    with local_pooler(folder) as service:
+        found = await embed(service, input_type="query")
+        np.testing.assert_allclose(found, SentenceTransformer(folder).encode_query(TEXTS), atol=1e-5)
+        assert not np.allclose(found, await embed(service), atol=1e-3)
+
+
+def test_the_tokenizers_settings_decide_on_case(tmp_path):
+    source = locate_tokenizer(ModelConfig(model="sentence-transformers/all-MiniLM-L6-v2"))
+    for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(source / name, tmp_path / name)
+    edit(tmp_path, "tokenizer_config.json", do_lower_case=False)
+    ours, theirs = load_tokenizer(ModelConfig(model=str(tmp_path))), AutoTokenizer.from_pretrained(tmp_path)
+    assert ours.tokenize("Café cat") == theirs.tokenize("Café cat") == ["[UNK]", "cat"]
+
+
+async def test_overwritten_weights_do_not_reach_a_running_group(tmp_path):
+    with local_pooler(save_embedder(tmp_path, "bert", Pooling(16))) as service:
+        before = await embed(service)
+        with (tmp_path / "model.safetensors").open("r+b") as file:
+            file.write(bytes(len(Path(file.name).read_bytes())))
+        np.testing.assert_allclose(await embed(service), before, atol=1e-6)
 
 
 async def test_a_language_model_embeds_when_told_to(tmp_path):
@@ -95,9 +144,9 @@ async def test_a_model_that_cannot_pad_runs_inputs_alone(tmp_path):
 
 async def test_robertas_positions_are_not_overrun(tmp_path):
     with local_pooler(save_base(tmp_path, "roberta"), max_seq_len=32) as service:
-        assert len(await embed(service, [[5] * 30])) == 1
+        assert len(await embed(service, [[5] * 30], add_special_tokens=False)) == 1
         with pytest.raises(ValueError, match="has 30 positions"):
-            await embed(service, [[5] * 31])
+            await embed(service, [[5] * 31], add_special_tokens=False)
 
 
 @pytest.mark.parametrize("model", ["intfloat/e5-small-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"])
@@ -139,11 +188,13 @@ def test_settings_that_are_refused(plain, settings, message):
         ("config_sentence_transformers.json", {"model_type": "SparseEncoder"}, "SparseEncoder"),
         ("sentence_bert_config.json", {"config_args": {"is_causal": False}}, "config_args.is_causal"),
         ("sentence_bert_config.json", {"query_length": 8}, "query_length"),
+        ("config_sentence_transformers.json", {"default_prompt_name": "gone"}, "no such prompt"),
+        ("2_Dense/config.json", {"module_output_name": "spare"}, "gives spare"),
         ("config.json", {"num_hidden_layers": 2}, "lacks 16 of the model's weights"),
     ],
 )
 async def test_files_that_are_refused(tmp_path, file, changes, message):
-    edit(folder := save_embedder(tmp_path, "bert", Pooling(16)), file, **changes)
+    edit(folder := save_embedder(tmp_path, "bert", Pooling(16), Dense(16, 8)), file, **changes)
     with pytest.raises(StartupError, match=message):
         local_pooler(folder)
 

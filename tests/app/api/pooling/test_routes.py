@@ -80,6 +80,88 @@ async def test_rerank(both):
 
 
 @pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ({"input_type": "passage", "truncate": "NONE", "modality": "text"}, {}),  # NIM
+        ({"truncation": True, "output_dimension": 8, "output_dtype": None}, {"dimensions": 8}),  # Voyage
+        ({"input": [{"text": text} for text in TEXTS], "encoding_type": "float", "late_chunking": False}, {}),
+        ({"task": "retrieval.query", "normalized": False}, {"normalize": False}),  # Jina
+        ({"use_activation": False}, {"normalize": False}),  # vLLM
+        ({"input": "dog " * 9000 + "cat " * 254, "truncate": "START"}, {"input": "cat " * 254}),
+        ({"input": "cat " * 254 + "dog " * 9000, "truncate": "END"}, {"input": "cat " * 254}),
+        ({"input": [101, 4937, 3899, 102], "truncate_prompt_tokens": 3}, {"input": "cat"}),
+        ({"input": [4937], "add_special_tokens": False}, {"input": "cat", "add_special_tokens": False}),
+    ],
+)
+async def test_other_clients_fields_to_embed(both, theirs, ours):
+    response = await both.http.post("/v1/embeddings", json={"input": TEXTS, **theirs})
+    assert "warning" not in response.headers
+    found = [each["embedding"] for each in response.json()["data"]]
+    np.testing.assert_allclose(found, await vectors(both, **ours), atol=1e-5)
+    assert response.json()["system_fingerprint"] == both.embedder.model.fingerprint != ""
+
+
+async def rank(api, path="/v1/rerank", **fields):
+    response = await api.http.post(path, json={"query": "cat", **fields})
+    assert response.status_code == 200 and "warning" not in response.headers, response.text
+    return response.json()
+
+
+async def scores(api, documents, **fields):
+    results = (await rank(api, documents=documents, **fields))["results"]
+    return [each["relevance_score"] for each in sorted(results, key=lambda each: each["index"])]
+
+
+@pytest.mark.parametrize(
+    ("fields", "kept"),
+    [
+        ({"max_tokens_per_doc": 4096}, "a dog sat on the mat"),
+        ({"max_tokens_per_doc": 2}, "a dog"),
+        ({"max_tokens_per_doc": 2, "truncation_side": "left"}, "the mat"),
+        ({"query": "cat ran", "max_tokens_per_query": 1}, "a dog sat on the mat"),
+        ({"truncate_prompt_tokens": 7, "truncation_side": "left"}, "on the mat"),
+        ({"truncate_prompt_tokens": 7, "truncation_direction": "Left"}, "on the mat"),
+    ],
+)
+async def test_what_a_cut_keeps_of_a_document(both, fields, kept):
+    assert await scores(both, ["a dog sat on the mat"], **fields) == pytest.approx(await scores(both, [kept]))
+
+
+async def test_a_cut_beyond_max_tokens_per_doc_is_told(both):
+    body = {"query": "cat", "documents": ["a " * 20], "max_tokens_per_doc": 4096}
+    assert "cut further" in (await both.http.post("/v2/rerank", json=body)).headers["warning"]
+
+
+async def test_other_clients_replies(both):
+    texts = ["a dog", "the cat sat", "mat"]
+    logits = await scores(both, texts, use_activation=False)
+    chances, order = 1 / (1 + np.exp(-np.array(logits))), np.argsort(logits)[::-1].tolist()
+    assert await scores(both, texts, use_activation=True) == pytest.approx(chances)
+    tei = await rank(both, "/rerank", texts=texts)
+    assert tei == [{"index": i, "score": pytest.approx(chances[i])} for i in order]
+    tei = await rank(both, "/rerank", texts=texts, raw_scores=True, return_text=True, top_n=1)
+    assert tei == [{"index": order[0], "score": pytest.approx(max(logits)), "text": texts[order[0]]}]
+    nim = await rank(both, "/v1/ranking", query={"text": "cat"}, passages=[{"text": each} for each in texts])
+    assert nim["rankings"] == [{"index": i, "logit": pytest.approx(logits[i])} for i in order]
+    voyage = await rank(both, documents=texts, top_k=1, truncation=True)
+    assert [[each["index"] for each in voyage[name]] for name in ("data", "results")] == [order[:1]] * 2
+    embedded = await both.http.post("/embed", json={"inputs": TEXTS, "truncate": True})
+    np.testing.assert_allclose(embedded.json(), await vectors(both), atol=1e-6)
+
+
+async def test_auto_truncate_and_scores_of_a_model_that_gives_logits(tmp_path):
+    identity = {"sbert_ce_default_activation_function": "torch.nn.Identity"}
+    with local_pooler(save_scorer(tmp_path, "bert", **identity), auto_truncate=True) as service:
+        async with serving(service) as api:
+            (logit,) = await scores(api, ["a " * 99])
+            assert await scores(api, ["a " * 12], use_activation=True) == pytest.approx(
+                [1 / (1 + np.e**-logit)]
+            )
+            body = {"query": "cat", "documents": ["a " * 99], "truncate": False}
+            assert (await api.http.post("/v1/rerank", json=body)).status_code == 400
+
+
+@pytest.mark.parametrize(
     ("path", "body", "message"),
     [
         ("embeddings", {"input": ["a", "cat " * 255]}, "input[1] has 257 tokens, but the model takes 256"),
@@ -89,6 +171,14 @@ async def test_rerank(both):
         ("embeddings", {"input": [[5], []]}, "input[1] has no tokens"),
         ("embeddings", {"input": ["a", 5]}, "input[1] must be a string"),
         ("embeddings", {"input": [30522]}, "token id 30522"),
+        ("embeddings", {"input": [[15339, 1917]]}, "check_embedding_ctx_length=False"),
+        ("embeddings", {"input": [[101, 102], [99999]]}, "check_embedding_ctx_length=False"),
+        ("embeddings", {"input": "a", "late_chunking": True}, "late_chunking is not supported"),
+        ("embeddings", {"input": "a", "encoding_type": "ubinary"}, "encoding_type is not supported"),
+        ("embeddings", {"input": [{"text": "a", "image": "x"}]}, "takes only text"),
+        ("rerank", {"query": "a", "documents": ["a"], "instruction": "b"}, "instruction is not supported"),
+        ("rerank", {"query": "a", "documents": ["a"], "top_n": 1, "top_k": 2}, "top_n and top_k disagree"),
+        ("rerank", {"query": "a"}, "documents is required"),
         ("embeddings", {"input": ["a"] * 9}, "max_inputs is 8"),
         ("embeddings", {"input": [[5] * 256] * 3}, "max_input_tokens"),
         ("embeddings", {"input": "a", "dimensions": 385}, "embeddings have 384"),
