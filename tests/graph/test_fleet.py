@@ -28,8 +28,8 @@ QUICK_TO_SCALE = {
 @pytest.fixture(scope="module")
 def models(babbler, reciter, tmp_path_factory):
     corrupt = shutil.copytree(reciter, tmp_path_factory.mktemp("corrupt") / "model")
-    weights = corrupt / "model.safetensors"
-    weights.write_bytes(weights.read_bytes()[:-1000])
+    weights = corrupt / "model.safetensors"  # spoilt so that only an engine finds out
+    weights.write_bytes(weights.read_bytes().replace(b"q_proj", b"x_proj"))
     return [
         {"model": str(babbler), "served_model_names": "babbler"},
         {"model": str(reciter), "served_model_names": "reciter", **QUICK_TO_SCALE},

@@ -5,6 +5,7 @@ import re
 import shutil
 import threading
 import time
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
@@ -36,7 +37,7 @@ SPARE = {"consolidated.safetensors": "", "a.bin": "", "onnx/config.json": "{}"}
 
 
 class Mirror(http.server.BaseHTTPRequestHandler):
-    """Serves one repository under any name. Errors are bare statuses, unless a test adds the hub's headers."""
+    """Serves one repository under any name. Its errors have the hub's headers only if a test adds them."""
 
     def do_HEAD(self):
         state = self.server
@@ -53,7 +54,7 @@ class Mirror(http.server.BaseHTTPRequestHandler):
         self.send_response(status)
         for header, value in state.error_headers.get(status, {}).items():
             self.send_header(header, value)
-        self.send_header("Content-Length", str(len(content)))
+        self.send_header("Content-Length", str(len(content.encode())))
         self.send_header("ETag", hashlib.sha1(name.encode()).hexdigest())
         self.send_header(
             "X-Repo-Commit", asked[0] if (asked := re.findall("[0-9a-f]{40}", self.path)) else state.commit
@@ -76,7 +77,8 @@ def mirror(monkeypatch, tmp_path):
     server.listing_status = server.absent_status = 404
     server.commit, server.error_headers, server.num_outages = COMMIT, {}, 0
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
-    monkeypatch.setattr(time, "sleep", lambda _: None)  # the client's pauses between tries
+    no_pauses = SimpleNamespace(**vars(time) | {"sleep": lambda _: None})  # between the client's tries
+    monkeypatch.setattr("huggingface_hub.utils._http.time", no_pauses)
     endpoint = f"http://127.0.0.1:{server.server_port}"
     template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)

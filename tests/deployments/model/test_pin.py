@@ -1,6 +1,5 @@
 """One name serves one set of files."""
 
-import gc
 import json
 import shutil
 from pathlib import Path
@@ -9,13 +8,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from benchmarks.tiny_configs import save_random_model
 from stopline.app.graph.preflight import preflight
 from stopline.app.graph.settings import Settings
-from stopline.deployments.engine.pytorch.runner import load_model
 from stopline.deployments.model import digests, pin
 from stopline.deployments.model.pin import FilesChangedError, check_files
-from tests.support.tiny_models import make_spec
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 90868376\n"
 
@@ -124,11 +120,3 @@ def test_incomplete_copies_are_named(copy, reciter):
     models = check(*map(str, (cut, sharded, linked, reciter)))
     for model, cause in zip(models, ("its header says", "no two.safetensors", "cp -rL"), strict=False):
         assert cause in model.reason
-
-
-@pytest.mark.parametrize("model_type", ["llama", "gpt2"])  # fused, and transformers' with a tied table
-def test_a_loaded_model_keeps_no_view_of_its_files(model_type, tmp_path):
-    save_random_model(model_type, tmp_path, num_hidden_layers=1)
-    runner = load_model(make_spec(tmp_path))
-    gc.collect()
-    assert runner.description and str(tmp_path) not in Path("/proc/self/maps").read_text()

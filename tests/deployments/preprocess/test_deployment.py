@@ -1,11 +1,17 @@
+import shutil
+from unittest import mock
+
 import pytest
 
+from stopline.app.graph.preflight import settle
+from stopline.app.graph.settings import Settings
 from stopline.deployments.config import Limits, ModelConfig, StopConfig
 from stopline.deployments.errors import StartupError
 from stopline.deployments.messages import Failure
 from stopline.deployments.model.info import inspect_model
+from stopline.deployments.model.pin import FilesChangedError
 from stopline.deployments.preprocess.deployment import Preprocessor
-from stopline.deployments.serving import unloaded
+from stopline.deployments.serving import joining, unloaded
 
 
 async def start(folder, info, is_alone):
@@ -29,3 +35,19 @@ async def test_files_that_a_node_lacks_fail_only_a_sole_model(reciter, tmp_path,
     monkeypatch.setattr(unloaded, "RETRY_S", -1)
     with pytest.raises(RuntimeError, match="gone"):
         await (await start(tmp_path / "gone", info, is_alone=False)).check_health()
+
+
+async def test_a_replica_with_other_files_takes_no_calls_from_those_that_serve(
+    reciter, tmp_path, monkeypatch
+):
+    folder = shutil.copytree(reciter, tmp_path / "model")
+    info = settle(Settings.parse({"model": str(folder)}), has_gpus=False).info
+    (folder / "chat_template.jinja").write_text("{{ messages }}")
+    census = mock.create_autospec(joining.Census)
+    for name, value in {"Census": census, "serve": mock.Mock(), "_PAUSE_S": 0}.items():
+        monkeypatch.setattr(joining, name, value)
+    census.return_value.is_running.return_value = True
+    with pytest.raises(FilesChangedError, match=r"chat_template\.jinja"):
+        await start(folder, info, is_alone=False)
+    census.return_value.is_running.return_value = False
+    assert "chat_template.jinja" in (await (await start(folder, info, False)).detokenize([1], True)).message
