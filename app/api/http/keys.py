@@ -2,16 +2,22 @@
 
 import hashlib
 import logging
+import threading
+import time
 from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
 from stopline.app.api.http.errors import HttpError
-from stopline.app.api.http.key_file import Tenant, read_tenants
+from stopline.app.api.http.key_file import Tenant, find_keys, read_tenants
+from stopline.app.api.http.placeholders import PLACEHOLDER_ADVICE, is_placeholder
+from stopline.app.graph.settings import API_KEY_VARIABLE
 from stopline.deployments.errors import StartupError
 
 logger = logging.getLogger("ray.serve")
+
+_SETTLING_S = 2
 
 OPERATOR = Tenant(name="", key=[], admin=True)  # also the handle's callers, and all where no key is needed
 
@@ -20,39 +26,51 @@ class Keys:
     """The operator's key and the named ones. It holds their digests, so a look-up's time betrays nothing."""
 
     def __init__(self, operator_key: str | None = None, file: str | None = None) -> None:
-        """Raises `StartupError` if the file is wrong."""
+        """Raises `StartupError` if the key or the file is wrong."""
+        if operator_key and is_placeholder(operator_key.strip()):
+            raise StartupError(f"{API_KEY_VARIABLE}: {PLACEHOLDER_ADVICE}")
         self.is_needed = bool(operator_key or file)
         self._operator = {_digest(operator_key.strip().encode()): OPERATOR} if operator_key else {}
         self._path = Path(file).expanduser() if file else None
+        self._lock = threading.Lock()
+        self._fault: str | None = None
         self._version = self._find_version()
-        self._tenants = self._read()
+        self._last_good = self._named = _read(self._path) if self._path else {}
 
     def identify(self, headers: Mapping[str, str]) -> Tenant:
         """Raises a 401 unless either header has a key."""
         if not self.is_needed:
             return OPERATOR
-        self._reread()
+        self.refresh()
         scheme, _, token = headers.get("authorization", "").partition(" ")
         offers = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
         sent = [offer.encode("latin-1", "replace").strip() for offer in offers]  # as headers were decoded
         for offer in sent:
-            if tenant := self._tenants.get(_digest(offer)):
+            digest = _digest(offer)
+            if tenant := self._named.get(digest) or self._operator.get(digest):
                 return tenant
         advice = "send 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
         message = "wrong API key" if any(sent) else f"missing API key; {advice}"
         raise HttpError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
 
-    def _reread(self) -> None:
-        if (version := self._find_version()) != self._version:
-            self._version = version
-            try:
-                self._tenants = self._read()
-            except StartupError as error:
-                logger.error("The earlier API keys stay in force: %s", error)
+    def refresh(self) -> bool:
+        """Returns whether the file is good. A wrong one can take keys away, and changes nothing else."""
+        with self._lock:
+            if self._path and (version := self._find_version()) != self._version:
+                self._version = version
+                self._reread(self._path)
+            return self._fault is None
 
-    def _read(self) -> dict[bytes, Tenant]:
-        tenants = read_tenants(self._path) if self._path else []
-        return self._operator | {_digest(key.encode()): tenant for tenant in tenants for key in tenant.key}
+    def _reread(self, path: Path) -> None:
+        try:
+            self._last_good = self._named = _read(path)
+            self._fault = None
+        except StartupError as error:
+            left = {_digest(key.encode(errors="replace")) for key in find_keys(path)}
+            self._named = {digest: tenant for digest, tenant in self._last_good.items() if digest in left}
+            if self._fault != str(error):
+                logger.error("Only the earlier API keys that are still in the file work: %s", error)
+            self._fault = str(error)
 
     def _find_version(self) -> tuple[int, ...] | None:
         """Changes with an edit, a rename over the file, or Kubernetes' swap of a link."""
@@ -60,7 +78,16 @@ class Keys:
             status = self._path.stat() if self._path else None
         except OSError:
             return None
-        return status and (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        if status is None:
+            return None
+        # File times are coarse, so a new file may change again unseen. And a failure to read may pass.
+        is_settled = time.time() - status.st_ctime > _SETTLING_S
+        retry = int(time.monotonic() / _SETTLING_S) if self._fault else 0
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, is_settled, retry
+
+
+def _read(path: Path) -> dict[bytes, Tenant]:
+    return {_digest(key.encode()): tenant for tenant in read_tenants(path) for key in tenant.key}
 
 
 def _digest(key: bytes) -> bytes:
