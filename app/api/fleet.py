@@ -2,10 +2,13 @@
 
 import asyncio
 from collections.abc import Sequence
+from functools import partial
 from itertools import chain, islice
 
 from stopline.app.api.adapters import Adapters
 from stopline.app.api.http.errors import HttpError
+from stopline.app.api.http.key_file import Tenant
+from stopline.app.api.http.keys import CALLER
 from stopline.app.graph.settings import Settings
 from stopline.app.ingress.service import FailedModel, Service
 from stopline.deployments.messages import Task
@@ -14,7 +17,10 @@ _MAX_LISTED, _MAX_SUGGESTED = 1000, 20  # of the adapters under each `lora_root`
 
 
 class Fleet:
-    """`settings` are the server's own. Each service has those of its model. An adapter counts as a model."""
+    """`settings` are the server's own. Each service has those of its model. An adapter counts as a model.
+
+    Each answer is for the caller, to whom a model that its key may not use does not exist.
+    """
 
     def __init__(self, settings: Settings, models: Sequence[Service | FailedModel]) -> None:
         self.settings = settings
@@ -64,14 +70,19 @@ class Fleet:
 
     def _look_up(self, name: str | None, task: Task = "generate") -> Service | FailedModel:
         if not name:
-            return min(self._by_name.values(), key=lambda model: not _may_do(model, task))
+            tenant = CALLER.get().identify()
+            if models := [model for each, model in self._by_name.items() if self._may_use(tenant, each)]:
+                return min(models, key=lambda model: not _may_do(model, task))
+            name = next(iter(self._list(1)), "")
         if (model := self._get(name)) is None:
-            known = ", ".join(self._list(_MAX_SUGGESTED))
+            known = ", ".join(self._list(_MAX_SUGGESTED)) or "none"
             message = f"model {name[:200]!r} does not exist; this server has {known}"
             raise HttpError(404, message, "model", code="model_not_found")
         return model
 
     def _get(self, name: str) -> Service | FailedModel | None:
+        if not self._may_use(CALLER.get().identify(), name):
+            return None
         if name in self._by_name:
             return self._by_name[name]
         owners = [each for each in self._roots if each.catalog.is_in_root(name)]
@@ -83,8 +94,16 @@ class Fleet:
         return FailedModel(owners[0].service(name).settings, reason)
 
     def _list(self, most_of_a_root: int) -> list[str]:
-        found = (islice(each.catalog.list_root(), most_of_a_root) for each in self._roots)
-        return list(dict.fromkeys(chain(self._by_name, *found)))
+        may_use = partial(self._may_use, CALLER.get().identify())
+        found = (islice(filter(may_use, each.catalog.list_root()), most_of_a_root) for each in self._roots)
+        return list(dict.fromkeys(chain(filter(may_use, self._by_name), *found)))
+
+    def _may_use(self, tenant: Tenant, name: str) -> bool:
+        """A key that names a model has it under all its names, since replies carry the first."""
+        model = self._by_name.get(name)
+        names = model.settings.model_names if model else ()
+        aliases = [each for each in names if self._by_name.get(each) is model] if name in names else [name]
+        return any(map(tenant.may_use, aliases))
 
 
 def _may_do(model: Service | FailedModel, task: Task) -> bool:
