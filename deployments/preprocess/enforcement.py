@@ -39,18 +39,21 @@ class Enforcement(NamedTuple):
     checks: Checks | None = None
 
 
-def enforce_format(output_format: OutputFormat | None, grammars: GrammarWriter) -> Enforcement:
+def enforce_format(
+    output_format: OutputFormat | None, grammars: GrammarWriter, tenant: str = ""
+) -> Enforcement:
     if output_format is None:
         return Enforcement()
     if output_format.kind != "json_schema" or not isinstance(output_format.value, dict):
-        return Enforcement(output_format, grammars.for_format(output_format))
-    (split,) = _split(json.dumps([output_format.value]), "response_format")
+        return Enforcement(output_format, grammars.for_format(output_format, tenant))
+    (split,) = _split(json.dumps([output_format.value]), "response_format", tenant)
     if problem := f"it has the invalid {_list(split.faults)}" if split.faults else split.problem:
         raise RequestError(f"response_format cannot be enforced: {problem}", "response_format")
     if split.notes:
         warn(f"response_format: not enforced while generating, but checked at the end: {_list(split.notes)}")
     loose = OutputFormat("json_schema", split.loose)
-    return Enforcement(loose, grammars.for_format(loose), Checks(answer=split.whole) if split.notes else None)
+    checks = Checks(answer=split.whole) if split.notes else None
+    return Enforcement(loose, grammars.for_format(loose, tenant), checks)
 
 
 def constrained_tools(chat: ChatPrompt, answer: Enforcement, dialect: Dialect) -> set[str]:
@@ -63,7 +66,7 @@ def constrained_tools(chat: ChatPrompt, answer: Enforcement, dialect: Dialect) -
 
 
 def enforce_tools(
-    chat: ChatPrompt, names: set[str], answer: Enforcement, dialect: Dialect
+    chat: ChatPrompt, names: set[str], answer: Enforcement, dialect: Dialect, tenant: str = ""
 ) -> tuple[ChatPrompt, Checks | None]:
     """The chat with the schemas that the grammar gets, and the checks of both its calls and its answer.
 
@@ -75,7 +78,7 @@ def enforce_tools(
     chosen = [name for name, each in functions.items() if name in names and each.get("parameters")]
     schemas = [{"type": "object"} | functions[name]["parameters"] for name in chosen]
     pairs, checks = dialect.syntaxes[0].pairs, {}
-    for name, split in zip(chosen, _split(json.dumps(schemas), "tools"), strict=True):
+    for name, split in zip(chosen, _split(json.dumps(schemas), "tools", tenant), strict=True):
         tool, loose, notes = f"the tool {name[:64]!r}", split.loose, split.notes
         if split.problem and len(names) == 1 and chat.tool_choice == "required":
             raise RequestError(f"{tool} cannot be called: {split.problem}", "tools")
@@ -116,7 +119,8 @@ def _check_prefill(grammar: str, text: str) -> None:
 
 
 @lru_cache(maxsize=64)
-def _split(schemas_json: str, field: str) -> list[_Split]:
+def _split(schemas_json: str, field: str, tenant: str) -> list[_Split]:
+    """Tenants share no entry, since a hit shows in the time taken."""
     tidied = [Tidy(schema) for schema in json.loads(schemas_json)]
     hard = [(each.schema, each.places) for each in tidied if not _is_plain(each)]
     try:

@@ -34,14 +34,14 @@ class GrammarWriter:
         written = set(MARKER.findall(msgspec.json.encode(dialect.syntaxes).decode().replace('\\"', '"')))
         self._tokens |= {text: each for text, each in (added_tokens or {}).items() if text in written}
 
-    def for_format(self, output_format: OutputFormat) -> str:
+    def for_format(self, output_format: OutputFormat, tenant: str = "") -> str:
         if output_format.kind == "grammar":
             text = output_format.value.removeprefix("\ufeff").replace("\r\n", "\n")
-            return _validated(text, "response_format")
-        return _validated(f"start: answer\n{_answer_rules(output_format)}", "response_format")
+            return _validated(text, "response_format", tenant)
+        return _validated(f"start: answer\n{_answer_rules(output_format)}", "response_format", tenant)
 
     def for_tools(
-        self, chat: ChatPrompt, constrained: Collection[str], answer: OutputFormat | None
+        self, chat: ChatPrompt, constrained: Collection[str], answer: OutputFormat | None, tenant: str = ""
     ) -> str | None:
         """The grammar of a request that may call tools. None if the model is free.
 
@@ -73,7 +73,7 @@ class GrammarWriter:
                 "this response_format cannot be combined with tools: set tool_choice to none or required",
                 "response_format",
             )
-        return _validated(f"start: {start}\n{lark}", "tools")
+        return _validated(f"start: {start}\n{lark}", "tools", tenant)
 
 
 def _answer_rules(output_format: OutputFormat) -> str:
@@ -115,7 +115,8 @@ def json_spacing() -> dict[str, Any]:
 
 
 @functools.lru_cache(maxsize=256)
-def _validated(grammar: str, field: str) -> str:
+def _validated(grammar: str, field: str, tenant: str) -> str:
+    """Tenants share no entry, since a hit shows in the time taken."""
     try:
         return run_apart(to_lark, grammar)
     except ValueError as error:

@@ -117,13 +117,13 @@ class _Tables:
 
 
 class RuleFactory:
-    """Thread-safe."""
+    """Thread-safe. Tenants share no grammar or word list, since a hit shows in the time taken."""
 
     def __init__(self, model: ModelConfig, vocab_size: int) -> None:
         self._vocab_size = vocab_size
         self._tables = _Tables(model, vocab_size)
         self._tables_lock = threading.Lock()
-        self._grammars: OrderedDict[tuple[str, str], LLMatcher] = OrderedDict()  # least recently used first
+        self._grammars: OrderedDict[tuple[str, ...], LLMatcher] = OrderedDict()  # least recently used first
         self._grammars_lock = threading.Lock()
         self._bias = lru_cache(_NUM_CACHED)(self._bias_afresh)
         self._allow = lru_cache(_NUM_CACHED)(self._allow_afresh)
@@ -137,14 +137,14 @@ class RuleFactory:
 
     def is_slow(self, request: SequenceRequest) -> bool:
         """As `is_slow_to_build`, but a grammar that is compiled already is quick."""
-        if (request.grammar, request.grammar_prefix) not in self._grammars:
+        if (request.claim.tenant, request.grammar, request.grammar_prefix) not in self._grammars:
             return is_slow_to_build(request)
         return bool(request.sampling.bad_words or request.output_ids) or _needs_gate(request)
 
     def build(self, request: SequenceRequest) -> Rules | None:
         """The request's rules, advanced over its `output_ids`, or None if it has none."""
         self._check_ids(request)
-        sampling, ending_ids = request.sampling, request.ending_ids
+        sampling, ending_ids, tenant = request.sampling, request.ending_ids, request.claim.tenant
 
         rules: list[Rule] = []
         if sampling.logit_bias:
@@ -160,14 +160,14 @@ class RuleFactory:
         if sampling.bad_token_sequences:
             constraints.append(BadTokenSequences(sampling.bad_token_sequences))
         if sampling.bad_words:
-            words = self._list_words(sampling.bad_words, ending_ids, request.skip_special_tokens)
+            words = self._list_words(tenant, sampling.bad_words, ending_ids, request.skip_special_tokens)
             constraints.append(BadWords(words, request.strips_leading_space))
         if any("\ufffd" in word for word in sampling.bad_words):  # which is also what invalid bytes become
-            constraints.append(Grammar(self._compile(_VALID_UTF8), self._vocab_size, ending_ids))
+            constraints.append(Grammar(self._compile(tenant, _VALID_UTF8), self._vocab_size, ending_ids))
         grammar = None
         if request.grammar is not None:
             grammar = Grammar(
-                self._compile(request.grammar, request.grammar_prefix), self._vocab_size, ending_ids
+                self._compile(tenant, request.grammar, request.grammar_prefix), self._vocab_size, ending_ids
             )
             constraints.append(grammar)
 
@@ -223,8 +223,8 @@ class RuleFactory:
         self._check_range("allowed_token_ids", token_ids.value)
         return AllowedTokens(token_ids.value, self._vocab_size)
 
-    def _compile(self, grammar: str, prefix: str = "") -> LLMatcher:
-        key = (grammar, prefix)
+    def _compile(self, tenant: str, grammar: str, prefix: str = "") -> LLMatcher:
+        key = (tenant, grammar, prefix)
         if (compiled := self._grammars.get(key)) is None:
             with self._tables_lock:
                 tokenizer = self._tables.tokenizer
@@ -237,7 +237,7 @@ class RuleFactory:
         return compiled
 
     def _list_words_afresh(
-        self, words: tuple[str, ...], ending_ids: tuple[int, ...], skip_special_tokens: bool
+        self, tenant: str, words: tuple[str, ...], ending_ids: tuple[int, ...], skip_special_tokens: bool
     ) -> WordList:
         with self._tables_lock:
             vocabulary, index = self._tables.vocabulary, self._tables.index

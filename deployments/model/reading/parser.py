@@ -17,10 +17,10 @@ _Opened = tuple[SyntaxPatterns, Match, bool]
 class CallParser:
     """Holds back only what may still become a call, and gives it up as content when it cannot."""
 
-    def __init__(self, calls: Calls) -> None:
+    def __init__(self, calls: Calls, tenant: str = "") -> None:
         self.num_complete_calls = 0
         self._settings = calls
-        self._syntaxes = [compile_syntax(each, tuple(calls.types)) for each in calls.syntaxes]
+        self._syntaxes = [compile_syntax(each, tuple(calls.types), tenant) for each in calls.syntaxes]
         self._stream = Stream()
         self._num_calls = 0
         self._is_unfinished = False  # the last call's arguments

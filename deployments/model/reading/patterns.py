@@ -71,7 +71,8 @@ class SyntaxPatterns:
 
 
 @functools.lru_cache(maxsize=64)
-def compile_syntax(syntax: CallSyntax, names: tuple[str, ...]) -> SyntaxPatterns:
+def compile_syntax(syntax: CallSyntax, names: tuple[str, ...], tenant: str) -> SyntaxPatterns:
+    """Tenants share no entry, since a hit shows in the time taken."""
     return SyntaxPatterns(syntax, names)
 
 
