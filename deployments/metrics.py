@@ -68,3 +68,4 @@ POOLING_BATCH = Metric(
 TENANT_REQUESTS = Metric("stopline_tenant_requests", "counter", "Requests that were let in.", ("tenant",))
 TENANT_REFUSALS = Metric("stopline_tenant_refusals", "counter", "Requests over a key's limit.", ("tenant",))
 TENANT_TOKENS = Metric("stopline_tenant_tokens", "counter", "Prompt and answer tokens.", ("tenant", "kind"))
+BAD_KEYS_FILE = Metric("stopline_keys_file_invalid", "gauge", "1 while the keys file is wrong or missing.")

@@ -3,10 +3,11 @@
 from collections.abc import Awaitable, Callable
 
 from stopline.app.graph.settings import Settings
-from stopline.app.ingress.pipeline import Pipeline, Postprocessor, Preprocessor
+from stopline.app.ingress.billing import BilledPostprocessor, BilledPreprocessor, CountingPostprocessor
+from stopline.app.ingress.pipeline import Pipeline, Preprocessor
 from stopline.app.ingress.pooling import Dispatcher, PoolingPipeline
 from stopline.app.ingress.service import Service
-from stopline.app.ingress.tenants import BilledPreprocessor, Ledger, TenantService
+from stopline.app.ingress.tenants import Ledger, TenantService
 from stopline.app.ingress.tracing import TracedService
 from stopline.deployments.config import TracingConfig
 from stopline.deployments.messages import ModelInfo
@@ -17,7 +18,7 @@ def assemble(
     settings: Settings,
     info: ModelInfo,
     preprocessor: Preprocessor,
-    answerer: Postprocessor | Dispatcher,
+    answerer: CountingPostprocessor | Dispatcher,
     is_ready: Callable[[], Awaitable[bool]],
     ledger: Ledger,
 ) -> Service:
@@ -29,6 +30,6 @@ def assemble(
         dispatcher = with_spans(answerer, tracer, run="engine")
         service = PoolingPipeline(settings, info, preprocessor, dispatcher, is_ready)
     else:
-        postprocessor = with_spans(answerer, tracer, answer="postprocess")
+        postprocessor = BilledPostprocessor(with_spans(answerer, tracer, answer="postprocess"), ledger, name)
         service = Pipeline(settings, info, preprocessor, postprocessor, is_ready)
     return TenantService(TracedService(service, tracer) if tracer else service, ledger)

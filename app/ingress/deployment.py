@@ -1,5 +1,6 @@
 """The ingress on Serve: the one deployment that HTTP, gRPC and handle callers reach."""
 
+import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import aclosing
@@ -20,9 +21,13 @@ from stopline.app.graph.settings import Settings, read_api_key
 from stopline.app.ingress import metrics, prefix_cache
 from stopline.app.ingress.connect import connect
 from stopline.app.ingress.placement import Subgraph
+from stopline.app.ingress.quotas import Quotas
 from stopline.app.ingress.service import FailedModel
 from stopline.app.ingress.tenants import Ledger
 from stopline.deployments.config import TracingConfig
+from stopline.deployments.metrics import BAD_KEYS_FILE
+from stopline.deployments.serving.autoscaling import ADMITTED
+from stopline.deployments.serving.board import RemoteBroker
 from stopline.deployments.serving.census import Census
 from stopline.deployments.serving.meter import ServeMeter, send_last_report
 from stopline.deployments.tracing import send_last_spans
@@ -54,14 +59,19 @@ class Ingress(TritonRpcs):
     async def __init__(self, settings: Settings, subgraphs: list[Subgraph | FailedModel]) -> None:  # type: ignore[misc]
         self._tracing = settings.part(TracingConfig)
         guard_log_prefix(logging.getLogger("ray.serve"))
-        census, ledger = Census(), Ledger(settings, ServeMeter())
+        self.keys = Keys(read_api_key(), settings.api_keys_file)
+        broker: Any = RemoteBroker(serve.get_replica_context().app_name) if settings.api_keys_file else None
+        self._meter, self._quotas = ServeMeter(), Quotas(broker)
+        joining = asyncio.create_task(self._quotas.join())
+        census = Census()
+        ledger = self._ledger = Ledger(settings, self._meter, self._quotas)
         models = [await connect(each, census, ledger, is_alone=len(subgraphs) == 1) for each in subgraphs]
         engines = [each.engine for each in subgraphs if isinstance(each, Subgraph)]
-        self.keys = Keys(read_api_key(), settings.api_keys_file)
         self.fleet = Fleet(settings, models)
         own_routes = [*metrics.routes(), *prefix_cache.routes(engines, census), *web.routes()]
         http = make_http_app(self.fleet, self.keys, own_routes, proxy_echoes_id=True)
         self.http = paced(http, _choose_stream_interval(settings, subgraphs))
+        await joining
 
     async def generate(self, request: dict[str, Any]) -> dict[str, Any]:
         """The whole answer, for `handle.generate.remote(request)`."""
@@ -90,6 +100,15 @@ class Ingress(TritonRpcs):
         """Internal, for `draining`."""
         return self.fleet.settings.drain_timeout_s
 
+    async def check_health(self) -> None:
+        """Serve calls this every few seconds, so a wrong keys file shows even on an idle replica."""
+        if self.fleet.settings.api_keys_file:
+            self._meter.record(BAD_KEYS_FILE, int(not self.keys.refresh()))
+
+    async def record_autoscaling_stats(self) -> dict[str, int]:
+        return {ADMITTED: self._ledger.num_calls}
+
     async def __del__(self) -> None:
+        await self._quotas.leave()
         await send_last_spans(self._tracing)
         await send_last_report()

@@ -1,14 +1,18 @@
-"""The one actor for each application that holds every replica's metrics.
+"""The one actor for each application that holds every replica's metrics, and brokers the tenants' limits.
 
-Ray's own agents also export them, but under load those leave series out for minutes and do not say so.
+Ray's own agents also export the metrics, but under load those leave series out for minutes, unannounced.
 """
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import ray
+from ray.exceptions import RayError
 
+from stopline.deployments.errors import ServingError
+from stopline.deployments.serving.broker import Broker
 from stopline.deployments.serving.readings import Board, Reading, Report
 
 REPORT_EVERY_S = 1.0
@@ -18,7 +22,7 @@ _UNUSED_S = 60.0
 def find_board(application: str) -> Any:
     """Starts it if need be. It lives on the head node, which no autoscaler takes away."""
     return _BoardActor.options(  # type: ignore[attr-defined]
-        name=f"metrics of {application}",
+        name=f"board of {application}",
         namespace="stopline",
         get_if_exists=True,
         lifetime="detached",
@@ -27,9 +31,29 @@ def find_board(application: str) -> Any:
     ).remote()
 
 
+class RemoteBroker:
+    """Has the methods of `Broker`, which raise `ServingError` while the board is away."""
+
+    def __init__(self, application: str) -> None:
+        self._application = application
+        self._board: Any = None
+
+    def __getattr__(self, method: str) -> Callable[..., Awaitable[Any]]:
+        async def call(*arguments: Any) -> Any:
+            try:
+                board = self._board = self._board or await asyncio.to_thread(find_board, self._application)
+                return await getattr(board, method).remote(*arguments)
+            except RayError as error:
+                self._board = None
+                raise ServingError("unavailable", f"the board failed ({type(error).__name__})") from error
+
+        return call
+
+
 @ray.remote
-class _BoardActor:
+class _BoardActor(Broker):
     def __init__(self) -> None:
+        super().__init__()
         self._actor_names = ""
         self._board = Board(lambda replica: replica in self._actor_names)
         self._started_at = self._posted_at = time.monotonic()

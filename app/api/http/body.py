@@ -11,7 +11,9 @@ import msgspec
 import numpy as np
 from starlette.requests import Request
 
+from stopline.app.api.http.decoding import decode
 from stopline.app.api.http.errors import HttpError
+from stopline.app.api.http.uploads import Upload
 from stopline.app.api.validation import Body, parse, warn_unknown
 from stopline.deployments.config import Limits
 from stopline.deployments.errors import RequestError
@@ -21,7 +23,7 @@ BodyType = TypeVar("BodyType", bound=Body)
 
 # Small, since a few kilobytes can ask for much: a Triton batch repeats its shared inputs for each row.
 INLINE_BYTES = 2 * 2**10
-# Strings, arrays and objects. Each takes many times its size, and the decoder holds the interpreter's lock.
+# Strings, arrays and objects. Each takes many times its size in memory.
 MAX_PARTS = 250_000
 
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
@@ -35,7 +37,7 @@ async def run_sized(size_bytes: int, work: Callable[[], Result]) -> Result:
 
 
 async def read_body(request: Request, limits: Limits) -> bytes:
-    """The body, decompressed. Reading ends as soon as it is known to be too large."""
+    """The body, decompressed. Reading ends as soon as it is known to be too large, or too slow."""
     limit = int(limits.max_body_size)
     encoding = request.headers.get("content-encoding", "").strip().lower()
     if encoding not in ("", "identity", "gzip", "deflate"):
@@ -43,15 +45,22 @@ async def read_body(request: Request, limits: Limits) -> bytes:
     declared = request.headers.get("content-length", "")
     if declared.isdecimal() and float(declared) > limit:
         raise too_large(limit)
+    upload: Upload = request.state.upload
     chunks, size = [], 0
-    async for chunk in request.stream():
-        chunks.append(chunk)
-        size += len(chunk)
-        if size > limit:
-            raise too_large(limit)
-    data = b"".join(chunks)
+    try:
+        async with upload.arriving():
+            async for chunk in request.stream():
+                chunks.append(chunk)
+                size += len(chunk)
+                if size > limit:
+                    raise too_large(limit)
+                upload.hold(size)
+        data = b"".join(chunks)
+    finally:
+        chunks.clear()  # an exception may keep this frame
     if encoding in ("gzip", "deflate"):
-        return await asyncio.to_thread(_decompress, data, encoding, limit)
+        data = await asyncio.to_thread(_decompress, data, encoding, limit)
+        upload.hold(len(data))
     return data
 
 
@@ -62,8 +71,7 @@ def parse_json(data: bytes, limits: Limits) -> dict[str, Any]:
         raise RequestError("the body is empty; send a JSON object")
     _check_structure(data, limits.max_nesting)
     try:
-        value = msgspec.json.decode(data)
-        msgspec.msgpack.encode(value)
+        value = decode(data)
     except UnicodeDecodeError:
         raise RequestError("the body is not valid UTF-8") from None
     except msgspec.DecodeError as error:
@@ -82,11 +90,6 @@ def parse_embedded(text: str, field: str, limits: Limits) -> dict[str, Any]:
         return parse_json(text.encode(), limits)
     except RequestError as error:
         raise RequestError(str(error).replace("the body", field, 1), field) from None
-
-
-async def read_json(request: Request, limits: Limits) -> dict[str, Any]:
-    data = await read_body(request, limits)
-    return await run_sized(len(data), lambda: parse_json(data, limits))
 
 
 async def read_request(request: Request, kind: type[BodyType], limits: Limits) -> BodyType:

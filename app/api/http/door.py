@@ -15,6 +15,8 @@ from stopline.app.api.http.errors import ErrorShape, HttpError, to_http_error
 from stopline.app.api.http.keys import CALLER, Caller, Keys
 from stopline.app.api.http.request_ids import is_plain
 from stopline.app.api.http.responses import JsonResponse
+from stopline.app.api.http.uploads import Upload, Uploads, reserve_nothing
+from stopline.app.graph.settings import Settings
 from stopline.deployments.notices import collecting
 
 MAX_WARNING_BYTES = 2048
@@ -54,6 +56,7 @@ class Door:
         app: ASGIApp,
         *,
         keys: Keys,
+        uploads: Uploads | None = None,
         is_open: Callable[[str], bool],
         admin_paths: Collection[str],
         error_shape: Callable[[str, Headers], ErrorShape],
@@ -61,6 +64,7 @@ class Door:
     ) -> None:
         self._app = app
         self._keys = keys
+        self._uploads = uploads or Uploads(Settings.parse({}), reserve_nothing)
         self._is_open = is_open
         self._admin_paths = admin_paths
         self._error_shape = error_shape
@@ -74,7 +78,8 @@ class Door:
         headers = Headers(scope=scope)
         client_id = headers.get("x-request-id")
         request_id, arrived_at = arrive(client_id)
-        scope["state"] = {"request_id": request_id, "arrived_at": arrived_at}
+        upload = Upload(self._uploads)
+        scope["state"] = {"request_id": request_id, "arrived_at": arrived_at, "upload": upload}
         scope["app"] = self._app  # with it, Starlette's router raises its 404 and 405 for us to render
         path = scope["path"].removeprefix(scope.get("root_path", "")) or "/"
         has_started = False
@@ -94,7 +99,8 @@ class Door:
         try:
             with collecting(request_id) as warnings:
                 self._check_key(path, headers)
-                await _run_until_hangup(self._app, scope, receive, send_with_headers)
+                async with upload:
+                    await _run_until_hangup(self._app, scope, receive, send_with_headers)
         except ClientDisconnect:
             pass
         except Exception as error:
@@ -131,6 +137,8 @@ async def _run_until_hangup(app: ASGIApp, scope: Scope, receive: Receive, send: 
     try:
         await work
     except asyncio.CancelledError:
+        if failure := scope["state"]["upload"].failure:
+            raise failure from None
         if listener is None or not listener.done():
             raise
     finally:

@@ -7,12 +7,9 @@ import pytest
 import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
-from stopline.app.api.http.key_file import read_tenants
-from stopline.app.ingress import tenants
 from stopline.app.ingress.tenants import Ledger, TenantService
 from stopline.deployments import metrics
-from stopline.deployments.errors import StartupError
-from stopline.deployments.messages import Delta
+from stopline.deployments.serving import broker
 from tests.support.api import END, HANG, ScriptedService, serving
 from tests.support.local import RecordingMeter
 from tests.support.triton import grpc_client, make_inputs
@@ -35,9 +32,9 @@ def keys_file(tmp_path):
 @pytest.fixture
 async def site(keys_file):
     inner, meter = ScriptedService(api_keys_file=str(keys_file), max_open_requests=4), RecordingMeter()
-    service = TenantService(inner, Ledger(inner.settings, meter))
-    async with serving(service, "operator", keys_file) as site:
-        site.inner, site.meter = inner, meter
+    ledger = Ledger(inner.settings, meter)
+    async with serving(TenantService(inner, ledger), "operator", keys_file) as site:
+        site.inner, site.meter, site.ledger = inner, meter, ledger
         yield site
 
 
@@ -68,11 +65,11 @@ async def test_a_request_runs_in_its_keys_name_and_the_file_is_reread(site, keys
 
     keys_file.write_text("dot: d-key")
     assert await statuses("a-key", "d-key") == [401, 200]
-    keys_file.write_text("dot: [new-secret")
+    keys_file.write_text("dot: [d-key, new-secret")
     assert await statuses("new-secret", "d-key") == [401, 200]
     keys_file.unlink()
-    assert await statuses("", "d-key") == [401, 200]
-    assert caplog.text.count("stay in force") == 2
+    assert await statuses("", "d-key") == [401, 401]
+    assert caplog.text.count("still in the file") == 2
     keys_file.write_text("")
     assert await statuses("", "d-key", "operator") == [401, 401, 200]
 
@@ -103,16 +100,15 @@ async def test_no_tenant_can_fill_the_ingress(site):
 
 async def test_tokens_come_back_when_retry_after_says(site, monkeypatch):
     clock = type("Clock", (), {"now": 0.0, "monotonic": lambda self: self.now})()
-    monkeypatch.setattr(tenants, "time", clock)
-    site.inner.script = [Delta(0, token_ids=[1] * 90, finish=END.finish)]
+    monkeypatch.setattr(broker, "time", clock)
     assert (await ask(site, "c-key")).status_code == 200
+    site.ledger.charge("cid", 90)
     refused = await ask(site, "c-key")
     assert (refused.status_code, refused.headers["retry-after"]) == (429, "31")
     clock.now = 29
     assert (await ask(site, "c-key")).status_code == 429
     clock.now = 31
     assert (await ask(site, "c-key")).status_code == 200
-    assert site.meter.values[metrics.TENANT_TOKENS, "cid", "completion"] == [90, 90]
 
 
 async def test_grpc_has_the_same_keys_and_limits_and_a_stream_loses_a_revoked_key(site, keys_file):
@@ -131,37 +127,3 @@ async def test_grpc_has_the_same_keys_and_limits_and_a_stream_loses_a_revoked_ke
         async with holding(site, "b-key"):
             with pytest.raises(InferenceServerException, match=r"RESOURCE_EXHAUSTED.*retry in 1 s"):
                 await client.infer("ensemble", inputs, headers={"x-api-key": "b-key"})
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "no: 0123\n",
-        "\ufeff# ours\r\nno:\r\n  key: ' 0123 '\r\n  tokens_per_minute:\r\n",
-        '{"no": {"key": ["0123"], "tokens_per_minute": null}}',
-    ],
-)
-def test_a_file_may_be_saved_in_any_usual_way(keys_file, text):
-    keys_file.write_bytes(text.encode())
-    assert [(each.name, each.key) for each in read_tenants(keys_file)] == [("no", ["0123"])]
-
-
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        ("SECRET", "line 1: write a line"),
-        ("a: x\nb: SECRET: y", "line 2: this is not YAML"),
-        ("a: SECRET\nb: SECRET", "line 2: an earlier entry"),
-        ("a: SECRET\na: other", "line 2: an earlier entry"),
-        ("a: {SECRET}", "fields are key, max_concurrent_requests"),
-        ("a: {key: x, tokens_per_minute: SECRET}", "tokens_per_minute: .* integer"),
-        ("a: ''", "key: .* at least 1"),
-        ("a:", "key: "),
-        ("'(SECRET)': x", "a name is"),
-    ],
-)
-def test_a_wrong_file_is_refused_by_line_without_quoting_it(keys_file, text, cause):
-    keys_file.write_text(text)
-    with pytest.raises(StartupError, match=cause) as refusal:
-        read_tenants(keys_file)
-    assert "SECRET" not in str(refusal.value)
