@@ -18,6 +18,7 @@ from stopline.app.api.http.door import Door
 from stopline.app.api.http.errors import ErrorShape, HttpError
 from stopline.app.api.http.keys import Keys
 from stopline.app.api.http.responses import JsonResponse
+from stopline.app.api.http.uploads import Reserve, Uploads, reserve_nothing
 from stopline.app.api.openai import replies as openai_replies
 from stopline.app.api.openai import routes as openai
 from stopline.app.api.openai import tokens
@@ -35,6 +36,7 @@ def make_http_app(
     keys: Keys,
     extra_routes: Sequence[BaseRoute] = (),
     *,
+    reserve: Reserve = reserve_nothing,
     proxy_echoes_id: bool = False,
 ) -> ASGIApp:
     """Set `proxy_echoes_id` behind Serve's proxy, which copies a request's `X-Request-Id` to its reply."""
@@ -71,6 +73,7 @@ def make_http_app(
     return Door(
         Router(routes),
         keys=keys,
+        uploads=Uploads(fleet.settings, reserve),
         is_open=_is_open,
         admin_paths=ADMIN_PATHS,
         error_shape=_error_shape,
