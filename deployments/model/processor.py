@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL.Image import Image
 
 from stopline.deployments.config import ModelConfig
 from stopline.deployments.errors import StartupError, one_line
 from stopline.deployments.model.files import locate, read_json
-from stopline.deployments.model.pictures import BadImage
+from stopline.deployments.model.pictures import BadImage, Size
 from stopline.deployments.model.tokenizer import load_tokenizer
 
 
@@ -46,10 +47,28 @@ class Processor:
 
     def expand(self, picture: Image) -> str:
         """The text that takes the placeholder's place. Raises `BadImage`."""
-        outputs = self.run(self.placeholder, picture, return_text_replacement_offsets=True)
+        unscaled = {"do_rescale": False, "do_normalize": False}
+        outputs = self.run(self.placeholder, picture, return_text_replacement_offsets=True, **unscaled)
         if replacements := outputs.get("text_replacement_offsets"):
             return replacements[0][0]["replacement"]
         raise BadImage("cannot be shown: the model's processor does not tell which tokens stand for it")
+
+    @property
+    def counts_patches(self) -> bool:
+        return hasattr(self._processor.image_processor, "get_number_of_image_patches")
+
+    def expand_size(self, size: Size) -> str:
+        """The same from a count of patches, which is not right for every processor. Raises `BadImage`."""
+        try:
+            count = self._processor.image_processor.get_number_of_image_patches(size[1], size[0], {})
+            # Under the names by which processors read it from their image processor's outputs.
+            if isinstance(count, tuple):
+                outputs: dict[str, Any] = {"rows": [[count[1]]], "cols": [[count[2]]]}
+            else:
+                outputs = {"num_patches": [count], "image_grid_thw": np.array([[1, 1, count]])}
+            return self._processor.replace_image_token(outputs, 0)
+        except Exception as error:
+            raise BadImage(f"is refused by the model's processor: {one_line(error)}") from None
 
     def run(self, text: str, picture: Image, **options: Any) -> Any:
         """The model's inputs for a text with one placeholder. Raises `BadImage`."""

@@ -30,10 +30,11 @@ def raise_if_cancelled() -> None:
 
 
 @contextmanager
-def holding(semaphore: threading.Semaphore) -> Iterator[None]:
-    while not semaphore.acquire(timeout=POLL_S):
+def holding(semaphore: threading.Semaphore | None) -> Iterator[None]:
+    while semaphore and not semaphore.acquire(timeout=POLL_S):
         raise_if_cancelled()
     try:
         yield
     finally:
-        semaphore.release()
+        if semaphore:
+            semaphore.release()

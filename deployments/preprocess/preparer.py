@@ -89,7 +89,7 @@ class Preparer:
     def tokenize(self, prompt: Prompt) -> list[Token]:
         try:
             if isinstance(prompt, ChatPrompt):
-                rendered = self._render(prompt)
+                rendered = self._render(prompt, "", self._tokenize_limit)
                 ids, _ = rendered.place(self._encode(TextPrompt(rendered.text), self._tokenize_limit))
             else:
                 ids = self._encode(prompt, self._tokenize_limit)
@@ -130,7 +130,11 @@ class Preparer:
         return prepare(prompt)
 
     def _prepare_chat(self, request: Request, prompt: ChatPrompt, answer: Enforcement) -> PreparedPrompt:
-        rendered = self._render(prompt, request.tenant)
+        limit = self._info.max_seq_len - 1 if request.truncate_prompt_tokens is None else None
+        try:
+            rendered = self._render(prompt, request.tenant, limit)
+        except TooManyTokens as error:
+            raise self._overflow(error, "messages") from None
         ids, max_tokens = self._fit(TextPrompt(rendered.text), request, "messages")
         images: tuple[PromptImage, ...] = ()
         if rendered.owners:
@@ -175,9 +179,9 @@ class Preparer:
             must_call=prompt.tool_choice == "required",
         )
 
-    def _render(self, prompt: ChatPrompt, tenant: str = "") -> Rendering:
+    def _render(self, prompt: ChatPrompt, tenant: str, limit: int | None) -> Rendering:
         check_tools(prompt, self._limits)
-        return self._renderer.render(prompt, tenant)
+        return self._renderer.render(prompt, tenant, limit)
 
     def _fit(self, prompt: TextPrompt | TokenPrompt, request: Request, field: str) -> tuple[list[int], int]:
         """The prompt's ids, and how many tokens may follow them."""
@@ -187,12 +191,7 @@ class Preparer:
         try:
             ids = self._encode(prompt, limit=context - 1)
         except TooManyTokens as error:
-            raise RequestError(
-                f"the prompt has {error.size}, which leaves no room for an answer: "
-                f"this model's maximum context length is {context} tokens",  # LiteLLM matches these words
-                field,
-                CONTEXT_OVERFLOW,
-            ) from None
+            raise self._overflow(error, field) from None
         if not ids:
             raise RequestError(
                 "the prompt is empty, and this model needs at least one token to start from", field
@@ -226,6 +225,15 @@ class Preparer:
         # Text too: a tokenizer may have added tokens that the model has no embedding for.
         check_ids("prompt", ids, self._info.vocab_size)
         return ids
+
+    def _overflow(self, error: TooManyTokens, field: str) -> RequestError:
+        return RequestError(
+            f"the prompt has {error.size}, which leaves no room for an answer: "
+            # LiteLLM matches these words.
+            f"this model's maximum context length is {self._info.max_seq_len} tokens",
+            field,
+            CONTEXT_OVERFLOW,
+        )
 
     def _too_long_to_convert(self, size: str, field: str) -> RequestError:
         return RequestError(

@@ -14,8 +14,10 @@ from msgspec.structs import replace
 from stopline.deployments.config import Limits, ModelConfig
 from stopline.deployments.errors import RequestError, StartupError
 from stopline.deployments.messages import ChatPrompt, ImagePart, ModelInfo
+from stopline.deployments.model.pictures import BadImage
 from stopline.deployments.model.processor import Processor
 from stopline.deployments.model.tokenizer import AnyTokenizer
+from stopline.deployments.notices import warn
 from stopline.deployments.parts import without_images, write_images
 from stopline.deployments.preprocess.chat import ChatTemplate
 from stopline.deployments.preprocess.history import Message
@@ -27,6 +29,7 @@ logger = logging.getLogger("ray.serve")
 
 _SECRET = secrets.token_hex(8)  # no request can hold it, and no template changes it
 _IMAGE_MARK = re.compile(rf"i{_SECRET}(\d+)i")
+_NOTE = "[image omitted: it cannot be read]"
 _PROBE = ("ProbeBefore", "ProbeAfter")
 
 
@@ -37,7 +40,7 @@ class TextOnly:
         self._template = template
         self._reason = reason
 
-    def render(self, prompt: ChatPrompt, tenant: str = "") -> Rendering:
+    def render(self, prompt: ChatPrompt, tenant: str = "", limit: int | None = None) -> Rendering:
         if self._reason and (new := [part for part in prompt.images if part.is_new]):
             raise refusal(new[0], f"cannot be shown to this model: {self._reason}")
         return Rendering(self._template.render(without_images(prompt)))
@@ -62,11 +65,21 @@ class Illustrator:
         self._stand_ins = re.compile("|".join((*self._typed, _IMAGE_MARK.pattern, self._reserved.pattern)))
         self._spellings = {token_id: _spell(tokenizer, name) for name, token_id in processor.reserved.items()}
 
-    def render(self, prompt: ChatPrompt, tenant: str = "") -> Rendering:
-        parts = prompt.images
-        pictures = self._gallery.open(parts, tenant)
-        numbers = iter(range(len(parts)))
-        prompt = write_images(prompt, lambda part: f"i{_SECRET}{next(numbers)}i", gap="")
+    def render(self, prompt: ChatPrompt, tenant: str = "", limit: int | None = None) -> Rendering:
+        """Raises `TooManyTokens` if the pictures alone have more than `limit`."""
+        opened = iter(self._gallery.open(prompt.images, tenant, limit))
+        parts: list[ImagePart] = []
+        pictures: list[Picture] = []
+
+        def mark(part: ImagePart) -> str:
+            if isinstance(picture := next(opened), BadImage):
+                warn(f"the image at {part.field} {picture}, so the model gets a note in its place")
+                return _NOTE
+            parts.append(part)
+            pictures.append(picture)
+            return f"i{_SECRET}{len(parts) - 1}i"
+
+        prompt = write_images(prompt, mark, gap="")
         messages, tools, variables = self._escape([prompt.messages, prompt.tools, prompt.template_kwargs])
         in_parts: list[int] = []
 

@@ -3,7 +3,8 @@
 import asyncio
 import base64
 import binascii
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
 from urllib.parse import unquote_to_bytes
 
 import aiohttp
@@ -13,6 +14,7 @@ from stopline.deployments.config import Limits
 from stopline.deployments.errors import RequestError, one_line
 from stopline.deployments.messages import ImagePart
 from stopline.deployments.model.pictures import BadImage
+from stopline.deployments.preprocess.cancellation import POLL_S, raise_if_cancelled
 
 MAX_REDIRECTS = 5
 _MAX_URL_LENGTH = 8192
@@ -21,44 +23,69 @@ _REDIRECTS = (301, 302, 303, 307, 308)
 _HEADERS = {"Accept": "image/*", "Accept-Encoding": "identity", "User-Agent": "stopline"}
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
+OnFault = Callable[[ImagePart, BadImage], None]
+
 
 def refusal(part: ImagePart, problem: object) -> RequestError:
     return RequestError(f"the image at {part.field} {problem}", part.field)
 
 
-def read_files(parts: Sequence[ImagePart], hosts: Sequence[str], limits: Limits) -> list[bytes]:
-    """Blocks until it has them all. Nothing is fetched unless every part names a file that may be read."""
+def _refuse(part: ImagePart, error: BadImage) -> None:
+    raise refusal(part, error) from None
+
+
+class _TooMuch(Exception):
+    """In all the files together, so leaving one out would not do."""
+
+
+def read_files(
+    parts: Sequence[ImagePart], hosts: Sequence[str], limits: Limits, on_fault: OnFault = _refuse
+) -> list[bytes]:
+    """Blocks until it has them all. Where `on_fault` does not raise, that part's file is empty."""
     if len(parts) > limits.max_images:
         message = f"the request has {len(parts)} images, which is more than {limits.max_images} (max_images)"
         raise RequestError(message, parts[limits.max_images].field)
-    reader = _Reader(hosts, limits)
-    files: dict[str, bytes] = {}
-    remote: dict[str, tuple[ImagePart, URL]] = {}
+    sharers: defaultdict[str, list[ImagePart]] = defaultdict(list)
     for part in parts:
-        try:
-            if part.url.lstrip()[:5].lower() != "data:":
-                remote.setdefault(part.url, (part, reader.allow(part.url.strip())))
-            elif part.url not in files:
-                files[part.url] = reader.decode(part.url)
-        except BadImage as error:
-            raise refusal(part, error) from None
-    if remote:
-        files.update(zip(remote, asyncio.run(reader.fetch_all(list(remote.values()))), strict=True))
-    if sum(len(files[part.url]) for part in parts) > limits.max_total_image_size:  # with the repeats
-        raise refusal(parts[-1], reader.too_much)
+        sharers[part.url].append(part)
+
+    def fail(url: str, error: BadImage) -> None:
+        for part in sharers[url]:
+            on_fault(part, error)
+
+    try:
+        files = _Reader(hosts, limits, fail).read(sharers)
+        if sum(len(files[part.url]) for part in parts) > limits.max_total_image_size:  # with the repeats
+            raise _TooMuch
+    except _TooMuch:
+        problem = f"brings the images to over {limits.max_total_image_size} bytes (max_total_image_size)"
+        raise refusal(parts[-1], problem) from None
     return [files[part.url] for part in parts]
 
 
 class _Reader:
-    def __init__(self, hosts: Sequence[str], limits: Limits) -> None:
+    def __init__(self, hosts: Sequence[str], limits: Limits, fail: Callable[[str, BadImage], None]) -> None:
         self._hosts = hosts
         self._limits = limits
+        self._fail = fail
         self._num_bytes = 0
-        self.too_much = (
-            f"brings the images to over {limits.max_total_image_size} bytes (max_total_image_size)"
-        )
 
-    def decode(self, url: str) -> bytes:
+    def read(self, urls: Collection[str]) -> dict[str, bytes]:
+        """Nothing is fetched for a request that is refused anyway."""
+        files, links = dict.fromkeys(urls, b""), {}
+        for url in urls:
+            try:
+                if url.lstrip()[:5].lower() == "data:":
+                    files[url] = self._decode(url)
+                else:
+                    links[url] = self._allow(url.strip())
+            except BadImage as error:
+                self._fail(url, error)
+        if links:
+            files.update(zip(links, asyncio.run(self._fetch_all(links)), strict=True))
+        return files
+
+    def _decode(self, url: str) -> bytes:
         """The media type is not believed, since clients often get it wrong."""
         header, _, text = url.partition(",")
         data = unquote_to_bytes(text.encode(errors="replace"))
@@ -72,7 +99,7 @@ class _Reader:
         self._count(len(data), len(data))
         return data
 
-    def allow(self, text: str, base: URL | None = None) -> URL:
+    def _allow(self, text: str, base: URL | None = None) -> URL:
         """The client is given this very object, so it cannot read another host out of the text."""
         try:
             url = URL(text if len(text) <= _MAX_URL_LENGTH else "")
@@ -93,36 +120,41 @@ class _Reader:
             raise BadImage(f"{verb} {host[:100]!r}, port {port}, which is not in the server's image_hosts")
         return url
 
-    async def fetch_all(self, wanted: list[tuple[ImagePart, URL]]) -> list[bytes]:
+    async def _fetch_all(self, links: dict[str, URL]) -> list[bytes]:
         async with aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=_MAX_CONNECTIONS),
             cookie_jar=aiohttp.DummyCookieJar(),
             headers=_HEADERS,
             auto_decompress=False,
         ) as session:
-            tasks = [asyncio.create_task(self._fetch_part(session, *each)) for each in wanted]
+            tasks = [asyncio.create_task(self._fetch_one(session, *each)) for each in links.items()]
+            fetching = asyncio.gather(*tasks)
             try:
-                return await asyncio.gather(*tasks)
+                while not (await asyncio.wait([fetching], timeout=POLL_S))[0]:
+                    raise_if_cancelled()
+                return fetching.result()
             finally:
                 for task in tasks:
                     task.cancel()
+                await asyncio.gather(fetching, *tasks, return_exceptions=True)
 
-    async def _fetch_part(self, session: aiohttp.ClientSession, part: ImagePart, url: URL) -> bytes:
+    async def _fetch_one(self, session: aiohttp.ClientSession, text: str, url: URL) -> bytes:
         timeout_s = self._limits.image_fetch_timeout_s
         try:
             return await asyncio.wait_for(self._fetch(session, url), timeout_s)
         except BadImage as error:
-            raise refusal(part, error) from None
+            self._fail(text, error)
         except asyncio.TimeoutError:
-            raise refusal(part, f"did not arrive within {timeout_s:g} s (image_fetch_timeout_s)") from None
+            self._fail(text, BadImage(f"did not arrive within {timeout_s:g} s (image_fetch_timeout_s)"))
         except (aiohttp.ClientError, OSError, ValueError) as error:
-            raise refusal(part, f"cannot be fetched: {one_line(error)}") from None
+            self._fail(text, BadImage(f"cannot be fetched: {one_line(error)}"))
+        return b""
 
     async def _fetch(self, session: aiohttp.ClientSession, url: URL) -> bytes:
         for _ in range(MAX_REDIRECTS + 1):
             async with session.get(url, allow_redirects=False) as response:
                 if response.status in _REDIRECTS:
-                    url = self.allow(response.headers.get("Location", ""), url)
+                    url = self._allow(response.headers.get("Location", ""), url)
                     continue
                 if response.status != 200:
                     raise BadImage(f"cannot be fetched: its host answered {response.status}")
@@ -135,11 +167,11 @@ class _Reader:
         raise BadImage(f"redirects more than {MAX_REDIRECTS} times")
 
     def _count(self, file_size: int, num_new: int) -> None:
-        self._num_bytes += num_new
         if file_size > self._limits.max_image_size:
             raise BadImage(f"has more than {self._limits.max_image_size} bytes (max_image_size)")
+        self._num_bytes += num_new
         if self._num_bytes > self._limits.max_total_image_size:
-            raise BadImage(self.too_much)
+            raise _TooMuch
 
 
 def is_listed(entries: Sequence[str], host: str, port: int | None) -> bool:

@@ -132,6 +132,30 @@ async def test_refusals(api, content, problem):
     assert reply.status_code == 400 and problem in reply.json()["error"]["message"]
 
 
+@pytest.mark.parametrize("path", [CHAT, MESSAGES])
+@pytest.mark.parametrize(
+    "url",
+    [
+        as_url(b"<svg/>"),
+        as_url(as_file(noise(0))[:-200]),
+        as_url(noise(0, 1, 300)),
+        "data:;base64,@",
+        "http://a.test/",
+    ],
+    ids=["format", "damaged", "thin", "base64", "link"],
+)
+async def test_an_unreadable_image_is_a_note_in_the_history_and_refused_when_new(api, path, url):
+    bad = part(url) if path == CHAT else {"type": "image", "source": {"type": "url", "url": url}}
+    history = [*said([bad, PARTS[path]]), {"role": "assistant", "content": "No."}]
+    reply = await post(api, path, [*history, *said("Hi")])
+    assert reply.status_code == 200 and "messages[0].content[0]" in reply.headers["Warning"]
+    request = api.service.group.submitted[-1]
+    assert "[image omitted" in await api.service.detokenize(request.prompt_ids)
+    assert [image.data for image in request.images] == [as_file(noise(0))]
+    reply = await post(api, path, [*history, *said([bad])])
+    assert reply.status_code == 400 and "messages[2].content[0]" in reply.text
+
+
 async def test_slow_pictures_do_not_hold_up_text(api, monkeypatch):
     gate, waiting, read_files = threading.Event(), [], gallery.read_files
 

@@ -3,9 +3,9 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw, PngImagePlugin
 
-from stopline.deployments.model.pictures import BadImage, decode
+from stopline.deployments.model.pictures import BadImage, decode, measure
 from tests.support.image_models import as_file, noise
 
 RED, WHITE, GREY = (255, 0, 0), (255, 255, 255), (128, 128, 128)
@@ -33,6 +33,14 @@ def palette():
         (as_file(Image.fromarray(np.full(SIZE, 128 * 257, np.uint16))), GREY),
         (as_file(Image.fromarray(np.full(SIZE, 7, np.uint16)), transparency=7), WHITE),
         (as_file(Image.fromarray(np.full(SIZE, 0.5, np.float32)), "TIFF"), GREY),
+        (as_file(Image.new("F", SIZE, 128), "TIFF"), GREY),
+        (as_file(Image.new("I", SIZE, 128), "TIFF"), GREY),
+        (as_file(Image.new("I;16B", SIZE, 128 * 257), "TIFF"), GREY),
+        (as_file(Image.new("LAB", SIZE, (137, 128, 128)), "TIFF"), GREY),
+        (as_file(Image.new("YCbCr", SIZE, GREY), "TIFF"), GREY),
+        (as_file(Image.new("RGB", SIZE, RED), "MPO", save_all=True, append_images=[noise(0)]), RED),
+        (as_file(Image.new("RGB", SIZE, RED), save_all=True, append_images=[noise(0, *SIZE)]), RED),
+        (as_file(Image.new("RGB", SIZE, RED)) + b"and what a download left behind", RED),
         (
             as_file(
                 Image.new("RGB", SIZE, RED), "GIF", save_all=True, append_images=[Image.new("RGB", SIZE)]
@@ -56,6 +64,39 @@ def test_exif_turns_a_picture_upright(orientation, stored, kind):
     exif = Image.Exif()
     exif[0x0112] = orientation
     data = as_file(noise(0).transpose(Image.Transpose[stored]), kind, exif=exif, lossless=True)
+    assert np.array_equal(decode(data), noise(0)) and measure(data) == noise(0).size
+
+
+@pytest.mark.parametrize(
+    ("inks", "background"),
+    [
+        (["black"], WHITE),
+        (["red", "blue"], WHITE),
+        (["white"], (0, 0, 0)),
+        (["#ffffff60"], (0, 0, 0)),
+        (["yellow", "red"], (0, 0, 0)),
+        (["white", "black"], GREY),
+    ],
+)
+@pytest.mark.parametrize("kind", ["PNG", "WEBP", "GIF"])
+def test_what_is_drawn_on_a_clear_ground_stays_visible(inks, background, kind):
+    logo = Image.new("RGBA", (64, 32))
+    for place, ink in enumerate(inks):
+        ImageDraw.Draw(logo).rectangle((8 + 24 * place, 8, 24 + 24 * place, 24), ink)
+    assert decode(as_file(logo, kind, lossless=True)).getpixel((0, 0)) == background
+
+
+def test_white_inside_a_dark_outline_keeps_the_white_ground():
+    logo = Image.new("RGBA", (32, 32))
+    ImageDraw.Draw(logo).ellipse((4, 4, 28, 28), "white", "black", 3)
+    assert decode(as_file(logo)).getpixel((0, 0)) == WHITE
+
+
+def test_large_or_damaged_png_metadata_is_passed_over():
+    texts = PngImagePlugin.PngInfo()
+    texts.add_itxt("XML:com.adobe.xmp", "x" * 2**21, zip=True)
+    texts.add_text("Comment", "as written")
+    data = as_file(noise(0), pnginfo=texts, icc_profile=bytes(2**21)).replace(b"as written", b"as damaged")
     assert np.array_equal(decode(data), noise(0))
 
 

@@ -11,8 +11,10 @@ from pydantic import ValidationError
 
 from stopline.deployments.config import Limits, ModelConfig
 from stopline.deployments.errors import RequestError
-from stopline.deployments.messages import ImagePart
+from stopline.deployments.messages import Claim, ImagePart
 from stopline.deployments.preprocess.images.sources import is_listed, read_files
+from stopline.deployments.preprocess.lane import Lane
+from tests.support.waiting import eventually
 
 DATA = bytes(range(256))
 ENCODED = base64.b64encode(DATA).decode()
@@ -99,6 +101,22 @@ async def test_fetching_is_off_by_default(sites):
     with pytest.raises(RequestError, match=r"fetches none.*image_hosts"):
         await read(f"{sites.url}/picture")
     assert not sites.paths
+
+
+async def test_a_download_ends_with_its_caller(sites):
+    part = ImagePart(url=f"{sites.url}/endless", kind="image", field="here")
+    ends = []
+
+    def fetch():
+        try:
+            read_files([part], sites.hosts, Limits())
+        except BaseException as error:
+            ends.append(type(error))
+
+    fetching = asyncio.create_task(Lane("test").run(Claim(), fetch))
+    await eventually(lambda: sites.paths)
+    fetching.cancel()
+    await eventually(lambda: ends == [asyncio.CancelledError])
 
 
 async def test_a_listed_host_is_asked_once_for_each_url(sites):
