@@ -18,6 +18,7 @@ import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
@@ -26,6 +27,7 @@ import psutil
 from stopline.deployments.preprocess.cancellation import POLL_S, raise_if_cancelled
 
 _MAX_CPU_S = 5  # for each call
+_SLOW_CPU_S, _SLOW_NICENESS = 1, 10  # from then on, a call gives way to everything else
 _MAX_MEMORY_BYTES = 2 * 2**30
 _STACK_BYTES = 2**20  # well below a usual thread's, so that what passes here is safe in an engine
 _MAX_IDLE = 4
@@ -58,6 +60,7 @@ def run_apart(function: Callable[..., Any], *arguments: Any) -> Any:
 class _Worker:
     def __init__(self) -> None:
         self._connection, theirs = Pipe()
+        self._is_slow = False
         path = os.pathsep.join(map(os.path.abspath, sys.path))
         with theirs:
             self.process = psutil.Popen(
@@ -72,8 +75,13 @@ class _Worker:
     def ask(self, call: bytes) -> tuple[str, Any]:
         try:
             self._connection.send_bytes(call)
+            start_s = self._cpu_s
             while not self._connection.poll(POLL_S):
                 raise_if_cancelled()
+                if not self._is_slow and self._cpu_s > start_s + _SLOW_CPU_S:
+                    self._is_slow = True
+                    with suppress(OSError):
+                        os.setpriority(os.PRIO_PGRP, self.process.pid, _SLOW_NICENESS)
             return json.loads(self._connection.recv_bytes())
         except (EOFError, OSError):
             if (status := self.process.wait()) > 0:
@@ -82,7 +90,11 @@ class _Worker:
 
     @property
     def is_worth_keeping(self) -> bool:
-        return self.process.poll() is None and self.process.memory_info().rss <= _MAX_IDLE_BYTES
+        return not self._is_slow and self.process.memory_info().rss <= _MAX_IDLE_BYTES
+
+    @property
+    def _cpu_s(self) -> float:
+        return sum(self.process.cpu_times()[:2])
 
     def end(self) -> None:
         self._connection.close()
@@ -161,8 +173,7 @@ def _serve() -> None:
 def _main() -> None:
     resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY_BYTES, _MAX_MEMORY_BYTES))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches us too, while the server drains
-    os.nice(5)
+    os.setpgid(0, 0)  # so that Ctrl-C passes it by, and one priority holds for all its threads
     threading.stack_size(_STACK_BYTES)
     with ThreadPoolExecutor(1) as thread:
         thread.submit(_serve).result()
