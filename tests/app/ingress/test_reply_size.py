@@ -19,6 +19,8 @@ from stopline.deployments.messages import (
 from stopline.deployments.preprocess.limits import check_request, fit_reply
 from tests.app.ingress.test_pipeline import answer, both_ways, make_request
 from tests.support.answers import Script
+from tests.support.api import serving
+from tests.support.triton import HttpClient
 
 
 @both_ways
@@ -97,3 +99,21 @@ async def test_a_beam_that_does_not_exist_is_padding(service, stream):
     found, *others = await answer(service, request)
     assert (found.token_ids, found.is_padding) == ([316], False)
     assert [(each.text, each.token_ids, each.is_padding) for each in others] == [("", [], True)] * 2
+
+
+async def test_triton_returns_only_the_beams_that_were_found(service):
+    no_time = {"stop_criteria": [{"type": "deadline", "seconds": 1e-9}], "return_log_probs": True}
+    async with HttpClient(service) as http:
+        reply = (await http.generate(text_input=["1", "6"], beam_width=3, **no_time)).json()
+    assert (reply["text_output"], reply["batch_index"]) == (["", ""], [0, 1])
+
+
+async def test_every_choice_has_the_echo_and_true_ranks_over_http(service):
+    body = {"prompt": "1 6 1", "echo": True, "logprobs": 1, "prompt_logprobs": 0, "max_tokens": 1, "n": 2}
+    async with serving(service) as api:
+        first, second = (await api.http.post("/v1/completions", json=body | {"temperature": 0})).json()[
+            "choices"
+        ]
+    assert second == first | {"index": 1}
+    ranks = [entry["rank"] for scores in first["prompt_logprobs"][1:] for entry in scores.values()]
+    assert min(ranks) >= 1 and max(ranks) > 2
