@@ -28,7 +28,7 @@ class Choice:
         self._index = index
         self._job = job
         self._token = token
-        self._tool_parser = CallParser(prompt.calls) if prompt.calls else None
+        self._tool_parser = CallParser(prompt.calls, job.tenant) if prompt.calls else None
         self._logprobs: list[Logprob] | None = None if job.sampling.logprobs is None else []  # not yet sent
         self._num_sent = 0
         self._has_started = False

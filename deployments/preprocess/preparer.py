@@ -71,7 +71,7 @@ class Preparer:
 
     def _prepare(self, request: Request) -> Job:
         check_request(request, self._limits, self._info.vocab_size)
-        answer = enforce_format(request.output_format, self._grammars)
+        answer = enforce_format(request.output_format, self._grammars, request.tenant)
         prompts = [
             self._prepare_history(request, prompt, answer)
             if isinstance(prompt, ChatPrompt)
@@ -145,8 +145,8 @@ class Preparer:
         grammar, checks, dialect = answer.grammar, answer.checks, self._info.dialect
         if calls := self._template.calls(prompt):
             names = constrained_tools(prompt, answer, dialect)
-            loosened, checks = enforce_tools(prompt, names, answer, dialect)
-            grammar = self._grammars.for_tools(loosened, names, answer.output_format)
+            loosened, checks = enforce_tools(prompt, names, answer, dialect, request.tenant)
+            grammar = self._grammars.for_tools(loosened, names, answer.output_format, request.tenant)
         thinking = find_thinking(prompt, rendered.text, dialect.markers)
         begun = begun_format(prompt, answer, dialect.markers.reasoning_close) if thinking == "past" else ""
         return PreparedPrompt(
