@@ -83,8 +83,6 @@ class PipeRanks(Ranks):
     def share_columns(self, tensor: torch.Tensor, widths: Sequence[int]) -> torch.Tensor:
         return torch.cat([*map(torch.from_numpy, self.exchange(tensor.numpy()))], dim=-1)
 
-    join_columns = share_columns
-
 
 Answer = tuple[
     list[int], list[float]

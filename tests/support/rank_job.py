@@ -1,6 +1,5 @@
 """Runs under mpirun. Rank 0 saves what each job in a folder's jobs.json gave, as results.pt."""
 
-import importlib
 import json
 import os
 import sys
@@ -21,15 +20,14 @@ WORLD = MPI.COMM_WORLD
 
 
 def generate(folder):
-    from benchmarks.architectures import ENGINE, MAX_SEQ_LEN, serve  # brings in transformers
+    from benchmarks.architectures import ENGINE, MAX_SEQ_LEN, serve
 
     spec = make_spec(folder, MAX_SEQ_LEN, **ENGINE)
     model = runner.load_model(spec, WORLD)
     module = model.model.network.module
+    holders = {getattr(each, "packed", each) for each in module.modules()}
     packed = sum(
-        each.matrix.num_outputs * each.matrix.num_inputs
-        for each in module.modules()
-        if hasattr(each, "matrix")
+        each.matrix.num_outputs * each.matrix.num_inputs for each in holders if hasattr(each, "matrix")
     )
     return {
         "answers": serve(model, spec) if WORLD.rank == 0 else model.follow(),
@@ -39,7 +37,7 @@ def generate(folder):
 
 
 def chat_about_pictures(folder):
-    from tests.support.image_chats import ENGINE, serve_chats  # brings in transformers
+    from tests.support.image_chats import ENGINE, serve_chats
     from tests.support.image_models import MAX_SEQ_LEN
 
     spec = make_spec(folder, MAX_SEQ_LEN, **ENGINE)
@@ -77,15 +75,11 @@ def run(
         "description": model.description,
         "weight_bytes": WORLD.gather(model.weight_bytes),
         "block_bytes": WORLD.gather(model.block_bytes),
-        "has_transformers": WORLD.gather("transformers" in sys.modules),
     }
 
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
-    results = {}
-    for name, job in json.loads((folder / "jobs.json").read_text()).items():
-        results[name] = run(**job)
-        importlib.import_module("transformers.modeling_utils")  # or a child would, for each fused model
+    results = {name: run(**job) for name, job in json.loads((folder / "jobs.json").read_text()).items()}
     if WORLD.rank == 0:
         torch.save(results, folder / "results.pt")

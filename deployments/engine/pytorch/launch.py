@@ -1,19 +1,15 @@
 """The PyTorch backend's `Launcher`."""
 
-import contextlib
 import os
-import sys
-from importlib.metadata import version
 
 from stopline.deployments.config import ModelConfig
 from stopline.deployments.engine.pytorch.config import PyTorchConfig
-from stopline.deployments.engine.pytorch.general.requirement import require_transformers_5
-from stopline.deployments.engine.pytorch.native.architectures import find_architecture
+from stopline.deployments.engine.pytorch.general.requirement import check_transformers
 from stopline.deployments.engine.pytorch.precision import overflows_float16
 from stopline.deployments.engine.pytorch.quantized.scheme import read_scheme
 from stopline.deployments.errors import StartupError
 from stopline.deployments.messages import ModelInfo
-from stopline.deployments.model.files import fingerprint_weights, locate, read_json
+from stopline.deployments.model.files import fingerprint_weights, locate, read_json, takes_images
 from stopline.deployments.model.lexicon import load_vocabulary
 
 # Ranks may share their cores with the rest of the graph, so a thread that waits must soon make way.
@@ -27,19 +23,14 @@ def check(model: ModelConfig, engine: PyTorchConfig, info: ModelInfo) -> None:
             f"quantization={engine.quantization} runs on CPU only: remove it, or set device=cpu."
         )
     folder = locate(model, weights=False)
-    read_scheme(folder)
-    config = read_json(folder / "config.json")
+    scheme, config = read_scheme(folder), read_json(folder / "config.json")
     model_type = config.get("model_type")
     if engine.dtype == "float16" and overflows_float16(config):
         raise StartupError(f"{model_type} overflows in float16: set dtype=bfloat16 or float32.")
-    may_fuse = engine.device != "cuda" and find_architecture(config, engine.num_ranks, info.max_seq_len)
-    if engine.rank_python is None and not may_fuse:
-        _check_general(model_type)
+    if engine.rank_python is None:
+        check_transformers(config, engine.device != "cuda" and not scheme and not takes_images(model, folder))
     if draft := engine.describe_draft(model):
         _check_draft(model, draft)
-    elif "transformers" in sys.modules:  # then it costs little to keep the vocabulary for rank 0
-        with contextlib.suppress(StartupError):
-            load_vocabulary(model)
 
 
 def _check_draft(target: ModelConfig, draft: ModelConfig) -> None:
@@ -56,18 +47,6 @@ def _check_draft(target: ModelConfig, draft: ModelConfig) -> None:
                 f"draft_model {draft.model!r} must have the model's tokenizer, "
                 f"but its token {token_id} is {other!r}, not {piece!r}."
             )
-
-
-def _check_general(model_type: object) -> None:
-    """Only loading a model tells whether it can be served, but this much is known before its download."""
-    require_transformers_5()
-    from transformers import CONFIG_MAPPING
-
-    if model_type not in CONFIG_MAPPING:
-        raise StartupError(
-            f"The PyTorch engine cannot serve the architecture {model_type!r}, "
-            f"which transformers {version('transformers')} does not have."
-        )
 
 
 def fetch_weights(model: ModelConfig, engine: PyTorchConfig) -> str:

@@ -48,10 +48,6 @@ class Ranks:
     def sum(self, tensor: torch.Tensor) -> None:
         """Replaces a contiguous tensor by its sum over the ranks."""
 
-    def join_columns(self, tensor: torch.Tensor, widths: Sequence[int]) -> torch.Tensor:
-        """On rank 0, the ranks' matrices side by side."""
-        return tensor
-
     def share_columns(self, tensor: torch.Tensor, widths: Sequence[int]) -> torch.Tensor:
         """On every rank, the ranks' tensors joined along their last dimension."""
         return tensor
@@ -103,19 +99,10 @@ class MpiRanks(Ranks):
     def sum(self, tensor: torch.Tensor) -> None:
         self._comm.Allreduce(self._mpi.IN_PLACE, tensor.numpy())
 
-    def join_columns(self, tensor: torch.Tensor, widths: Sequence[int]) -> torch.Tensor:
-        num_missing = max(widths) - tensor.shape[1]
-        padded = (torch.nn.functional.pad(tensor, (0, num_missing)) if num_missing else tensor).contiguous()
-        parts = padded.new_empty(self.size if self.rank == 0 else 0, *padded.shape)
-        self._gather(padded, parts)
-        if self.rank > 0:
-            return tensor
-        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
-
     def share_columns(self, tensor: torch.Tensor, widths: Sequence[int]) -> torch.Tensor:
         padded = torch.nn.functional.pad(tensor, (0, max(widths) - tensor.shape[-1])).contiguous()
         parts = padded.new_empty(self.size, *padded.shape)
-        self._gather_everywhere(padded, parts)
+        self._gather(padded, parts)
         return torch.cat([part[..., :width] for part, width in zip(parts, widths, strict=True)], dim=-1)
 
     def _exchange_failures(self, reason: str | None) -> list[str | None]:
@@ -123,11 +110,8 @@ class MpiRanks(Ranks):
             raise RankFailure(reason)
         return self._comm.allgather(reason)
 
-    def _gather_everywhere(self, tensor: torch.Tensor, parts: torch.Tensor) -> None:
-        self._comm.Allgather(tensor.numpy(), parts.numpy())
-
     def _gather(self, tensor: torch.Tensor, parts: torch.Tensor) -> None:
-        self._comm.Gather(tensor.numpy(), parts.numpy() if self.rank == 0 else None)
+        self._comm.Allgather(tensor.numpy(), parts.numpy())
 
 
 class TorchRanks(MpiRanks):
@@ -157,11 +141,8 @@ class TorchRanks(MpiRanks):
     def sum(self, tensor: torch.Tensor) -> None:
         dist.all_reduce(tensor)
 
-    def _gather_everywhere(self, tensor: torch.Tensor, parts: torch.Tensor) -> None:
-        dist.all_gather(list(parts), tensor)
-
     def _gather(self, tensor: torch.Tensor, parts: torch.Tensor) -> None:
-        dist.gather(tensor, list(parts) if self.rank == 0 else None, dst=0)
+        dist.all_gather(list(parts), tensor)
 
 
 def _wait_until(is_ready: Callable[[], bool], timeout_s: float = math.inf) -> bool:

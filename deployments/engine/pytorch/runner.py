@@ -10,14 +10,19 @@ from stopline.deployments.engine.pytorch.batch import Chunk, Model
 from stopline.deployments.engine.pytorch.config import PyTorchSpec
 from stopline.deployments.engine.pytorch.cuda.choice import takes_triton_path
 from stopline.deployments.engine.pytorch.drafts.loading import load_with_draft
-from stopline.deployments.engine.pytorch.general.requirement import require_transformers_5
+from stopline.deployments.engine.pytorch.fused import model as fused
+from stopline.deployments.engine.pytorch.general import model as general
+from stopline.deployments.engine.pytorch.general.network import load_network
+from stopline.deployments.engine.pytorch.general.requirement import check_transformers
+from stopline.deployments.engine.pytorch.images.vision import Vision
 from stopline.deployments.engine.pytorch.lora.store import AdapterStore, Order, open_store
-from stopline.deployments.engine.pytorch.native import model as fused
+from stopline.deployments.engine.pytorch.quantized.scheme import read_scheme
 from stopline.deployments.engine.pytorch.ranks import Ranks
 from stopline.deployments.engine.pytorch.scheduler import Drafter
 from stopline.deployments.engine.pytorch.site import Site, claim_site
 from stopline.deployments.engine.pytorch.weights import Weights
 from stopline.deployments.model.adapters.files import AdapterError
+from stopline.deployments.model.files import read_json
 
 _STEP = msgspec.msgpack.Decoder(list[Chunk] | Order | None)  # None ends the group
 
@@ -92,15 +97,12 @@ def load_model(spec: PyTorchSpec, comm: Any = None, weights: Weights | None = No
 
 
 def _load(site: Site, weights: Weights | None) -> Model:
-    """The imports bring in Triton and transformers, which a fused rank does without."""
-    on_triton = takes_triton_path(site)
-    if not on_triton and not site.takes_images and (model := fused.load(site, weights)):
-        return model
-    require_transformers_5()
-    if on_triton:
-        from stopline.deployments.engine.pytorch.cuda import loading
+    is_plain = site.device.type == "cpu" and not site.takes_images and not read_scheme(site.folder)
+    check_transformers(read_json(site.folder / "config.json"), is_plain)
+    if takes_triton_path(site):
+        from stopline.deployments.engine.pytorch.cuda import loading  # brings in Triton
 
         return loading.load(site, weights)
-    from stopline.deployments.engine.pytorch.general import model as general
-
-    return general.load(site, weights)
+    network = load_network(site, weights)
+    vision = Vision(site, network) if site.takes_images else None
+    return fused.start(site, network, vision) or general.start(site, network, vision)

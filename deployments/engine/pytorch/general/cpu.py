@@ -1,28 +1,27 @@
 """The general model's kernels on CPU, where arithmetic is in float32 whatever the weights' precision."""
 
-import logging
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.integrations.moe import ExpertsInterface
 
 from stopline.deployments.engine.pytorch.attention import AttentionLayer, Cache
 from stopline.deployments.engine.pytorch.batch import Capacity
 from stopline.deployments.engine.pytorch.general.kernels import Kernels
+from stopline.deployments.engine.pytorch.general.versions import register_experts
 from stopline.deployments.engine.pytorch.native.bindings import Library
 from stopline.deployments.engine.pytorch.native.cache import NativeCache
 from stopline.deployments.engine.pytorch.native.library import load_library
 from stopline.deployments.engine.pytorch.native.linear import (
     Arena,
     PackedLinear,
+    choose_table_dtype,
     choose_weight_dtype,
     count_weight_bytes,
 )
-
-logger = logging.getLogger(__name__)
+from stopline.deployments.errors import StartupError
 
 
 class CpuKernels(Kernels):
@@ -32,7 +31,7 @@ class CpuKernels(Kernels):
 
     def __init__(self, weight_dtype: torch.dtype) -> None:
         super().__init__(torch.device("cpu"), weight_dtype, torch.float32)
-        ExpertsInterface.register(self.experts_implementation, _run_experts)
+        register_experts(self.experts_implementation, _run_experts)
 
     def experts(self, module: Any) -> None:
         for side, name in (("ups", "gate_up_proj" if module.has_gate else "up_proj"), ("downs", "down_proj")):
@@ -58,16 +57,18 @@ class NativeKernels(CpuKernels):
         return count_weight_bytes(self.weight_dtype)
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> nn.Module:
-        bias = None if bias is None else self.keep(bias)
-        return _Packed(weight, bias, self.weight_dtype, self.library, self._arena)
+        return self._pack(weight, bias, self.weight_dtype)
+
+    def head(self, weight: Tensor, bias: Tensor | None) -> nn.Module:
+        return self._pack(weight, bias, choose_table_dtype(self.weight_dtype))
 
     def embedding(self, module: nn.Embedding, weight: Tensor, tied: nn.Module | None) -> nn.Embedding:
-        if type(module) is not nn.Embedding:  # it may compute in its table's precision
+        scale = float(getattr(module, "embed_scale", 1))
+        if not _only_scales_rows(module, scale):
             return super().embedding(module, weight, None)
-        # A tied table stays a view of the file, which holds only the rows that were looked up.
-        module.weight = nn.Parameter(weight if tied else weight.clone(), requires_grad=False)
-        module.register_forward_hook(lambda _module, _ids, rows: rows.float())
-        return module
+        if not isinstance(tied, _Packed):
+            tied = self._pack(weight, None, choose_table_dtype(self.weight_dtype))
+        return PackedEmbedding(tied, scale, module.num_embeddings)
 
     def block_bytes(self, layers: Sequence[AttentionLayer]) -> list[int]:
         if not all(map(NativeCache.can_hold, layers)):
@@ -78,6 +79,9 @@ class NativeKernels(CpuKernels):
         if not all(map(NativeCache.can_hold, layers)):
             return super().cache(layers, capacity)
         return NativeCache(layers, capacity, self.library)
+
+    def _pack(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> "_Packed":
+        return _Packed(weight, None if bias is None else self.keep(bias), dtype, self.library, self._arena)
 
 
 class _Packed(PackedLinear):
@@ -93,11 +97,49 @@ class _Packed(PackedLinear):
         return self.rows(torch.arange(self.out_features))
 
 
+class PackedEmbedding(nn.Embedding):
+    """Looks its rows up in a packed matrix, which may be the output head's."""
+
+    def __init__(self, packed: _Packed, scale: float, num_embeddings: int) -> None:
+        """`packed` has only this rank's rows of the `num_embeddings`."""
+        nn.Module.__init__(self)
+        self.num_embeddings, self.embedding_dim = num_embeddings, packed.in_features
+        self.padding_idx = None
+        self.embed_scale = scale
+        self._packed = (packed,)  # not as a child, or a tied head would have a second path
+
+    @property
+    def packed(self) -> _Packed:
+        return self._packed[0]
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        return self.packed.weight
+
+    def forward(self, token_ids: Tensor) -> Tensor:
+        return self.packed.rows(token_ids).mul_(self.embed_scale)
+
+
+def _only_scales_rows(module: nn.Embedding, scale: float) -> bool:
+    """A subclass may do anything with its rows."""
+    if type(module) is nn.Embedding:
+        return True
+    if len(list(module.parameters())) > 1:
+        return False
+    shape, generator = module.weight.shape, torch.Generator().manual_seed(0)
+    table = torch.randn(sum(shape), generator=generator).as_strided(shape, (1, 1))
+    token_ids = torch.tensor([[0, len(table) // 2, len(table) - 1]])
+    rows = torch.func.functional_call(module, {"weight": table}, token_ids)
+    return torch.allclose(rows, table[token_ids] * scale)
+
+
 def choose_cpu_kernels(weight_dtype: torch.dtype, quantization: str) -> CpuKernels:
     if library := load_library():
         return NativeKernels(choose_weight_dtype(quantization, weight_dtype), library)
     if quantization != "none":
-        logger.warning("quantization=%s needs a C compiler, so the weights are not quantized.", quantization)
+        raise StartupError(
+            f"quantization={quantization} needs a C compiler that has OpenMP: install gcc, or remove the setting."
+        )
     return CpuKernels(weight_dtype)
 
 

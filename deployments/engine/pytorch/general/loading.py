@@ -13,6 +13,7 @@ import transformers
 from transformers import AutoConfig
 
 from stopline.deployments.engine.pytorch.general.tensors import Stored
+from stopline.deployments.engine.pytorch.general.versions import as_state_dict
 from stopline.deployments.errors import StartupError, one_line
 
 logger = logging.getLogger(__name__)
@@ -52,7 +53,7 @@ def load_module(skeleton: Any, tensors: Mapping[str, Stored], dtype: torch.dtype
         module, report = type(skeleton).from_pretrained(
             None,
             config=copy.deepcopy(skeleton.config),
-            state_dict=dict(tensors),
+            state_dict=as_state_dict(tensors),
             dtype=dtype,
             attn_implementation="eager",
             use_kernels=False,  # they come from the hub

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, PreTrainedModel
 
 from stopline.deployments.engine.pytorch.attention import AttentionLayer, Scoring
+from stopline.deployments.engine.pytorch.general.versions import describe_queries
 from stopline.deployments.errors import StartupError
 
 NUM_TOKENS = 7
@@ -129,8 +130,8 @@ class _Observer:
             for module in self._model.modules():
                 stack.enter_context(module.register_forward_pre_hook(self._enter, with_kwargs=True))
                 stack.enter_context(module.register_forward_hook(self._leave))
-            for name, note in notes.items():
-                setattr(self.seen.cache, name, _noting(note, getattr(self.seen.cache, name)))
+            for name in notes.keys() & dir(self.seen.cache):
+                setattr(self.seen.cache, name, _noting(notes[name], getattr(self.seen.cache, name)))
                 stack.callback(delattr, self.seen.cache, name)
             yield
 
@@ -151,9 +152,9 @@ class _Observer:
         self, *, mask_function: Callable[..., Tensor], local_size: int | None = None, **sizes: Any
     ) -> Tensor:
         """A token for the kind of mask. Its rule is tried here, also far beyond the tokens at hand."""
-        size = local_size or self._max_seq_len
+        size, (length, device) = local_size or self._max_seq_len, describe_queries(sizes)
         points = torch.tensor([0, 1, 2, size - 1, size, size + 1, 2 * size - 1, 2 * size, 2 * size + 1])
-        points = points[points < self._max_seq_len].to(sizes["device"])
+        points = points[points < self._max_seq_len].to(device)
         query, key, zero = points[:, None], points[None, :], points[0]
         visible = mask_function(zero, zero, query, key)
         kind: tuple[int | None, bool] | str = "its mask is of an unknown kind"
@@ -162,7 +163,7 @@ class _Observer:
         for is_chunked, is_near in ((True, query // size == key // size), (False, query - key < size)):
             if (visible == ((key <= query) & is_near)).all():
                 kind = (size if size < self._max_seq_len else None, is_chunked)
-        mask = zero.new_zeros(1, 1, sizes["q_length"], sizes["q_length"], dtype=sizes["dtype"])
+        mask = zero.new_zeros(1, 1, length, length, dtype=sizes["dtype"])
         self._masks.append((mask, kind))
         return mask
 

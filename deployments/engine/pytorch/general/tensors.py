@@ -35,7 +35,7 @@ class _Unconverted(Tensor):
     """Ignores the loader's conversion, which would copy the whole matrix before a rank has cut its part."""
 
     def to(self, *arguments: Any, **options: Any) -> Tensor:
-        return self.as_subclass(Tensor)
+        return self if arguments == ("cpu",) else self.as_subclass(Tensor)  # transformers 4 moves it first
 
 
 class Checkpoint:

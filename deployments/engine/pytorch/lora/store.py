@@ -12,8 +12,9 @@ from torch import Tensor
 from stopline.deployments.engine.adapters import read_exactly
 from stopline.deployments.engine.pytorch.background import Background
 from stopline.deployments.engine.pytorch.batch import Chunk, Model
-from stopline.deployments.engine.pytorch.lora.fused import FusedAdapters
-from stopline.deployments.engine.pytorch.native.model import FusedModel
+from stopline.deployments.engine.pytorch.fused.adapters import FusedAdapters
+from stopline.deployments.engine.pytorch.fused.model import FusedModel
+from stopline.deployments.engine.pytorch.lora.layers import LayerAdapters
 from stopline.deployments.engine.pytorch.site import Site
 from stopline.deployments.engine.updates import Target, Update, read_updates
 from stopline.deployments.errors import one_line
@@ -114,7 +115,5 @@ def open_store(site: Site, model: Model) -> AdapterStore | None:
     if not site.spec.engine.has_adapters:
         return None
     if isinstance(model, FusedModel):
-        return AdapterStore(site, FusedAdapters(model))
-    from stopline.deployments.engine.pytorch.lora.layers import LayerAdapters  # brings in transformers
-
+        return AdapterStore(site, FusedAdapters(model.stack))
     return AdapterStore(site, LayerAdapters(model, model.network))  # type: ignore[attr-defined]

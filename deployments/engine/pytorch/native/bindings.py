@@ -7,20 +7,25 @@ from typing import Any
 
 # Where a layer's matrices begin among its `NUM_MATRICES`.
 QKV, OUTPUT, GATE_UP, DOWN, NUM_MATRICES = 0, 3, 4, 6, 7
+ACTIVATIONS = {"silu": 0, "swish": 0, "gelu_pytorch_tanh": 1, "gelu_new": 1}  # by transformers' names
 
 
 def _fields(*runs: tuple[Any, str]) -> list[tuple[str, Any]]:
     return [(name, kind) for kind, names in runs for name in names.split()]
 
 
-class Matrix(Structure):
-    _fields_ = _fields((c_void_p, "panels bias"), (c_int, "format num_outputs num_inputs"))
-
-
 class CodedMatrix(Structure):
     _fields_ = _fields(
-        (c_void_p, "words scales zeros"),
-        (c_int, "kind num_panels num_inputs num_words num_groups group_size"),
+        (c_void_p, "words scales zeros order"),
+        (c_int, "kind num_inputs num_words num_groups group_size"),
+    )
+
+
+class Matrix(Structure):
+    _fields_ = _fields(
+        (c_void_p, "panels bias"),
+        (c_int, "format num_outputs num_inputs"),
+        (ctypes.POINTER(CodedMatrix), "coded"),
     )
 
 
@@ -43,13 +48,13 @@ class Updates(Structure):
         (Rows, "reduced"),
         (ctypes.POINTER(Run), "logit_runs"),
         (c_int, "num_logit_runs"),
-        (c_void_p, "embedded"),
     )
 
 
 class Batch(Structure):
     _fields_ = _fields(
-        (c_void_p, "token_ids positions tables blocks logit_rows tiles"),
+        (ctypes.POINTER(c_int), "token_ids"),
+        (c_void_p, "positions tables blocks logit_rows tiles"),
         (c_int, "num_tokens num_logits num_tiles"),
     )
 
@@ -86,7 +91,9 @@ class Stack(Structure):
 
 
 class Activations(Structure):
-    _fields_ = _fields((Rows, "residual normed qkv attended gate_up activated update logits turns"))
+    _fields_ = _fields(
+        (Rows, "residual normed qkv attended gate_up activated update logits turns"), (c_void_p, "addends")
+    )
 
 
 class Library:
@@ -104,6 +111,5 @@ class Library:
         self.pack = function("pack", Matrix, Rows, c_int, c_int)
         self.unpack_row = function("unpack_row", Matrix, c_int, c_void_p)
         self.linear = function("linear", Matrix, Rows, c_int, Rows)
-        self.coded_linear = function("coded_linear", CodedMatrix, c_void_p, c_int, c_void_p)
         self.attend = function("attend", Attention, Batch, Rows, Rows)
         self.forward = function("forward", Stack, Batch, Activations, Updates)

@@ -3,6 +3,7 @@
 import math
 from array import array
 from collections.abc import Sequence
+from ctypes import c_int
 
 import torch
 from torch import Tensor
@@ -42,8 +43,9 @@ class FlatBatch:
                 tiles.extend((query, min(tile_size, end_query - query)))
         if max(blocks) >= num_blocks:
             raise ValueError(f"Block {max(blocks)} is beyond the cache.")
-        addresses = (values.buffer_info()[0] for values in self._arrays)
-        self.struct = Batch(*addresses, len(token_ids), len(logit_rows), len(tiles) // 2)
+        addresses = (values.buffer_info()[0] for values in self._arrays[1:])
+        ids = (c_int * len(token_ids)).from_buffer(token_ids)
+        self.struct = Batch(ids, *addresses, len(token_ids), len(logit_rows), len(tiles) // 2)
 
 
 class NativeCache:

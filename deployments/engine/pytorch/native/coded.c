@@ -1,21 +1,11 @@
 // A quantized checkpoint's codes times float32 rows. The weights are widened exactly, a run at a time, into a
 // buffer that stays in the first-level cache. As elsewhere, a row's result does not depend on its neighbours.
-#include <stddef.h>
-
-#include "team.h"
+#include "kernels.h"
 
 #define RUN 128  // inputs widened at a time
 #define BAND 96  // rows that share the widening
 
 enum { UINT4, UINT8, E2M1, E4M3 };
-
-// In panels of PANEL outputs, padded with zeros. A weight is (value of its code - zero) * scale.
-typedef struct {
-    const uint32_t *words;  // [panel][word][PANEL]; a word's first input is in its lowest bits
-    const float *scales;    // [panel][group][PANEL]
-    const float *zeros;     // likewise, for integers
-    int kind, num_panels, num_inputs, num_words, num_groups, group_size;
-} Coded;
 
 INLINE int count_bits(int kind) { return kind == UINT4 || kind == E2M1 ? 4 : 8; }
 
@@ -57,33 +47,44 @@ INLINE void add_run(int rows, const floats weights[][2], int count, const float 
     UNROLLED_FOR(r, rows) UNROLLED_FOR(half, 2) store(y + r * y_stride + half * LANES, sums[r][half]);
 }
 
-static void multiply_panel(const Coded *m, int panel, const float *x, int num_rows, float *y) {
-    size_t x_stride = m->num_inputs, y_stride = (size_t)m->num_panels * PANEL;
+// Adds one run of inputs, which begins at `x` in each row, to the panel's columns of `sums`.
+static void multiply_run(const Coded *m, int panel, int first, Rows x, int num_rows, float *sums) {
+    int count = MIN(RUN, m->num_inputs - first);
     floats weights[RUN][2];
-    for (int first = 0; first < m->num_inputs; first += RUN) {
-        int count = MIN(RUN, m->num_inputs - first);
-        if (m->kind == UINT4) widen_run(UINT4, m, panel, first, count, weights);
-        else if (m->kind == UINT8) widen_run(UINT8, m, panel, first, count, weights);
-        else if (m->kind == E2M1) widen_run(E2M1, m, panel, first, count, weights);
-        else widen_run(E4M3, m, panel, first, count, weights);
-        for (int row = 0; row < num_rows; row += TILE_ROWS) {
-            const float *from = x + row * x_stride + first;
-            float *to = y + row * y_stride + panel * PANEL;
-            WITH_CONSTANT_ROWS(MIN(TILE_ROWS, num_rows - row), TILE_ROWS,
-                               add_run(ROWS, weights, count, from, x_stride, to, y_stride))
+    if (m->kind == UINT4) widen_run(UINT4, m, panel, first, count, weights);
+    else if (m->kind == UINT8) widen_run(UINT8, m, panel, first, count, weights);
+    else if (m->kind == E2M1) widen_run(E2M1, m, panel, first, count, weights);
+    else widen_run(E4M3, m, panel, first, count, weights);
+    for (int row = 0; row < num_rows; row += TILE_ROWS)
+        WITH_CONSTANT_ROWS(MIN(TILE_ROWS, num_rows - row), TILE_ROWS,
+                           add_run(ROWS, weights, count, row_of(&x, row), x.stride, sums + row * STRIP, STRIP))
+}
+
+// One run of each row's inputs, in the order of the codes.
+static Rows take_run(const Matrix *matrix, int first, Rows in, int num_rows, float room[][RUN]) {
+    const Coded *m = matrix->coded;
+    if (!m->order) return (Rows){in.data + first, in.stride};
+    for (int row = 0; row < num_rows; row++)
+        for (int i = 0; i < MIN(RUN, m->num_inputs - first); i++) {
+            int64_t input = m->order[first + i];
+            room[row][i] = input < matrix->num_inputs ? row_of(&in, row)[input] : 0;
         }
-    }
+    return (Rows){room[0], RUN};
 }
 
-static void team_coded(Worker *worker, const Coded *m, const float *x, int num_rows, float *y) {
-    TEAM_FOR(worker, task, CEIL_DIV(num_rows, BAND) * m->num_panels) {
-        size_t row = task / m->num_panels * BAND;
-        multiply_panel(m, task % m->num_panels, x + row * m->num_inputs, MIN(BAND, num_rows - row),
-                       y + row * m->num_panels * PANEL);
+void multiply_coded(const Matrix *matrix, int strip, Rows in, int first_row, int num_rows, Rows out) {
+    int width = MIN(STRIP, matrix->num_outputs - strip * STRIP);
+    float sums[BAND][STRIP], room[BAND][RUN];
+    for (int row = first_row; row < first_row + num_rows; row += BAND) {
+        int rows = MIN(BAND, first_row + num_rows - row);
+        memset(sums, 0, rows * sizeof sums[0]);
+        for (int first = 0; first < matrix->coded->num_inputs; first += RUN) {
+            Rows x = take_run(matrix, first, (Rows){row_of(&in, row), in.stride}, rows, room);
+            for (int panel = 0; panel * PANEL < width; panel++)
+                multiply_run(matrix->coded, strip * STRIP_PANELS + panel, first, x, rows, sums[0] + panel * PANEL);
+        }
+        for (int r = 0; r < rows; r++)
+            for (int i = 0, column = strip * STRIP; i < width; i++, column++)
+                row_of(&out, row + r)[column] = sums[r][i] + (matrix->bias ? matrix->bias[column] : 0);
     }
-}
-
-// Adds the product to `y`, whose rows have whole panels.
-void coded_linear(const Coded *m, const float *x, int num_rows, float *y) {
-    RUN_TEAM(team_coded, m, x, num_rows, y);
 }

@@ -18,6 +18,16 @@
 
 enum { FLOAT32, BFLOAT16, FLOAT16, INT8, INT4 };
 
+// A quantized checkpoint's codes, in panels of PANEL outputs, padded with zeros.
+// A weight is (value of its code - zero) * scale.
+typedef struct {
+    const uint32_t *words;  // [panel][word][PANEL]; a word's first input is in its lowest bits
+    const float *scales;    // [panel][group][PANEL]
+    const float *zeros;     // likewise, for integers
+    const int64_t *order;   // which of the matrix's inputs each code is for, or one beyond them; or NULL
+    int kind, num_inputs, num_words, num_groups, group_size;
+} Coded;
+
 // Weights in panels of PANEL outputs, padded with zeros to whole strips. A panel is made of steps:
 //   floats  for each input, [PANEL]
 //   int8    for each group of inputs, [GROUP_SIZE / 4][PANEL][4] bytes and then PANEL 16-bit scales
@@ -27,6 +37,7 @@ typedef struct {
     char *panels;
     const float *bias;  // or NULL
     int format, num_outputs, num_inputs;
+    const Coded *coded;  // if not NULL, it stands in for the panels, and the format is FLOAT32
 } Matrix;
 
 typedef struct {
@@ -60,7 +71,6 @@ typedef struct {
     Rows reduced;  // room for `down * x` of the matrices that are multiplied together, `max_rank` apart
     const Run *logit_runs;  // of the rows that the head gets
     int num_logit_runs;
-    const float *embedded;  // [token][hidden], to add to the embedding's rows; or NULL
 } Updates;
 
 // Up to TILE_QUERIES of one sequence. They count through a key-value head's query heads, token by token.
@@ -157,6 +167,7 @@ extern int has_amx;
 #endif
 void multiply_on_amx(int format, int rows, Tile *t);
 
+void multiply_coded(const Matrix *matrix, int strip, Rows in, int first_row, int num_rows, Rows out);
 void unpack_row(const Matrix *matrix, int row, float *out);
 void quantize_row(const Rows *rows, int row, int size);
 // Multiplies by each of the matrices, and lays the products side by side. `updates` may be NULL;

@@ -69,7 +69,6 @@ class PackedLinear(nn.Module):
     ) -> None:
         super().__init__()
         self._library = library
-        self._quantized = not dtype.is_floating_point
         self._bias = bias
         self.matrix = Matrix(None, address(bias), FORMATS.index(dtype), *weight.shape)
         self._panels = arena.take(library.packed_bytes(self.matrix))
@@ -77,20 +76,26 @@ class PackedLinear(nn.Module):
         height = math.ceil(_SLAB_ELEMENTS / weight.shape[1] / library.panel_size) * library.panel_size
         for first in range(0, len(weight), height):
             slab = weight[first : first + height]
-            wide = Buffer((slab if self._quantized else slab.to(dtype)).float().contiguous())
+            wide = Buffer((slab.to(dtype) if dtype.is_floating_point else slab).float().contiguous())
             library.pack(self.matrix, wide.rows, first, len(slab))
 
     def forward(self, x: Tensor) -> Tensor:
-        inputs = Buffer(x.reshape(-1, self.matrix.num_inputs).contiguous(), self._quantized)
-        outputs = Buffer(torch.empty(len(inputs.tensor), self.matrix.num_outputs))
-        self._library.linear(self.matrix, inputs.rows, len(inputs.tensor), outputs.rows)
-        return outputs.tensor.view(*x.shape[:-1], -1)
+        return multiply(self.matrix, x, self._library)
 
     def rows(self, indices: Tensor) -> Tensor:
         rows = torch.empty(indices.numel(), self.matrix.num_inputs)
         for index, row in zip(indices.flatten().tolist(), rows, strict=True):
             self._library.unpack_row(self.matrix, index, address(row))
         return rows.view(*indices.shape, -1)
+
+
+def multiply(matrix: Matrix, x: Tensor, library: Library) -> Tensor:
+    inputs = Buffer(
+        x.reshape(-1, matrix.num_inputs).contiguous(), not FORMATS[matrix.format].is_floating_point
+    )
+    outputs = Buffer(torch.empty(len(inputs.tensor), matrix.num_outputs))
+    library.linear(matrix, inputs.rows, len(inputs.tensor), outputs.rows)
+    return outputs.tensor.view(*x.shape[:-1], -1)
 
 
 def address(tensor: Tensor | None) -> int | None:

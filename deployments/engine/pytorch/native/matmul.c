@@ -198,8 +198,9 @@ void team_multiply(Worker *worker, const Matrix *matrices, int num_matrices, con
         }
         int first_row = task / num_strips * band_rows, rows = MIN(band_rows, num_rows - first_row);
         Rows to = from_column(out, column);
-        if (multiply_strip(worker, matrices + matrix, strip, *in, first_row, rows, to) && updates)
-            add_updates(updates, place, matrix, strip, first_row, first_row + rows, to);
+        if (matrices[matrix].coded) multiply_coded(matrices + matrix, strip, *in, first_row, rows, to);
+        else if (!multiply_strip(worker, matrices + matrix, strip, *in, first_row, rows, to)) continue;
+        if (updates) add_updates(updates, place, matrix, strip, first_row, first_row + rows, to);
     }
 }
 

@@ -30,6 +30,7 @@ typedef struct {
 typedef struct {
     Rows residual, normed, qkv, attended, gate_up, activated, update, logits;
     Rows turns;  // for each rotary, the cosines and then the sines
+    const float *addends;  // [token][hidden], to add to the embedding's rows; or NULL
 } Activations;
 
 static void normalize(const float *x, const float *weight, int size, float epsilon, float *out) {
@@ -53,14 +54,14 @@ static void advance(const Stack *s, const Activations *a, int token, const float
     quantize_row(&a->normed, row, size);
 }
 
-static void embed(const Stack *s, const Activations *a, int token, int token_id, const float *addends) {
+static void embed(const Stack *s, const Activations *a, int token, int token_id) {
     int size = s->head.num_inputs, row = token_id - s->first_token_id;
     float *update = row_of(&a->update, token);
     memset(row_of(&a->residual, token), 0, size * sizeof(float));
     memset(update, 0, size * sizeof(float));
     if (row >= 0 && row < s->embedding.num_outputs) unpack_row(&s->embedding, row, update);  // or another rank does
-    if (addends)
-        for (int i = 0; i < size; i++) update[i] += addends[(size_t)token * size + i];
+    if (a->addends)
+        for (int i = 0; i < size; i++) update[i] += a->addends[(size_t)token * size + i];
     for (int i = 0; i < size; i++) update[i] *= s->embedding_scale;
 }
 
@@ -122,7 +123,7 @@ static void team_forward(Worker *w, const Stack *s, const Batch *batches, const 
     const Batch *batch = batches;
     int n = batch->num_tokens;
     TEAM_FOR(w, token, n) {
-        embed(s, a, token, batch->token_ids[token], updates ? updates->embedded : NULL);
+        embed(s, a, token, batch->token_ids[token]);
         find_turns(s, batch->positions[token], row_of(&a->turns, token));
     }
     team_sum_update(w, s, n);

@@ -1,12 +1,15 @@
 """Packed weights on the kernel of `native/coded.c`."""
 
+import ctypes
+
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from stopline.deployments.engine.pytorch.native.bindings import CodedMatrix, Library
+from stopline.deployments.engine.pytorch.native.bindings import CodedMatrix, Library, Matrix
+from stopline.deployments.engine.pytorch.native.linear import address, multiply
 from stopline.deployments.engine.pytorch.quantized.coded import Words
-from stopline.deployments.engine.pytorch.quantized.linear import Product, count_bytes, reorder
+from stopline.deployments.engine.pytorch.quantized.linear import Product, QuantizedLinear, count_bytes
 
 
 class CpuProduct(Product):
@@ -14,25 +17,32 @@ class CpuProduct(Product):
 
     def __init__(self, library: Library, matrix: Words) -> None:
         super().__init__()
-        self._library, self._order = library, matrix.order
-        self._num_outputs, panel = matrix.words.shape[1], library.panel_size
+        self._library = library
         self._tensors = [
-            None if each is None else _split_panels(each, panel)
+            None if each is None else _split_panels(each, library.panel_size)
             for each in (matrix.words, matrix.scales, matrix.zeros)
-        ]
-        num_panels = -(-self._num_outputs // panel)
-        self._width = num_panels * panel
-        self._matrix = CodedMatrix(
-            *(None if each is None else each.data_ptr() for each in self._tensors),
-            *(matrix.kind, num_panels, matrix.num_inputs if matrix.order is None else len(matrix.order)),
+        ] + [matrix.order]
+        coded = CodedMatrix(
+            *map(address, self._tensors),
+            *(matrix.kind, matrix.num_inputs if matrix.order is None else len(matrix.order)),
             *(len(matrix.words), len(matrix.scales), matrix.group_size),
         )
-        self.num_bytes = count_bytes(*self._tensors, matrix.order)
+        self.matrix = Matrix(
+            num_outputs=matrix.words.shape[1], num_inputs=matrix.num_inputs, coded=ctypes.pointer(coded)
+        )
+        self.num_bytes = count_bytes(*self._tensors)
 
     def forward(self, x: Tensor) -> Tensor:
-        x, y = reorder(x, self._order), torch.zeros(len(x), self._width)
-        self._library.coded_linear(self._matrix, x.data_ptr(), len(x), y.data_ptr())
-        return y[:, : self._num_outputs].contiguous()
+        return multiply(self.matrix, x, self._library)
+
+
+def find_matrix(linear: nn.Module) -> Matrix | None:
+    """A quantized layer with its bias, if the kernels can take it in one piece."""
+    if not isinstance(linear, QuantizedLinear) or len(linear.parts) > 1:
+        return None
+    matrix = Matrix.from_buffer_copy(linear.parts[0].matrix)
+    matrix.bias = address(linear.bias)
+    return matrix
 
 
 def _split_panels(tensor: Tensor, panel: int) -> Tensor:

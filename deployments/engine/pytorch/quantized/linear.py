@@ -23,12 +23,12 @@ class QuantizedLinear(nn.Module):
         super().__init__()
         self.out_features, self.in_features = source.shape
         self.bias = bias
-        self._parts = parts
+        self.parts = parts
         self._dtype, self._widen = source.dtype, source.widen
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, self.in_features).to(self._dtype)
-        outputs = [part.forward(rows) for part in self._parts]
+        outputs = [part.forward(rows) for part in self.parts]
         y = outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
         return (y if self.bias is None else y.add_(self.bias)).view(*x.shape[:-1], self.out_features)
 

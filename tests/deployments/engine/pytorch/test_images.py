@@ -65,6 +65,10 @@ def served(request, serve):
     return serve(request.param)
 
 
+def test_a_llama_takes_images_on_the_fused_model(serve):
+    assert "fused" in serve("idefics3").model.description
+
+
 def test_prompts_are_the_processors(served):
     assert [each.prompt_ids for each in served.requests] == [ids for ids, _, _ in served.expected]
 

@@ -7,7 +7,7 @@ import pytest
 from stopline.deployments.config import ModelConfig
 from stopline.deployments.engine.pytorch import launch
 from stopline.deployments.engine.pytorch.config import PyTorchConfig
-from stopline.deployments.engine.pytorch.general import requirement
+from stopline.deployments.engine.pytorch.general import versions
 from stopline.deployments.errors import StartupError
 from stopline.deployments.messages import ModelInfo
 
@@ -44,8 +44,8 @@ def test_an_architecture_that_transformers_has_passes(tmp_path):
     assert check(tmp_path, {"model_type": "mixtral"}, tensor_parallel_size=4, dtype="float16") is None
 
 
-def test_transformers_4_is_enough_for_the_fused_model_only(tmp_path, monkeypatch):
-    monkeypatch.setattr(requirement, "version", lambda name: "4.57.3")
+def test_transformers_4_is_enough_for_the_llama_shaped_families_on_cpu(tmp_path, monkeypatch):
+    monkeypatch.setattr(versions, "version", lambda name: "4.57.3")
     check(tmp_path, {}, device="cpu")
     check(tmp_path, {"model_type": "mixtral"}, rank_python="/another/python")
     for config, engine in (({"model_type": "mixtral"}, {}), ({}, {"device": "cuda"})):

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from stopline.deployments.engine.pytorch import launch
+from stopline.deployments.engine.pytorch.fused.architectures import ARCHITECTURES
 from stopline.deployments.engine.pytorch.native.library import load_library
 from stopline.deployments.engine.pytorch.quantized.coded import Kind
 from stopline.deployments.engine.pytorch.quantized.cpu import CpuProduct
@@ -26,6 +27,7 @@ def test_weights_stay_packed_and_mean_what_their_format_says(case, tmp_path):
     model = load(tmp_path)
     torch.testing.assert_close(run_steps(model), expected, atol=2e-4, rtol=0)
     assert "packed in" in model.description and "widened" not in model.description
+    assert ("fused" in model.description) == (CASES[case][0] in ARCHITECTURES)
 
 
 @pytest.mark.parametrize("case", ["awq-experts", "mxfp4"])

@@ -2,9 +2,7 @@
 
 import json
 from itertools import pairwise
-from subprocess import CompletedProcess
 
-import msgspec
 import psutil
 import pytest
 import torch
@@ -13,10 +11,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, Gemma3Config, Gemma3F
 
 from stopline.deployments.engine.pytorch import memory, site
 from stopline.deployments.engine.pytorch.batch import BLOCK_SIZE, Chunk
+from stopline.deployments.engine.pytorch.fused.architectures import ARCHITECTURES, Architecture
 from stopline.deployments.engine.pytorch.general import model as general
 from stopline.deployments.engine.pytorch.general.kernels import Kernels
 from stopline.deployments.engine.pytorch.general.network import load_network
-from stopline.deployments.engine.pytorch.native.surveyor import read_blueprint, survey_apart
 from stopline.deployments.engine.pytorch.runner import load_model
 from stopline.deployments.errors import StartupError
 from tests.support.adapters import load_adapter, save_adapter
@@ -61,10 +59,11 @@ def test_int8_stays_near(tmp_path, case):
     assert 0 < error.std() < 0.05 * reference.std()
 
 
-def test_int8_without_a_compiler_is_a_warning(tmp_path, monkeypatch, caplog):
+def test_int8_without_a_compiler_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("CC", "false")
-    assert_serves(tmp_path, save_checkpoint("llama", tmp_path), quantization="int8")
-    assert "quantization=int8 needs a C compiler" in caplog.text
+    save_checkpoint("llama", tmp_path)
+    with pytest.raises(StartupError, match="quantization=int8 needs a C compiler"):
+        load_model(make_spec(tmp_path, quantization="int8"))
 
 
 @pytest.mark.parametrize("case", ["llama", "mistral"])
@@ -160,19 +159,21 @@ def test_weights_that_do_not_fit(tmp_path, any_kernels, monkeypatch):
         load_model(make_spec(tmp_path))
 
 
-def test_a_blueprint_is_kept_until_its_config_changes(tmp_path, monkeypatch):
-    save_checkpoint("gemma2", tmp_path)
-    expected = read_blueprint(tmp_path)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    with monkeypatch.context() as patch:
-        child = CompletedProcess([], 0, b"a library's chatter\n" + msgspec.json.encode(expected))
-        patch.setattr("subprocess.run", lambda *args, **options: child)
-        assert survey_apart(tmp_path) == expected
-    monkeypatch.setattr("sys.executable", "false")
-    assert survey_apart(tmp_path) == expected
-    edit_config(tmp_path, sliding_window=5)
-    with pytest.raises(StartupError):
-        survey_apart(tmp_path)
+def test_a_fused_model_that_disagrees_with_transformers_is_not_used(tmp_path, monkeypatch, caplog):
+    reference = save_checkpoint("llama", tmp_path)
+    assert "fused" in assert_serves(tmp_path, reference).description
+    monkeypatch.setitem(ARCHITECTURES, "llama", Architecture(interleaves_rotary=True))
+    assert "fused" not in assert_serves(tmp_path, reference).description
+    assert "The fused model is not used" in caplog.text and "plain forward disagree" in caplog.text
+
+
+@pytest.mark.parametrize("case", ["llama", "llama-biased", "gemma3", "gpt2"])
+def test_a_loaded_model_does_not_follow_its_files(tmp_path, any_kernels, case):
+    reference = save_checkpoint(case, tmp_path)
+    model = load_model(make_spec(tmp_path))
+    with (tmp_path / "model.safetensors").open("r+b") as file:
+        file.write(bytes((tmp_path / "model.safetensors").stat().st_size))
+    torch.testing.assert_close(run_steps(model), reference, atol=5e-5, rtol=0)
 
 
 @pytest.mark.parametrize("case", ["llama-biased", "gemma2", "gpt2"])

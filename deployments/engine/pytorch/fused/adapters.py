@@ -7,76 +7,78 @@ import torch
 from torch import Tensor
 
 from stopline.deployments.engine.pytorch.batch import Chunk
-from stopline.deployments.engine.pytorch.native.bindings import NUM_MATRICES, LowRank, Run, Updates
+from stopline.deployments.engine.pytorch.fused.stack import FusedStack
+from stopline.deployments.engine.pytorch.native.bindings import LowRank, Run, Updates
 from stopline.deployments.engine.pytorch.native.linear import Arena, Buffer, PackedLinear, address
-from stopline.deployments.engine.pytorch.native.parameters import Parameters
-from stopline.deployments.engine.pytorch.weights import Cut
 from stopline.deployments.engine.updates import Target, Update
+from stopline.deployments.model.adapters.layout import strip_prefixes
 
 _RUN_ROWS = 24  # at most, so that threads can share a prompt
 _MATRICES_AT_ONCE = 3  # queries, keys and values
 
 
-def list_targets(parameters: Parameters) -> dict[str, Target]:
-    blueprint = parameters.blueprint
-    table = Target(blueprint.hidden_size, blueprint.vocab_size, is_embedding=True)
-    return {blueprint.embedding.removesuffix(".weight"): table} | {
-        path: Target(outputs.full_size, inputs.full_size)
-        for path, (_, outputs, inputs) in _list_matrices(parameters).items()
-    }
-
-
 class PackedAdapter:
     """This rank's part of some updates. Its memory goes when it does."""
 
-    def __init__(self, parameters: Parameters, updates: Mapping[str, Update]) -> None:
-        matrices, arena = _list_matrices(parameters), Arena()
-        self.table = (LowRank * (parameters.blueprint.num_layers * NUM_MATRICES + 1))()
+    def __init__(self, stack: FusedStack, updates: Mapping[str, Update]) -> None:
+        projections, arena = stack.decoder.projections, Arena()
+        self.table = (LowRank * (max(projections) + 1))()
         self.max_rank = max(len(update.down) for update in updates.values())
         self.embedding: tuple[Tensor, Tensor] | None = None  # [vocabulary, rank] and [rank, hidden]
         self._halves: list[tuple[Tensor, PackedLinear]] = []
-        for path, (down, up, scale) in updates.items():
-            if path in matrices:
-                place, outputs, inputs = matrices[path]
-                down = inputs.take(down, 1).to(torch.float32, copy=True).contiguous()
-                up = outputs.take(up, 0).float() * scale
-                packed = PackedLinear(up, None, _find_narrowest(up), parameters.library, arena)
+        for place, (path, _, outputs, inputs) in projections.items():
+            if update := updates.get(strip_prefixes(path)):
+                down = inputs.take(update.down, 1).to(torch.float32, copy=True).contiguous()
+                up = outputs.take(update.up, 0).float() * update.scale
+                packed = PackedLinear(up, None, _find_narrowest(up), stack.library, arena)
                 self._halves.append((down, packed))
                 self.table[place] = LowRank(address(down), packed.matrix)
-            elif parameters.shard.rank == 0:  # the ranks' embeddings are summed
-                self.embedding = down.T.to(torch.float32, copy=True), up.T.float() * scale
+        update = updates.get(strip_prefixes(stack.decoder.table_path))
+        if update and stack.ranks.rank == 0:
+            self.embedding = update.down.T.to(torch.float32, copy=True), update.up.T.float() * update.scale
 
 
-class StepUpdates:
-    """Owns what `struct` points to."""
+class FusedAdapters:
+    """An `Adaptable`."""
 
-    def __init__(self, chunks: Sequence[Chunk], adapters: Sequence[PackedAdapter | None]) -> None:
+    def __init__(self, stack: FusedStack) -> None:
+        decoder = stack.decoder
+        table = decoder.module.get_input_embeddings()
+        rows = Target(table.embedding_dim, table.num_embeddings, is_embedding=True)
+        self.targets = {strip_prefixes(decoder.table_path): rows} | {
+            strip_prefixes(path): Target(outputs.full_size, inputs.full_size)
+            for path, _, outputs, inputs in decoder.projections.values()
+        }
+        self._stack = stack
+
+    def pack(self, updates: Mapping[str, Update]) -> PackedAdapter:
+        return PackedAdapter(self._stack, updates)
+
+    def forward(self, chunks: list[Chunk], adapters: Sequence[PackedAdapter | None]) -> Tensor:
+        """Each adapter's chunks go side by side, so that its weights are read once for them all."""
+        order = sorted(range(len(chunks)), key=lambda index: chunks[index].adapter)
+        grouped = [chunks[index] for index in order]
+        logits = self._run(grouped, [adapters[index] for index in order])
+        if order == sorted(order):
+            return logits
+        parts = dict(zip(order, logits.split([chunk.num_logits for chunk in grouped]), strict=True))
+        return torch.cat([parts[index] for index in range(len(chunks))])
+
+    def _run(self, chunks: Sequence[Chunk], adapters: Sequence[PackedAdapter | None]) -> Tensor:
         lengths = [len(chunk.token_ids) for chunk in chunks]
         runs = _find_runs(adapters, lengths)
         logit_runs = _find_runs(adapters, [chunk.num_logits for chunk in chunks])
         max_rank = max(adapter.max_rank for adapter in adapters if adapter)
-        self._reduced = Buffer(torch.empty(sum(lengths), _MATRICES_AT_ONCE * max_rank))
-        self._embedded = _embed(chunks, adapters)
-        self.struct = Updates(
+        reduced = Buffer(torch.empty(sum(lengths), _MATRICES_AT_ONCE * max_rank))
+        updates = Updates(
             runs=(Run * len(runs))(*runs),
             num_runs=len(runs),
             max_rank=max_rank,
-            reduced=self._reduced.rows,
+            reduced=reduced.rows,
             logit_runs=(Run * len(logit_runs))(*logit_runs),
             num_logit_runs=len(logit_runs),
-            embedded=address(self._embedded),
         )
-
-
-def _list_matrices(parameters: Parameters) -> dict[str, tuple[int, Cut, Cut]]:
-    """Each one's place in an adapter's table, and the outputs and inputs that this rank holds."""
-    blueprint = parameters.blueprint
-    head = blueprint.num_layers * NUM_MATRICES, parameters.shard.vocabulary, Cut.whole(blueprint.hidden_size)
-    return {"lm_head": head} | {
-        f"layers.{index}.{name}": (index * NUM_MATRICES + place, *parameters.cuts[name])
-        for index in range(blueprint.num_layers)
-        for name, place in parameters.places.items()
-    }
+        return self._stack.forward(chunks, updates, _embed(chunks, adapters))
 
 
 def _find_runs(adapters: Iterable[PackedAdapter | None], heights: Iterable[int]) -> list[Run]:

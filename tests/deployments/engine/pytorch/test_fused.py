@@ -1,0 +1,16 @@
+"""The fast path is chosen from what was loaded. These also run under the oldest transformers."""
+
+import pytest
+import torch
+
+from stopline.deployments.engine.pytorch.fused.architectures import ARCHITECTURES
+from stopline.deployments.engine.pytorch.runner import load_model
+from tests.support.tiny_models import CASES, make_spec, run_steps, save_checkpoint
+
+
+@pytest.mark.parametrize("case", [case for case, (kind, _) in CASES.items() if kind in ARCHITECTURES])
+def test_each_family_gives_transformers_logits(tmp_path, case):
+    reference = save_checkpoint(case, tmp_path)
+    model = load_model(make_spec(tmp_path))
+    assert ("fused" in model.description) == (case != "llama-relu")
+    torch.testing.assert_close(run_steps(model), reference, atol=5e-5, rtol=0)
