@@ -23,6 +23,7 @@ class StatusError(FailedError):
     def __init__(self, path: str, status: int, text: str) -> None:
         super().__init__(f"{path} answered {status}: {text[:300]}")
         self.status, self.text = status, text
+        self.is_refusal_by_name = status == 400 and "is not available here" in text
 
 
 def expect(actual: object, expected: object, what: str) -> None:

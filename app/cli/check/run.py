@@ -10,6 +10,7 @@ import aiohttp
 from stopline.app.cli.check import boundaries, features
 from stopline.app.cli.check.cancellation import cancellation
 from stopline.app.cli.check.client import Client, FailedError, SkippedError, StatusError
+from stopline.app.cli.check.mixes import random_mixes
 from stopline.app.cli.check.sample import PROMPTS, Sample, take_sample
 from stopline.app.graph.settings import API_KEY_VARIABLE, read_api_key
 from stopline.deployments.errors import StartupError, one_line
@@ -91,8 +92,7 @@ async def _judge(name: str, each: Check, sample: Sample) -> tuple[str, str]:
     except SkippedError as error:
         return "skip", str(error)
     except StatusError as error:
-        is_refused = name in _OPTIONAL and error.status == 400 and "is not available here" in error.text
-        return "skip" if is_refused else "FAIL", str(error)
+        return "skip" if name in _OPTIONAL and error.is_refusal_by_name else "FAIL", str(error)
     except FailedError as error:
         return "FAIL", str(error)
     except _NO_ANSWER as error:
@@ -111,7 +111,8 @@ async def _mixed_batch(sample: Sample) -> str:
     return f"{sum(result == 'ok' for result, _ in results)} of the checks above, all at once"
 
 
-CHECKS = _BOUNDARIES | _OPTIONAL | {"mixed batch": _mixed_batch, "cancellation": cancellation}
+_TOGETHER: dict[str, Check] = {"mixed batch": _mixed_batch, "random mixes": random_mixes}
+CHECKS = _BOUNDARIES | _OPTIONAL | _TOGETHER | {"cancellation": cancellation}
 
 
 def _as_cell(text: str) -> str:

@@ -57,14 +57,14 @@ class Sample:
         expect(streamed, expected, f"streamed with {fields}")
 
 
-def _greedy(prompt: str, max_tokens: int) -> Body:
+def _greedy(prompt: str | list[int], max_tokens: int) -> Body:
     fields = {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
     return {"prompt": prompt, "max_tokens": max_tokens, **fields}
 
 
 async def take_sample(client: Client, prompts: tuple[str, ...], max_model_len: int | None) -> Sample:
     """Takes the prompt whose answer is safe from close races for longest."""
-    counts = {prompt: await _count_sure_tokens(client, prompt) for prompt in prompts}
+    counts = {prompt: await count_sure_tokens(client, prompt) or 0 for prompt in prompts}
     prompt = max(counts, key=counts.__getitem__)
     num_tokens = max(counts[prompt], _MIN_TOKENS)
     answers = [await client.ask(_greedy(prompt, count)) for count in range(1, num_tokens + 1)]
@@ -75,11 +75,12 @@ async def take_sample(client: Client, prompts: tuple[str, ...], max_model_len: i
     )
 
 
-async def _count_sure_tokens(client: Client, prompt: str) -> int:
+async def count_sure_tokens(client: Client, prompt: str | list[int]) -> int | None:
+    """Of the greedy answer, before its first close race. None if the server gives no logprobs."""
     try:
         answer = await client.ask(_greedy(prompt, _MAX_TOKENS) | {"logprobs": 2})
     except StatusError:  # the check of logprobs will say so
-        return 0
+        return None
     tops = (answer.reply["choices"][0].get("logprobs") or {}).get("top_logprobs") or []
     leads = (max(top.values()) - min(top.values()) for top in tops)
     return len(list(itertools.takewhile(lambda lead: lead > TOLERANCE, leads)))

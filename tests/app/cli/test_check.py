@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from starlette.responses import PlainTextResponse
 from starlette.routing import Route
 
-from stopline.app.cli.check import cancellation, run
+from stopline.app.cli.check import cancellation, mixes, run
 from stopline.app.cli.main import main
 from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import Stops
@@ -99,6 +99,28 @@ async def test_a_fault_that_shows_only_beside_other_requests_fails_the_mixed_bat
     tamper(lambda request: forget(request) if server.service.group.stats.running else request)
     status, rows = await check("bad words", "mixed batch")
     assert (status, rows["bad words"][0], rows["mixed batch"][0]) == (1, "ok", "FAIL")
+
+
+@pytest.mark.parametrize(
+    ("shift", "moves_tokens", "result"), [(0.3, 0, "ok"), (5, 0, "FAIL"), (0, 1, "FAIL")]
+)
+async def test_random_mixes_tell_a_neighbours_logits_from_rounding(
+    check, server, monkeypatch, shift, moves_tokens, result
+):
+    group = server.service.group
+    on_step = group._on_step
+
+    def disturb(step):
+        for output in step.outputs if len(server.service.replica._calls) > 1 else ():
+            if scores := output.admission and output.admission.prompt_logprobs:
+                scores[:] = [replace(each, value=each.value - shift) for each in scores]
+            if not output.finished:
+                output.token_ids = [each + moves_tokens for each in output.token_ids]
+        on_step(step)
+
+    monkeypatch.setattr(mixes, "_NUM_MIXES", 1)
+    monkeypatch.setattr(group, "_on_step", disturb)
+    assert (await check("random mixes"))[1]["random mixes"][0] == result
 
 
 async def test_an_engine_that_ignores_aborts_fails(check, server, monkeypatch):
