@@ -32,6 +32,7 @@ def environment(engine: EngineConfig) -> dict[str, str]:
 
 class FreeBackend:
     description = "free"
+    max_seq_len = 2**31
 
     def __init__(self) -> None:
         self._tokens_left: dict[int, int] = {}

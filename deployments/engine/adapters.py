@@ -12,7 +12,7 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from stopline.deployments.config import LoraConfig
-from stopline.deployments.engine.backend import Backend
+from stopline.deployments.engine.backend import GROUP_SPENT, Backend
 from stopline.deployments.errors import ServingError
 from stopline.deployments.messages import Adapter, EngineStats, Failure, Output, SequenceRequest, Step
 from stopline.deployments.model.adapters.files import AdapterError, Files, UnreadableError, locate, read_files
@@ -22,9 +22,13 @@ logger = logging.getLogger(__name__)
 _MAX_REFUSED = 1024
 
 
+class SpentError(Exception):
+    """Only a new group can take another adapter."""
+
+
 class Loader(Protocol):
     async def load(self, adapter: Adapter) -> None:
-        """Leaves the event loop free for steps meanwhile. Raises `AdapterError`."""
+        """Leaves the event loop free for steps meanwhile. Raises `AdapterError` or `SpentError`."""
 
     def drop(self, digest: str) -> None: ...
 
@@ -53,6 +57,7 @@ class AdapterGate:
 
     def __init__(self, backend: Backend, loader: Loader, config: LoraConfig) -> None:
         self.description = backend.description
+        self.max_seq_len = backend.max_seq_len
         self._backend = backend
         self._loader = loader
         self._config = config
@@ -150,6 +155,10 @@ class AdapterGate:
         except AdapterError as error:
             logger.warning("%s", error.refusal(adapter.name))
             self._turn_away(adapter.digest, error)
+        except SpentError as error:
+            del self._held[adapter.digest]
+            for sequence_id in self._waiting.pop(adapter.digest, (None, {}))[1]:
+                self._fail(sequence_id, Failure("overloaded", str(error), code=GROUP_SPENT))
         else:
             logger.info("Loaded adapter %r.", adapter.name)
             self._held[adapter.digest].is_loaded = True

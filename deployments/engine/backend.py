@@ -15,6 +15,9 @@ from stopline.deployments.messages import ModelInfo, SequenceRequest, Step
 
 BackendConfig = TypeVar("BackendConfig", bound=EngineConfig)
 
+# The code of an "overloaded" failure by which a sound backend asks to be drained and replaced.
+GROUP_SPENT = "group_spent"
+
 
 class GroupSpec(BaseModel, Generic[BackendConfig]):
     """All that the ranks are told. `engine` and `device` are resolved, never `auto`."""
@@ -44,6 +47,7 @@ class Backend(Protocol):
     """Token ids in, token ids out. All calls come from one event loop."""
 
     description: str
+    max_seq_len: int  # the spec's, or less if that is all that its cache holds
 
     def submit(self, sequence_id: int, request: SequenceRequest) -> None:
         """Queues a sequence, or raises `RequestError` naming a field that it cannot honour."""

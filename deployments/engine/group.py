@@ -55,7 +55,7 @@ class EngineGroup:
     """`on_broken` is called at most once, and never after `close`. The owner must then close the group."""
 
     description: str
-    max_seq_len: int | None = None  # if the backend settles that itself
+    max_seq_len: int | None = None  # the backend's own
 
     def __init__(
         self, engine: EngineConfig, on_step: Callable[[Step], None], on_broken: Callable[[str], None]
@@ -165,7 +165,7 @@ class EngineGroup:
             if isinstance(report, Step):
                 self._record(report)
             elif isinstance(report, Ready):
-                self._link = link
+                self._link, self.max_seq_len = link, report.max_seq_len
                 self._log.is_reading = False
                 self._started.set_result(report.description)
             elif isinstance(report, Fatal):

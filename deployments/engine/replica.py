@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from stopline.deployments import metrics
 from stopline.deployments.cache_seed import mix_seed
 from stopline.deployments.channel import Outbox, Sender
+from stopline.deployments.engine.backend import GROUP_SPENT
 from stopline.deployments.engine.gauges import StepGauges
 from stopline.deployments.errors import ServingError
 from stopline.deployments.fairness import Turnstile
@@ -90,6 +91,7 @@ class Replica:
         self._sequences: dict[int, _Sequence] = {}
         self._calls: set[_Call] = set()
         self._num_resets = 0
+        self._drained_for: str | None = None
 
     async def generate(self, request: EngineCall, route: Route) -> Done | Failure:
         if request.model_identity != self._model_identity or request.weights not in (None, self._weights):
@@ -105,7 +107,7 @@ class Replica:
         self._num_resets += 1
 
     async def _run(self, request: EngineCall, route: Route) -> Done | Failure:
-        if self.broken_by:
+        if self.broken_by or self._drained_for:
             return Failure("overloaded", _BEING_REPLACED)
         logger.info("request %s: engine takes %d sequence(s)", request.request_id, len(request.sequences))
         call = _Call(asyncio.get_running_loop().create_future(), Unpacker() if request.has_rounds else None)
@@ -120,6 +122,9 @@ class Replica:
                 self.group.abort(call.open.values())
                 for sequence_id in call.open.values():
                     del self._sequences[sequence_id]
+                if self._drained_for and not (self._calls or self.broken_by):
+                    self.broken_by = self._drained_for
+                    self._notify_broken()
 
     def on_step(self, step: Step) -> None:
         for output in step.outputs:
@@ -133,6 +138,8 @@ class Replica:
             output.sequence = sequence.key
             if output.admission:
                 output.weights = self._weights
+            if output.failure and output.failure.code == GROUP_SPENT:
+                self._drain(output.failure.message)
             sequence.call.sender.send(output)
             if output.finished or output.failure:
                 del self._sequences[sequence_id]
@@ -149,6 +156,13 @@ class Replica:
 
     def close(self) -> None:
         self._outbox.close()
+
+    def _drain(self, reason: str) -> None:
+        """Running calls go on to their ends. The others wait for another group, as after a failure."""
+        if not self._drained_for:
+            logger.warning("The engine group will be replaced once its answers have ended: %s", reason)
+            self._drained_for = reason
+            self.turnstile.turn_away(_BEING_REPLACED)
 
     def _submit(self, call: _Call, sequences: dict[int, SequenceRequest]) -> None:
         for key, sequence in sequences.items():

@@ -56,7 +56,7 @@ class _Worker:
 
     async def run(self, link_path: str) -> None:
         await asyncio.get_running_loop().create_unix_connection(lambda: self._link, link_path)
-        self._link.send(Ready(self._backend.description))
+        self._link.send(Ready(self._backend.description, self._backend.max_seq_len))
         stepping = asyncio.create_task(self._step_forever())
         try:
             await self._ended

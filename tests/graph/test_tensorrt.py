@@ -20,7 +20,12 @@ def test_a_group_gets_its_gpus_from_ray_and_serves_through_the_graph(cluster, re
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     server = cluster.deploy(
-        reciter, engine="tensorrt", device="cuda", tensor_parallel_size=2, placement="colocated"
+        reciter,
+        engine="tensorrt",
+        device="cuda",
+        tensor_parallel_size=2,
+        placement="colocated",
+        kv_cache_memory=256 * 256,  # as many tokens, on each rank
     )
 
     def ask(**fields):
@@ -31,6 +36,7 @@ def test_a_group_gets_its_gpus_from_ray_and_serves_through_the_graph(cluster, re
     assert ask() == " Oaks have a branch or two here."
     assert ask(stop_words="branch") == " Oaks have a "
     assert ask(bad_words="a bran") == " Oaks have a else"
+    assert server.http.get("/v1/models").json()["data"][0]["max_model_len"] == 192
     assert not ray.available_resources().get("GPU")
     for rank in GroupProcesses(server.replicas("Engine")[0]).ranks.values():
         assert sorted(rank.environ()["CUDA_VISIBLE_DEVICES"].split(",")) == ["0", "1"]

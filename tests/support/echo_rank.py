@@ -22,6 +22,7 @@ class Echo:
     """Answers each sequence with its prompt."""
 
     description = "echo"
+    max_seq_len = 512
 
     def __init__(self, manner):
         if manner == "refuses":

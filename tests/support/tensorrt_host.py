@@ -8,13 +8,17 @@ from tests.support import tensorrt_double
 
 library = tensorrt_double.load()
 
+from tensorrt_llm.llmapi import memory as gpu  # noqa: E402
 from tensorrt_llm.llmapi.executor import Executor  # noqa: E402
+from tensorrt_llm.llmapi.request import Request as LibraryRequest  # noqa: E402
 
 from stopline.deployments.engine.tensorrt.backend import open_backend  # noqa: E402
+from stopline.deployments.engine.tensorrt.processor import Processor  # noqa: E402
 
-__all__ = ["NEWEST", "OLDEST", "Executor", "Host", "library"]
+__all__ = ["NEWEST", "OLDEST", "RELEASES", "Executor", "Host", "LibraryRequest", "gpu", "library"]
 
 OLDEST, NEWEST = "1.2.1", "1.3.0rc29"
+RELEASES = [OLDEST, "1.3.0rc24", NEWEST]  # 1.3 with each of its two cache managers
 
 
 class Host:
@@ -37,7 +41,7 @@ class Host:
     @property
     def steered(self):
         """For each call to the library so far, whether it had the processor."""
-        return [parameters.logits_processor is not None for _, parameters in self.calls]
+        return [isinstance(parameters.logits_processor, Processor) for _, parameters in self.calls]
 
     def submit(self, sequences):
         for sequence_id, request in sequences.items():

@@ -7,6 +7,10 @@ from stopline.deployments.engine import worker
 from stopline.deployments.engine.backend import Backend
 from stopline.deployments.engine.tensorrt.config import TensorRTSpec
 
+# The launcher strips Open MPI's settings from this process, where importing the library starts an MPI of
+# one rank. Left to its defaults, that would listen on every interface.
+_LONE_MPI = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self", "OMPI_MCA_ess_singleton_isolated": "1"}
+
 
 def _load(spec: TensorRTSpec) -> Backend:
     # Imported here so that a broken installation is reported like any other failure to start.
@@ -16,6 +20,7 @@ def _load(spec: TensorRTSpec) -> Backend:
 
 
 def main() -> None:
+    os.environ.update(_LONE_MPI)
     spec = worker.read_spec(TensorRTSpec)
     status = 1
     try:

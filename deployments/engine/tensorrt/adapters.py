@@ -17,9 +17,10 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from stopline.deployments.engine.adapters import read_exactly
+from stopline.deployments.engine.adapters import SpentError, read_exactly
 from stopline.deployments.engine.tensorrt.config import TensorRTSpec
 from stopline.deployments.engine.tensorrt.engine import Engine, LibraryRequestError, LoRARequest
+from stopline.deployments.engine.tensorrt.gate import Gate
 from stopline.deployments.engine.updates import Target, Update, read_updates
 from stopline.deployments.errors import RequestError, StartupError, one_line
 from stopline.deployments.messages import Adapter
@@ -27,15 +28,24 @@ from stopline.deployments.model.adapters.files import CONFIG, WEIGHTS, AdapterEr
 from stopline.deployments.model.files import locate, read_json
 
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+_FREES_GPU_COPIES = "1.3.0rc15"
+_HOST_COPIES = 4  # times `lora_memory`
 
 
 class LibraryLoader:
     """A `Loader`."""
 
-    def __init__(self, engine: Engine, spec: TensorRTSpec) -> None:
+    def __init__(self, engine: Engine, gate: Gate, spec: TensorRTSpec) -> None:
         """It blocks, so call it outside the event loop."""
         self._engine = engine
+        self._gate = gate
         self._config = spec.engine
+        # The library keeps all that it has ever read: on the host, and in earlier releases on the GPU too.
+        self._kept: dict[str, int] = {}  # bytes, by digest
+        self._max_kept = _HOST_COPIES * spec.engine.lora_memory
+        if engine.is_before(_FREES_GPU_COPIES):
+            on_gpu = engine.spare_bytes // 2 if engine.spare_bytes else spec.engine.lora_memory
+            self._max_kept = min(self._max_kept, on_gpu)
         self._base = locate(spec.model, weights=False)
         self._folder = Path(spec.link_path).with_name("adapters")
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="adapter")
@@ -51,23 +61,29 @@ class LibraryLoader:
             )
 
     async def load(self, adapter: Adapter) -> None:
+        if is_new := adapter.digest not in self._kept:
+            if self._kept and sum(self._kept.values()) + adapter.num_bytes > self._max_kept:
+                raise SpentError(f"TensorRT-LLM frees no adapter, and has read {len(self._kept)} of them")
+            self._kept[adapter.digest] = adapter.num_bytes
         self._dropped.discard(adapter.digest)
         dropped = set(self._dropped)
         try:
             await asyncio.wrap_future(self._threads.submit(self._copy, adapter))
-            await self._engine.generate([0], 1, adapter=adapter).aresult()
+            await self._gate.probe(adapter)
         except AdapterError:
+            if is_new:
+                del self._kept[adapter.digest]
             raise
         except Exception as error:
             self._dropped.add(adapter.digest)
-            await self._engine.probe()  # raises if the fault is the engine's
+            await self._gate.probe()  # raises if the fault is the engine's
             raise UnreadableError(f"TensorRT-LLM could not load it: {one_line(error)}") from None
         for digest in dropped & self._dropped:  # by now, any aborted request of theirs has gone
             self._dropped.remove(digest)
             shutil.rmtree(self._folder / digest, ignore_errors=True)
 
     def drop(self, digest: str) -> None:
-        """The library evicts from its own caches."""
+        """The library evicts it from the memory that `max_loras` reserves."""
         self._dropped.add(digest)
 
     def _copy(self, adapter: Adapter) -> None:

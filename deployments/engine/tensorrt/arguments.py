@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from stopline.deployments.engine.tensorrt.cache_size import count_token_bytes
 from stopline.deployments.engine.tensorrt.config import TensorRTConfig, TensorRTSpec
 from stopline.deployments.engine.tensorrt.guide import read_tokenizer
 from stopline.deployments.errors import StartupError
@@ -56,6 +57,13 @@ def check_settings(engine: TensorRTConfig, release: str, max_seq_len: int) -> No
     if engine.tensor_parallel_size % (engine.expert_parallel_size or 1):
         raise StartupError("expert_parallel_size must divide tensor_parallel_size")
     _check_pass_through(engine)
+    if engine.pauses_requests and not engine.prebuilt_folder:
+        if release == "1.2":
+            raise StartupError(
+                "remove MAX_UTILIZATION: TensorRT-LLM 1.2 cuts a paused request to 2048 tokens"
+            )
+        if engine.pipeline_parallel_size > 1:
+            raise StartupError("remove MAX_UTILIZATION: pipeline stages never free a paused request's blocks")
     if engine.has_adapters:
         _check_adapters(engine, release)
     if engine.prebuilt_folder is not None:
@@ -64,11 +72,12 @@ def check_settings(engine: TensorRTConfig, release: str, max_seq_len: int) -> No
 
 def _check_pass_through(engine: TensorRTConfig) -> None:
     extra = engine.tensorrt_args
-    if not isinstance(cache := extra.get("kv_cache_config", {}), dict):
-        raise StartupError("tensorrt_args: kv_cache_config must be a JSON object")
+    for name in ("kv_cache_config", "scheduler_config"):
+        if not isinstance(extra.get(name, {}), dict):
+            raise StartupError(f"tensorrt_args: {name} must be a JSON object")
     if extra.get("guided_decoding_backend") not in (None, "llguidance"):
         raise StartupError("tensorrt_args cannot set guided_decoding_backend: our grammars are llguidance's")
-    for name in (*extra, *(f"kv_cache_config.{name}" for name in cache)):
+    for name in (*extra, *(f"kv_cache_config.{name}" for name in extra.get("kv_cache_config", ()))):
         if name in _RESERVED:
             advice = f"use the setting {_RESERVED[name]}" if _RESERVED[name] else "Stopline depends on it"
             raise StartupError(f"tensorrt_args cannot set {name}: {advice}")
@@ -166,4 +175,14 @@ def build_arguments(spec: TensorRTSpec, release: str) -> dict[str, Any]:
         arguments |= _lora_arguments(engine, release)
     for name, value in engine.tensorrt_args.items():
         arguments[name] = {**(arguments.get(name) or {}), **value} if isinstance(value, dict) else value
+    if engine.kv_cache_memory:
+        _cap_tokens(arguments["kv_cache_config"], count_token_bytes(Path(arguments["model"]), engine))
     return arguments
+
+
+def _cap_tokens(cache: dict[str, Any], token_bytes: int) -> None:
+    """With one attention window, the library sizes its pool by `max_tokens` and overlooks the bytes."""
+    if len(set(cache.get("max_attention_window") or ())) <= 1:
+        block = cache.get("tokens_per_block", _TOKENS_PER_BLOCK)
+        most = max(1, cache["max_gpu_total_bytes"] // token_bytes // block) * block  # it would round up
+        cache["max_tokens"] = min(cache.get("max_tokens") or most, most)

@@ -12,10 +12,10 @@ from stopline.deployments.engine.backend import Backend
 from stopline.deployments.engine.tensorrt.adapters import LibraryLoader
 from stopline.deployments.engine.tensorrt.config import TensorRTSpec
 from stopline.deployments.engine.tensorrt.engine import Engine, LibraryRequestError
+from stopline.deployments.engine.tensorrt.gate import Gate
 from stopline.deployments.engine.tensorrt.generation import Generation, Shared
 from stopline.deployments.engine.tensorrt.processor import Processor, Site
 from stopline.deployments.engine.tensorrt.reports import Mailbox
-from stopline.deployments.engine.tensorrt.scores import Scorer
 from stopline.deployments.engine.tensorrt.support import describe
 from stopline.deployments.engine.tensorrt.warm_up import warm_up
 from stopline.deployments.errors import ServingError, one_line
@@ -44,9 +44,8 @@ class TensorRtBackend:
             f"TensorRT-LLM {engine.version} on {config.num_ranks} GPU(s), {engine.kv_blocks_total} KV blocks,"
             f" sequences of up to {engine.max_seq_len} tokens; {describe(engine.native, engine.obstacle)}"
         )
-        # The library's queue has no order of fairness, so it gets just enough to fill each place at once.
-        batches = config.num_ranks if config.has_attention_dp else config.pipeline_parallel_size
-        self._turnstile = Turnstile(batches * config.max_batch_size * 9 // 8)
+        self.max_seq_len = engine.max_seq_len
+        self._turnstile = Turnstile(engine.num_places)
 
         self._sequences: dict[int, tuple[Generation, asyncio.Task[None]]] = {}
         self._outputs: list[Output] = []
@@ -65,8 +64,8 @@ class TensorRtBackend:
             if self._engine.obstacle is None:
                 self._engine.generate([0], 2, logits_processor=Processor(site, run, _WARM_UP)).result()
             is_overlapped = self._mailbox.count_first_calls(run) > 1
-        self._engine.refresh_stats()
-        return Shared(self._engine, site, self._mailbox, Scorer(self._engine), is_overlapped)
+        self._engine.measure_memory()  # again, with all that the warm-up has taken
+        return Shared(self._engine, site, self._mailbox, Gate(self._engine), is_overlapped)
 
     def submit(self, sequence_id: int, request: SequenceRequest) -> None:
         generation = Generation(self._shared, request, partial(self._emit, sequence_id))
@@ -122,7 +121,7 @@ class TensorRtBackend:
             except ServingError as error:
                 self._emit(sequence_id, Output(0, [], failure=error.failure))
             except LibraryRequestError as error:
-                await self._engine.probe()  # an engine that cannot compute blames each request, and stays up
+                await self._shared.gate.probe()  # a broken engine blames each request, and stays up
                 failure = Failure("internal", f"TensorRT-LLM failed the request: {one_line(error)}")
                 self._emit(sequence_id, Output(0, [], failure=failure))
         except Exception as error:
@@ -144,5 +143,5 @@ def open_backend(spec: TensorRTSpec) -> Backend:
     if not spec.engine.has_adapters:
         return backend
     with ThreadPoolExecutor(1) as outside_the_loop:
-        loader = outside_the_loop.submit(LibraryLoader, backend._engine, spec).result()
+        loader = outside_the_loop.submit(LibraryLoader, backend._engine, backend._shared.gate, spec).result()
     return AdapterGate(backend, loader, spec.engine)

@@ -40,6 +40,11 @@ class TensorRTConfig(EngineConfig):
         return bool(self.prompt_lookup_tokens or self.speculative_config)
 
     @property
+    def pauses_requests(self) -> bool:
+        policy = self.tensorrt_args.get("scheduler_config", {}).get("capacity_scheduler_policy")
+        return bool(policy == "MAX_UTILIZATION")
+
+    @property
     def prebuilt_folder(self) -> Path | None:
         folder = self.tensorrt_engine_dir
         return None if folder is None else Path(folder).expanduser().absolute()

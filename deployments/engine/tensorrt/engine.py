@@ -6,6 +6,8 @@ from copy import deepcopy
 from typing import Any
 
 import tensorrt_llm
+import torch
+from packaging.version import Version
 from tensorrt_llm.executor.request import LoRARequest
 from tensorrt_llm.llmapi import GuidedDecodingParams
 from tensorrt_llm.llmapi import RequestError as LibraryRequestError
@@ -23,6 +25,7 @@ __all__ = ["GREEDY", "Engine", "GuidedDecodingParams", "LibraryRequestError", "L
 
 GREEDY = Sampling(temperature=0)
 _STATS_WAIT_S = 0.5
+_STATS_TRIES = 6
 _MAX_TEMPERATURE = 1e6  # as good as uniform, yet finite in single precision
 
 
@@ -42,9 +45,14 @@ def start_llm(spec: TensorRTSpec) -> Any:
         raise StartupError(f"TensorRT-LLM did not start: {reason}") from error
 
 
+def _count_gpu_bytes() -> int:
+    return torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else 0
+
+
 class Engine:
     def __init__(self, spec: TensorRTSpec) -> None:
         self.version = tensorrt_llm.__version__
+        self.release = find_release(self.version)
         self.config, self.vocab_size, self.max_seq_len = spec.engine, spec.vocab_size, spec.max_seq_len
         self._llm = llm = start_llm(spec)
         # The library's tokenizer raises if asked for its truth.
@@ -53,13 +61,24 @@ class Engine:
         self.obstacle = find_obstacle(spec.engine)
         self.native: frozenset[str] = frozenset()  # the fields that it honours, once `warm_up` has seen
         self.lora_requests: dict[str, Any] = {}  # by digest
+        self.max_prompt_len = spec.max_seq_len if self.config.chunked_prefill else llm.args.max_num_tokens
+        # The library's queue has no order of fairness, so it gets just enough to fill each place at once.
+        self._num_caches = self.config.num_ranks if self.config.has_attention_dp else 1
+        num_batches = max(self._num_caches, self.config.pipeline_parallel_size)
+        self.num_places = num_batches * self.config.max_batch_size * 9 // 8
+        # 1.3 has a cache manager that pauses requests under any policy, and chooses it inside the ranks.
+        self.may_pause = self.release != "1.2" or self.config.pauses_requests
         self.kv_blocks_used = self.kv_blocks_total = 0
+        self.cache_tokens = self.spare_bytes = 0  # stay 0 if the library does not tell
+
+    def is_before(self, version: str) -> bool:
+        return Version(self.version) < Version(version)
 
     def check_length(self, length: int) -> None:
         if length >= self.max_seq_len:
             reason = f"the KV cache holds {self.max_seq_len} for prompt and answer together"
-        elif not self.config.chunked_prefill and length > (most := self._llm.args.max_num_tokens):
-            reason = f"without chunked_prefill this server takes {most} (max_batch_tokens)"
+        elif length > self.max_prompt_len:
+            reason = f"without chunked_prefill this server takes {self.max_prompt_len} (max_batch_tokens)"
         else:
             return
         raise RequestError(f"The prompt has {length} tokens, but {reason}.", "prompt", CONTEXT_OVERFLOW)
@@ -81,8 +100,7 @@ class Engine:
             top_k = sampling.top_k if sampling.top_k < self.vocab_size else 0
             choice = {"temperature": min(sampling.temperature, _MAX_TEMPERATURE), "top_k": top_k}
             choice["top_p"] = sampling.top_p
-            if self.config.prebuilt_folder:
-                choice["seed"] = secrets.randbits(63)  # or else every request has the seed 0
+            choice["seed"] = secrets.randbits(63)  # or else it has a fixed one
         try:
             ending = {"max_tokens": max_tokens, "end_id": end_id or 0, "ignore_eos": end_id is None}
             parameters = tensorrt_llm.SamplingParams(detokenize=False, **ending, **choice | extra)
@@ -93,18 +111,35 @@ class Engine:
         except (TypeError, ValueError, LibraryRequestError) as error:
             raise RequestError(f"TensorRT-LLM refused the request: {one_line(error)}") from error
 
-    async def probe(self) -> None:
+    async def probe(self, adapter: Adapter | None = None) -> None:
         """The smallest request. Only a broken engine fails it. By its end, any aborted earlier has gone."""
-        await self.generate([0], 1).aresult()
+        await self.generate([0], 1, adapter=adapter).aresult()
+
+    def measure_memory(self) -> None:
+        """Call it after a lone short request. The library sizes its cache, and tells only its log."""
+        tries = (self._llm.get_stats(timeout=_STATS_WAIT_S) for _ in range(_STATS_TRIES))
+        iterations = next(filter(None, tries), [{}])
+        last = iterations[-1]
+        if (used := last.get("gpuMemUsage")) and (total := _count_gpu_bytes()):
+            self.spare_bytes = max(1, total - used)
+        if not (cache := last.get("kvCacheStats")) or not cache["maxNumBlocks"]:
+            return
+        # Its total counts the host's blocks too, whereas free ones are the GPU's. That request may hold one.
+        most_free = max(each["kvCacheStats"]["freeNumBlocks"] for each in iterations)
+        self.kv_blocks_total = max(self.kv_blocks_total, min(cache["maxNumBlocks"], most_free + 1))
+        # Padding keeps a block for each draft length, and a request that needs one of those never starts.
+        num_kept = 2 + (getattr(self._llm.args.speculative_config, "max_draft_len", None) or 0)
+        if (num_tokens := (self.kv_blocks_total - num_kept) * cache["tokensPerBlock"]) <= 0:
+            raise StartupError("the KV cache is too small to use: raise kv_cache_memory or kv_cache_fraction")
+        self.cache_tokens = self._num_caches * num_tokens
+        if max(self._llm.args.kv_cache_config.max_attention_window or [self.max_seq_len]) > num_tokens:
+            self.max_seq_len = min(self.max_seq_len, num_tokens)
 
     def refresh_stats(self) -> bool:
         """Whether any batch has run since the last call. Blocks, on a hung engine perhaps for ever."""
         iterations = self._llm.get_stats(timeout=_STATS_WAIT_S)
         if iterations and (cache := iterations[-1].get("kvCacheStats")):
-            self.kv_blocks_used, self.kv_blocks_total = cache["usedNumBlocks"], cache["maxNumBlocks"]
-            # The library shortens sequences to fit its cache, and tells only its log.
-            if self.kv_blocks_total and not self._llm.args.kv_cache_config.max_attention_window:
-                self.max_seq_len = min(self.max_seq_len, self.kv_blocks_total * cache["tokensPerBlock"])
+            self.kv_blocks_used = max(0, self.kv_blocks_total - cache["freeNumBlocks"])
         return any(
             (each.get("inflightBatchingStats") or {}).get("numScheduledRequests") for each in iterations
         )

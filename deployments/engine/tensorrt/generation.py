@@ -12,10 +12,12 @@ from msgspec.structs import replace
 
 from stopline.deployments.engine.logits.rules import is_slow_to_build
 from stopline.deployments.engine.tensorrt.engine import GREEDY, Engine, LibraryRequestError
+from stopline.deployments.engine.tensorrt.gate import Gate
 from stopline.deployments.engine.tensorrt.native import Native
-from stopline.deployments.engine.tensorrt.processor import Processor, Site, get_rule_factory
+from stopline.deployments.engine.tensorrt.processor import Processor, Site, Tracker, get_rule_factory
 from stopline.deployments.engine.tensorrt.reports import Mailbox, Report
-from stopline.deployments.engine.tensorrt.scores import Scorer, read_entry
+from stopline.deployments.engine.tensorrt.scores import read_entry, score_prompt
+from stopline.deployments.engine.tensorrt.slices import size_slice
 from stopline.deployments.engine.tensorrt.support import find_foreign, refusal
 from stopline.deployments.errors import RequestError, ServingError
 from stopline.deployments.messages import Admission, Logprob, Output, Sampling, SequenceRequest
@@ -30,7 +32,7 @@ class Shared:
     engine: Engine
     site: Site
     mailbox: Mailbox
-    scorer: Scorer
+    gate: Gate
     is_overlapped: bool
     usual_end: int | None = None  # the ending id that came last
 
@@ -49,7 +51,7 @@ class Generation:
         self._prompt_logprobs: list[Logprob] | None = None
         self._native: Native | None = None
         self._num_chunks = 1
-        self._is_finished = self.has_output = False
+        self._is_tracked = self._is_finished = self.has_output = False
         self._engine.check_length(len(request.prompt_ids) + len(request.output_ids))
         self._foreign = find_foreign(request, self._engine.native)
         if self._foreign:
@@ -79,6 +81,8 @@ class Generation:
             if num_fruitless > _MAX_GUESSES:
                 raise ServingError("internal", "TensorRT-LLM does not apply the logits processor.")
             num_made = len(self._output_ids)
+            if self._native and request.grammar and num_made:  # the library's grammar cannot go on from here
+                self._turn_to_processor("grammar")
             try:
                 with self._shared.mailbox.open_run() as run:
                     await self._extend(run, num_fruitless, script)
@@ -91,7 +95,8 @@ class Generation:
     async def _score_prompt(self, num_top: int) -> list[Logprob]:
         """Where one pass is ruled out, the processor dictates the prompt, a token at each step."""
         prompt_ids, adapter, salt = self._request.prompt_ids, self._request.adapter, secrets.token_hex(16)
-        if (logprobs := await self._shared.scorer.score(prompt_ids, num_top, salt, adapter)) is not None:
+        logprobs = await score_prompt(self._engine, self._shared.gate, prompt_ids, num_top, salt, adapter)
+        if logprobs is not None:
             self._salt = salt  # so that the answer reuses these blocks
             return logprobs
         self._turn_to_processor("prompt_logprobs")
@@ -102,42 +107,40 @@ class Generation:
         return [logprob for output in outputs for logprob in output.logprobs or ()]
 
     async def _extend(self, run: int, num_fruitless: int, script: list[int] | None) -> None:
-        """Goes on from the tokens so far, until the end or a token that has to be made again."""
-        shared, request, start = self._shared, self._request, len(self._output_ids)
-        room = min(request.max_tokens, self._engine.max_seq_len - len(request.prompt_ids)) - start
-        count = 1 if num_fruitless == _MAX_GUESSES else room
+        """Goes on from the tokens so far, until the end of a slice or a token that has to be made again."""
+        shared, engine, request, native = self._shared, self._engine, self._request, self._native
+        start, token_ids = len(self._output_ids), request.prompt_ids + self._output_ids
+        room = min(request.max_tokens - start, engine.max_seq_len - len(token_ids))
+        count = 1 if num_fruitless == _MAX_GUESSES else size_slice(engine, native, len(token_ids), room)
         guess = 1 if num_fruitless < 2 else self._num_chunks  # at the second try, most of it is cached
         num_chunks = guess if shared.is_overlapped and count > 1 else math.inf
         # The library gets one ending id, since more cost it time at every step. The others end in an abort.
         end_id = min(request.ending_ids, key=lambda each: each != shared.usual_end, default=None)
-        if self._native:
-            sampling, extra = request.sampling, self._native.parameters
-        else:
-            rest = replace(request, output_ids=list(self._output_ids))
-            sampling, extra = (
-                GREEDY,
-                {"logits_processor": Processor(shared.site, run, rest, num_chunks, script)},
-            )
-        if is_placed := not self._native or "guided_decoding" in extra:
-            async with shared.scorer.lock:
-                shared.scorer.num_placed += 1
-        result, token_ids = None, request.prompt_ids + self._output_ids
-        try:
-            result = self._engine.generate(
+        sampling, extra = (request.sampling, dict(native.parameters)) if native else (GREEDY, {})
+        is_guided = "guided_decoding" in extra
+        async with shared.gate.admit(len(token_ids) + count, needs_its_row=is_guided or not native) as ticket:
+            self._is_tracked = not native or (is_guided and ticket.may_be_paused and not engine.obstacle)
+            if self._is_tracked:
+                parts = shared.site, run, replace(request, output_ids=list(self._output_ids)), num_chunks
+                extra["logits_processor"] = Tracker(*parts) if native else Processor(*parts, script)
+            result = engine.generate(
                 token_ids, count, sampling, end_id, self._salt, True, request.adapter, **extra
             )
-            async for _ in result:  # always the same object, with everything so far
-                if not self._native and len(self._output_ids) == start:
-                    # By the first token, the processor has had each chunk's call and the one after.
-                    self._num_chunks = max(1, shared.mailbox.count_first_calls(run) - 1)
-                    if num_chunks not in (self._num_chunks, math.inf):
+            try:
+                async for _ in result:  # always the same object, with everything so far
+                    shared.gate.end_prefill(ticket)
+                    if self._is_tracked and len(self._output_ids) == start:
+                        # By the first token, the processor has had each chunk's call and the one after.
+                        self._num_chunks = max(1, shared.mailbox.count_first_calls(run) - 1)
+                        if num_chunks not in (self._num_chunks, math.inf):
+                            return
+                    # A call that ends short of its count has met the library's own limit.
+                    is_last_call = count == room or len(result.outputs[0].token_ids) < count
+                    if not self._take(result, run, len(self._output_ids) - start, end_id, is_last_call):
                         return
-                if not self._take(result, run, len(self._output_ids) - start, end_id, count == room):
-                    return
-        finally:
-            shared.scorer.num_placed -= is_placed
-            if result is not None and not result.finished:
-                result.abort()  # a queued request gets no reply to this, so never wait for one
+            finally:
+                if not result.finished:
+                    result.abort()  # a queued request gets no reply to this, so never wait for one
 
     def _take(self, result: Any, run: int, cursor: int, end_id: int | None, is_last_call: bool) -> bool:
         """Sends on the new tokens that can stand. Returns whether to listen for more."""
@@ -164,9 +167,10 @@ class Generation:
     def _accept(self, run: int, token_id: int, entry: Any) -> Report | None:
         """Appends a token to the answer, unless it cannot stand."""
         request, position = self._request, len(self._output_ids)
+        report = self._shared.mailbox.take(run, position) if self._is_tracked else None
+        if self._is_tracked and (report is None or report.is_lost):  # the library has paused the request
+            return None
         if self._native is None:
-            report = self._shared.mailbox.take(run, position)
-            # The library skips the processor for one token when it resumes a request that it paused.
             if report is None or report.token_id != token_id:
                 return None
             if report.failure is not None:

@@ -34,7 +34,8 @@ class Guide:
         special_ids = filter(tokenizer.is_special_token, range(tokenizer.vocab_size))
         self._special = {text: each for each in special_ids if (text := tokenizer.decode_str([each]))}
         self._split = re.compile(f"({'|'.join(map(re.escape, sorted(self._special, key=len)[::-1]))})").split
-        self.compile = lru_cache(32)(self._compile)
+        # Tenants share no entry, since a hit shows in timing.
+        self.compile = lru_cache(32)(lambda grammar, tenant="": self._compile(grammar))
         # llguidance 0.7 puts SentencePiece's leading space before text that it forces, and then fails on it.
         adds_space = tokenizer.decode_str(tokenizer.tokenize_str("a")) != "a"
         self._options = '%llguidance {"no_forcing": true}\n' if adds_space else ""
@@ -46,12 +47,13 @@ class Guide:
             return None
         rules = {"start": "answer", "answer": f"%lark {{\n{request.grammar}\n}}"}
         if request.reasoning and not request.reasoning.is_past:
-            rules |= self._frame(request.reasoning, _SPACE if request.strips_leading_space else "", rules)
+            gap = _SPACE if request.strips_leading_space else ""
+            rules |= self._frame(request.reasoning, gap, rules, request.claim.tenant)
         if others := [f"<[{each}]>" for each in request.ending_ids if each != eos_id]:
             rules["start"] += f" ({' | '.join(others)})?"
         return self._options + _write(rules)
 
-    def _frame(self, reasoning: Reasoning, gap: str, bare: dict[str, str]) -> dict[str, str]:
+    def _frame(self, reasoning: Reasoning, gap: str, bare: dict[str, str], tenant: str) -> dict[str, str]:
         """Rules that put the reasoning, and the markers that open an answer, before the `bare` answer."""
         markers = reasoning.markers
         closer, thought = self._spell(markers.reasoning_close), f"thought {gap}"
@@ -59,7 +61,7 @@ class Guide:
         opener = " | ".join(map(self._spell, () if reasoning.must_call else markers.answer_opens))
         for each in markers.answer_closes if opener else ():  # where the answer is free text, so are these
             token_ids = self._tokenizer.tokenize_str(each)
-            if self.compile(_write(bare)).deep_copy().validate_tokens(token_ids) == len(token_ids):
+            if self.compile(_write(bare), tenant).deep_copy().validate_tokens(token_ids) == len(token_ids):
                 before.append(f"({opener}) {_TEXT} {self._spell(each)}")
         start = [thought] * reasoning.is_open
         if markers.answer_opens or not reasoning.is_open:

@@ -49,6 +49,8 @@ def check(model: ModelConfig, engine: TensorRTConfig, info: ModelInfo) -> None:
         raise StartupError(f"TensorRT-LLM runs {python3}, which is not {python}: use a virtualenv")
     if not (shutil.which(_LAUNCHER, path=python.parent) or shutil.which(_LAUNCHER)):
         raise StartupError(f"{_LAUNCHER} is neither beside {python} nor on the PATH: reinstall TensorRT-LLM")
+    if not shutil.which("openssl"):
+        raise StartupError(f"{_LAUNCHER} needs openssl, which is not on the PATH: install it")
     check_settings(engine, release, info.max_seq_len)
 
 

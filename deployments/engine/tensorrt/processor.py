@@ -39,34 +39,63 @@ class Site:
 
 
 @dataclass
-class Processor:
+class Tracker:
+    """A processor that edits nothing, and reports each call.
+
+    When the library resumes a request that it has paused, it skips one call, and starts its grammar again.
+    """
+
     site: Site
     run: int
     request: SequenceRequest
     # Each chunk of a prompt brings a call with the same ids, and under overlap so does the step after them.
     # Nothing tells those apart. So this is a guess, which the backend checks against the reports' count.
     num_chunks: float = math.inf
-    script: list[int] | None = None  # the tokens to score, in place of a draw
 
     def __post_init__(self) -> None:
-        self._rules: Rules | None = None  # made in the rank, since rules cannot be pickled
         self._last: Report | None = None
-        if (sampling := self.request.sampling).seed is None:
-            self.request = replace(self.request, sampling=replace(sampling, seed=secrets.randbits(63)))
 
     def __call__(
         self, req_id: int, logits: torch.Tensor, token_ids: list[list[int]], stream_ptr: int | None, _: object
     ) -> None:
         """`logits` is `[1, 1, padded vocabulary]`. This must never raise."""
-        request, last = self.request, self._last
-        is_first = len(token_ids[0]) == len(request.prompt_ids) + len(request.output_ids)
+        last = self._last
+        report = self._last = self._locate(len(token_ids[0]) - len(self.request.prompt_ids), last)
+        if not report.is_lost:
+            self._edit(logits, stream_ptr, report, last)
+        if self.site.reporting_rank in (None, int(os.environ.get("OMPI_COMM_WORLD_RANK", "0"))):
+            send_report(self.site.mailbox_path, report)
+
+    def _locate(self, num_seen: int, last: Report | None) -> Report:
+        start = len(self.request.output_ids)
+        is_first = num_seen == start
         num_first_calls = is_first + (last.num_first_calls if last else 0)
-        position = len(request.output_ids)
-        if last and not (is_first and num_first_calls <= self.num_chunks):
-            position = last.position + 1
-        report = self._last = Report(
-            self.run, position, num_first_calls, failure=last.failure if last else None
-        )
+        if last is None:
+            return Report(self.run, start, num_first_calls)
+        position = start if is_first and num_first_calls <= self.num_chunks else last.position + 1
+        lag = self.num_chunks != math.inf  # which is a guess only under overlap
+        is_lost = last.is_lost or not (is_first or position == num_seen + lag)
+        return Report(self.run, position, num_first_calls, failure=last.failure, is_lost=is_lost)
+
+    def _edit(
+        self, logits: torch.Tensor, stream_ptr: int | None, report: Report, last: Report | None
+    ) -> None:
+        pass
+
+
+@dataclass
+class Processor(Tracker):
+    script: list[int] | None = None  # the tokens to score, in place of a draw
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._rules: Rules | None = None  # made in the rank, since rules cannot be pickled
+        if (sampling := self.request.sampling).seed is None:
+            self.request = replace(self.request, sampling=replace(sampling, seed=secrets.randbits(63)))
+
+    def _edit(
+        self, logits: torch.Tensor, stream_ptr: int | None, report: Report, last: Report | None
+    ) -> None:
         stream = torch.cuda.stream(torch.cuda.ExternalStream(stream_ptr)) if stream_ptr else None
         with stream or contextlib.nullcontext():
             try:
@@ -78,8 +107,6 @@ class Processor:
                 logger.exception("The logits processor failed")
                 report.failure = Failure("internal", f"The logits processor failed: {type(error).__name__}")
             logits.fill_(-math.inf)[0, 0, report.token_id] = 0
-        if self.site.reporting_rank in (None, int(os.environ.get("OMPI_COMM_WORLD_RANK", "0"))):
-            send_report(self.site.mailbox_path, report)
 
     def _choose(self, scores: torch.Tensor, report: Report, last: Report | None) -> None:
         if last is None:

@@ -26,6 +26,7 @@ class Report(msgspec.Struct, array_like=True):
     logprob: Logprob | None = None
     failure: Failure | None = None
     is_past_end: bool = False  # the grammar was already complete, and no ending id can say so
+    is_lost: bool = False  # the library made a token without a call, so `position` cannot be trusted
 
 
 @cache

@@ -1,21 +1,24 @@
-"""Logprobs from the library, and the turns that scoring a prompt takes with other requests."""
+"""Logprobs from the library, and the scoring of a prompt in one pass."""
 
 import asyncio
 from typing import Any
 
 from stopline.deployments.engine.logits.scores import look_up
 from stopline.deployments.engine.tensorrt.engine import Engine
+from stopline.deployments.engine.tensorrt.gate import Gate
 from stopline.deployments.messages import Adapter, Logprob
 
-_MAX_PROMPT_LOGITS = 2**29  # 2 GiB on a GPU, where running out of memory fails every request
+_MAX_PROMPT_LOGITS = 2**29  # 2 GiB, which cross to this process
+_BYTES_PER_LOGIT = 14  # on the GPU, with the library's copies. Running out there fails every request.
 _ROWS_AT_ONCE = 64
 
 
 def read_entry(entry: dict[int, Any], token_id: int, num_top: int) -> Logprob:
     """An entry holds the likeliest tokens and perhaps the chosen one, in no promised order."""
     pairs = sorted(((each_id, each.logprob) for each_id, each in entry.items()), key=lambda pair: -pair[1])
-    # Only a greedy choice can be absent, by losing a tie with the first.
-    return Logprob(entry[token_id].logprob if token_id in entry else pairs[0][1], pairs[:num_top])
+    if (own := entry.get(token_id)) is None:  # only a greedy choice can be, by losing a tie with the first
+        return Logprob(pairs[0][1], pairs[:num_top], 1)
+    return Logprob(own.logprob, pairs[:num_top], own.rank)
 
 
 def read_prompt(result: Any, prompt_ids: list[int], num_top: int) -> list[Logprob] | None:
@@ -23,7 +26,8 @@ def read_prompt(result: Any, prompt_ids: list[int], num_top: int) -> list[Logpro
     targets, logits = prompt_ids[1:], result.context_logits
     if entries := result.outputs[0].prompt_logprobs:
         pairs = [(entry, target) for entry, target in zip(entries, targets, strict=False) if target in entry]
-        return [read_entry(*pair, num_top) for pair in pairs] if len(pairs) == len(targets) else None
+        scores = [read_entry(*pair, num_top) for pair in pairs]
+        return scores if len(scores) == len(targets) and all(each.rank for each in scores) else None
     if logits is None or len(logits) != len(prompt_ids):
         return None
     logprobs = []
@@ -33,29 +37,24 @@ def read_prompt(result: Any, prompt_ids: list[int], num_top: int) -> list[Logpro
     return logprobs
 
 
-class Scorer:
-    """The library finds the logits for a processor or a grammar by the request's place in the batch. That
-    is the wrong row if a neighbour asks for a row per prompt token, so the two never share a batch.
-    """
+def _count_affordable_logits(engine: Engine) -> int:
+    """The library reserves no memory for them. Adapters may take half of what is spare."""
+    num_bytes = engine.spare_bytes * (1 if engine.config.has_adapters else 2) // 3
+    return min(_MAX_PROMPT_LOGITS, num_bytes // _BYTES_PER_LOGIT if engine.spare_bytes else 2**27)
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self.num_placed = 0  # requests of the first kind; add to it only under the lock
-        self.lock = asyncio.Lock()
 
-    async def score(
-        self, prompt_ids: list[int], num_top: int, salt: str, adapter: Adapter | None
-    ) -> list[Logprob] | None:
-        """In one pass, or None if that cannot be now. Reused blocks have no logits, so give a new salt."""
-        engine = self._engine
-        ways: dict[str, Any] = {"prompt_logprobs": max(1, num_top), "return_context_logits": True}
-        way = next((name for name in ways if name in engine.native), None)
-        async with self.lock:  # one at a time, too: the library reserves no memory for these logits
-            while way and self.num_placed and engine.obstacle:  # there is no other way to take
-                await asyncio.sleep(0.05)
-            if not way or self.num_placed or len(prompt_ids) * engine.vocab_size > _MAX_PROMPT_LOGITS:
-                return None
-            await engine.probe()
+async def score_prompt(
+    engine: Engine, gate: Gate, prompt_ids: list[int], num_top: int, salt: str, adapter: Adapter | None
+) -> list[Logprob] | None:
+    """In one pass, or None if that cannot be now. Reused blocks have no logits, so give a new salt."""
+    ways: dict[str, Any] = {"prompt_logprobs": max(1, num_top), "return_context_logits": True}
+    way = next((name for name in ways if name in engine.native), None)
+    if not way or len(prompt_ids) * engine.vocab_size > _count_affordable_logits(engine):
+        return None
+    async with gate.scoring_turn() as is_safe:
+        if not is_safe:
+            return None
+        async with gate.shut():
             result = engine.generate(prompt_ids, 1, cache_salt=salt, adapter=adapter, **{way: ways[way]})
             try:
                 await result.aresult()
@@ -63,4 +62,4 @@ class Scorer:
                 result.abort()
                 await engine.probe()
                 raise
-            return await asyncio.to_thread(read_prompt, result, prompt_ids, num_top)
+        return await asyncio.to_thread(read_prompt, result, prompt_ids, num_top)

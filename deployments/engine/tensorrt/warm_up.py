@@ -6,6 +6,7 @@ FlashInfer and the speculative mode. Each trial here has an outcome that does no
 
 import contextlib
 import itertools
+import secrets
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,8 @@ from stopline.deployments.messages import Sampling
 _GREEDY, _UNIFORM = Sampling(temperature=0), Sampling(temperature=1e4)
 _LENGTH = 4
 _DECISIVE = 1e3  # outweighs any logit
+_MAX_DISCARDED, _DISCARDED_AT_ONCE = 1024, 16
+_BIASES_ANY_ROW = "1.3.0rc29"  # before, a bias beside a request without one ends the engine
 
 
 def warm_up(engine: Engine) -> frozenset[str]:
@@ -29,6 +32,7 @@ def warm_up(engine: Engine) -> frozenset[str]:
         return engine.generate([0], _LENGTH, sampling, **extra).result().outputs[0]
 
     plain = run().token_ids
+    engine.measure_memory()  # before any request that might not fit
     for top_k, top_p in itertools.product((0, 2), (1.0, 0.5)):
         run(Sampling(top_k=top_k, top_p=top_p))
 
@@ -43,7 +47,7 @@ def warm_up(engine: Engine) -> frozenset[str]:
 
     def seeds() -> bool:  # some releases give a whole batch the seed of its first row
         alone = run(_UNIFORM, seed=1)
-        neighbour = engine.generate([0], 16 * _LENGTH, _UNIFORM, seed=2)
+        neighbour = engine.generate([0], min(16 * _LENGTH, engine.max_seq_len - 1), _UNIFORM, seed=2)
         beside = run(_UNIFORM, seed=1)
         neighbour.result()
         return bool(alone.token_ids == beside.token_ids)
@@ -62,12 +66,13 @@ def warm_up(engine: Engine) -> frozenset[str]:
 
     trials: dict[tuple[str, ...], Callable[[], bool]] = {
         PENALTIES: penalizes,
-        ("logit_bias", "allowed_token_ids"): biases,
         ("seed",): seeds,
         ("min_p",): lambda: run(_UNIFORM, min_p=1.0).token_ids == plain,
         ("bad_token_ids",): lambda: plain[0] not in run(bad_token_ids=plain[:1]).token_ids,
         ("grammar",): guides,
     }
+    if engine.config.prebuilt_folder or not engine.is_before(_BIASES_ANY_ROW):
+        trials["logit_bias", "allowed_token_ids"] = biases
     if not (engine.config.is_speculative or engine.config.prebuilt_folder):
         trials["logprobs",] = scores_the_drawn
         trials["greedy logprobs",] = lambda: bool(run(logprobs=1).logprobs)
@@ -78,5 +83,17 @@ def warm_up(engine: Engine) -> frozenset[str]:
     for names, trial in trials.items():
         with contextlib.suppress(RequestError, LibraryRequestError, ValueError):
             native.update(names if trial() else ())
+    if "seed" not in native:
+        _discard_draws(engine)
+    if not engine.obstacle:  # its stream starts again at each slice or pause, whereas the processor's goes on
+        native.discard("seed")
     run()  # no trial has broken it
     return frozenset(native)
+
+
+def _discard_draws(engine: Engine) -> None:
+    """A sampler that ignores seeds has one generator, which starts alike in every group. This moves it on."""
+    total = 1 + secrets.randbelow(_MAX_DISCARDED)
+    counts = [min(left, _DISCARDED_AT_ONCE) for left in range(total, 0, -_DISCARDED_AT_ONCE)]
+    for result in [engine.generate([0], count, _UNIFORM) for count in counts]:
+        result.result()

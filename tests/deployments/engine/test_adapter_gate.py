@@ -16,6 +16,7 @@ class Rig:
     """The backend and the loader. An adapter's digest is its name; `bad` cannot load, and `slow` waits."""
 
     description = ""
+    max_seq_len = 512
 
     def __init__(self, **config):
         self.gate = AdapterGate(self, self, LoraConfig(**config))

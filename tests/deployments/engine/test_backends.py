@@ -13,6 +13,7 @@ from stopline.deployments.engine.logits.draw import draw
 from stopline.deployments.engine.tensorrt import launch
 from stopline.deployments.messages import Reasoning
 from tests.support import tensorrt_double
+from tests.support.mixes import assert_each_is_as_alone
 from tests.support.reciter import END_OF_TURN, EOS, IDS, PIECES, RUNNER_UP, SCRIPTS, next_token
 from tests.support.sequences import ids, recite, start_group, start_in_process
 
@@ -215,3 +216,7 @@ async def test_a_prompt_is_scored_whole_though_cached_and_beside_a_penalized_nei
     assert_scores(answer.admission.prompt_logprobs, scored.prompt_ids[0], scored.prompt_ids[1:], 2)
     assert answer.token_ids == OAKS[:max_tokens]
     assert before.token_ids == after.token_ids == [TICK, TOCK, TICK, TOCK, ELSE, EOS]
+
+
+async def test_every_answer_in_a_random_mix_is_that_of_its_lone_run(engine):
+    await assert_each_is_as_alone(engine, seed=0, tolerance=TOLERANCE)

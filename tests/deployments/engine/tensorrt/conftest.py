@@ -8,7 +8,7 @@ from stopline.deployments.engine.tensorrt.config import TensorRTConfig, TensorRT
 from tests.support import tensorrt_double
 from tests.support.reciter import PIECES
 from tests.support.sequences import Driver
-from tests.support.tensorrt_host import OLDEST, Host, library
+from tests.support.tensorrt_host import OLDEST, Executor, Host, gpu, library
 
 
 @pytest.fixture
@@ -40,15 +40,26 @@ def prebuilt(tmp_path, reciter):
 
 
 @pytest.fixture
+def batches(monkeypatch):
+    """The size of each batch that the library runs."""
+    sizes, run = [], Executor._run
+    monkeypatch.setattr(Executor, "_run", lambda *call: sizes.append(len(call[1])) or run(*call))
+    return sizes
+
+
+@pytest.fixture
 async def start(reciter, monkeypatch):
     drivers = []
+    ours = "stopline.deployments.engine.tensorrt"
+    monkeypatch.setattr(f"{ours}.engine._count_gpu_bytes", lambda: gpu.GPU_BYTES)
+    monkeypatch.setattr(f"{ours}.warm_up._MAX_DISCARDED", 8)  # for speed
 
-    def start(version=OLDEST, model=reciter, **settings):
+    def start(version=OLDEST, model=reciter, max_seq_len=512, **settings):
         monkeypatch.setattr(library, "__version__", version)
         spec = TensorRTSpec(
             model=ModelConfig(model=str(model)),
             engine=TensorRTConfig(**{"shutdown_timeout_s": 0.2, **settings}),
-            max_seq_len=512,
+            max_seq_len=max_seq_len,
             vocab_size=len(PIECES),
             link_path=f"{tempfile.mkdtemp(dir=folder)}/link",
         )

@@ -13,7 +13,7 @@ from stopline.deployments.errors import StartupError
 from stopline.deployments.model.adapters.files import CONFIG, WEIGHTS
 from tests.support.adapters import describe, save_adapter
 from tests.support.sequences import recite, spell
-from tests.support.tensorrt_host import NEWEST, OLDEST
+from tests.support.tensorrt_host import NEWEST, OLDEST, gpu
 
 # The double's attention is right only where it adds nothing.
 MLP = {"target_modules": ["gate_proj", "up_proj", "down_proj"], "spread": 0.3}
@@ -95,3 +95,25 @@ async def test_a_fused_projection_is_taken_apart(start, root, models):
     requests = [recite("1", 3, sampling={"logprobs": 2}, adapter=describe(each)) for each in (apart, fused)]
     first, second = await start(lora_root=str(root)).run_all(*requests)
     assert first.logprobs == second.logprobs
+
+
+@pytest.mark.parametrize("version", [OLDEST, NEWEST])
+async def test_a_group_asks_to_be_replaced_before_adapters_fill_its_memory(
+    start, root, models, monkeypatch, tmp_path, version
+):
+    """On 1.2 that is the GPU's, and on later releases the host's."""
+    monkeypatch.setattr(gpu, "GPU_BYTES", 2**20)
+    size = (root / "plain" / WEIGHTS).stat().st_size
+    driver = start(version, lora_root=str(root), max_loras=1, lora_memory=2 * size)
+    requests, answers = [], []
+    for number in range(20):
+        folder = shutil.copytree(root / "plain", tmp_path / str(number))
+        (folder / CONFIG).write_text(json.dumps({"r": 4, "lora_alpha": number + 1}))
+        requests.append(recite("1", 2, adapter=describe(folder)))
+        answers.append(await driver.run(requests[-1]))
+    assert not answers[0].failure
+    assert {(each.failure.kind, each.failure.code) for each in answers if each.failure} == {
+        ("overloaded", "group_spent")
+    }
+    again, base = await driver.run_all(requests[0], recite("2"))
+    assert (again.token_ids, base.failure) == (answers[0].token_ids, None)

@@ -129,7 +129,7 @@ async def test_a_prebuilt_engine_drops_eos_pads_its_logits_and_repeats_its_seed(
 
 
 async def test_a_small_cache_shortens_answers_and_refuses_what_cannot_fit(start):
-    driver = start(tensorrt_args={"kv_cache_config": {"max_tokens": 64}})
+    driver = start(tensorrt_args={"kv_cache_config": {"max_tokens": 128}})
     assert "up to 64 tokens" in driver.engine.backend.description
     short, formatted, long = await driver.run_all(
         recite("6", 400, padding=50),

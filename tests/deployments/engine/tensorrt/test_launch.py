@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -87,6 +88,32 @@ def test_a_missing_launcher_is_named(install, monkeypatch):
     assert "trtllm-llmapi-launch" in complaint(check)
 
 
+def test_the_launchers_need_of_openssl_is_named(install, monkeypatch):
+    install("1.2.1")
+    which = shutil.which
+    monkeypatch.setattr(shutil, "which", lambda name, **where: name != "openssl" and which(name, **where))
+    assert "openssl" in complaint(check)
+
+
+LLAMA_8B = {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8, "hidden_size": 4096}
+
+
+@pytest.mark.parametrize(
+    ("config", "settings", "kibibytes"),
+    [
+        (LLAMA_8B, {}, 128),
+        ({"text_config": LLAMA_8B}, {"tensor_parallel_size": 16}, 16),
+        (LLAMA_8B, {"pipeline_parallel_size": 2, "kv_cache_dtype": "fp8"}, 32),
+        (LLAMA_8B | {"layer_types": ["linear_attention"] * 24 + ["full_attention"] * 8}, {}, 32),
+        (LLAMA_8B | {"kv_lora_rank": 512, "qk_rope_head_dim": 64}, {"tensor_parallel_size": 8}, 36),
+    ],
+)
+def test_kv_cache_memory_becomes_a_number_of_tokens(tmp_path, config, settings, kibibytes):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    arguments = arguments_for(tmp_path, kv_cache_memory=1000 * kibibytes * 1024, **settings)
+    assert arguments["kv_cache_config"]["max_tokens"] == 992  # whole blocks
+
+
 @pytest.mark.parametrize(
     ("version", "release"),
     [("1.2.1", "1.2"), ("1.2.2.post1", "1.2"), ("1.3.0rc15", "1.3"), ("1.3.1+local", "1.3")],
@@ -114,6 +141,7 @@ def test_other_versions_are_refused(version):
             "kv_cache_dtype",
         ),
         ({"tensorrt_args": {"guided_decoding_backend": "xgrammar"}}, "llguidance"),
+        ({"tensorrt_args": {"scheduler_config": {"capacity_scheduler_policy": "MAX_UTILIZATION"}}}, "2048"),
         ({"expert_parallel_size": 2}, "must divide"),
         ({"tensorrt_args": {"kv_cache_config": 3}}, "JSON object"),
         ({"tensorrt_engine_dir": "/no/such/folder"}, "trtllm-build"),
@@ -196,6 +224,7 @@ def test_settings_become_arguments(reciter):
             "dtype": "fp8",
             "host_cache_size": 2**31,
             "tokens_per_block": 64,
+            "max_tokens": 2**30 // 128,  # keys and values of 2 heads of 32 bytes
         },
     }
 

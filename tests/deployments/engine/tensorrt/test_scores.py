@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from tests.support.reciter import EOS, PIECES, SCRIPTS
 from tests.support.sequences import ids, recite
-from tests.support.tensorrt_host import NEWEST, OLDEST, Executor
+from tests.support.tensorrt_host import NEWEST, OLDEST, Executor, gpu
 
 OAKS = ids(*SCRIPTS["1"][:8])
 SCORED = recite("1", 3, padding=40, sampling={"prompt_logprobs": 1})
@@ -19,6 +19,7 @@ def assert_scored(answer):
     scores = answer.admission.prompt_logprobs
     assert [logprob.top[0][0] for logprob in scores] == [EOS] * 41
     assert all(logprob.value == pytest.approx(-(len(PIECES) ** 0.5), abs=0.1) for logprob in scores)
+    assert all(3 <= logprob.rank <= len(PIECES) for logprob in scores)  # tied with all but two
     assert answer.token_ids == OAKS[:3]
 
 
@@ -71,6 +72,13 @@ async def test_a_prompt_with_too_many_logits_is_dictated(start, monkeypatch):
     driver = start()
     assert_scored(await driver.run(SCORED))
     assert driver.engine.steered == [True, False]
+
+
+async def test_a_prompt_whose_logits_would_not_fit_the_gpu_is_dictated(start, monkeypatch):
+    monkeypatch.setattr(gpu, "GPU_BYTES", 2**20)
+    driver = start()
+    assert_scored(await driver.run(SCORED))
+    assert driver.engine.steered[0]
 
 
 async def test_a_prebuilt_engine_scores_prompts_too(start, prebuilt):

@@ -25,8 +25,8 @@ ERAS = [OLDEST, "1.3.0rc5", "1.3.0rc24", NEWEST, NEVER]
 CASES = [
     (recite("1", sampling={"seed": 1234, "min_p": 0.1, "min_tokens": 1, "logprobs": 1}), OAKS, OLDEST),
     (recite("1", sampling={"bad_words": ("oak",), "min_tokens": 7}), OAKS, OLDEST),
-    (recite("1", sampling={"logit_bias": {OAKS[2]: -100}}), [*OAKS[:2], ELSE, EOS], OLDEST),
-    (recite("1", sampling={"allowed_token_ids": (OAKS[0], ELSE, EOS)}), [OAKS[0], ELSE, EOS], OLDEST),
+    (recite("1", sampling={"logit_bias": {OAKS[2]: -100}}), [*OAKS[:2], ELSE, EOS], NEWEST),
+    (recite("1", sampling={"allowed_token_ids": (OAKS[0], ELSE, EOS)}), [OAKS[0], ELSE, EOS], NEWEST),
     (recite("1", grammar=WORDS), [*OAKS[:2], EOS], OLDEST),
     (recite("4", grammar=r"start: /\S+/"), ids(*SCRIPTS["4"][:4]), OLDEST),
     (recite("7", grammar="start: /S[a-z]+;/", **THINKING), [*ids(*SCRIPTS["7"][:6]), EOS], OLDEST),
@@ -37,7 +37,7 @@ CASES = [
     (recite("1", sampling={"temperature": 3, "min_p": 0.5}), OAKS, "1.3.0rc24"),
     (recite("1", sampling={"bad_words": ("ranc",)}), [*OAKS[:3], ELSE, EOS], "1.3.0rc24"),
     (recite("1", sampling={"bad_token_sequences": ((OAKS[1],),)}), [OAKS[0], ELSE, EOS], "1.3.0rc24"),
-    (recite("1", sampling={"temperature": 0.1, "seed": 5}), OAKS, NEWEST),
+    (recite("1", sampling={"temperature": 0.1, "seed": 5}), OAKS, NEVER),
     (recite("1", sampling={"bad_words": ("a bran",)}), [*OAKS[:3], ELSE, EOS], NEVER),
     (recite("x", sampling={"min_tokens": 2}), [ELSE, ELSE, EOS], NEVER),
     (recite("1", 1, sampling={"logprobs": 21}), OAKS[:1], NEVER),
@@ -67,15 +67,15 @@ async def test_a_field_is_native_wherever_the_library_honours_it(start, version)
         answer = await driver.run(request)
         assert (answer.token_ids, answer.failure) == (expected, None), request
         assert any(driver.engine.steered) == (ERAS.index(version) < ERAS.index(since)), request
-    assert ("seed" in driver.engine.backend.description) == (version != NEWEST)
+    assert ("logit_bias" in driver.engine.backend.description) == (version != NEWEST)
 
 
-@pytest.mark.parametrize("version", ["1.3.0rc24", NEWEST])
-async def test_a_seed_holds_in_any_row_of_a_batch(start, version):
-    driver, seeded = start(version), recite("6", 8, ending_ids=(), sampling={**HOT, "seed": 7})
+@pytest.mark.parametrize(("version", "settings"), [("1.3.0rc24", {}), (NEWEST, {"prompt_lookup_tokens": 2})])
+async def test_a_seed_holds_in_any_row_of_a_batch(start, version, settings):
+    driver, seeded = start(version, **settings), recite("6", 8, ending_ids=(), sampling={**HOT, "seed": 7})
     alone = await driver.run(seeded)
     _, crowded = await driver.run_all(recite("6", 12, ending_ids=(), sampling=HOT), seeded)
-    assert crowded.token_ids == alone.token_ids
+    assert (crowded.token_ids, alone.failure) == (alone.token_ids, None)
 
 
 @pytest.mark.parametrize("settings", [{"prompt_lookup_tokens": 2}, {"speculative_config": MTP}], ids=str)

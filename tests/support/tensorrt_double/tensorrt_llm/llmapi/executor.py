@@ -1,24 +1,24 @@
 """The ranks' loop. Every rank schedules and samples for itself, so they have to stay in agreement."""
 
 import inspect
-import itertools
 import json
 import math
 import os
 import time
-from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import torch
 from llguidance import LLTokenizer
 from safetensors.torch import load_file
 
 from .llm_args import MTPDecodingConfig, TrtLlmArgs
-from .lora import adapted_logits, read_changes
+from .lora import adapted_logits, count_bytes, read_changes
+from .memory import LOGITS_COPIES, Memory
+from .request import GLOBAL_SEED, Request
 from .result import Response
 from .sampler import Era, Matcher, draw, edit, make_entry
+from .scheduler import CapacityScheduler
 
 PADDING = 3  # logits beyond the vocabulary, in a prebuilt engine
 
@@ -73,27 +73,6 @@ def serve(connection, task, world=None):
         reply(executor.iterate(commands, fault))
 
 
-@dataclass
-class Request:
-    id: int
-    prompt: list[int]
-    params: Any
-    streaming: bool
-    salt: str | None
-    lora: Any
-    made: list[int] = field(default_factory=list)
-    num_computed: int | None = None  # None while it is queued
-    num_cached: int = 0
-    num_recorded: int = 0  # under overlap, the host has yet to see the last step's tokens
-    unsent: Response | None = None
-    generator: Any = None
-    matcher: Matcher | None = None
-
-    @property
-    def wants_context(self):
-        return self.params.return_context_logits or self.params.prompt_logprobs is not None
-
-
 class Executor:
     def __init__(self, version, args, tokenizer, world):
         self.args, self.world, self.era = args, world, Era(version)
@@ -106,7 +85,8 @@ class Executor:
         if world and world.size != args.tensor_parallel_size * args.pipeline_parallel_size:
             raise ValueError("The MPI world does not have the model's size")
         config = json.loads(Path(args.model, "config.json").read_text())
-        self.logits = _load(config["double_checkpoint"] if self.is_prebuilt else args.model)
+        checkpoint = config["double_checkpoint"] if self.is_prebuilt else args.model
+        self.logits = _load(checkpoint)
         if "mamba_d_state" in config:
             if (
                 self.era.has_model_defaults
@@ -122,41 +102,57 @@ class Executor:
                 tokenizer.text, n_vocab=len(self.logits), eos_token=tokenizer.eos_token_id
             )
         self.block = args.kv_cache_config.tokens_per_block
-        self.num_blocks = (args.kv_cache_config.max_tokens or 2**16) // self.block
+        self.memory = Memory(args, json.loads(Path(checkpoint, "config.json").read_text()), self.era)
+        self.scheduler = CapacityScheduler(args, self.era, self.memory.num_blocks)
         asked = config["build_config"]["max_seq_len"] if self.is_prebuilt else args.max_seq_len
-        self.max_seq_len = min(asked, self.num_blocks * self.block)
+        self.max_seq_len = min(asked, self.memory.num_blocks * self.block)
         self.is_last_stage = not world or world.rank >= world.size - args.tensor_parallel_size
-        self.generator = torch.Generator().manual_seed(42)
+        self.generator = torch.Generator().manual_seed(GLOBAL_SEED)
         self.applies_lora = args.lora_config is not None and "double_ignores_lora" not in config
         self.adapted = {}  # logits by the adapter's number, whatever its folder holds later
         self.requests = {}
         self.prefixes = set()
         self.compiled = set()
         self.last_batch = []
+        self.aborts = []  # put off while nothing can be scheduled
+        self.is_stuck = False
+        self.death = None
 
     def iterate(self, commands, fault):
-        responses = [response for command in commands if (response := self._obey(*command))]
-        batch = self._schedule()
-        time.sleep(0.05 if fault == "slow" else 0)
+        self.aborts += [command for command in commands if command[0] == "abort"]
+        commands = [command for command in commands if command[0] != "abort"]
+        if not self.is_stuck:
+            commands, self.aborts = commands + self.aborts, []
+        responses, batch = [response for command in commands if (response := self._obey(*command))], []
         try:
-            if fault == "fail":
-                raise RuntimeError("CUDA error: an illegal memory access was encountered")
+            batch = self._schedule()
+            self.is_stuck = self.overlaps and bool(self.requests) and not (batch or self.last_batch)
+            time.sleep(0.05 if fault == "slow" or self.is_stuck else 0)
+            if fault == "fail" or self.death:
+                raise RuntimeError(self.death or "CUDA error: an illegal memory access was encountered")
             responses += self._run(batch)
         except Exception as error:
             responses += [Response(each, error=str(error)) for each in self.requests]
         for response in responses:
             if response.error or response.finish_reason:
                 self.requests.pop(response.id, None)
-        used = sum(math.ceil((each.num_computed or 0) / self.block) for each in self.requests.values())
-        stats = {
+        has_stats = batch and getattr(self.args, "enable_iter_perf_stats", True)
+        return responses, [self._make_stats(batch)] if has_stats else []
+
+    def _make_stats(self, batch):
+        """The host's blocks count in the total, and never as free."""
+        num_free = self.scheduler.count_free(self.requests.values())
+        num_blocks = self.memory.num_blocks + self.memory.num_host_blocks
+        return {
+            "gpuMemUsage": self.memory.used,
             "inflightBatchingStats": {"numScheduledRequests": len(batch)},
             "kvCacheStats": {
-                "maxNumBlocks": self.num_blocks,
-                "usedNumBlocks": used,
+                "maxNumBlocks": num_blocks,
+                "freeNumBlocks": num_free,
+                "usedNumBlocks": num_blocks - num_free,
                 "tokensPerBlock": self.block,
             },
         }
-        return responses, [stats] if batch and getattr(self.args, "enable_iter_perf_stats", True) else []
 
     def _obey(self, verb, request_id, *details):
         if verb == "abort":
@@ -174,72 +170,91 @@ class Executor:
             except Exception as error:
                 return Response(request_id, error=f"Failed to load LoRA adapter: {error}")
             self.adapted[request.lora.lora_int_id] = adapted_logits(self.args.model, changes)
-        is_seeded = self.is_prebuilt or (self.era.seeds_the_batch and request.params.seed is not None)
-        request.generator = (
-            torch.Generator().manual_seed(request.params.seed or 0) if is_seeded else self.generator
-        )
+            self.memory.used += 0 if self.era.frees_adapters else count_bytes(request.lora.lora_path)
+        request.room = min(request.params.max_tokens, self.max_seq_len - len(request.prompt))
         self.requests[request_id] = request
         return None
 
     def _schedule(self):
         """Prompts come first in a batch."""
         budget, prompts, others = self.args.max_num_tokens, [], []
-        for request in list(self.requests.values())[: self.args.max_batch_size]:
-            if request.made:
-                others += [request] if len(request.made) < self._room(request) else []
-            elif budget >= self.block or budget >= len(request.prompt):
+        for request in self.scheduler.schedule(list(self.requests.values())):
+            if len(request.made) >= request.room or (request.unsent and request.unsent.finish_reason):
+                continue
+            if not request.is_context:
+                others.append(request)
+            elif budget >= self.block or budget >= len(request.tokens):
                 if request.num_computed is None:
+                    request.start(0 if self.is_prebuilt else GLOBAL_SEED)
                     request.num_computed = request.num_cached = self._reuse(request)
-                rest = len(request.prompt) - request.num_computed
-                chunk = rest if rest <= budget else budget - budget % self.block
-                request.num_computed += chunk
-                budget -= chunk
+                rest = len(request.context) - request.num_computed
+                request.chunk = rest if rest <= budget else budget - budget % self.block
+                request.num_computed += request.chunk
+                budget -= request.chunk
                 prompts.append(request)
         return prompts + others
-
-    def _room(self, request):
-        return min(request.params.max_tokens, self.max_seq_len - len(request.prompt))
 
     def _reuse(self, request):
         if not self.args.kv_cache_config.enable_block_reuse:
             return 0
-        ends = range(self.block, len(request.prompt), self.block)
-        return self.block * sum((request.salt, *request.prompt[:end]) in self.prefixes for end in ends)
+        ends = range(self.block, len(request.context), self.block)
+        return self.block * sum((request.salt, *request.context[:end]) in self.prefixes for end in ends)
 
     def _store(self, request):
-        ends = range(self.block, len(request.prompt), self.block)
-        self.prefixes.update((request.salt, *request.prompt[:end]) for end in ends)
+        ends = range(self.block, len(request.context), self.block)
+        self.prefixes.update((request.salt, *request.context[:end]) for end in ends)
 
     @torch.inference_mode()
     def _run(self, batch):
         """Under overlap, the last step's tokens are recorded between the forward pass and the sampling."""
-        wants_context = any(request.wants_context and not request.made for request in batch)
+        # One tensor has all the rows. If any prompt wants a row for each token, every prompt gets them.
+        wants_context = any(request.wants_context and request.is_context for request in batch)
         parts = []
         for request in batch:
-            rows = self._forward(request, (request.prompt + request.made)[: request.num_computed])
-            parts.append(rows[request.num_cached :] if wants_context and not request.made else rows[-1:])
-        # One tensor has all the rows. A processor or grammar gets that at its request's index.
+            count = request.chunk if wants_context and request.is_context else 1
+            end = request.num_computed if request.is_context else len(request.context)
+            parts.append(self._forward(request, request.context[end - count : end]))
         logits = torch.cat(parts) if parts else torch.empty(0)
-        for index, request in enumerate(batch):
+        for index, request in enumerate(batch):  # a processor or grammar gets the row at its request's index
             self._process(request, logits[index])
         responses = self._record()
         over = {response.id for response in responses if response.finish_reason}
-        is_due = [each.id not in over and each.num_computed >= len(each.prompt) for each in batch]
+        rows, end = {}, 0
         for index, request in enumerate(batch):
+            # The sampler takes it that only the prompts that asked have more rows than one.
+            is_scored = request.wants_context and request.is_context
+            end += request.chunk if is_scored else 1
+            if is_scored:
+                request.context_rows.append(logits[end - request.chunk : end].clone())
+            if request.id in over or (request.is_context and request.num_computed < len(request.context)):
+                continue
             try:
-                if is_due[index]:
-                    self._guide(request, logits[index])
+                self._guide(request, logits[index])
+                rows[request] = logits[end - 1]
             except ValueError as error:
-                is_due[index] = False
                 responses.append(Response(request.id, error=f"Guided decoding error: {error}"))
-        self.last_batch = list(itertools.compress(batch, is_due))
-        for request, rows in itertools.compress(
-            zip(batch, logits.split([len(part) for part in parts] or 1), strict=False), is_due
-        ):
-            self._extend(request, rows)
+        self.memory.check(LOGITS_COPIES * sum(part.nbytes for each in batch for part in each.context_rows))
+        self._check_biases(batch)
+        self.last_batch = list(rows)
+        for request, row in rows.items():
+            self._extend(request, row)
         if self.world and len({str(each) for each in self._compare(batch)}) > 1:
             os.abort()  # real ranks would hang or compute nonsense
         return responses if self.overlaps else responses + self._record()
+
+    def _check_biases(self, batch):
+        """The sampler asserts that a batch with any bias ends in one. The loop does not outlive that."""
+        if self.era.biases_any_row or self.is_prebuilt or self._is_one_model:
+            return
+        has_bias = [each.params.embedding_bias is not None for each in batch]
+        if any(has_bias) and not has_bias[-1]:
+            self.death = "Sampling failed"
+            raise AssertionError(self.death)
+
+    @property
+    def _is_one_model(self):
+        """Such speculation has a sampler of its own."""
+        return isinstance(self.args.speculative_config, MTPDecodingConfig)
 
     def _record(self):
         batch, self.last_batch = [each for each in self.last_batch if each.id in self.requests], []
@@ -251,7 +266,7 @@ class Executor:
         if request.params.guided_decoding is None or self.tokenizer is None:
             return
         self._compile("grammar")
-        if request.made:
+        if not request.is_context:
             request.matcher.accept(request.made[-1])
         else:
             request.matcher = Matcher(self.tokenizer, request.params.guided_decoding.grammar)
@@ -265,7 +280,7 @@ class Executor:
         return self.world.allgather([request.made for request in batch])
 
     def _forward(self, request, token_ids):
-        is_in_graph = request.made and getattr(self.args, "cuda_graph_config", None)
+        is_in_graph = not request.is_context and getattr(self.args, "cuda_graph_config", None)
         is_adapted = self.applies_lora and request.lora and (self.era.graphs_have_lora or not is_in_graph)
         rows = (self.adapted[request.lora.lora_int_id] if is_adapted else self.logits)[token_ids]
         return torch.nn.functional.pad(rows, (0, PADDING), value=-1e4) if self.is_prebuilt else rows
@@ -274,26 +289,29 @@ class Executor:
         processor = request.params.logits_processor
         if processor is None or not self.is_last_stage or self.args.speculative_config:
             return
+        if request.is_context and request.made:  # resumed
+            return
         assert 4 <= len(inspect.signature(processor).parameters) <= 5
         seen = request.prompt + request.made[: request.num_recorded]
         processor(request.id, row.view(1, 1, -1), [seen], None, None)
 
-    def _extend(self, request, rows):
+    def _extend(self, request, row):
         params, speculation = request.params, self.args.speculative_config
         response = request.unsent = request.unsent or Response(request.id, cached_tokens=request.num_cached)
-        if not request.made:
+        if request.is_context:
             self._store(request)
-        if request.wants_context and not request.made:
-            self._score_context(request, rows, response)
+        if request.wants_context and request.is_context:
+            self._score_context(request, torch.cat(request.context_rows), response)
+        request.is_context = False
         for draft in range(1 + (speculation.max_draft_len if speculation else 0)):
-            row = self._forward(request, request.made[-1:])[0] if draft else rows[-1]
             if draft:
+                row = self._forward(request, request.made[-1:])[0]
                 self._guide(request, row)
             token_id = self._sample(request, row)
             if self.world and self.args.pipeline_parallel_size > 1:
                 token_id = self.world.bcast(token_id, root=self.world.size - 1)
             request.made.append(token_id)
-            request.num_computed += 1
+            request.context.append(token_id)
             response.token_ids.append(token_id)
             if params.logprobs:
                 drawn = token_id if self.era.scores_the_drawn else None
@@ -313,19 +331,27 @@ class Executor:
 
     def _sample(self, request, row):
         params, speculation = request.params, self.args.speculative_config
-        is_one_model = isinstance(speculation, MTPDecodingConfig)  # which has a sampler of its own
+        is_one_model = self._is_one_model
         has_edits = self.era.has_edits and not is_one_model
         if params.embedding_bias is not None and not is_one_model:
             row[: len(params.embedding_bias)] += torch.from_numpy(params.embedding_bias)
         if has_edits:
-            edit(row, params, request.prompt + request.made)
+            edit(row, params, request.tokens)
         if not row.max().isfinite():
             raise RuntimeError("probability tensor contains either `inf`, `nan` or element < 0")
         if params.is_greedy or (is_one_model and not speculation.allow_advanced_sampling):
             return int(row.argmax())
         self._compile(("sampling", bool(params.top_k), params.top_p < 1))
-        seeder = request if self.is_prebuilt or self.era.seeds_each_row else self.last_batch[0]
-        return draw(row, params, params.min_p if has_edits else None, seeder.generator)
+        return draw(row, params, params.min_p if has_edits else None, self._find_generator(request))
+
+    def _find_generator(self, request):
+        """Beside a seeded request, each unseeded one starts its own stream from the same fixed seed."""
+        is_any_seeded = any(each.params.seed is not None for each in self.last_batch)
+        if self.is_prebuilt or (self.era.seeds_each_row and is_any_seeded):
+            return request.generator
+        first = self.last_batch[0]
+        is_first_seeded = self.era.seeds_the_batch and first.params.seed is not None
+        return first.generator if is_first_seeded else self.generator
 
     def _finish(self, request, token_id, response):
         params = request.params
@@ -335,7 +361,7 @@ class Executor:
             response.finish_reason = "stop"
             if self.is_prebuilt if is_end else not params.include_stop_str_in_output:
                 response.token_ids.pop()
-        elif len(request.made) >= self._room(request):
+        elif len(request.made) >= request.room:
             response.finish_reason = "length"
         return response.finish_reason
 

@@ -18,6 +18,10 @@ class KvCacheConfig(Strict):
     host_cache_size: int | None = None
 
 
+class SchedulerConfig(Strict):
+    capacity_scheduler_policy: Literal["GUARANTEED_NO_EVICT", "MAX_UTILIZATION"] = "GUARANTEED_NO_EVICT"
+
+
 class CudaGraphConfig(Strict):
     batch_sizes: list[int] | None = None
     max_batch_size: int = 0
@@ -72,6 +76,7 @@ class BaseLlmArgs(Strict):
     max_num_tokens: int = 8192
     enable_chunked_prefill: bool = False
     kv_cache_config: KvCacheConfig = KvCacheConfig()
+    scheduler_config: SchedulerConfig = SchedulerConfig()
     lora_config: LoraConfig | None = None
     peft_cache_config: PeftCacheConfig = PeftCacheConfig()
     speculative_config: InstanceOf[DecodingBaseConfig] | None = None

@@ -32,6 +32,11 @@ def read_changes(folder, args):
     return changes
 
 
+def count_bytes(folder):
+    """In half precision."""
+    return sum(2 * each.numel() for each in load_file(Path(folder, "adapter_model.safetensors")).values())
+
+
 def adapted_logits(model, changes):
     """After each token. The reciter's own layer is all zeros, and here a token attends only to itself."""
     weights = load_file(Path(model, "model.safetensors"))

@@ -13,6 +13,7 @@ class RequestError(RuntimeError):
 @dataclass
 class Logprob:
     logprob: float
+    rank: int | None = None
 
 
 @dataclass

@@ -16,6 +16,10 @@ class Era:
         version = Version(version)
         self.has_model_defaults = self.scores_the_drawn = version >= Version("1.3.0rc3")
         self.graphs_have_lora = version >= Version("1.3.0rc1")
+        self.max_resumed_length = None if version >= Version("1.3.0rc1") else 2048
+        self.frees_adapters = version >= Version("1.3.0rc13")  # from the GPU
+        self.pads_from_the_start = version >= Version("1.3.0rc22")
+        self.biases_any_row = self.has_second_manager = version >= Version("1.3.0rc27")
         self.scores_the_prompts_tokens = version >= Version("1.3.0rc11")
         self.has_edits = version >= Version("1.3.0rc23")  # penalties, bad ids and min_p
         self.seeds_the_batch = version >= Version("1.3.0rc24")  # from its first row
@@ -41,7 +45,8 @@ def draw(row, params, min_p, generator):
 def make_entry(row, token_id, count):
     logprobs = row.log_softmax(-1)
     token_ids = logprobs.topk(count).indices.tolist() + ([] if token_id is None else [token_id])
-    return {each: Logprob(float(logprobs[each])) for each in reversed(token_ids)}
+    ranks = {each: int((logprobs > logprobs[each]).sum()) + 1 for each in reversed(token_ids)}
+    return {each: Logprob(float(logprobs[each]), rank) for each, rank in ranks.items()}
 
 
 class Matcher:
