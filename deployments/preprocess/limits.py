@@ -13,8 +13,8 @@ from stopline.deployments.messages import ChatPrompt, PreparedPrompt, Prompt, Re
 
 
 def check_request(request: Request, limits: Limits, vocab_size: int) -> None:
-    _check_choices(request, limits)
     _check_lists(request, limits)
+    _check_choices(request, limits)
     sampling, stops = request.sampling, request.stops
     check_ids("stop_token_ids", stops.token_ids, vocab_size)
     check_ids("stop_words_list", list(chain(*stops.token_sequences)), vocab_size)
@@ -91,7 +91,11 @@ def _check_choices(request: Request, limits: Limits) -> None:
             )
         if request.n > width:
             raise RequestError(f"n ({request.n}) is above beam_width ({width})", "n")
-    _at_most(field, width * len(request.prompts), "choices over all prompts", limits, "max_choices")
+    num_choices = width * len(request.prompts)
+    _at_most(field, num_choices, "choices over all prompts", limits, "max_choices")
+    # Every choice has its own criteria, which run at each token on a loop that other streams share.
+    num_criteria = num_choices * len(request.stops.criteria)
+    _at_most("stop_criteria", num_criteria, "criteria over all choices", limits, "max_choices")
 
 
 def _check_lists(request: Request, limits: Limits) -> None:

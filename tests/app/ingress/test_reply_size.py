@@ -87,6 +87,11 @@ def test_the_limit_leaves_other_replies_alone_and_ends_an_open_one():
     assert fit(None, n=2, echo=True, sampling=Sampling(logprobs=3)) == 10
 
 
+def test_many_choices_take_few_criteria():
+    with pytest.raises(RequestError, match="1152 criteria over all choices"):
+        check_request(make_request("", n=128, stops=Stops(criteria=({"type": "json"},) * 9)), Limits(), 99)
+
+
 def test_beams_take_few_stop_ids():
     with pytest.raises(RequestError, match="33 ids for beams"):
         check_request(make_request("", beams=Beams(2), stops=Stops(token_ids=tuple(range(33)))), Limits(), 99)
