@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
 from contextlib import aclosing, contextmanager
 from typing import Annotated, Any, ClassVar
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
 from stopline.app.api.http.door import Arrival
 from stopline.app.api.validation import Body, Count, Int, Items, NeutralValues, TokenId, Whole, neutral_at
@@ -57,9 +57,11 @@ def _not_zero(count: int) -> int:
     return count
 
 
-def _check_biases(biases: Any) -> Any:
+def _check_biases(biases: Any) -> dict[str, float]:
     """Stops at the first wrong entry, where pydantic would report each of a million."""
-    for key, bias in biases.items() if isinstance(biases, dict) else ():
+    if not isinstance(biases, dict):
+        raise ValueError("must be an object")
+    for key, bias in biases.items():
         if not (key.isascii() and key.isdecimal() and len(key) <= 9):
             raise ValueError(f"must have token ids as keys, not {key[:40]!r}")
         if type(bias) not in (int, float) or abs(bias) > MAX_BIAS:
@@ -67,7 +69,9 @@ def _check_biases(biases: Any) -> Any:
     return biases
 
 
-LogitBias = Annotated[dict[str, float], BeforeValidator(_check_biases)]
+LogitBias = Annotated[
+    dict[str, float], PlainValidator(_check_biases, json_schema_input_type=dict[str, float])
+]
 Words = Annotated[
     list[str], BeforeValidator(flatten_words, json_schema_input_type=str | list[str] | list[list[str]])
 ]

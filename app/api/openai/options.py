@@ -98,7 +98,7 @@ class Options(SharedFields):
             seed=self.seed,
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
-            logit_bias={int(token_id): bias for token_id, bias in self.logit_bias.items()},
+            logit_bias={int(token_id): float(bias) for token_id, bias in self.logit_bias.items()},
             **more,
         )
 

@@ -8,7 +8,7 @@ import msgspec
 
 from stopline.app.api.http.body import parse_embedded
 from stopline.app.api.triton.ports import InputPort, Inputs, input_ports
-from stopline.app.api.triton.tensors import Tensor, flatten
+from stopline.app.api.triton.tensors import Tensor, flatten, holds
 from stopline.app.api.validation import MAX_FIELDS, parse, refuse_near_miss, warn_unknown
 from stopline.deployments.config import Limits
 from stopline.deployments.errors import RequestError
@@ -119,7 +119,7 @@ def _count_rows(port: InputPort, value: Any) -> int:
     if not port.is_list:
         return len(_elements(value))
     shape = _shape(value)
-    holds_text = str in map(type, _elements(value))  # one list a row, even where ids would take two
+    holds_text = holds(_elements(value), str)  # one list a row, even where ids would take two
     return shape[0] if len(shape) > (1 if holds_text else len(port.port.dims)) else 1
 
 

@@ -82,7 +82,7 @@ def _read_contents(name: str, given: pb.ModelInferRequest.InferInputTensor, max_
     claimed = tensors.from_values(name, given.datatype, given.shape, contents, max_elements)
     if given.datatype == "BYTES":
         return claimed._replace(values=[tensors.decode_text(name, data) for data in contents])
-    return claimed._replace(values=list(contents))
+    return claimed._replace(values=[value for value in contents])  # noqa: C416 (list() would hold the loop)
 
 
 async def write_response(

@@ -10,6 +10,7 @@ import numpy as np
 from stopline.deployments.errors import RequestError
 
 MAX_RANK = 8
+_SLICE = 2**16
 _LENGTH = struct.Struct("<I")  # comes before each BYTES element
 _NUMERIC_TYPES: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype("?"),
@@ -31,11 +32,16 @@ class Tensor(NamedTuple):
         return self.values[0] if len(self.values) == 1 else self.values
 
 
+def holds(values: list[Any], kind: type) -> bool:
+    """Looks at a slice at a time, since the event loop can take its turn only between them."""
+    return any(kind in map(type, values[at : at + _SLICE]) for at in range(0, len(values), _SLICE))
+
+
 def flatten(value: Any) -> list[Any]:
     """The elements of a JSON value, in row-major order."""
     if not isinstance(value, list):
         return [value]
-    if list not in map(type, value):
+    if not holds(value, list):
         return value
     return [element for item in value for element in flatten(item)]
 
@@ -88,7 +94,10 @@ def from_binary(
             f"{count * dtype.itemsize}",
             name,
         )
-    return Tensor(datatype, tuple(shape), np.frombuffer(data, dtype).tolist())
+    array, values = np.frombuffer(data, dtype), []
+    for at in range(0, count, _SLICE):
+        values += array[at : at + _SLICE].tolist()
+    return Tensor(datatype, tuple(shape), values)
 
 
 def decode_text(name: str, data: bytes | memoryview) -> str:
