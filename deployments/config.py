@@ -14,7 +14,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, Confi
 _QUOTED = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
 # Also lists with a slip in them, such as `["\d", 'b'`, which are refused rather than taken for one text.
 _LIST = re.compile(rf"""\s*\[\s*(?:\]\s*$|"(?:[^"\\]|\\.)*"\s*,?\s*\]\s*$|{_QUOTED}\s*,\s*["'])""", re.DOTALL)
-_CLASS_THEN_MORE = re.compile(r"\[(?:[^\[\]\\]|\\.)+\].*\S", re.DOTALL)
+_CLASS_THEN_MORE = re.compile(r"\[(?:[^\[\]\\]|\\[^\\])+\].*\S", re.DOTALL)
 
 
 def _parse_json(value: Any) -> Any:

@@ -138,7 +138,7 @@ def choose_cpu_kernels(weight_dtype: torch.dtype, quantization: str) -> CpuKerne
         return NativeKernels(choose_weight_dtype(quantization, weight_dtype), library)
     if quantization != "none":
         raise StartupError(
-            f"quantization={quantization} needs a C compiler that has OpenMP: install gcc, or remove the setting."
+            f"quantization={quantization} needs a C compiler with OpenMP: install gcc, or remove the setting."
         )
     return CpuKernels(weight_dtype)
 
