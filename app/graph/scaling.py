@@ -5,14 +5,10 @@ from typing import Any
 from ray.serve.config import RequestRouterConfig
 
 from stopline.app.graph.settings import MAX_CALL_BYTES, Settings
+from stopline.deployments.serving.autoscaling import scale_by_admitted
 from stopline.deployments.serving.router import PrefixRouter
 
 Options = dict[str, Any]
-
-# Open requests per replica at which a stage grows. A stream costs the ingress and the postprocessor a little
-# CPU for each token; a prompt holds the preprocessor for milliseconds.
-_TARGET_STREAMS = 128
-_TARGET_PROMPTS = 8
 
 _REPLICA_ENVIRONMENT = {
     # No stage blocks its event loop, so Serve's extra threads would only add a hop to each call and token.
@@ -30,18 +26,17 @@ def ingress_options(settings: Settings) -> Options:
     # The ingress turns away what is beyond `max_open_requests` itself, in each API's own shape. The
     # headroom lets those requests, and health checks, reach it.
     max_open = sum(entry.max_open_requests for entry in settings.entries())
-    return {
-        **_stage_options(settings, _TARGET_STREAMS, max_ongoing=max_open * 2 + 64),
-        "max_queued_requests": max_open,
-    }
+    options = _stage_options(settings, settings.target_streams, max_ongoing=max_open * 2 + 64)
+    options["autoscaling_config"]["policy"] = {"policy_function": scale_by_admitted}
+    return {**options, "max_queued_requests": max_open}
 
 
 def preprocessor_options(settings: Settings) -> Options:
-    return _stage_options(settings, _TARGET_PROMPTS, max_ongoing=_all_requests(settings))
+    return _stage_options(settings, settings.target_prompts, max_ongoing=_all_requests(settings))
 
 
 def postprocessor_options(settings: Settings) -> Options:
-    return _stage_options(settings, _TARGET_STREAMS, max_ongoing=_all_requests(settings))
+    return _stage_options(settings, settings.target_streams, max_ongoing=_all_requests(settings))
 
 
 def engine_options(settings: Settings) -> Options:
@@ -54,7 +49,7 @@ def engine_options(settings: Settings) -> Options:
         replicas=(settings.min_replicas, settings.max_replicas or max(1, settings.min_replicas)),
         target=settings.target_requests or max(1, settings.max_batch_size * 3 / 4),
         max_ongoing=_all_requests(settings),
-        resources={"num_cpus": cpus, "num_gpus": gpus},
+        resources={"num_cpus": cpus, "num_gpus": gpus, "resources": settings.engine_resources},
     )
     if (
         settings.prefix_routing
@@ -66,7 +61,11 @@ def engine_options(settings: Settings) -> Options:
             request_router_kwargs={"max_batch_size": settings.max_batch_size},
         )
     if num_nodes > 1:
-        bundle = {"CPU": max(cpus, _TOKEN_CPUS), **({"GPU": gpus} if gpus else {})}
+        bundle = {
+            "CPU": max(cpus, _TOKEN_CPUS),
+            **({"GPU": gpus} if gpus else {}),
+            **settings.engine_resources,
+        }
         options |= {
             "placement_group_bundles": [bundle] * num_nodes,
             "placement_group_strategy": "STRICT_SPREAD",
@@ -81,7 +80,8 @@ def _all_requests(settings: Settings) -> int:
 
 def _stage_options(settings: Settings, target: float, max_ongoing: int) -> Options:
     replicas = (settings.min_stage_replicas, settings.max_stage_replicas)
-    return _options(settings, replicas, target, max_ongoing, {"num_cpus": settings.stage_cpus})
+    resources = {"num_cpus": settings.stage_cpus, "resources": settings.stage_resources}
+    return _options(settings, replicas, target, max_ongoing, resources)
 
 
 def _options(

@@ -30,14 +30,6 @@ applications:
       max_replicas: 16
       min_stage_replicas: 1
       max_stage_replicas: 20
-    # Each of these replicas is one event loop, and so can use one core.
-    deployments:
-      - name: Ingress
-        ray_actor_options: &stage
-          num_cpus: 1
-          resources: { stages: 1 }
-          runtime_env: { env_vars: { RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "1073741824" } }
-      - name: Preprocessor
-        ray_actor_options: *stage
-      - name: Postprocessor
-        ray_actor_options: *stage
+      # Each replica of the ingress and the text stages is one event loop, and so can use one core.
+      stage_cpus: 1
+      stage_resources: { stages: 1 }

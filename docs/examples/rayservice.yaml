@@ -38,16 +38,8 @@ spec:
           max_replicas: 16
           min_stage_replicas: 1
           max_stage_replicas: 20
-        deployments:
-          - name: Ingress
-            ray_actor_options: &stage
-              num_cpus: 1
-              resources: { stages: 1 }
-              runtime_env: { env_vars: { RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "1073741824" } }
-          - name: Preprocessor
-            ray_actor_options: *stage
-          - name: Postprocessor
-            ray_actor_options: *stage
+          stage_cpus: 1
+          stage_resources: { stages: 1 }
   rayClusterConfig:
     rayVersion: "2.61.0"
     enableInTreeAutoscaling: true

@@ -28,13 +28,13 @@ GROUPS = {"head": KUBERAY["headGroupSpec"]} | {
 }
 
 
-def build_stages(config, reciter):
+def build_stages(config, reciter, **changes):
     """With a model that is at hand in place of the config's."""
     [application] = ServeDeploySchema.model_validate(config).applications
     assert application.import_path == "stopline:build"
-    graph = build({**application.args, "model": str(reciter), "max_seq_len": 2048})
+    graph = build({**application.args, "model": str(reciter), "max_seq_len": 2048, **changes})
     stages = {stage.name: stage for stage in build_app(graph, name="default").deployments}
-    assert {override.name for override in application.deployments} <= stages.keys()
+    assert not application.deployments  # an override replaces a whole block of the options that are built
     return stages
 
 
@@ -64,6 +64,23 @@ def test_the_graph_builds_on_a_head_without_gpus_and_its_groups_fit_the_workers(
     assert all(stage._deployment_config.autoscaling_config.max_replicas > 1 for stage in stages.values())
     worker = CLUSTER["available_node_types"]["gpu"]
     assert stages["Engine"].ray_actor_options["num_gpus"] == worker["resources"]["GPU"]
+
+
+def test_a_stages_target_and_resources_change_and_the_rest_stays(reciter):
+    gpu = {"accelerator_type:L40S": 0.01}
+    stages = build_stages(PRODUCTION, reciter, target_streams=64, target_prompts=2, engine_resources=gpu)
+    expected = {
+        "Ingress": (64, 20, 1, {"stages": 1}),
+        "Preprocessor": (2, 20, 1, {"stages": 1}),
+        "Engine": (96, 16, 16, gpu),
+        "Postprocessor": (64, 20, 1, {"stages": 1}),
+    }
+    for name, stage in stages.items():
+        scaling, actor = stage._deployment_config.autoscaling_config, stage.ray_actor_options
+        found = scaling.target_ongoing_requests, scaling.max_replicas, actor["num_cpus"], actor["resources"]
+        assert found == expected[name]
+        assert actor["runtime_env"]["env_vars"]["RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD"] == "0"
+    assert stages["Engine"].ray_actor_options["num_gpus"] == 4
 
 
 def test_kuberay_deploys_the_same_config_on_the_same_ray_and_ports():
