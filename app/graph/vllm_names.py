@@ -20,10 +20,11 @@ SHORT_FLAGS = {"tensor_parallel_size": "-tp", "pipeline_parallel_size": "-pp", "
 
 _DIALECT = "leave it out: tool calls and reasoning are read as the chat template writes them"
 _EDIT_CONFIG = "edit config.json in a copy of the model's folder"
-# What to do instead. A name in braces is a setting.
+# What to do instead. A name in braces is a setting, which `no_` turns off.
 _ADVICE = {
     "gpu_memory_utilization": "use {kv_cache_fraction}, a share of the memory that the weights leave free",
     "num_gpu_blocks_override": "use {kv_cache_memory}",
+    "enforce_eager": "use {no_cuda_graphs}; on TensorRT-LLM, a null cuda_graph_config in {tensorrt_args}",
     "enable_auto_tool_choice": _DIALECT,
     "tool_call_parser": _DIALECT,
     "reasoning_parser": _DIALECT,
@@ -35,7 +36,7 @@ _ADVICE = {
     "api_server_count": "use {min_stage_replicas}",
     "nnodes": "use {ranks_per_node}",
     "distributed_executor_backend": "leave it out: ranks run under MPI, and {ranks_per_node} spreads them",
-    "num_speculative_tokens": "use {prompt_lookup_tokens}",
+    "num_speculative_tokens": "use {draft_tokens} beside {draft_model}, or {prompt_lookup_tokens} without one",
     "enable_lora": "leave it out: {lora_adapters} or {lora_root} is enough",
     "lora_modules": "use {lora_adapters}, a JSON object from each name to its folder or hub id",
     "max_cpu_loras": "use {max_loras}",
@@ -48,17 +49,20 @@ _ADVICE = {
     "override_generation_config": "send the sampling fields with each request",
     "hf_overrides": _EDIT_CONFIG,
     "rope_scaling": _EDIT_CONFIG,
-    "max_log_len": "leave it out: prompts are logged only with {log_prompts}",
+    "enable_prompt_tokens_details": "leave it out: usage always counts the cached tokens",
+    "swap_space": "leave it out: nothing is swapped, and preempted work is recomputed",
+    "cpu_offload_gb": "weights stay on the GPUs: raise {tensor_parallel_size}, or use a quantized checkpoint",
+    "kv_offloading_size": "on TensorRT-LLM, use {kv_cache_host_memory}",
     "runner": "use {task}",
     "convert": "use {task}",
-    "tokenizer_revision": "use {revision}, or give {tokenizer} a folder",
+    "tokenizer_revision": "give {tokenizer} as id@revision",
     "scheduling_policy": "leave it out: a request's priority always counts",
     "uvicorn_log_level": "leave it out: {log_prompts} and stopline serve's --verbose log more",
     **dict.fromkeys(
         ("ssl_keyfile", "ssl_certfile", "allowed_origins", "root_path"), "put a reverse proxy in front"
     ),
     **dict.fromkeys(
-        ("swap_space", "cpu_offload_gb"), "leave it out: nothing is swapped, and preempted work is recomputed"
+        ("max_log_len", "disable_log_requests"), "leave it out: prompts are logged only with {log_prompts}"
     ),
     **dict.fromkeys(
         ("guided_decoding_backend", "structured_outputs_config"),
@@ -66,8 +70,8 @@ _ADVICE = {
     ),
     **dict.fromkeys(
         (
-            *("async_scheduling", "block_size", "compilation_config", "disable_log_requests"),
-            *("disable_log_stats", "enable_prompt_tokens_details", "enforce_eager", "load_format"),
+            *("async_scheduling", "block_size", "compilation_config"),
+            *("disable_log_stats", "load_format"),
             *("tokenizer_mode", "chat_template_content_format", "disable_custom_all_reduce"),
             *("disable_uvicorn_access_log", "max_seq_len_to_capture"),
         ),
@@ -79,7 +83,10 @@ _ADVICE = {
 def advise(name: str, known: Collection[str], spell: Callable[[str], str]) -> str | None:
     """What to do about an unknown option. `spell` writes a setting's name as the user would."""
     if name in _ADVICE:
-        return _ADVICE[name].format_map({each: spell(each) for each in known})
+        spelled = {each: spell(each) for each in known}
+        for each in known:
+            spelled[f"no_{each}"] = spell(f"no_{each}") if spell(each).startswith("--") else f"{each}=false"
+        return _ADVICE[name].format_map(spelled)
     names = {each: each for each in known} | ALIASES
     guesses = difflib.get_close_matches(name, names, n=1, cutoff=0.75)
     return f"did you mean {spell(names[guesses[0]])}?" if guesses else None

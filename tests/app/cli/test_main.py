@@ -56,12 +56,16 @@ def test_all_advice_on_vllms_options_names_real_settings():
     for name in (*vllm_names.ALIASES, *vllm_names._ADVICE):
         with pytest.raises(StartupError, match=f"unknown setting '{name}'; (?!see docs)"):
             Settings.parse({name: "1"})
+    with pytest.raises(StartupError, match="use cuda_graphs=false;"):
+        Settings.parse({"enforce_eager": "true"})
 
 
 @pytest.mark.parametrize(
     ("arguments", "advice"),
     [
         ("serve --max_seq_len 8", "did you mean --max-seq-len?"),
+        ("serve --enforce-eager", "use --no-cuda-graphs;"),
+        ("serve --tokenizer-revision v1", "give --tokenizer as id@revision"),
         ("serve model=gpt2", "did you mean --model?"),
         ("serve gpt2", "did you mean --model gpt2?"),
         ("serve --api-key=hunter2", "STOPLINE_API_KEY"),
