@@ -15,7 +15,6 @@ SLOT = re.compile(r"\{(name|id|index)\}")
 MARKER = re.compile(r"<(?:[^<>{}=\n]{1,48})>|\[/?[A-Z_]{2,32}\]")
 _UNIT = re.compile(rf"{MARKER.pattern}|{SLOT.pattern}|\s|\w+|.")
 
-ToolFormat = Literal["hermes", "llama3"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 EFFORTS: tuple[Effort, ...] = get_args(Effort)
 JSON_TYPES = ("string", "number", "boolean", "null", "array", "object")
@@ -111,7 +110,7 @@ class Dialect(Struct, frozen=True, kw_only=True):
     markers: Markers = Markers()
     ending_tokens: tuple[str, ...] = ()  # the special tokens that really end a turn
     syntaxes: tuple[CallSyntax, ...] = ()  # the first is the model's own; none if tools are refused
-    syntax_source: Literal["template", "response_template", "prompt", "setting", "ours"] = "template"
+    syntax_source: Literal["template", "response_template", "prompt", "ours"] = "template"
     refusal: str = "the model has no chat template"  # why there is no syntax
     call_tokens: tuple[str, ...] = ()  # the special tokens that calls are written with
     takes: frozenset[Feature] = frozenset()

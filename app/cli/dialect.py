@@ -9,7 +9,6 @@ _SOURCES = {
     "template": "as the chat template writes them",
     "response_template": "as the tokenizer's response_template spells them",
     "prompt": "as the chat template asks for them",
-    "setting": "as tool_call_format says",
     "ours": "the chat template has none, so they are asked for in the system turn and constrained",
 }
 _FITTING: dict[Feature, str] = {

@@ -66,7 +66,7 @@ class ChatTemplate:
         if not (syntaxes := self._dialect.syntaxes):
             raise RequestError(
                 f"this model's tool calls cannot be read: {self._dialect.refusal}. "
-                "The server's chat_template or tool_call_format setting may help",
+                "The server's chat_template setting may help",
                 "tools",
             )
         needs_types = any(each.pairs and not each.pairs.quote for each in syntaxes)

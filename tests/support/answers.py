@@ -15,7 +15,7 @@ from stopline.deployments.messages import (
     Sampling,
     Stops,
 )
-from stopline.deployments.model.learning.conventions import NAMED_FORMATS, add_call_variants
+from stopline.deployments.model.learning.conventions import HERMES, LLAMA3, add_call_variants
 from stopline.deployments.model.vocabulary import Vocabulary
 from stopline.deployments.postprocess.planner import Planner
 
@@ -80,7 +80,8 @@ class Script:
 
 def calls_in(tool_format, **fields):
     """For a prompt that offers the tool `f`."""
-    syntaxes = add_call_variants(NAMED_FORMATS[tool_format], Markers(), ["<|python_tag|>"])
+    syntax = {"hermes": HERMES, "llama3": LLAMA3}[tool_format]
+    syntaxes = add_call_variants(syntax, Markers(), ["<|python_tag|>"])
     return Calls(syntaxes=syntaxes, types={"f": {}}, **fields)
 
 

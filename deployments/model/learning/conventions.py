@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from stopline.deployments.dialect import JSON_TYPES, MARKER, CallSyntax, Envelope, Markers, Pairs, ToolFormat
+from stopline.deployments.dialect import JSON_TYPES, MARKER, CallSyntax, Envelope, Markers, Pairs
 
 _PYTHON_TAG = "<|python_tag|>"
 _XML_TAG = "<tool_call>\n"
@@ -31,12 +31,9 @@ _PYTHON = CallSyntax(
     ),
     is_tolerated=True,
 )
-NAMED_FORMATS: dict[ToolFormat, CallSyntax] = {
-    "hermes": HERMES,
-    "llama3": replace(
-        _BARE_JSON, envelope=Envelope('{"name": "{name}", "parameters": ', arguments_key="parameters")
-    ),
-}
+LLAMA3 = replace(
+    _BARE_JSON, envelope=Envelope('{"name": "{name}", "parameters": ', arguments_key="parameters")
+)
 # For a model whose template has no tools. It is asked for the first, and may have been trained on any.
 OURS = (
     CallSyntax(
@@ -57,7 +54,7 @@ def find_taught_syntax(prompt: str) -> CallSyntax | None:
     """The syntax that a prompt with tools asks for in words."""
     if re.search(r"<tool_call>\s*\{", prompt):
         return HERMES
-    return NAMED_FORMATS["llama3"] if re.search(r'\{"name": [^{}]+, "parameters": [^{]', prompt) else None
+    return LLAMA3 if re.search(r'\{"name": [^{}]+, "parameters": [^{]', prompt) else None
 
 
 def guess_markers(template: str, added_tokens: Collection[str]) -> Markers:

@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Collection
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from stopline.deployments.dialect import CallSyntax, Dialect, ToolFormat
+from stopline.deployments.dialect import CallSyntax, Dialect
 from stopline.deployments.model.learning import conventions, shipped
 from stopline.deployments.model.learning.calls import CallWriter, Unreadable, derive_syntax, learn_call_ending
 from stopline.deployments.model.learning.features import (
@@ -27,7 +27,6 @@ def learn_dialect(
     tokenizer: AnyTokenizer,
     special_tokens: Collection[str],
     eos_tokens: Collection[str] = (),
-    tool_call_format: Literal["auto"] | ToolFormat = "auto",
 ) -> Dialect:
     """`eos_tokens` are those that the model's files and the settings name."""
     if not tokenizer.chat_template:
@@ -68,8 +67,6 @@ def learn_dialect(
             dialect, syntaxes=syntaxes, syntax_source=source, refusal="", call_tokens=tuple(sorted(tokens))
         )
 
-    if tool_call_format != "auto":
-        return with_syntax("setting", conventions.NAMED_FORMATS[tool_call_format])
     own = _check_shipped(tokenizer, shipped.read_syntax(response_template or {}))
     try:
         if "calls" not in dialect.takes:

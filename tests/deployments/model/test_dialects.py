@@ -193,15 +193,13 @@ def test_a_frame_around_the_content_is_no_part_of_it(markers):
     assert summary(model.say(ask(), text)) == ("Hm.", "Well.", CALLED, "tool_calls")
 
 
-def test_calls_that_do_not_read_back_are_refused_unless_their_format_is_named():
+def test_calls_that_do_not_read_back_are_refused():
     template = invent("<go>{{ f.name }}({{ f.arguments | tojson | replace('&', '&amp;') }})")
     model = Speaker(template)
-    with pytest.raises(RequestError, match=r"does not read back.*tool_call_format"):
+    with pytest.raises(RequestError, match=r"does not read back.*chat_template"):
         model.prepare(ask())
     assert model.say(ask(tools=[]), "Hello").text == "Hello"
     assert "does not read back" in dict(check_model(model.config))["Tool calls"].text
-    named = Speaker(template, tool_call_format="hermes")
-    assert summary(named.say(ask(), FAMILIES["Qwen3"].call.removesuffix("<|im_end|>")))[2] == CALLED
 
 
 def test_a_response_template_speaks_for_a_chat_template_that_is_silent():
