@@ -18,6 +18,7 @@ from stopline.app.cli.dialect import describe_dialect
 from stopline.deployments.config import EngineConfig, ModelConfig
 from stopline.deployments.dialect import Dialect
 from stopline.deployments.engine import mpirun
+from stopline.deployments.engine.one_address import CompilerError
 from stopline.deployments.engine.selection import count_local_gpus
 from stopline.deployments.engine.tensorrt import launch as tensorrt
 from stopline.deployments.errors import StartupError
@@ -110,6 +111,8 @@ def check_mpi(engine: EngineConfig) -> Finding:
             output = _run(
                 *mpirun.build_call(pair, command, mpirun.rank_environment(pair), Path(folder), None)
             )
+        except CompilerError as error:
+            return Finding("warn", "a group can have only one rank", str(error))
         except StartupError as error:
             return Finding("FAIL", str(error), _MPI_FIX)
     total, _, library = output.partition(" ")

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from stopline.deployments.config import EngineConfig
-from stopline.deployments.engine.one_address import LOOPBACK, listening_only_on
+from stopline.deployments.engine.one_address import LOOPBACK, CompilerError, listening_only_on
 from stopline.deployments.errors import StartupError
 
 _TETHER = str(Path(__file__).with_name("tether.py"))
@@ -18,6 +18,13 @@ _IMPORT_ROOT = str(Path(__file__).parents[3])
 
 # An outer MPI or Slurm job would have the ranks take themselves for its own.
 _FOREIGN_PREFIXES = ("SLURM_", "PMI_", "PMIX_", "OMPI_COMM_", "TLLM_DISABLE_MPI")
+
+# Open MPI 4 would start a daemon for a rank that has no `mpirun`. TensorRT-LLM's launcher reads the rest.
+_SINGLETON = {
+    "OMPI_MCA_ess_singleton_isolated": "1",
+    "OMPI_COMM_WORLD_RANK": "0",
+    "OMPI_COMM_WORLD_SIZE": "1",
+}
 
 
 @dataclass(frozen=True)
@@ -75,13 +82,17 @@ def _count_cores() -> int:
 
 
 def node_environment(folder: Path, address: str) -> dict[str, str]:
-    """This process's environment, for `mpirun` or its daemon. Open MPI's files all go under `folder`."""
+    """The environment of `mpirun` or its daemon. Raises `CompilerError`."""
+    return {**_inherited_environment(folder), **listening_only_on(address, folder)}
+
+
+def _inherited_environment(folder: Path) -> dict[str, str]:
+    """This process's environment, with Open MPI's files all under `folder`."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(_FOREIGN_PREFIXES)}
     return {
         "OMPI_ALLOW_RUN_AS_ROOT": "1",
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
         **inherited,
-        **listening_only_on(address, folder),
         **_mca("tmpdir_base", str(folder)),
         "OMPI_MCA_btl_sm_backing_directory": str(folder),
         "OMPI_MCA_btl_vader_backing_directory": str(folder),
@@ -115,6 +126,14 @@ def build_call(
     """The arguments and environment that run `command` as each rank, with `exported` set on every node."""
     python = rank_python(engine)
     arguments = [find_mpirun(python), "-n", str(engine.num_ranks), "--oversubscribe", "--bind-to", "none"]
+    try:
+        inherited = node_environment(folder, LOOPBACK if hosts is None else hosts.addresses[0])
+    except CompilerError:
+        if engine.num_ranks > 1:
+            raise
+        # A lone rank can do without `mpirun`, and opens no port.
+        alone = {**_network_environment(None), **_inherited_environment(folder), **_SINGLETON, **exported}
+        return tethered(sys.executable, command, remove=folder), alone
     if hosts is not None:
         slots = ",".join(f"{address}:{engine.ranks_per_node}" for address in hosts.addresses)
         # A daemon that detached itself would slip its tether.
@@ -123,6 +142,5 @@ def build_call(
         arguments += ["-x", name]
     # The ranks' own traffic may use any interface.
     arguments += tethered(python, ["env", f"LD_PRELOAD={os.environ.get('LD_PRELOAD', '')}", *command])
-    address = LOOPBACK if hosts is None else hosts.addresses[0]
-    environment = {**_network_environment(hosts), **node_environment(folder, address), **exported}
+    environment = {**_network_environment(hosts), **inherited, **exported}
     return tethered(sys.executable, arguments, remove=folder), environment

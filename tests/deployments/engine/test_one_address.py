@@ -1,12 +1,16 @@
 """Where a real `mpirun` listens, on hosts that have an interface besides loopback."""
 
+import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from stopline.deployments.engine.one_address import listening_only_on
+from stopline.deployments.config import EngineConfig
+from stopline.deployments.engine.mpirun import build_call
+from stopline.deployments.errors import StartupError
 from tests.support import namespaces
 
 # Each rank says where its launcher listens, which is `mpirun` or its daemon.
@@ -65,7 +69,26 @@ def test_a_group_listens_on_loopback_or_on_its_nodes_addresses(hosts, folder):
     assert sorted(spread) == [f"{rank} {[host.address, '127.0.0.1']} ''" for rank, host in enumerate(hosts)]
 
 
-def test_without_a_compiler_the_log_says_what_is_exposed(tmp_path, monkeypatch, caplog):
-    monkeypatch.setenv("CC", "no-such-compiler")
-    assert listening_only_on("127.0.0.1", tmp_path) == {}
-    assert "every interface" in caplog.text
+LONE_RANK = """
+import psutil
+from mpi4py import MPI
+family = [psutil.Process(), *psutil.Process().children()]
+print(MPI.COMM_WORLD.size, [each for process in family for each in process.net_connections()])
+"""
+
+
+@pytest.mark.parametrize(
+    ("compiler", "name", "advice"), [("false", "plain", "install gcc"), ("cc", "a b", "TMPDIR")]
+)
+def test_without_the_library_one_rank_opens_nothing_and_more_are_refused(
+    tmp_path, monkeypatch, compiler, name, advice
+):
+    (tmp_path / "cc").symlink_to(shutil.which(compiler))
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.delenv("CC", raising=False)
+    (folder := tmp_path / name).mkdir()
+    rank = [sys.executable, "-c", LONE_RANK]
+    with pytest.raises(StartupError, match=advice):
+        build_call(EngineConfig(tensor_parallel_size=2), rank, {}, folder, None)
+    command, environment = build_call(EngineConfig(), rank, {}, folder, None)
+    assert subprocess.run(command, env=environment, capture_output=True, text=True).stdout == "1 []\n"
