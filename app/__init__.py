@@ -4,7 +4,7 @@ from stopline import build
 
 __all__ = ["build"]
 
-if __name__ == "app":
-    from stopline._short_names import forward
+if __name__ == "app":  # for `serve run app:build`
+    from stopline.deployments import find_project_folders
 
-    __path__ = forward(__name__)
+    __path__ = find_project_folders(__name__)

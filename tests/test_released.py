@@ -1,12 +1,14 @@
-"""What programs written against a release may rely on. `released.json` only ever grows."""
+"""The documented surface: settings, flags, routes and imports. What leaves it needs an upgrade step."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+import stopline
 from stopline.app.api.fleet import Fleet
 from stopline.app.cli.main import given_settings, parse
 from stopline.app.graph.settings import Settings
@@ -14,6 +16,10 @@ from tests.support.api import ScriptedService, serving
 
 ROOT = Path(__file__).parents[1]
 RELEASED = json.loads((ROOT / "tests/released.json").read_text())
+
+
+def test_every_setting_is_listed():
+    assert RELEASED["settings"].keys() == Settings.model_fields.keys()
 
 
 def test_settings_keep_their_names_and_defaults():
@@ -31,32 +37,37 @@ def test_every_setting_keeps_its_flag():
 
 
 async def test_routes_stay():
+    """Each gives its own status to an empty request."""
+    found = {}
     async with serving(Fleet.of(ScriptedService())) as api:
         for route in RELEASED["routes"]:
             method, path = route.split()
             path = path.replace("{model:path}", "scripted").replace("{rest:path}", "status")
             reply = await api.http.request(method, path, content=b"{}" if method == "POST" else None)
-            assert reply.status_code not in (404, 405), route
+            found[route] = reply.status_code
+    assert found == RELEASED["routes"]
 
 
-def run(code, folder, import_path=ROOT):
-    """In a fresh Python, since the short names change `sys.modules`."""
-    command = [sys.executable, "-c", f"import sys; sys.path.append({str(import_path)!r})\n{code}"]
+def test_the_package_has_the_names_that_the_manual_lists():
+    table = (ROOT / "docs/handle.md").read_text().partition("| `from stopline import` |")[2].split("\n\n")[0]
+    names = re.findall(r"`(\w+)`", "".join(re.findall(r"^\|[^|]+", table, re.MULTILINE)))
+    assert sorted(names) == sorted(stopline.__all__)
+    assert all(callable(getattr(stopline, name)) for name in names)
+
+
+def run(code, folder):
+    """In a fresh Python, whose own folder comes before an install."""
+    command = [sys.executable, "-c", f"import sys; sys.path[:1] = ['', {str(ROOT)!r}]\n{code}"]
     result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stdout.split()
 
 
-def test_the_short_names_give_the_same_objects(tmp_path):
-    code = """
-import stopline, app, deployments.stop, deployments.errors, app.triton.grpc
-from deployments.stop import Criterion, Piece, Stop
-from stopline.app.api.triton.grpc import add_servicer
-print(app.build is stopline.build, app.triton.grpc.add_servicer is add_servicer)
-print((Criterion, Piece, Stop) == (stopline.Criterion, stopline.Piece, stopline.Stop))
-print(deployments.errors.StartupError is stopline.StartupError)
-"""
-    assert run(code, tmp_path) == ["True"] * 4
+def test_app_build_is_ours_and_a_projects_modules_below_app_are_its_own(tmp_path):
+    (tmp_path / "app/api").mkdir(parents=True)
+    (tmp_path / "app/api/routes.py").write_text("owner = 'theirs'")
+    code = "import stopline, app.api.routes; print(app.build is stopline.build, app.api.routes.owner)"
+    assert run(code, tmp_path) == ["True", "theirs"]
 
 
 @pytest.mark.parametrize("has_init", [True, False])
@@ -71,8 +82,3 @@ import app, deployments.config, stopline.deployments.config, stopline.app.graph.
 print(app.owner, deployments.config.owner, stopline.deployments.config.Limits.__name__)
 """
     assert run(code, tmp_path) == ["theirs", "theirs", "Limits"]
-
-
-def test_the_command_runs_from_a_checkout_by_its_short_name():
-    result = subprocess.run([sys.executable, "-m", "app.cli", "--help"], cwd=ROOT, capture_output=True)
-    assert b"doctor" in result.stdout
