@@ -4,6 +4,7 @@ The proxy hands each request to the ingress as the bytes that came. tritonclient
 pickled, and this way the proxy, which all clients share, parses nothing before the key is checked.
 """
 
+import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
 from functools import cached_property, partial
@@ -134,7 +135,9 @@ class TritonRpcs:
 
     @_unary
     async def RepositoryModelLoad(self, request: pb.RepositoryModelLoadRequest) -> Json:
-        self._repository.load(request.model_name, has_overrides=bool(request.parameters))
+        await asyncio.to_thread(
+            self._repository.load, request.model_name, has_overrides=bool(request.parameters)
+        )
         return {}
 
     @_unary
