@@ -5,7 +5,9 @@ in place of the links, so it is always imported as `stopline.app` and `stopline.
 two common names free for your own project.
 """
 
+import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stopline.deployments.errors import StartupError
@@ -25,10 +27,12 @@ def build(args: Mapping[str, Any]) -> "Application":
 
 
 def add_triton_servicer(servicer: Any, server: Any) -> None:
-    """Name this in Serve's `grpc_servicer_functions` to serve Triton's gRPC protocol."""
+    """Name this in Serve's `grpc_servicer_functions` to serve Triton's gRPC protocol on HTTP's host."""
     from stopline.app.api.triton import grpc
+    from stopline.app.cli import internals
 
     grpc.add_servicer(servicer, server)
+    internals.follow_http_host(server)
 
 
 def proxy_middleware() -> list[Any]:
@@ -36,3 +40,9 @@ def proxy_middleware() -> list[Any]:
     from stopline.app.api.http import request_ids
 
     return request_ids.proxy_middleware()
+
+
+if sys.argv[1:2] == ["run"] and Path(sys.argv[0]).name == "serve":
+    from stopline.app.cli import serve_run
+
+    serve_run.install()

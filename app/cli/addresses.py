@@ -42,16 +42,16 @@ class Addresses:
     @property
     def url(self) -> str:
         """For a client on this machine."""
-        return f"http://{_join(_OWN_ADDRESS.get(self.host, self.host), self.port)}"
+        return f"http://{join_address(_OWN_ADDRESS.get(self.host, self.host), self.port)}"
 
     @property
     def http(self) -> str:
-        return _join(self.host, self.port)
+        return join_address(self.host, self.port)
 
     @property
     def grpc(self) -> str:
-        return _join(self.host, self.grpc_port)
+        return join_address(self.host, self.grpc_port)
 
 
-def _join(host: str, port: int) -> str:
+def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -6,7 +6,6 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
-from typing import Any
 
 import psutil
 import ray
@@ -15,7 +14,7 @@ from ray import cloudpickle, serve
 from stopline.app.cli.addresses import Addresses
 from stopline.app.cli.child import run_as_child
 from stopline.app.cli.internals import confirm_narrow
-from stopline.app.cli.local_ray import no_cloud_lookup, worker_runtime_env
+from stopline.app.cli.local_ray import no_cloud_lookup, worker_environment
 from stopline.app.graph.draining import drain
 from stopline.deployments.errors import StartupError
 
@@ -27,11 +26,11 @@ _TIMED_OUT = re.compile(r"timed? ?out|failed to start ?up|unable to connect", re
 def drive(pipe: Connection) -> None:
     """Answers three messages in turn: the addresses, the graph, and how long a drain may take."""
     addresses, directory = pipe.recv()
-    runtime_env = worker_runtime_env(addresses.grpc, directory)
+    os.environ.update(worker_environment(directory))
     with no_cloud_lookup() as variables:
         os.environ.update(variables)
         with explaining_timeouts():
-            _start_ray(addresses, runtime_env)
+            _start_ray(addresses)
         pipe.send(None)
         _deploy(pipe.recv())
         if addresses.is_loopback:
@@ -57,13 +56,8 @@ def explaining_timeouts() -> Iterator[None]:
         ) from None
 
 
-def _start_ray(addresses: Addresses, runtime_env: dict[str, Any]) -> None:
-    ray.init(
-        address="local",
-        include_dashboard=False,
-        object_store_memory=_OBJECT_STORE_BYTES,
-        runtime_env=runtime_env,
-    )
+def _start_ray(addresses: Addresses) -> None:
+    ray.init(address="local", include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES)
     serve.start(
         http_options={"host": addresses.host, "port": addresses.port},
         grpc_options={

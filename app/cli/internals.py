@@ -1,42 +1,100 @@
-"""The one place that reaches past a library's public API. Only `stopline serve` loads it.
+"""The one place that reaches past the public APIs of Ray and grpc, which lack options for addresses."""
 
-Serve binds its public gRPC port, and a port in each replica, to every interface and has no option for it. A
-replica's port takes pickled calls, which Ray 2.55 does not authenticate. So grpc's server class is patched.
-"""
-
+import asyncio
 import ipaddress
+import os
+from typing import Any
 
 import psutil
 
+from stopline.app.cli.addresses import join_address
+from stopline.deployments.config import Limits
 from stopline.deployments.errors import StartupError
 
-_EVERY_INTERFACE = "[::]:"
+# Unlike the `worker_process_setup_hook` of a job, which sets it, this reaches the workers of every job.
+WORKER_HOOK_VARIABLE = "__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"
+GRPC_LIMIT_VARIABLE = "RAY_SERVE_GRPC_MAX_MESSAGE_SIZE"
 
 
-def bind_narrowly(grpc_address: str) -> None:
-    """Moves the public port to `grpc_address`, and every other to loopback, in this process."""
+def would_start_ray(address: str | None) -> bool:
+    """Whether `ray.init(address)` would start a cluster rather than join one."""
+    from ray._private import services
+
+    return address == "local" or services.get_ray_address_from_environment(address, None) in (None, "local")
+
+
+def keep_node_on_loopback() -> None:
+    """For a process that imported Ray before `LOCAL_ENVIRONMENT` was set, and whose Ray others here may join.
+
+    `ray.init("auto")` reads the address on the raylet's command line, and would replace a plain 127.0.0.1
+    with the machine's own address, where nothing listens. It leaves IPv6's spelling of it alone.
+    """
+    from ray._private import ray_constants, services
+
+    start_raylet = services.start_raylet
+
+    def start_findable_raylet(redis_address: str, gcs_address: str, *args: Any, **kwargs: Any) -> Any:
+        gcs_address = gcs_address.replace("127.0.0.1:", "[::ffff:127.0.0.1]:")
+        return start_raylet(redis_address, gcs_address, *args, **kwargs)
+
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    services.start_raylet = start_findable_raylet  # type: ignore[assignment]
+
+
+def keep_grpc_on_loopback() -> None:
+    """In this process. Serve opens a port in each replica to every interface, and it takes pickled calls."""
     from grpc.aio._server import Server
 
     add_port = Server.add_insecure_port
 
     def add_narrow_port(server: Server, address: str) -> int:
-        if address.startswith(_EVERY_INTERFACE):
-            port = address.removeprefix(_EVERY_INTERFACE)
-            address = grpc_address if grpc_address.endswith(f":{port}") else f"127.0.0.1:{port}"
-        return int(add_port(server, address))
+        return int(add_port(server, address.replace("[::]:", "127.0.0.1:")))
 
     Server.add_insecure_port = add_narrow_port
 
 
+def follow_http_host(server: Any) -> None:
+    """Has Serve's public gRPC server, once it is started, listen where HTTP does and refuse huge messages.
+
+    Serve has bound it to every interface, with a limit of 2 GiB, before it calls any code of ours. Neither
+    can be changed, so another server takes over its handlers and its port.
+    """
+    import grpc
+    from ray.serve.context import _get_global_client
+
+    start = server.start
+
+    async def start_another() -> None:
+        host = await asyncio.to_thread(lambda: _get_global_client().http_config.host)
+        before = _listening(psutil.Process())
+        await start()  # only a started server lets go of its port
+        await server.stop(None)
+        [port] = {port for _, port in before - _listening(psutil.Process())}
+        limit = int(os.environ.get(GRPC_LIMIT_VARIABLE) or Limits().max_body_size)
+        another = grpc.aio.server(
+            handlers=[handler for handlers in server.generic_rpc_handlers for handler in handlers],
+            options=[("grpc.max_receive_message_length", limit), ("grpc.so_reuseport", 0)],
+        )
+        # To grpc, 0.0.0.0 is every interface of both families.
+        another.add_insecure_port(join_address("0.0.0.0" if host == "::" else host, port))
+        await another.start()
+        server.stop, server.wait_for_termination = another.stop, another.wait_for_termination
+
+    server.start = start_another
+
+
 def confirm_narrow(grpc_port: int, process: psutil.Process) -> None:
-    """Raises `StartupError` if the patch no longer works, and a descendant has that port wide open."""
-    for child in process.children(recursive=True):
-        try:
-            bound = [each.laddr for each in child.net_connections("tcp") if each.status == psutil.CONN_LISTEN]
-        except psutil.Error:
-            continue
-        if any(port == grpc_port and ipaddress.ip_address(host).is_unspecified for host, port in bound):
-            raise StartupError(
-                "this version of Ray or grpc opens its gRPC ports to the network, whatever --host says; "
-                "install the versions that Stopline's pyproject.toml allows"
-            )
+    """Raises `StartupError` if the patches no longer work, and a descendant has that port wide open."""
+    bound = {each for child in process.children(recursive=True) for each in _listening(child)}
+    if any(port == grpc_port and ipaddress.ip_address(host).is_unspecified for host, port in bound):
+        raise StartupError(
+            "this version of Ray or grpc opens its gRPC ports to the network, whatever --host says; "
+            "install the versions that Stopline's pyproject.toml allows"
+        )
+
+
+def _listening(process: psutil.Process) -> set[Any]:
+    try:
+        return {each.laddr for each in process.net_connections("tcp") if each.status == psutil.CONN_LISTEN}
+    except psutil.Error:
+        return set()

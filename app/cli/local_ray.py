@@ -2,13 +2,16 @@
 
 import json
 import os
+import pkgutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
+from stopline.app.cli import internals
 from stopline.app.graph.settings import MAX_CALL_BYTES
+from stopline.deployments.config import EngineConfig
+from stopline.deployments.engine.mpirun import rank_environment
 
 DEFAULTS = {"placement": "colocated"}  # on one machine, further processes only add hops
 
@@ -20,7 +23,7 @@ LOCAL_ENVIRONMENT = {
     "RAY_worker_niceness": "0",
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
     "RAY_raylet_start_wait_time_s": "90",
-    # Workers that start ahead lack our set-up, so Ray could not use them.
+    # Workers that start ahead lack the replicas' variables, so Ray could not use them.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
 }
@@ -45,24 +48,31 @@ def no_cloud_lookup() -> Iterator[dict[str, str]]:
         home = Path(folder)
         (home / "ray_bootstrap_config.yaml").write_text("{}")
         for entry in Path.home().glob("*"):
-            if not os.path.lexists(home / entry.name):
+            if entry.name not in (".ray", "ray_bootstrap_config.yaml"):  # Ray writes no token through a link
                 (home / entry.name).symlink_to(entry)
         yield {"HOME": folder}
 
 
-def worker_runtime_env(grpc_address: str, directory: str) -> dict[str, Any]:
-    """For `ray.init`: workers run in `directory` with the present home, and serve gRPC at one address."""
-    setup = {"grpc_address": grpc_address, "directory": directory, "home": str(Path.home())}
+def grpc_limit(max_body_size: int) -> dict[str, str]:
+    return {internals.GRPC_LIMIT_VARIABLE: str(min(max_body_size, 2**31 - 1))}
+
+
+def worker_environment(directory: str | None = None, next_hook: str | None = None) -> dict[str, str]:
+    """Variables under which workers keep gRPC on loopback, and run in `directory` with the present home."""
+    setup = {"directory": directory, "home": str(Path.home()), "next_hook": next_hook}
+    import_path = filter(None, rank_environment(EngineConfig())["PYTHONPATH"].split(os.pathsep))
     return {
-        "worker_process_setup_hook": f"{__name__}.{set_up_worker.__name__}",
-        "env_vars": {_WORKER_VARIABLE: json.dumps(setup)},
+        internals.WORKER_HOOK_VARIABLE: f"{__name__}.{set_up_worker.__name__}",
+        _WORKER_VARIABLE: json.dumps(setup),
+        "PYTHONPATH": os.pathsep.join(import_path),  # workers find our code as a rank does
     }
 
 
 def set_up_worker() -> None:
-    from stopline.app.cli.internals import bind_narrowly
-
     setup = json.loads(os.environ[_WORKER_VARIABLE])
     os.environ["HOME"] = setup["home"]
-    os.chdir(setup["directory"])
-    bind_narrowly(setup["grpc_address"])
+    if setup["directory"]:
+        os.chdir(setup["directory"])
+    internals.keep_grpc_on_loopback()
+    if setup["next_hook"]:
+        pkgutil.resolve_name(setup["next_hook"])()

@@ -17,7 +17,7 @@ from stopline.app.api.http.request_ids import PROXY_ENVIRONMENT
 from stopline.app.cli.addresses import Addresses
 from stopline.app.cli.child import Child
 from stopline.app.cli.console import Console, make_banner
-from stopline.app.cli.local_ray import DEFAULTS, LOCAL_ENVIRONMENT, TRANSPORT
+from stopline.app.cli.local_ray import DEFAULTS, LOCAL_ENVIRONMENT, TRANSPORT, grpc_limit
 from stopline.app.graph.settings import API_KEY_VARIABLE, Settings, read_api_key
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -27,7 +27,7 @@ _MAX_TEMP_LENGTH = 8  # Ray's sockets lie 94 characters below it, and a socket's
 def serve(args: Mapping[str, Any], addresses: Addresses, verbose: bool) -> int:
     """Raises `StartupError`, or `KeyboardInterrupt` if stopped without draining."""
     addresses = addresses.claim()
-    settings = Settings.parse({"grpc_local_only": addresses.is_loopback, **DEFAULTS, **args})
+    settings = Settings.parse({**DEFAULTS, **args})
     console = Console(verbose)
     has_key = Keys(read_api_key(), settings.api_keys_file).is_needed
     if not (addresses.is_loopback or has_key):
@@ -101,7 +101,7 @@ def _ray_environment(settings: Settings, folder: Path) -> dict[str, str]:
         **PROXY_ENVIRONMENT,
         "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",  # at its usual 0.1, it takes a tenth of a core
         "RAY_DEDUP_LOGS": "0",  # or Ray would fold different requests' lines into one
-        "RAY_SERVE_GRPC_MAX_MESSAGE_SIZE": str(min(settings.max_body_size, 2**31 - 1)),
+        **grpc_limit(settings.max_body_size),
         **TRANSPORT,
     }
     # Other users of this machine can reach loopback too, and whoever reaches Ray can run code.

@@ -2,17 +2,13 @@
 
 import hashlib
 import logging
-import os
 import re
-import sys
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from ray.serve import Application
 
-from stopline.app.api.http.request_ids import PROXY_ENVIRONMENT
-from stopline.app.graph import draining, scaling
+from stopline.app.graph import scaling
 from stopline.app.graph.preflight import preflight
 from stopline.app.graph.settings import Settings
 from stopline.app.ingress.deployment import Ingress
@@ -28,29 +24,18 @@ from stopline.deployments.preprocess.deployment import Preprocessor
 logger = logging.getLogger("ray.serve")
 
 
-class BuildError(StartupError, SystemExit):
-    """An ordinary exception to those who catch it. Uncaught, it prints its one line and exits with 1."""
-
-    def __init__(self, line: str) -> None:
-        super().__init__(line)
-        self.code = line
-
-
 def build(args: Mapping[str, Any]) -> Application:
     try:
         settings = Settings.parse(args)
         models = preflight(settings)
     except StartupError as error:
-        raise BuildError(f"stopline: {error}") from None
+        raise StartupError(f"stopline: {error}") from None
     for model in models:
         own = model.settings
         if isinstance(model, FailedModel):
             logger.error("Not serving %s: %s", own.model_names[0], model.reason)
         else:
             logger.info("Serving %s with the %s engine on %s.", own.model, own.engine, own.device)
-    if Path(sys.argv[0]).name == "serve" and sys.argv[1:2] == ["run"]:
-        draining.guard_serve_run(settings.drain_timeout_s)
-        os.environ.update(PROXY_ENVIRONMENT | dict(os.environ))  # for the Ray that it starts next
     return bind(settings, models)
 
 

@@ -2,7 +2,7 @@
 #
 #     serve run docs/examples/serve.yaml
 #
-# To serve other machines, set STOPLINE_API_KEY, change `host` to 0.0.0.0 and drop `grpc_local_only`.
+# To serve other machines, set STOPLINE_API_KEY and change `host`, which holds for both ports, to 0.0.0.0.
 
 http_options:
   host: 127.0.0.1
@@ -19,5 +19,3 @@ applications:
     import_path: stopline:build
     args:
       model: HuggingFaceTB/SmolLM2-360M-Instruct
-      # Serve's gRPC port listens on every interface, whatever the HTTP host is.
-      grpc_local_only: true

@@ -6,13 +6,13 @@ import psutil
 import pytest
 from grpc.aio._server import Server
 
-from stopline.app.cli.internals import bind_narrowly, confirm_narrow
+from stopline.app.cli.internals import confirm_narrow, keep_grpc_on_loopback
 from stopline.deployments.errors import StartupError
 
 
 async def test_a_grpc_port_for_every_interface_is_moved_to_loopback(monkeypatch):
     monkeypatch.setattr(Server, "add_insecure_port", Server.add_insecure_port)  # to undo the patch
-    bind_narrowly("127.0.0.1:1")
+    keep_grpc_on_loopback()
     server = grpc.aio.server()
     port = server.add_insecure_port("[::]:0")
     await server.start()

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from stopline import build
+from stopline import StartupError, build
 from stopline.app.graph.preflight import preflight
 from stopline.app.graph.scaling import engine_options
 from stopline.app.graph.settings import Settings
@@ -38,8 +38,9 @@ def test_serve_run_fails_with_one_line_before_ray_starts(argument, cause, pytest
     ],
 )
 def test_a_program_can_catch_what_build_refuses(reciter, args, cause):
-    with pytest.raises(Exception, match=f"^stopline: .*({cause}).*$"):
+    with pytest.raises(StartupError, match=f"^stopline: .*({cause}).*$") as caught:
         build({"model": str(reciter), **args})
+    assert not isinstance(caught.value, SystemExit)
 
 
 def test_a_model_whose_files_break_the_checks_leaves_the_others(reciter, tmp_path):
@@ -52,7 +53,9 @@ def test_a_model_whose_files_break_the_checks_leaves_the_others(reciter, tmp_pat
 
 def test_a_group_larger_than_a_node_reserves_all_its_nodes_at_once():
     args = {"device": "cuda", "tensor_parallel_size": 8, "pipeline_parallel_size": 3, "ranks_per_node": 8}
-    options = engine_options(Settings.parse({**args, "cpus_per_rank": 2}))
-    assert options["placement_group_bundles"] == [{"CPU": 16, "GPU": 8}] * 3
+    options = engine_options(
+        Settings.parse({**args, "cpus_per_rank": 2, "engine_resources": '{"nvlink": 1}'})
+    )
+    assert options["placement_group_bundles"] == [{"CPU": 16, "GPU": 8, "nvlink": 1}] * 3
     assert options["placement_group_strategy"] == "STRICT_SPREAD"
     assert (options["ray_actor_options"]["num_cpus"], options["ray_actor_options"]["num_gpus"]) == (16, 8)
