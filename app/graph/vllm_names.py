@@ -36,7 +36,7 @@ _ADVICE = {
     "api_server_count": "use {min_stage_replicas}",
     "nnodes": "use {ranks_per_node}",
     "distributed_executor_backend": "leave it out: ranks run under MPI, and {ranks_per_node} spreads them",
-    "num_speculative_tokens": "use {draft_tokens} beside {draft_model}, or {prompt_lookup_tokens} without one",
+    "num_speculative_tokens": "use {draft_tokens} beside {draft_model}, or else {prompt_lookup_tokens}",
     "enable_lora": "leave it out: {lora_adapters} or {lora_root} is enough",
     "lora_modules": "use {lora_adapters}, a JSON object from each name to its folder or hub id",
     "max_cpu_loras": "use {max_loras}",
