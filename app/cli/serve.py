@@ -53,7 +53,7 @@ def serve(args: Mapping[str, Any], addresses: Addresses, verbose: bool) -> int:
         models, graph = preparer.receive(console.tick)
         if not preparer.pipe.poll(1):
             console.step("Downloading the weights")
-        preparer.receive()
+        models = preparer.receive()  # with those whose download failed
         driver.receive(console.tick)
 
         engines = " and ".join(sorted({model.settings.engine for model in models} - {"auto"}))

@@ -11,7 +11,8 @@ from stopline.deployments.messages import ModelInfo
 
 def prepare(pipe, settings):
     info = ModelInfo(identity="", revision=None, max_seq_len=64, vocab_size=64, eos_token_ids=())
-    for message in (None, ([CheckedModel(settings, info)], None), None):
+    models = [CheckedModel(settings, info)]
+    for message in (None, (models, None), models):
         pipe.send(message)
 
 
