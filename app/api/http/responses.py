@@ -35,7 +35,8 @@ class EventStream(Response):
     """Sends each of `chunks` at once, and closes the generator however the response ends.
 
     The status waits for the first chunk, so what is raised before it gets an ordinary error reply.
-    What is raised later is sent as `error_event`, and then the connection is broken.
+    What is raised later is sent as `error_event`, and then the connection is broken. A browser discards what
+    it has yet to read of a broken stream, so a client that sends `Prefer: error-event` gets a clean end.
     """
 
     media_type = "text/event-stream"
@@ -61,5 +62,7 @@ class EventStream(Response):
                     failure = to_http_error(error, scope["state"]["request_id"])
                     last = self._error_event(failure)
                     await send({"type": "http.response.body", "body": last, "more_body": True})
+                    if (b"prefer", b"error-event") in scope["headers"]:
+                        break
                     raise BrokenStreamError(failure.message) from None
         await send({"type": "http.response.body", "body": b""})
