@@ -106,7 +106,7 @@ class Program:
                 self.entries.append(self._add_pattern(pattern))
             except (re.error, _Unsupported, OverflowError, ValueError, RecursionError) as error:
                 reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
-                raise RequestError(f"stop_regex cannot use {pattern!r}: {reason}", "stop_regex") from None
+                raise RequestError(f"stop_regex cannot use '{pattern}': {reason}", "stop_regex") from None
 
     def _add_pattern(self, pattern: str) -> int:
         tree = sre_parse.parse(pattern)

@@ -1,56 +1,58 @@
 // Talks to the server. Paths are relative, so the page works under any route prefix.
 
+const UNREACHABLE = "Cannot reach the server. Check that it is running, then try again.";
+const BROKEN = "The connection to the server failed before the answer ended.";
+
 // A header carries bytes, and the server reads the key's as UTF-8.
 const asBytes = (text) => String.fromCharCode(...new TextEncoder().encode(text));
 
 const failWith = (message) => () => {
   throw new Error(message);
 };
-const UNREACHABLE = "Cannot reach the server. Check that it is running, then try again.";
-const BROKEN = "The connection to the server failed before the answer ended.";
+const asError = ({ message, param, code }, status) => Object.assign(new Error(message), { param, code, status });
 
-async function call(path, key, options = {}) {
+async function call(path, key, options) {
   const headers = key ? { Authorization: `Bearer ${asBytes(key)}` } : {};
   const response = await fetch(path, { ...options, headers }).catch(failWith(UNREACHABLE));
   if (response.ok) return response;
-  if (response.status === 401) {
+  const { status } = response;
+  if (status === 401) {
     throw new Error(
       key ? "That API key is wrong, or no longer valid." : "This server needs an API key. Enter it at the top of the page.",
     );
   }
   const reply = await response.json().catch(() => null); // a proxy's own error page is no JSON
-  const otherwise = response.status > 501 ? `${UNREACHABLE} (${response.status})` : `The server answered ${response.status}.`;
-  throw new Error(reply?.error?.message ?? otherwise);
+  if (reply?.error?.message) throw asError(reply.error, status);
+  throw new Error(status > 501 ? `${UNREACHABLE} (${status})` : `The server answered ${status}.`);
 }
 
-export async function getModelNames(key) {
-  const response = await call("v1/models", key);
+export async function getModelNames(key, signal) {
+  const response = await call("v1/models", key, { signal });
   const { data } = await response.json();
   const writers = data.filter((model) => model.task === "generate");
   return (writers.length ? writers : data).map((model) => model.id);
 }
 
-// Adds a chunk to an assistant's message, in place.
-export function addChoice(message, { text, delta = {} }) {
-  message.content += text ?? delta.content ?? "";
-  if (delta.reasoning_content) message.reasoning_content = (message.reasoning_content ?? "") + delta.reasoning_content;
-  for (const { index, id, function: part } of delta.tool_calls ?? []) {
-    message.tool_calls ??= [];
-    message.tool_calls[index] ??= { id, type: "function", function: { name: part.name, arguments: "" } };
-    message.tool_calls[index].function.arguments += part.arguments;
-  }
-}
-
-// Calls `onChoice` for each chunk of the answer, and returns the request's id.
-export async function stream({ path, body }, key, signal, onChoice) {
+// Returns once the server has accepted the request. `choices` yields each chunk of the answer.
+export async function startStream({ path, body }, key, signal) {
   const options = { method: "POST", body: JSON.stringify({ ...body, stream: true, explain: true }), signal };
   const response = await call(path, key, options);
+  const warnings = (response.headers.get("warning") ?? "").matchAll(/299 stopline "([^"]*)"/g);
+  return {
+    requestId: response.headers.get("x-request-id"),
+    // A query string's decoder, since it forgives a warning that was cut short within an escape.
+    warnings: Array.from(warnings, ([, text]) => new URLSearchParams(`=${text.replace(/[&+]/g, encodeURIComponent)}`).get("")),
+    choices: readChoices(response),
+  };
+}
+
+async function* readChoices(response) {
   for await (const line of readLines(response)) {
-    if (line === "data: [DONE]") return response.headers.get("x-request-id");
+    if (line === "data: [DONE]") return;
     if (!line.startsWith("data: ")) continue;
     const chunk = JSON.parse(line.slice("data: ".length));
-    if (chunk.error) throw new Error(chunk.error.message);
-    chunk.choices.forEach(onChoice);
+    if (chunk.error) throw asError(chunk.error);
+    yield* chunk.choices;
   }
   throw new Error(BROKEN);
 }
@@ -65,15 +67,4 @@ async function* readLines(response) {
     unfinished = lines.pop();
     yield* lines;
   }
-}
-
-// The key stays out of the command, which people paste into chats and tickets.
-export function asCurl({ path, body }, hasKey) {
-  const quote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
-  return [
-    `curl ${quote(new URL(path, location.href).href)}`,
-    "-H 'Content-Type: application/json'",
-    ...(hasKey ? ['-H "Authorization: Bearer $STOPLINE_API_KEY"'] : []),
-    `-d ${quote(JSON.stringify(body))}`,
-  ].join(" \\\n  ");
 }

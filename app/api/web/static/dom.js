@@ -9,6 +9,11 @@ export function element(tag, className, ...children) {
   return made;
 }
 
+// Unlike `disabled`, this leaves the keyboard's focus where it is.
+export const setAvailable = (button, isAvailable) => (button.ariaDisabled = String(!isAvailable));
+export const onPress = (button, action) =>
+  button.addEventListener("click", (event) => button.ariaDisabled === "true" || action(event));
+
 // Makes each text box as tall as its text, so that no line in it acts unseen.
 export function fitTextareas() {
   for (const box of document.querySelectorAll("textarea")) {

@@ -54,12 +54,14 @@ function drawTokens(box, tokens) {
   for (const token of tokens) box.append(drawToken(token));
 }
 
-export function showExplanation({ explanation, finish_reason, stop_reason }, requestId) {
-  const { tokens, prompt_tokens, first_token_s, total_s } = explanation;
+export function showExplanation(explanation) {
+  byId("why").hidden = !explanation;
+  if (!explanation) return;
+  const { tokens, prompt_tokens, first_token_s, total_s, finish_reason, stop_reason, isPattern, requestId } = explanation;
   const rate = (tokens.length - 1) / (total_s - first_token_s);
   const facts = {
     "Finish reason": finish_reason,
-    "Stop reason": quote(stop_reason),
+    "Stop reason": isPattern ? stop_reason : quote(stop_reason),
     Matched: quote(explanation.matched_text),
     Cut: quote(explanation.cut_text),
     Tokens: `${prompt_tokens.length} in, ${tokens.length} out`,
@@ -69,7 +71,6 @@ export function showExplanation({ explanation, finish_reason, stop_reason }, req
     Speed: rate > 0 && Number.isFinite(rate) ? `${Math.round(rate)} tokens/s` : "none",
     "Request id": requestId,
   };
-  byId("summary").textContent = explanation.summary;
   byId("facts").replaceChildren(
     ...Object.entries(facts).map(([name, value]) => element("div", "", element("dt", "", name), element("dd", "", value))),
   );
@@ -80,6 +81,5 @@ export function showExplanation({ explanation, finish_reason, stop_reason }, req
   const firstCut = byId("tokens").querySelector("del");
   if (firstCut) firstCut.before(line);
   else byId("tokens").append(line);
-  byId("why").hidden = false;
   byId("tokens").scrollTop = byId("tokens").scrollHeight;
 }

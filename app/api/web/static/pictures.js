@@ -1,4 +1,6 @@
-// Turns a file into the data URL of an `image_url` part.
+// Turns a file into the data URL of an `image_url` part, and draws one.
+
+import { element } from "./dom.js";
 
 // Each turn sends every earlier picture again, and a camera's would soon pass the server's body limit.
 const MAX_BYTES = 2 ** 20;
@@ -25,4 +27,9 @@ export async function readPicture(file) {
     reader.onerror = () => reject(reader.error);
     reader.readAsDataURL(blob);
   });
+}
+
+export function drawPicture({ url }) {
+  if (!url) return element("span", "picture lost", "Picture not kept over the reload");
+  return Object.assign(element("img", "picture"), { src: url, alt: "Attached picture" });
 }

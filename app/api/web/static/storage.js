@@ -1,36 +1,55 @@
-// Keeps the controls and the conversation over a reload. They last as long as the tab; the key is never kept.
+// Keeps a value over a reload, for as long as the tab lasts. Each tab has its own.
 
-const controls = () => document.querySelectorAll("textarea, .field > input, .check > input");
-const property = (control) => (control.type === "checkbox" ? "checked" : "value");
-const nameOf = (control) => control.id || control.name;
+const NAME = `stopline ${location.pathname}`;
+// Pictures and token lists can outgrow the browser's quota, so they get only the room that the text leaves.
+const BULKY = ["url", "details"];
+
+let storedBulk = null;
 
 // False if the browser has no room for it, or allows no storage.
-function write(name, value) {
+function write(name, text) {
   try {
-    sessionStorage.removeItem(`stopline ${name}`);
-    sessionStorage.setItem(`stopline ${name}`, JSON.stringify(value));
+    sessionStorage.setItem(name, text);
     return true;
   } catch {
     return false;
   }
 }
 
-function read(name) {
+function read(name, reviver) {
   try {
-    return JSON.parse(sessionStorage.getItem(`stopline ${name}`)) ?? {};
+    return JSON.parse(sessionStorage.getItem(name), reviver);
   } catch {
-    return {};
+    return null;
   }
 }
 
-export function save(state) {
-  write("controls", Object.fromEntries([...controls()].map((each) => [nameOf(each), each[property(each)]])));
-  return write("state", state);
+function removeBulk() {
+  try {
+    for (const name of Object.keys(sessionStorage)) if (name.startsWith(`${NAME} `)) sessionStorage.removeItem(name);
+  } catch {
+    // No storage is allowed, which the next write reports.
+  }
 }
 
-// Sets the controls, and returns the state.
-export function restore() {
-  const saved = read("controls");
-  for (const each of controls()) if (nameOf(each) in saved) each[property(each)] = saved[nameOf(each)];
-  return read("state");
+// Returns whether the text was kept.
+export function save(value) {
+  const bulk = [];
+  const text = JSON.stringify(value, (key, item) => (BULKY.includes(key) && item ? bulk.push({ key, item }) : item));
+  const isSameBulk = storedBulk?.length === bulk.length && bulk.every(({ item }, i) => item === storedBulk[i].item);
+  if (isSameBulk && write(NAME, text)) return true;
+
+  removeBulk();
+  storedBulk = null;
+  if (!write(NAME, text)) return false;
+  storedBulk = bulk;
+  for (const key of BULKY) {
+    for (let number = bulk.length; number > 0; number--) {
+      if (bulk[number - 1].key === key) write(`${NAME} ${number}`, JSON.stringify(bulk[number - 1].item));
+    }
+  }
+  return true;
 }
+
+// What found no room comes back as null.
+export const restore = () => read(NAME, (key, item) => (BULKY.includes(key) && item ? read(`${NAME} ${item}`) : item));

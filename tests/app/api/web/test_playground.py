@@ -5,75 +5,15 @@ import base64
 import json
 import os
 import re
-import shutil
-import struct
-
-import pytest
 
 from stopline.app.api.web.routes import routes
 from stopline.deployments.errors import ServingError
 from stopline.deployments.messages import Delta
 from tests.support.api import HANG, WEATHER, ScriptedService, serving
+from tests.support.playground import LAPTOP, PHONE, bitmap, expect, facts, run
 from tests.support.waiting import eventually
 
-playwright = pytest.importorskip("playwright.async_api")
-expect = playwright.expect
-expect.set_options(timeout=30_000)
-
 MARKUP = "<img src=x onerror=alert(1)></textarea><script>alert(2)</script>"
-CLIPBOARD = ["clipboard-read", "clipboard-write"]
-LAPTOP, PHONE = {"width": 1280, "height": 720}, {"width": 360, "height": 640}
-
-
-@pytest.fixture(scope="module")
-async def browser():
-    async with playwright.async_playwright() as driver:
-        path = shutil.which("chromium") or shutil.which("google-chrome") or driver.chromium.executable_path
-        if not shutil.which(path):
-            pytest.skip("needs Chromium: put it on PATH, or run `playwright install chromium`")
-        yield await driver.chromium.launch(executable_path=path)
-
-
-@pytest.fixture(scope="module")
-async def site(api):
-    async with serving(api.service, extra_routes=routes()) as site:
-        yield site
-
-
-@pytest.fixture
-async def visit(browser):
-    """Opens the page. A script error, a breach of the policy or a request elsewhere fails the test."""
-    faults = []
-    async with await browser.new_context(permissions=CLIPBOARD, viewport=LAPTOP) as context:
-
-        async def visit(site, mode=None):
-            page = await context.new_page()
-            page.on("pageerror", lambda error: faults.append(error))
-            page.on("dialog", lambda dialog: faults.append(dialog))
-            page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line))
-            page.on("request", lambda request: request.url.startswith(site.url) or faults.append(request))
-            await page.goto(site.url)
-            if mode:
-                await page.get_by_role("radiogroup").get_by_text(mode).click()
-            return page
-
-        yield visit
-    assert faults == []
-
-
-async def run(page, prompt, **fields):
-    """Returns the body that the page sent."""
-    await page.fill("#prompt", prompt)
-    for name, value in fields.items():
-        await page.fill(f"[name={name}], #{name}", value)
-    async with page.expect_request("**/completions") as sent:
-        await page.press("#prompt", "Control+Enter")
-    await expect(page.locator("#run")).to_be_enabled()
-    return (await sent.value).post_data_json
-
-
-async def facts(page):
-    return dict(zip(*[await page.locator(tag).all_text_contents() for tag in ("dt", "dd")], strict=True))
 
 
 async def test_it_shows_why_an_answer_stopped(visit, site):
@@ -118,7 +58,8 @@ async def test_settings_and_criteria_are_sent_and_refusals_shown(visit, site):
     assert await page.text_content("#answer") == ' {"a":[1]}'
 
     await run(page, "8", temperature="9")
-    await expect(page.get_by_role("alert")).to_contain_text("temperature")
+    await expect(page.get_by_role("alert")).to_contain_text("The server refused Temperature")
+    await expect(page.get_by_label("Temperature")).to_have_attribute("aria-invalid", "true")
     await page.fill("[name=seed]", "abc")
     await page.click("#run")
     await expect(page.get_by_role("alert")).to_have_text('Seed: "abc" is not a number.')
@@ -146,25 +87,31 @@ async def test_chat_keeps_its_history_and_text_stays_text(visit, site):
     assert await page.locator("main img, main script, tool_call").count() == 0
 
 
+async def copy_curl(page):
+    await page.click("#copy")
+    await expect(page.get_by_role("status")).to_have_text("Copied")
+    return await page.evaluate("navigator.clipboard.readText()")
+
+
+async def run_in_shell(command, folder, **variables):
+    pipes = dict.fromkeys(("stdin", "stdout"), asyncio.subprocess.PIPE)
+    environment = {"PATH": os.environ["PATH"], **variables}
+    shell = await asyncio.create_subprocess_exec("sh", cwd=folder, env=environment, **pipes)
+    return json.loads((await shell.communicate(command.encode()))[0])
+
+
 async def test_the_key_is_asked_for_and_the_copied_curl_works(visit, api, tmp_path):
     async with serving(api.service, "sésame", extra_routes=routes()) as site:
         page = await visit(site)
         await expect(page.get_by_role("alert")).to_contain_text("needs an API key")
-        await run(page, "1", key="barley")
+        await page.fill("#key", "barley")
+        await page.click("#run")
         await expect(page.get_by_role("alert")).to_contain_text("key is wrong")
         await page.fill("#key", "sésame")
         await run(page, 'it\'s $(touch pwned) `touch pwned` \\ "é"\n1', stop="branch")
-        await page.click("#copy")
-        await expect(page.get_by_role("status")).to_have_text("Copied")
-        command = await page.evaluate("navigator.clipboard.readText()")
+        command = await copy_curl(page)
         assert "sésame" not in command
-        shell = await asyncio.create_subprocess_shell(
-            command,
-            cwd=tmp_path,
-            env={"PATH": os.environ["PATH"], "STOPLINE_API_KEY": "sésame"},
-            stdout=asyncio.subprocess.PIPE,
-        )
-        reply = json.loads((await shell.communicate())[0])
+        reply = await run_in_shell(command, tmp_path, STOPLINE_API_KEY="sésame")
         assert reply["choices"][0]["text"] == await page.text_content("#answer") == " Oaks have a "
         await page.reload()
         assert "sésame" not in await page.evaluate("JSON.stringify([sessionStorage, localStorage])")
@@ -215,10 +162,11 @@ async def test_a_long_chat_keeps_the_answer_the_buttons_and_errors_in_sight(visi
     page = await visit(site, "Chat")
     for _ in range(5):
         await run(page, "many\nlines\n2")
+    await expect(page.locator("[name=max_tokens]")).to_be_in_viewport(ratio=1)
     for size in (LAPTOP, PHONE):
         await page.set_viewport_size(size)
         await run(page, "refused", temperature="9")
-        for name in ("answer", "prompt", "cancel", "error"):
+        for name in ("answer", "summary", "prompt", "cancel", "error"):
             await expect(page.locator(f"#{name}")).to_be_in_viewport(ratio=0.95)
         assert await page.evaluate("document.documentElement.scrollWidth") == size["width"]
 
@@ -257,16 +205,11 @@ async def test_a_tool_call_is_shown_and_its_result_sent(visit, site):
     assert (await page.text_content("#answer")).startswith("Oaks")
 
 
-def bitmap(width, height):
-    header = struct.pack("<2sI4xIIiiHH24x", b"BM", 54 + width * height * 4, 54, 40, width, height, 1, 32)
-    return {"name": "a.bmp", "mimeType": "image/bmp", "buffer": header + b"\xff" * (width * height * 4)}
-
-
 async def test_pictures_go_as_data_urls_and_large_ones_are_scaled_down(visit, site):
     page = await visit(site, "Chat")
-    await page.set_input_files("#file", {**bitmap(1, 1), "buffer": b"prose"})
+    prose = {**bitmap(1, 1), "buffer": b"prose"}
+    await page.set_input_files("#file", [bitmap(3, 3), prose, bitmap(2, 2), bitmap(3072, 100)])
     await expect(page.get_by_role("alert")).to_contain_text("a.bmp is not a picture")
-    await page.set_input_files("#file", [bitmap(3, 3), bitmap(2, 2), bitmap(3072, 100)])
     await page.get_by_label("Remove this picture").first.click()
     await page.route("**/completions", lambda route: None)
     async with page.expect_request("**/completions") as sent:
@@ -281,6 +224,33 @@ async def test_pictures_go_as_data_urls_and_large_ones_are_scaled_down(visit, si
     await expect(page.locator("#pictures img")).to_have_count(2)
 
 
+async def test_a_text_model_says_that_it_sees_no_picture_and_curl_takes_a_large_one(visit, site, tmp_path):
+    page = await visit(site, "Chat")
+    await page.set_input_files("#file", bitmap(340, 340))
+    await run(page, "1")
+    await expect(page.get_by_role("alert")).to_contain_text("reciter cannot see pictures")
+
+    answered = 'data: {"choices": [{"delta": {"content": "A cat"}}]}\n\n'  # as if by a model that sees
+    await page.route("**/completions", lambda route: route.fulfill(body=answered), times=1)
+    await run(page, "1")
+    await run(page, "2")
+    await expect(page.locator("#notes")).to_contain_text("reciter cannot see pictures, so it got a note")
+    reply = await run_in_shell(await copy_curl(page), tmp_path)
+    assert reply["choices"][0]["message"]["content"] == await page.text_content("#answer")
+
+
+async def test_enter_on_an_empty_line_is_a_stop_and_a_pattern_is_shown_as_typed(visit, site):
+    page = await visit(site)
+    await page.press("[name=stop]", "Enter")
+    assert await page.input_value("[name=stop]") == "\\n"
+    await page.locator("[name=stop]").press_sequentially("\nx\n")
+    assert (await run(page, "2"))["stop"] == ["\n", "x"]
+    assert (await run(page, "1", stop="\n\n", stop_regex=r"b\w+h"))["stop"] == ["\n\n"]
+    assert (await facts(page))["Stop reason"] == r"b\w+h"
+    await run(page, "1", stop_regex=r"(\w")
+    await expect(page.get_by_role("alert")).to_contain_text(r"'(\w'")
+
+
 async def test_an_outage_is_put_in_plain_words(visit, site):
     page = await visit(site)
     await run(page, "2")
@@ -288,7 +258,11 @@ async def test_an_outage_is_put_in_plain_words(visit, site):
         await page.route("**/completions", outage)
         await run(page, "1")
         await expect(page.get_by_role("alert")).to_contain_text("Cannot reach the server.")
-        assert await page.text_content("#answer") == " first line\n second"
+        assert await page.text_content("#answer") == ""
+    await page.get_by_label("Earlier answer").click()
+    assert await page.text_content("#answer") == " first line\n second"
+    await expect(page.locator("#question")).to_be_visible()
+    assert await page.text_content("#asked") == "2"
 
 
 async def test_the_policy_is_strict_and_only_the_pages_files_are_served(site):
