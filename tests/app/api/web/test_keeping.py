@@ -184,18 +184,18 @@ async def test_two_calls_keep_their_results_and_none_is_sent_empty(visit, tmp_pa
 
 async def test_an_engine_error_in_mid_stream_keeps_the_fragment_and_says_so(visit, site, monkeypatch):
     group = site.service.group
-    page = await visit(site, "Chat")
-    await page.fill("[name=max_tokens]", "")
-    await page.fill("#prompt", "6")
-    await page.click("#run")
-    await expect(page.locator("#answer")).to_contain_text("tick tock")
     failure, on_step = ServingError("internal", "the logits were not finite").failure, group._on_step
+    tokens = []
 
-    def fail(step):
-        step.outputs[:] = [Output(each.sequence, [], failure=failure) for each in step.outputs]
+    def fail_after_five_tokens(step):
+        if len(tokens) >= 5:
+            step.outputs[:] = [Output(each.sequence, [], failure=failure) for each in step.outputs]
+        tokens.extend(token for each in step.outputs for token in each.token_ids)
         on_step(step)
 
-    monkeypatch.setattr(group, "_on_step", fail)
+    monkeypatch.setattr(group, "_on_step", fail_after_five_tokens)
+    page = await visit(site, "Chat")
+    await run(page, "6")
     await expect(page.get_by_role("alert")).to_contain_text("the logits were not finite")
     await page.reload()
     await expect(page.locator("#answer")).to_contain_text("tick tock")
