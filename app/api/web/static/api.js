@@ -12,7 +12,8 @@ const failWith = (message) => () => {
 const asError = ({ message, param, code }, status) => Object.assign(new Error(message), { param, code, status });
 
 async function call(path, key, options) {
-  const headers = key ? { Authorization: `Bearer ${asBytes(key)}` } : {};
+  // The server would break a failed stream's connection, and a browser then discards what it has yet to read.
+  const headers = { Prefer: "error-event", ...(key && { Authorization: `Bearer ${asBytes(key)}` }) };
   const response = await fetch(path, { ...options, headers }).catch(failWith(UNREACHABLE));
   if (response.ok) return response;
   const { status } = response;
