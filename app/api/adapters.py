@@ -9,8 +9,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from stopline.app.ingress.service import Service
+from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import Delta, Request
 from stopline.deployments.model.adapters.catalog import Catalog
+from stopline.deployments.pooling import PoolingRequest, Vectors
 
 _NUM_KEPT = 4096
 
@@ -33,6 +35,10 @@ class AdaptedService:
         async with aclosing(self._base.generate(replace(request, adapter=adapter))) as deltas:
             async for delta in deltas:
                 yield delta
+
+    async def pool(self, request: PoolingRequest) -> Vectors:
+        """The base's refusal would name it, and the caller's key may be for the adapter alone."""
+        raise RequestError(f"model {self._name!r} is an adapter, and only generates text", "model")
 
 
 class Adapters:

@@ -60,7 +60,7 @@ class Fleet:
         """A request that names no model gets the first that may have its task."""
         model = self._look_up(name, task)
         if isinstance(model, FailedModel):
-            message = f"model {model.settings.model_names[0]!r} failed to load: {model.reason}"
+            message = f"model {name or model.settings.model_names[0]!r} failed to load: {model.reason}"
             raise HttpError(503, message, "model")
         return model
 

@@ -69,7 +69,7 @@ class Ingress(TritonRpcs):
         engines = [each.engine for each in subgraphs if isinstance(each, Subgraph)]
         self.fleet = Fleet(settings, models)
         own_routes = [*metrics.routes(), *prefix_cache.routes(engines, census), *web.routes()]
-        http = make_http_app(self.fleet, self.keys, own_routes, proxy_echoes_id=True)
+        http = make_http_app(self.fleet, self.keys, own_routes, reserve=ledger.reserve, proxy_echoes_id=True)
         self.http = paced(http, _choose_stream_interval(settings, subgraphs))
         await joining
 

@@ -159,6 +159,6 @@ async def _repeat(step: Callable[[], Awaitable[None]]) -> None:
     while True:
         try:
             await step()
-        except ServingError as error:
+        except Exception as error:
             logger.warning("Tenants' limits are not in step between replicas: %s", error)
             await asyncio.sleep(REPORT_EVERY_S)

@@ -15,8 +15,7 @@ from stopline.app.api.http.errors import ErrorShape, HttpError, to_http_error
 from stopline.app.api.http.keys import CALLER, Caller, Keys
 from stopline.app.api.http.request_ids import is_plain
 from stopline.app.api.http.responses import JsonResponse
-from stopline.app.api.http.uploads import Upload, Uploads, reserve_nothing
-from stopline.app.graph.settings import Settings
+from stopline.app.api.http.uploads import Upload, Uploads
 from stopline.deployments.notices import collecting
 
 MAX_WARNING_BYTES = 2048
@@ -56,7 +55,7 @@ class Door:
         app: ASGIApp,
         *,
         keys: Keys,
-        uploads: Uploads | None = None,
+        uploads: Uploads,
         is_open: Callable[[str], bool],
         admin_paths: Collection[str],
         error_shape: Callable[[str, Headers], ErrorShape],
@@ -64,7 +63,7 @@ class Door:
     ) -> None:
         self._app = app
         self._keys = keys
-        self._uploads = uploads or Uploads(Settings.parse({}), reserve_nothing)
+        self._uploads = uploads
         self._is_open = is_open
         self._admin_paths = admin_paths
         self._error_shape = error_shape

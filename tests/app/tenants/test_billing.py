@@ -9,7 +9,8 @@ import pytest
 from stopline.app.api.http.errors import HttpError
 from stopline.app.api.http.keys import CALLER, Caller, Keys
 from stopline.deployments import metrics
-from stopline.deployments.messages import Beams, Request, Sampling, Stops, TextPrompt
+from stopline.deployments.messages import Beams, OutputFormat, Request, Sampling, Stops, TextPrompt
+from stopline.deployments.preprocess import grammar
 from tests.support.local import local_service
 from tests.support.waiting import eventually
 
@@ -68,3 +69,10 @@ async def test_a_finished_answer_is_charged_its_usage_and_a_search_all_its_beams
     whole, streamed, search = charged(service, "bob")
     assert whole == streamed == 15
     assert 5 < search <= 20
+
+
+async def test_tenants_share_no_compiled_grammar(ask):
+    grammar._validated.cache_clear()
+    for tenant in ("bob", "bob", "cid"):
+        await ask(tenant, output_format=OutputFormat("regex", "a+"), max_tokens=1)
+    assert grammar._validated.cache_info()[:2] == (1, 2)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from types import SimpleNamespace
 
 import pytest
 import tritonclient.grpc
@@ -10,6 +11,7 @@ from tritonclient.utils import InferenceServerException
 from stopline.app.ingress.tenants import Ledger, TenantService
 from stopline.deployments import metrics
 from stopline.deployments.serving import broker
+from stopline.deployments.serving.autoscaling import ADMITTED, scale_by_admitted
 from tests.support.api import END, HANG, ScriptedService, serving
 from tests.support.local import RecordingMeter
 from tests.support.triton import grpc_client, make_inputs
@@ -33,7 +35,7 @@ def keys_file(tmp_path):
 async def site(keys_file):
     inner, meter = ScriptedService(api_keys_file=str(keys_file), max_open_requests=4), RecordingMeter()
     ledger = Ledger(inner.settings, meter)
-    async with serving(TenantService(inner, ledger), "operator", keys_file) as site:
+    async with serving(TenantService(inner, ledger), "operator", keys_file, reserve=ledger.reserve) as site:
         site.inner, site.meter, site.ledger = inner, meter, ledger
         yield site
 
@@ -72,6 +74,21 @@ async def test_a_request_runs_in_its_keys_name_and_the_file_is_reread(site, keys
     assert caplog.text.count("still in the file") == 2
     keys_file.write_text("")
     assert await statuses("", "d-key", "operator") == [401, 401, 200]
+
+
+def test_the_ingress_scales_by_the_requests_that_it_admits():
+    def replicas(stats):
+        config = SimpleNamespace(get_target_ongoing_requests=lambda: 100)
+        context = SimpleNamespace(total_num_requests=300, aggregated_metrics=stats, config=config)
+        return scale_by_admitted(context)[0]
+
+    assert replicas({ADMITTED: {"a": 1}}) == 0.01
+    assert replicas({ADMITTED: {"a": 200, "b": 200}}) == replicas(None) == 3
+
+
+async def test_a_refusal_has_its_id_where_each_sdk_looks(site):
+    headers = (await ask(site, "wrong", "/v1/messages")).headers
+    assert headers["request-id"] == headers["x-request-id"]
 
 
 async def test_only_admins_see_or_touch_what_concerns_every_tenant(site):

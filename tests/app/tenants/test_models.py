@@ -73,6 +73,8 @@ async def test_lists_and_defaults_hold_only_the_keys_models(site):
     assert (await listed("b-key"), await listed("c-key")) == (["bob/one"], [])
     for reply in (await site.http.post("/v2/repository/index"), await site.http.get("/v2/models/stats")):
         assert "ann/one" in reply.text and "hidden" not in reply.text and "bob" not in reply.text
+    refused = await site.http.post("/v1/embeddings", json={"model": "ann/one", "input": "x"})
+    assert refused.status_code == 400 and "hidden" not in refused.text
     await site.http.post("/v1/completions", json={"prompt": "x"})
     await site.http.post("/v2/models/ensemble/generate", json={"text_input": "x"})
     refused = await site.http.post("/v1/completions", json={"prompt": "x"}, headers={"x-api-key": "c-key"})
