@@ -16,6 +16,11 @@ from stopline.deployments.errors import StartupError
 _NAME = re.compile(r"\w[\w .@:/+-]{0,63}")
 _COMMENT = re.compile(r"(?<![\w+/=-])(?:(?:#|//|;)[^\r\n]*|/\*.*?(?:\*/|\Z))", re.DOTALL)
 _WORD = re.compile(r"""[^\s"',\[\]{}]+""")
+_HINTS = {
+    r"\A(?=[\s\S]*^ *\t)(?=[\s\S]*^ )": "it is indented with both tabs and spaces",
+    r"(^|\s)/[/*]": "a comment must begin with #",
+    r"^```": "remove the Markdown fence",
+}
 _UNREADABLE = (yaml.YAMLError, UnicodeDecodeError, RecursionError)
 
 
@@ -56,11 +61,13 @@ class _WrongEntry(Exception):
 def read_tenants(path: Path) -> list[Tenant]:
     """Raises `StartupError` with the line at fault."""
     try:
-        return _parse(yaml.compose(_read_text(path), yaml.SafeLoader))
+        text = _read_text(path)
+        return _parse(yaml.compose(_with_spaces(text), yaml.SafeLoader))
     except OSError as error:
         reason = str(error.strerror)
     except yaml.MarkedYAMLError as error:
         reason = f"line {error.problem_mark.line + 1 if error.problem_mark else 1}: this is not YAML"
+        reason += "".join(f"; {hint}" for sign, hint in _HINTS.items() if re.search(sign, text, re.MULTILINE))
     except _UNREADABLE:
         reason = "this is not text in UTF-8 or UTF-16, or is nested without end"
     except _WrongEntry as error:
@@ -71,7 +78,7 @@ def read_tenants(path: Path) -> list[Tenant]:
 def find_keys(path: Path) -> set[str]:
     """What may be a key in a wrong file: what stands in a key's place, or any word if there are no places."""
     try:
-        text = _COMMENT.sub("", _read_text(path))
+        text = _COMMENT.sub("", _with_spaces(_read_text(path)))
     except (OSError, UnicodeDecodeError):
         return set()
     with suppress(*_UNREADABLE):
@@ -83,9 +90,13 @@ def find_keys(path: Path) -> set[str]:
 
 
 def _read_text(path: Path) -> str:
-    """YAML takes no tab where JSON and people put them."""
     data = path.read_bytes()
-    return data.decode(json.detect_encoding(data)).expandtabs(4)
+    return data.decode(json.detect_encoding(data))
+
+
+def _with_spaces(text: str) -> str:
+    """YAML takes no tab or no-break space where JSON and people put them."""
+    return text.expandtabs(4).replace("\xa0", " ")
 
 
 def _parse(root: yaml.Node | None) -> list[Tenant]:

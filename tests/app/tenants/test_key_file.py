@@ -27,6 +27,7 @@ def working(keys, *offers):
 def test_a_file_may_be_saved_in_any_usual_way(file, encoding):
     for text in (
         "no: 0123\n",
+        "no:\xa00123\n",
         "no:\t0123\t\n\t\n",
         "no:\n\tkey: 0123\t# ours\n",
         "# ours\r\nno:\r\n  key: ' 0123 '\r\n  tokens_per_minute:\r\n",
@@ -42,6 +43,8 @@ def test_a_file_may_be_saved_in_any_usual_way(file, encoding):
     [
         ("SECRET", "line 1: write a line"),
         ("a: x\nb: SECRET: y", "line 2: this is not YAML"),
+        ("a:\n  key: SECRET\n\tadmin: true", "both tabs and spaces"),
+        ('{\n// ours\n"a": "SECRET"}', "must begin with #"),
         ("a: SECRET\nb: SECRET", "line 2: an earlier entry"),
         ("a: SECRET\na: other", "line 2: an earlier entry"),
         ("a: {SECRET}", "fields are key, models, max_concurrent_requests"),
