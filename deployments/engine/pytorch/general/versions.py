@@ -5,10 +5,7 @@ The older one has what the Llama-shaped families need on CPU, and no more.
 
 from collections.abc import Callable, Mapping
 from importlib.metadata import version
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from stopline.deployments.engine.pytorch.general.tensors import Stored
+from typing import Any
 
 
 def transformers_version() -> str:
@@ -26,7 +23,7 @@ def register_experts(name: str, forward: Callable[..., Any]) -> None:
         ExpertsInterface.register(name, forward)
 
 
-def as_state_dict(tensors: Mapping[str, "Stored"]) -> dict[str, Any]:
+def as_state_dict(tensors: Mapping[str, Any]) -> dict[str, Any]:
     """Only 5 takes stand-ins that it reads one at a time."""
     return dict(tensors) if has_transformers_5() else {name: each[...] for name, each in tensors.items()}
 
