@@ -14,7 +14,7 @@ from stopline.deployments.model import files
 from stopline.deployments.model.digests import ABSENT, SAMPLED, digest_files, read_tensor_bounds
 from stopline.deployments.model.hub import Snapshot
 
-_MOST_TO_READ_WHOLE = 2**30  # of one checkpoint's weights, which takes a second or so
+_MOST_TO_READ_WHOLE = 2**30  # of one checkpoint's weights, which takes a few seconds
 _MAX_NAMED = 3
 
 

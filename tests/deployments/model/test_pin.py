@@ -1,5 +1,6 @@
 """One name serves one set of files."""
 
+import gc
 import json
 import shutil
 from pathlib import Path
@@ -8,10 +9,13 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from benchmarks.tiny_configs import save_random_model
 from stopline.app.graph.preflight import preflight
 from stopline.app.graph.settings import Settings
+from stopline.deployments.engine.pytorch.runner import load_model
 from stopline.deployments.model import digests, pin
 from stopline.deployments.model.pin import FilesChangedError, check_files
+from tests.support.tiny_models import make_spec
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 90868376\n"
 
@@ -120,3 +124,10 @@ def test_incomplete_copies_are_named(copy, reciter):
     models = check(*map(str, (cut, sharded, linked, reciter)))
     for model, cause in zip(models, ("its header says", "no two.safetensors", "cp -rL"), strict=False):
         assert cause in model.reason
+
+
+def test_a_model_with_a_tied_table_keeps_no_view_of_its_files(tmp_path):
+    save_random_model("gpt2", tmp_path, num_hidden_layers=1)
+    runner = load_model(make_spec(tmp_path))
+    gc.collect()
+    assert runner.description and str(tmp_path) not in Path("/proc/self/maps").read_text()
