@@ -36,18 +36,18 @@ from transformers import AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from benchmarks.tiny_configs import MAX_SEQ_LEN, VOCAB_SIZE, save_random_model
-from stopline.deployments.config import ModelConfig
 from stopline.deployments.engine.pytorch import site
 from stopline.deployments.engine.pytorch.backend import PyTorchBackend
-from stopline.deployments.engine.pytorch.batch import Model
 from stopline.deployments.engine.pytorch.config import PyTorchConfig, PyTorchSpec
 from stopline.deployments.engine.pytorch.general import model as general  # noqa: F401 (before the forks)
 from stopline.deployments.engine.pytorch.native.library import load_library
 from stopline.deployments.engine.pytorch.ranks import Ranks
 from stopline.deployments.engine.pytorch.runner import load_model
-from stopline.deployments.errors import StartupError, one_line
-from stopline.deployments.messages import Claim, Sampling, SequenceRequest
-from stopline.deployments.model.sizes import read_sizes
+from stopline.deployments.engine.scheduling.batch import Model
+from stopline.deployments.messages import QueueKey, Sampling, SequenceRequest
+from stopline.deployments.messages.config import ModelConfig
+from stopline.deployments.messages.errors import StartupError, one_line
+from stopline.deployments.model.files.sizes import read_sizes
 
 TOLERANCE = 1e-3
 ENGINE: dict[str, Any] = {"max_batch_size": 4, "max_batch_tokens": 50, "prompt_lookup_tokens": 3}
@@ -111,7 +111,9 @@ async def generate(backend: PyTorchBackend) -> list[Answer]:
         submit(prompt)
     await run(4)
     for _ in range(backend.scheduler.stats().running, ENGINE["max_batch_size"] + 1):
-        submit(ids[-9:], output_ids=ids[:5], claim=Claim(priority=-1))  # resumes, and the last one preempts
+        submit(
+            ids[-9:], output_ids=ids[:5], queue_key=QueueKey(priority=-1)
+        )  # resumes, and the last one preempts
     await run()
     submit(ids[:120], output_ids=ids[120:125])
     await run()

@@ -8,12 +8,12 @@ import asyncio
 import time
 
 from benchmarks.load import ratios, spread
-from stopline.deployments.config import ModelConfig
 from stopline.deployments.engine.pytorch.backend import PyTorchBackend
 from stopline.deployments.engine.pytorch.config import PyTorchConfig, PyTorchSpec
 from stopline.deployments.engine.pytorch.runner import load_model
 from stopline.deployments.messages import Sampling, SequenceRequest
-from stopline.deployments.model.tokenizer import load_tokenizer
+from stopline.deployments.messages.config import ModelConfig
+from stopline.deployments.model.tokenizer.loading import load_tokenizer
 
 PROSE = [
     "Explain why the seasons change.",

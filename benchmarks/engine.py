@@ -22,12 +22,12 @@ from typing import Any
 
 import torch
 
-from stopline.deployments.config import ModelConfig
 from stopline.deployments.engine.pytorch.backend import PyTorchBackend
 from stopline.deployments.engine.pytorch.config import PyTorchConfig, PyTorchSpec
 from stopline.deployments.engine.pytorch.runner import Runner, load_model
 from stopline.deployments.engine.pytorch.weights import Cut
 from stopline.deployments.messages import Sampling, SequenceRequest
+from stopline.deployments.messages.config import ModelConfig
 
 _DIMENSIONS = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),

@@ -4,10 +4,10 @@ import asyncio
 import os
 import time
 
-from stopline.deployments.config import EngineConfig, ModelConfig
-from stopline.deployments.engine import worker
+from stopline.deployments.engine.mpi import worker
 from stopline.deployments.engine.pytorch.config import PyTorchSpec
 from stopline.deployments.messages import Admission, EngineStats, ModelInfo, Output, SequenceRequest, Step
+from stopline.deployments.messages.config import EngineConfig, ModelConfig
 
 STEP_VARIABLE = "FREE_ENGINE_STEP_MS"
 STEP_S = float(os.environ.get(STEP_VARIABLE, 0)) / 1000

@@ -16,8 +16,8 @@ from pathlib import Path
 
 from benchmarks import servers
 from benchmarks.load import fresh_words, ratios, run_clients, spread
-from stopline.deployments.config import ModelConfig
-from stopline.deployments.model.files import locate, read_json
+from stopline.deployments.messages.config import ModelConfig
+from stopline.deployments.model.files.locating import locate, read_json
 
 _STORY = {"role": "user", "content": "Write a very long story about the words above, in ten chapters."}
 _NUM_WORDS = 44  # which make a prompt of about 70 tokens

@@ -27,10 +27,10 @@ from typing import Any, NamedTuple
 import torch
 
 from benchmarks.engine import RandomWeights, generate, make_config, measure_bandwidth
-from stopline.deployments.config import ModelConfig
 from stopline.deployments.engine.pytorch.backend import PyTorchBackend
 from stopline.deployments.engine.pytorch.config import PyTorchConfig, PyTorchSpec
 from stopline.deployments.engine.pytorch.runner import load_model
+from stopline.deployments.messages.config import ModelConfig
 
 # By when each part must have ended, so that one which is quick leaves its time to the next.
 _DEADLINES_S = {"tests": 210, "engine": 360, "transformers": 465}

@@ -38,7 +38,8 @@ def build_ours(placement: str) -> Any:
     from ray import serve
 
     from stopline.app.graph import application as graph
-    from stopline.deployments.engine import deployment, group
+    from stopline.deployments.engine import deployment
+    from stopline.deployments.engine.mpi import group
 
     @serve.deployment(name="Engine")
     class FreeEngine(deployment.Engine.func_or_class):
@@ -60,8 +61,8 @@ def build_ours(placement: str) -> Any:
 
 def build_textbook() -> Any:
     from benchmarks import textbook
-    from stopline.deployments.config import ModelConfig
-    from stopline.deployments.model.tokenizer import load_tokenizer
+    from stopline.deployments.messages.config import ModelConfig
+    from stopline.deployments.model.tokenizer.loading import load_tokenizer
 
     return textbook.build(load_tokenizer(ModelConfig(model=MODEL)).backend_tokenizer)
 

@@ -19,12 +19,12 @@ import torch
 from PIL import Image, ImageDraw
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from stopline.deployments.config import Limits, ModelConfig, StopConfig
 from stopline.deployments.engine.pytorch.backend import PyTorchBackend
 from stopline.deployments.engine.pytorch.config import PyTorchConfig, PyTorchSpec
 from stopline.deployments.engine.pytorch.runner import load_model
 from stopline.deployments.messages import ChatPrompt, ImagePart, Request, Sampling
-from stopline.deployments.model.files import locate
+from stopline.deployments.messages.config import Limits, ModelConfig, StopConfig
+from stopline.deployments.model.files.locating import locate
 from stopline.deployments.model.info import inspect_model
 from stopline.deployments.preprocess.preparer import Preparer
 

@@ -21,16 +21,16 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks import load, servers
-from stopline.deployments.cache_seed import mix_seed
-from stopline.deployments.config import ModelConfig
 from stopline.deployments.engine.backend import Backend
+from stopline.deployments.engine.lora.files import CONFIG, WEIGHTS
 from stopline.deployments.engine.pytorch.backend import open_backend
 from stopline.deployments.engine.pytorch.config import PyTorchConfig, PyTorchSpec
 from stopline.deployments.engine.pytorch.runner import load_model
 from stopline.deployments.engine.pytorch.weights import find_tensors
 from stopline.deployments.messages import Adapter, Sampling, SequenceRequest
-from stopline.deployments.model.adapters.files import CONFIG, WEIGHTS
-from stopline.deployments.model.files import locate
+from stopline.deployments.messages.cache_seed import mix_seed
+from stopline.deployments.messages.config import ModelConfig
+from stopline.deployments.model.files.locating import locate
 from tests.support.adapters import describe
 
 NUM_CLIENTS, NUM_ADAPTERS = 16, 4

@@ -16,11 +16,11 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.peers import QUANTIZATIONS, find_gguf
-from stopline.deployments.config import ModelConfig
-from stopline.deployments.engine.pytorch.batch import Chunk
 from stopline.deployments.engine.pytorch.config import PyTorchConfig, PyTorchSpec
 from stopline.deployments.engine.pytorch.runner import load_model
-from stopline.deployments.model.tokenizer import load_tokenizer
+from stopline.deployments.engine.scheduling.batch import Chunk
+from stopline.deployments.messages.config import ModelConfig
+from stopline.deployments.model.tokenizer.loading import load_tokenizer
 
 _WINDOW = 512
 _NUM_SCORED = _WINDOW // 2 - 1  # the end of each window, as llama-perplexity has it

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from llguidance import LLMatcher
 
-from stopline.deployments.config import ModelConfig
 from stopline.deployments.engine.pytorch.backend import PyTorchBackend
-from stopline.deployments.engine.pytorch.batch import Chunk, Model
 from stopline.deployments.engine.pytorch.config import PyTorchConfig, PyTorchSpec
 from stopline.deployments.engine.pytorch.runner import load_model
+from stopline.deployments.engine.scheduling.batch import Chunk, Model
 from stopline.deployments.messages import Sampling, SequenceRequest
-from stopline.deployments.model.tokenizer import load_tokenizer
+from stopline.deployments.messages.config import ModelConfig
+from stopline.deployments.model.tokenizer.loading import load_tokenizer
 
 PROSE = "Once upon a time, in a village by the sea,"
 PASSAGE = (

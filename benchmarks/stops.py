@@ -12,9 +12,9 @@ from pydoc_data.topics import topics
 from statistics import median
 from typing import Any
 
-from stopline.deployments.config import StopConfig
 from stopline.deployments.messages import Job, Output, PreparedPrompt, Stops
-from stopline.deployments.model.vocabulary import Vocabulary
+from stopline.deployments.messages.config import StopConfig
+from stopline.deployments.model.tokenizer.vocabulary import Vocabulary
 from stopline.deployments.postprocess.planner import Planner
 
 MAX_RATIO_OF_100_STRINGS = 1.10

@@ -14,11 +14,11 @@ from benchmarks import servers
 from benchmarks.load import fresh_words, ratios, run_clients, spread
 from stopline.app.cli.main import given_settings, parse
 from stopline.app.graph.settings import Settings
-from stopline.deployments.config import ModelConfig
-from stopline.deployments.engine.group import make_spec
+from stopline.deployments.engine.mpi.group import make_spec
 from stopline.deployments.engine.tensorrt import launch
+from stopline.deployments.messages.config import ModelConfig
 from stopline.deployments.model.info import inspect_model
-from stopline.deployments.model.tokenizer import load_tokenizer
+from stopline.deployments.model.tokenizer.loading import load_tokenizer
 
 # Only Stopline has a use for these, so what they cost counts against it.
 _OURS_ALONE = {"enable_iter_perf_stats": False, "guided_decoding_backend": None}

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from stopline.deployments.errors import StartupError
+from stopline.deployments.messages.errors import StartupError
 from stopline.deployments.stop import Criterion, Piece, Stop
 
 if TYPE_CHECKING:

@@ -74,11 +74,11 @@ def test_app_build_is_ours_and_a_projects_modules_below_app_are_its_own(tmp_path
 def test_a_project_keeps_its_own_app_and_deployments(tmp_path, has_init):
     (tmp_path / "app.py").write_text("from stopline import build, Criterion\nowner = 'theirs'")
     (tmp_path / "deployments").mkdir()
-    (tmp_path / "deployments/config.py").write_text("owner = 'theirs'")
+    (tmp_path / "deployments/messages/config.py").write_text("owner = 'theirs'")
     if has_init:
         (tmp_path / "deployments/__init__.py").touch()
     code = """
-import app, deployments.config, stopline.deployments.config, stopline.app.graph.settings
-print(app.owner, deployments.config.owner, stopline.deployments.config.Limits.__name__)
+import app, deployments.config, stopline.deployments.messages.config, stopline.app.graph.settings
+print(app.owner, deployments.config.owner, stopline.deployments.messages.config.Limits.__name__)
 """
     assert run(code, tmp_path) == ["theirs", "theirs", "Limits"]

@@ -9,10 +9,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from stopline.app.ingress.service import Service
-from stopline.deployments.errors import RequestError
+from stopline.deployments.engine.lora.catalog import Catalog
 from stopline.deployments.messages import Delta, Request
-from stopline.deployments.model.adapters.catalog import Catalog
-from stopline.deployments.pooling import PoolingRequest, Vectors
+from stopline.deployments.messages.errors import RequestError
+from stopline.deployments.messages.pooling import PoolingRequest, Vectors
 
 _NUM_KEPT = 4096
 

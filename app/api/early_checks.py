@@ -1,8 +1,8 @@
 """Refuses an oversized request in the thread that parsed it, since sending it to a stage holds the loop."""
 
 from stopline.app.ingress.service import Service
-from stopline.deployments.errors import CONTEXT_OVERFLOW, RequestError
 from stopline.deployments.messages import ChatPrompt, Request, TokenPrompt
+from stopline.deployments.messages.errors import CONTEXT_OVERFLOW, RequestError
 from stopline.deployments.preprocess.limits import check_request, check_tools
 
 _ANY_ID = 2**31  # the preprocessor holds ids to the vocabulary

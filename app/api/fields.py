@@ -6,10 +6,10 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
-from stopline.app.api.http.door import Arrival
+from stopline.app.api.http.middleware import Arrival
 from stopline.app.api.validation import Body, Count, Int, Items, NeutralValues, TokenId, Whole, neutral_at
-from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import Delta, Explanation, Finish, Request, Sampling, Stops, Token
+from stopline.deployments.messages.errors import RequestError
 
 MAX_BIAS = 100
 MAX_SALT_LENGTH = 1024

@@ -13,17 +13,17 @@ from msgspec.structs import replace
 from stopline.app.api.fleet import Fleet
 from stopline.app.api.http.answers import write_whole
 from stopline.app.api.http.body import parse_json, run_sized, too_large
-from stopline.app.api.http.door import arrive
 from stopline.app.api.http.errors import to_http_error
+from stopline.app.api.http.middleware import arrive
 from stopline.app.api.openai.options import translate
 from stopline.app.api.openai.replies import ChatReply, ChoicesReply, CompletionReply
 from stopline.app.api.openai.requests import ChatRequest, ChoicesRequest, CompletionRequest
 from stopline.app.api.pooling.requests import EmbeddingRequest, PoolingBody, RerankRequest
 from stopline.app.api.pooling.routes import answer
 from stopline.app.api.validation import parse
-from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import Delta, Request
-from stopline.deployments.notices import collecting
+from stopline.deployments.messages.errors import RequestError
+from stopline.deployments.messages.notices import collecting
 
 Json = dict[str, Any]
 

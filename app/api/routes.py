@@ -14,9 +14,9 @@ from stopline.app.api.anthropic import reply as anthropic_reply
 from stopline.app.api.anthropic import routes as anthropic
 from stopline.app.api.fleet import Fleet
 from stopline.app.api.http import openapi
-from stopline.app.api.http.door import Door
 from stopline.app.api.http.errors import ErrorShape, HttpError
 from stopline.app.api.http.keys import Keys
+from stopline.app.api.http.middleware import RequestMiddleware
 from stopline.app.api.http.responses import JsonResponse
 from stopline.app.api.http.uploads import Reserve, Uploads, reserve_nothing
 from stopline.app.api.openai import replies as openai_replies
@@ -70,7 +70,7 @@ def make_http_app(
         Route("/openapi.json", get_document),
         *extra_routes,
     ]
-    return Door(
+    return RequestMiddleware(
         Router(routes),
         keys=keys,
         uploads=Uploads(fleet.settings, reserve),

@@ -18,8 +18,8 @@ from pydantic import (
 )
 from pydantic_core import CoreSchema, ErrorDetails, core_schema
 
-from stopline.deployments.errors import RequestError
-from stopline.deployments.notices import warn
+from stopline.deployments.messages.errors import RequestError
+from stopline.deployments.messages.notices import warn
 
 Item = TypeVar("Item")
 ModelType = TypeVar("ModelType", bound=BaseModel)

@@ -5,7 +5,7 @@ import ipaddress
 import socket
 from dataclasses import dataclass, replace
 
-from stopline.deployments.errors import StartupError
+from stopline.deployments.messages.errors import StartupError
 
 _OWN_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 

@@ -19,9 +19,9 @@ from typing import IO, Any
 
 import psutil
 
-from stopline.deployments.config import EngineConfig
-from stopline.deployments.engine.mpirun import rank_environment, tethered
-from stopline.deployments.errors import StartupError
+from stopline.deployments.engine.mpi.mpirun import rank_environment, tethered
+from stopline.deployments.messages.config import EngineConfig
+from stopline.deployments.messages.errors import StartupError
 
 _DEATH_TIMEOUT_S = 10
 

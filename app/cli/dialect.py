@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from stopline.deployments.dialect import Dialect, Feature
-from stopline.deployments.model.writing import write_calls
+from stopline.deployments.messages.dialect import Dialect, Feature
+from stopline.deployments.model.dialect.writing import write_calls
 
 _SOURCES = {
     "template": "as the chat template writes them",

@@ -15,13 +15,13 @@ from typing import Literal
 from packaging.requirements import Requirement
 
 from stopline.app.cli.dialect import describe_dialect
-from stopline.deployments.config import EngineConfig, ModelConfig
-from stopline.deployments.dialect import Dialect
-from stopline.deployments.engine import mpirun
-from stopline.deployments.engine.one_address import CompilerError
+from stopline.deployments.engine.mpi import mpirun
+from stopline.deployments.engine.mpi.one_address import CompilerError
 from stopline.deployments.engine.selection import count_local_gpus
 from stopline.deployments.engine.tensorrt import launch as tensorrt
-from stopline.deployments.errors import StartupError
+from stopline.deployments.messages.config import EngineConfig, ModelConfig
+from stopline.deployments.messages.dialect import Dialect
+from stopline.deployments.messages.errors import StartupError
 from stopline.deployments.model.info import inspect_model
 
 _TIMEOUT_S = 60

@@ -16,7 +16,7 @@ from stopline.app.cli.child import run_as_child
 from stopline.app.cli.internals import confirm_narrow
 from stopline.app.cli.local_ray import no_cloud_lookup, worker_environment
 from stopline.app.graph.draining import drain
-from stopline.deployments.errors import StartupError
+from stopline.deployments.messages.errors import StartupError
 
 _APPLICATION = "default"
 _OBJECT_STORE_BYTES = 512 * 2**20  # only large prompts pass through it

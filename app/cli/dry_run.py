@@ -10,14 +10,14 @@ from typing import Any
 
 from stopline.app.graph.preflight import settle
 from stopline.app.graph.settings import Settings
-from stopline.deployments.config import ModelConfig
-from stopline.deployments.engine import group
-from stopline.deployments.engine.mpirun import Hosts
+from stopline.deployments.engine.mpi import group
+from stopline.deployments.engine.mpi.mpirun import Hosts
 from stopline.deployments.engine.selection import count_local_gpus
 from stopline.deployments.engine.tensorrt import arguments, launch
 from stopline.deployments.engine.tensorrt.config import TensorRTConfig
-from stopline.deployments.errors import StartupError
 from stopline.deployments.messages import ModelInfo
+from stopline.deployments.messages.config import ModelConfig
+from stopline.deployments.messages.errors import StartupError
 
 _ASSUMED_RELEASE = "1.2"
 

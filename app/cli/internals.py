@@ -8,8 +8,8 @@ from typing import Any
 import psutil
 
 from stopline.app.cli.addresses import join_address
-from stopline.deployments.config import Limits
-from stopline.deployments.errors import StartupError
+from stopline.deployments.messages.config import Limits
+from stopline.deployments.messages.errors import StartupError
 
 # Unlike the `worker_process_setup_hook` of a job, which sets it, this reaches the workers of every job.
 WORKER_HOOK_VARIABLE = "__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"

@@ -10,8 +10,8 @@ from tempfile import TemporaryDirectory
 
 from stopline.app.cli import internals
 from stopline.app.graph.settings import MAX_CALL_BYTES
-from stopline.deployments.config import EngineConfig
-from stopline.deployments.engine.mpirun import rank_environment
+from stopline.deployments.engine.mpi.mpirun import rank_environment
+from stopline.deployments.messages.config import EngineConfig
 
 DEFAULTS = {"placement": "colocated"}  # on one machine, further processes only add hops
 

@@ -12,8 +12,8 @@ from pydantic.fields import FieldInfo
 from stopline.app.cli.local_ray import DEFAULTS
 from stopline.app.graph.settings import API_KEY_VARIABLE, GROUPS, Settings
 from stopline.app.graph.vllm_names import ALIASES, DTYPES, SHORT_FLAGS, advise
-from stopline.deployments.config import EngineConfig, ModelConfig
-from stopline.deployments.errors import StartupError
+from stopline.deployments.messages.config import EngineConfig, ModelConfig
+from stopline.deployments.messages.errors import StartupError
 
 
 class _Parser(argparse.ArgumentParser):

@@ -6,7 +6,7 @@ from multiprocessing.connection import Connection
 
 from stopline.app.cli.child import run_as_child
 from stopline.app.ingress.service import FailedModel
-from stopline.deployments.errors import one_line
+from stopline.deployments.messages.errors import one_line
 
 
 def prepare(pipe: Connection) -> None:
@@ -15,9 +15,9 @@ def prepare(pipe: Connection) -> None:
     settings, directory = pipe.recv()
     os.chdir(directory)  # before the hub's library resolves its cache's path
 
-    from stopline.deployments.config import ModelConfig
     from stopline.deployments.engine.launchers import get_launcher
-    from stopline.deployments.model.files import locate
+    from stopline.deployments.messages.config import ModelConfig
+    from stopline.deployments.model.files.locating import locate
 
     if not settings.models:
         locate(settings.part(ModelConfig), weights=False)

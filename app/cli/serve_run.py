@@ -22,7 +22,7 @@ from pydantic import ByteSize, TypeAdapter
 from stopline.app.api.http.request_ids import PROXY_ENVIRONMENT
 from stopline.app.cli import internals, local_ray
 from stopline.app.graph.draining import drain_all
-from stopline.deployments.errors import StartupError
+from stopline.deployments.messages.errors import StartupError
 
 
 def install() -> None:

@@ -14,10 +14,16 @@ from stopline.app.graph.settings import Settings
 from stopline.app.ingress.deployment import Ingress
 from stopline.app.ingress.placement import Colocated, Split, Subgraph
 from stopline.app.ingress.service import CheckedModel, FailedModel
-from stopline.deployments.config import Limits, ModelConfig, RecoveryConfig, StopConfig, TracingConfig
 from stopline.deployments.engine.deployment import Engine
-from stopline.deployments.errors import StartupError
-from stopline.deployments.model.vocabulary import load_vocabulary
+from stopline.deployments.messages.config import (
+    Limits,
+    ModelConfig,
+    RecoveryConfig,
+    StopConfig,
+    TracingConfig,
+)
+from stopline.deployments.messages.errors import StartupError
+from stopline.deployments.model.tokenizer.vocabulary import load_vocabulary
 from stopline.deployments.postprocess.deployment import Postprocessor
 from stopline.deployments.preprocess.deployment import Preprocessor
 

@@ -23,7 +23,7 @@ def drain(application: str, timeout_s: float) -> None:
     deadline = time.monotonic() + timeout_s
     while len(empty) < _count_ingresses(application) and (left_s := deadline - time.monotonic()) > 0:
         try:
-            replica, num_open = ingress.close_door.remote().result(timeout_s=min(left_s, 5))
+            replica, num_open = ingress.stop_admitting.remote().result(timeout_s=min(left_s, 5))
         except (RayError, RayServeException, TimeoutError):
             num_open = 1  # that replica is busy or has died; the next count tells which
         if num_open:

@@ -6,19 +6,19 @@ import ray
 
 from stopline.app.graph.settings import Settings
 from stopline.app.ingress.service import CheckedModel, FailedModel
-from stopline.deployments.config import ModelConfig, StopConfig
-from stopline.deployments.engine import mpirun
 from stopline.deployments.engine.launchers import get_launcher
+from stopline.deployments.engine.lora.catalog import check_adapters
+from stopline.deployments.engine.mpi import mpirun
 from stopline.deployments.engine.selection import check_gpus, count_local_gpus, select_engine, select_pooling
-from stopline.deployments.errors import StartupError, one_line
-from stopline.deployments.model.adapters.catalog import check_adapters
-from stopline.deployments.model.files import has_separate_tokenizer, locate, open_model
-from stopline.deployments.model.hub import split_revision
+from stopline.deployments.messages.config import ModelConfig, StopConfig
+from stopline.deployments.messages.errors import StartupError, one_line
+from stopline.deployments.model.files.hub import split_revision
+from stopline.deployments.model.files.locating import has_separate_tokenizer, locate, open_model
+from stopline.deployments.model.files.pin import Pin
 from stopline.deployments.model.info import inspect_model
-from stopline.deployments.model.pin import Pin
-from stopline.deployments.model.pooler import inspect_pooler
-from stopline.deployments.model.recipe import read_task
-from stopline.deployments.model.tokenizer import read_template
+from stopline.deployments.model.pooling.config import read_task
+from stopline.deployments.model.pooling.info import inspect_pooler
+from stopline.deployments.model.tokenizer.loading import read_template
 from stopline.deployments.stop.registry import check_config
 
 logger = logging.getLogger("ray.serve")

@@ -8,7 +8,10 @@ from pydantic import Field, PositiveFloat, ValidationError, model_validator
 from pydantic.fields import FieldInfo
 
 from stopline.app.graph.vllm_names import advise
-from stopline.deployments.config import (
+from stopline.deployments.engine.launchers import CONFIGS
+from stopline.deployments.engine.pytorch.config import PyTorchConfig
+from stopline.deployments.engine.tensorrt.config import TensorRTConfig
+from stopline.deployments.messages.config import (
     Config,
     EngineConfig,
     FromCommas,
@@ -20,10 +23,7 @@ from stopline.deployments.config import (
     StopConfig,
     TracingConfig,
 )
-from stopline.deployments.engine.launchers import CONFIGS
-from stopline.deployments.engine.pytorch.config import PyTorchConfig
-from stopline.deployments.engine.tensorrt.config import TensorRTConfig
-from stopline.deployments.errors import StartupError
+from stopline.deployments.messages.errors import StartupError
 
 API_KEY_VARIABLE = "STOPLINE_API_KEY"  # not a setting, because Serve logs its arguments
 

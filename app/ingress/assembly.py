@@ -9,9 +9,9 @@ from stopline.app.ingress.pooling import Dispatcher, PoolingPipeline
 from stopline.app.ingress.service import Service
 from stopline.app.ingress.tenants import Ledger, TenantService
 from stopline.app.ingress.tracing import TracedService
-from stopline.deployments.config import TracingConfig
 from stopline.deployments.messages import ModelInfo
-from stopline.deployments.tracing import make_tracer, with_spans
+from stopline.deployments.messages.config import TracingConfig
+from stopline.deployments.observability.tracing import make_tracer, with_spans
 
 
 def assemble(

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from stopline.app.ingress.pipeline import Preprocessor
 from stopline.app.ingress.tenants import Ledger
 from stopline.deployments.messages import Delta, Failure, Job, Request
-from stopline.deployments.pooling import PoolingJob, PoolingRequest, count_prompt_tokens
+from stopline.deployments.messages.pooling import PoolingJob, PoolingRequest, count_prompt_tokens
 
 
 class CountingPostprocessor(Protocol):
@@ -30,7 +30,7 @@ class BilledPreprocessor:
     async def prepare(self, request: Request | PoolingRequest) -> Job | PoolingJob | Failure:
         job = await self._preprocessor.prepare(request)
         if not isinstance(job, Failure):
-            self._ledger.bill_prompt(request.claim, self._model, count_prompt_tokens(job))
+            self._ledger.bill_prompt(request.queue_key, self._model, count_prompt_tokens(job))
         return job
 
 

@@ -4,11 +4,11 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
-from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import Delta, Job, PreparedPrompt
-from stopline.deployments.preprocess.apart import run_apart
+from stopline.deployments.messages.errors import RequestError
 from stopline.deployments.preprocess.lane import Lane
 from stopline.deployments.preprocess.schemas.validate import find_violation
+from stopline.deployments.preprocess.worker_pool import run_in_worker
 
 VIOLATION = "schema_violation"
 
@@ -17,7 +17,7 @@ _FindViolation = Callable[[dict[str, Any], str], Awaitable[str | None]]
 
 class Checker:
     def __init__(self, job: Job, lane: Lane) -> None:
-        find = partial(lane.run, job.claim, run_apart, find_violation)
+        find = partial(lane.run, job.queue_key, run_in_worker, find_violation)
         self._answers = [_Answer(prompt, find) for prompt in job.prompts for _ in range(job.n)]
 
     @classmethod

@@ -9,19 +9,19 @@ from stopline.app.ingress.placement import Subgraph
 from stopline.app.ingress.pooling import Dispatcher
 from stopline.app.ingress.service import FailedModel, Service
 from stopline.app.ingress.tenants import Ledger
-from stopline.deployments.config import RecoveryConfig
-from stopline.deployments.errors import ServingError
+from stopline.deployments.messages.config import RecoveryConfig
+from stopline.deployments.messages.errors import ServingError
 from stopline.deployments.serving.calls import Stub
-from stopline.deployments.serving.census import Census
 from stopline.deployments.serving.joining import stay_out_if_changed
 from stopline.deployments.serving.meter import ServeMeter
+from stopline.deployments.serving.replica_counts import ReplicaCounts
 from stopline.deployments.serving.unloaded import log_failed_load
 
 _ANSWER_S = 1.0
 
 
 async def connect(
-    model: Subgraph | FailedModel, census: Census, ledger: Ledger, *, is_alone: bool
+    model: Subgraph | FailedModel, census: ReplicaCounts, ledger: Ledger, *, is_alone: bool
 ) -> Service | FailedModel:
     """Only a server's sole model fails the replica, or one whose files have changed."""
     if isinstance(model, FailedModel):

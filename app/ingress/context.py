@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from stopline.app.ingress.pipeline import Preprocessor
 from stopline.app.ingress.service import Service
-from stopline.deployments.errors import CONTEXT_OVERFLOW, ServingError
 from stopline.deployments.messages import Failure, Job, Request
-from stopline.deployments.pooling import PoolingJob, PoolingRequest
+from stopline.deployments.messages.errors import CONTEXT_OVERFLOW, ServingError
+from stopline.deployments.messages.pooling import PoolingJob, PoolingRequest
 
 _ANSWER_WAIT_S = 0.5  # enough for a group that is running
 

@@ -24,13 +24,13 @@ from stopline.app.ingress.placement import Subgraph
 from stopline.app.ingress.quotas import Quotas
 from stopline.app.ingress.service import FailedModel
 from stopline.app.ingress.tenants import Ledger
-from stopline.deployments.config import TracingConfig
-from stopline.deployments.metrics import BAD_KEYS_FILE
+from stopline.deployments.messages.config import TracingConfig
+from stopline.deployments.observability.metrics import BAD_KEYS_FILE
+from stopline.deployments.observability.tracing import send_last_spans
 from stopline.deployments.serving.autoscaling import ADMITTED
-from stopline.deployments.serving.board import RemoteBroker
-from stopline.deployments.serving.census import Census
+from stopline.deployments.serving.coordinator import RemoteBroker
 from stopline.deployments.serving.meter import ServeMeter, send_last_report
-from stopline.deployments.tracing import send_last_spans
+from stopline.deployments.serving.replica_counts import ReplicaCounts
 
 _STREAM_INTERVAL_ON_CPU_S = 0.04
 
@@ -63,7 +63,7 @@ class Ingress(TritonRpcs):
         broker: Any = RemoteBroker(serve.get_replica_context().app_name) if settings.api_keys_file else None
         self._meter, self._quotas = ServeMeter(), Quotas(broker)
         joining = asyncio.create_task(self._quotas.join())
-        census = Census()
+        census = ReplicaCounts()
         ledger = self._ledger = Ledger(settings, self._meter, self._quotas)
         models = [await connect(each, census, ledger, is_alone=len(subgraphs) == 1) for each in subgraphs]
         engines = [each.engine for each in subgraphs if isinstance(each, Subgraph)]
@@ -91,9 +91,9 @@ class Ingress(TritonRpcs):
         """What `/v1/rerank` answers, for `handle.rerank.remote(request)`."""
         return await handle.rerank(self.fleet, request)
 
-    async def close_door(self) -> tuple[str, int]:
+    async def stop_admitting(self) -> tuple[str, int]:
         """Internal, for `draining`. Returns this replica's id, and how many requests it has open."""
-        num_open = sum(service.close_door() for service in self.fleet.services)
+        num_open = sum(service.stop_admitting() for service in self.fleet.services)
         return serve.get_replica_context().replica_id.unique_id, num_open
 
     async def get_drain_timeout_s(self) -> float:

@@ -11,11 +11,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
-from stopline.deployments import metrics
-from stopline.deployments.errors import ServingError
-from stopline.deployments.notices import warn
+from stopline.deployments.messages.errors import ServingError
+from stopline.deployments.messages.notices import warn
+from stopline.deployments.observability import metrics
+from stopline.deployments.observability.registry import LATE_S, Reading
 from stopline.deployments.serving.meter import read_metrics
-from stopline.deployments.serving.readings import LATE_S, Reading
 
 DECLARED = [value for value in vars(metrics).values() if isinstance(value, metrics.Metric)]
 

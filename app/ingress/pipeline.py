@@ -10,10 +10,10 @@ from stopline.app.graph.settings import Settings
 from stopline.app.ingress.backlog import Backlog
 from stopline.app.ingress.checks import Checker
 from stopline.app.ingress.relay import MAX_ATTEMPTS
-from stopline.deployments.errors import ReplicaLostError, RequestError, ServingError
 from stopline.deployments.messages import Delta, Failure, Job, ModelInfo, Prompt, Request, Token
-from stopline.deployments.notices import warn
-from stopline.deployments.pooling import PoolingJob, PoolingRequest, Vectors
+from stopline.deployments.messages.errors import ReplicaLostError, RequestError, ServingError
+from stopline.deployments.messages.notices import warn
+from stopline.deployments.messages.pooling import PoolingJob, PoolingRequest, Vectors
 from stopline.deployments.preprocess.lane import Lane
 
 logger = logging.getLogger("ray.serve")
@@ -75,7 +75,7 @@ class Front:
     async def is_ready(self) -> bool:
         return not self._is_closed and await self._is_ready()
 
-    def close_door(self) -> int:
+    def stop_admitting(self) -> int:
         self._is_closed = True
         return self._num_open
 

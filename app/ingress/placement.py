@@ -12,14 +12,20 @@ from ray.serve.handle import DeploymentHandle
 from stopline.app.graph.settings import Settings
 from stopline.app.ingress.pipeline import Postprocessor, Preprocessor
 from stopline.app.ingress.relay import Relay
-from stopline.deployments.config import Limits, ModelConfig, RecoveryConfig, StopConfig, TracingConfig
 from stopline.deployments.messages import ModelInfo
-from stopline.deployments.model.pin import reading_pinned
-from stopline.deployments.model.vocabulary import Vocabulary
+from stopline.deployments.messages.config import (
+    Limits,
+    ModelConfig,
+    RecoveryConfig,
+    StopConfig,
+    TracingConfig,
+)
+from stopline.deployments.model.files.pin import reading_pinned
+from stopline.deployments.model.tokenizer.vocabulary import Vocabulary
 from stopline.deployments.postprocess.deployment import make_stage
 from stopline.deployments.preprocess.stage import PreprocessStage, make_preparer
 from stopline.deployments.serving.calls import Stub
-from stopline.deployments.serving.census import Census
+from stopline.deployments.serving.replica_counts import ReplicaCounts
 
 
 @dataclass
@@ -48,7 +54,9 @@ class Split:
         """Those that read the model's files, and so may run and yet have failed to load."""
         return [self.preprocessor]
 
-    async def connect(self, model: Subgraph, census: Census) -> tuple[Preprocessor, Postprocessor | None]:
+    async def connect(
+        self, model: Subgraph, census: ReplicaCounts
+    ) -> tuple[Preprocessor, Postprocessor | None]:
         preprocessor = Stub(self.preprocessor, census, model.settings.stage_wait_s)
         if self.postprocessor is None:
             return preprocessor, None
@@ -68,7 +76,9 @@ class Colocated:
 
     loaders = deployments
 
-    async def connect(self, model: Subgraph, census: Census) -> tuple[Preprocessor, Postprocessor | None]:
+    async def connect(
+        self, model: Subgraph, census: ReplicaCounts
+    ) -> tuple[Preprocessor, Postprocessor | None]:
         part = model.settings.part
         stops, name = part(StopConfig), model.settings.model_names[0]
         with reading_pinned(model.info):

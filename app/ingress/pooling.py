@@ -6,12 +6,12 @@ from collections.abc import Awaitable, Callable
 
 from stopline.app.graph.settings import Settings
 from stopline.app.ingress.pipeline import Front, Preprocessor
-from stopline.deployments import metrics
-from stopline.deployments.config import RecoveryConfig
-from stopline.deployments.errors import ReplicaLostError, ServingError
 from stopline.deployments.messages import Failure, ModelInfo
-from stopline.deployments.notices import warn
-from stopline.deployments.pooling import PoolingJob, PoolingRequest, Vectors
+from stopline.deployments.messages.config import RecoveryConfig
+from stopline.deployments.messages.errors import ReplicaLostError, ServingError
+from stopline.deployments.messages.notices import warn
+from stopline.deployments.messages.pooling import PoolingJob, PoolingRequest, Vectors
+from stopline.deployments.observability import metrics
 from stopline.deployments.postprocess.session import TURNED_AWAY_PAUSES_S
 
 logger = logging.getLogger("ray.serve")

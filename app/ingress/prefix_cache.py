@@ -12,12 +12,12 @@ from starlette.routing import BaseRoute, Route
 
 from stopline.app.api.http.errors import HttpError
 from stopline.app.api.http.responses import JsonResponse
-from stopline.deployments.serving.census import Census
+from stopline.deployments.serving.replica_counts import ReplicaCounts
 
 _COUNT_WAIT_S = 10.0
 
 
-def routes(engines: Sequence[DeploymentHandle], census: Census) -> list[BaseRoute]:
+def routes(engines: Sequence[DeploymentHandle], census: ReplicaCounts) -> list[BaseRoute]:
     async def reset(engine: DeploymentHandle) -> None:
         if not (num_groups := await census.count_running(engine.deployment_name)):
             return  # a call would start a group

@@ -8,8 +8,7 @@ import uuid
 from collections.abc import Awaitable, Callable
 
 from stopline.app.api.http.key_file import Tenant
-from stopline.deployments.errors import ServingError
-from stopline.deployments.serving.broker import (
+from stopline.deployments.fleet.broker import (
     LEASE_S,
     REPORT_EVERY_S,
     Broker,
@@ -18,6 +17,7 @@ from stopline.deployments.serving.broker import (
     TokenBucket,
     UseReport,
 )
+from stopline.deployments.messages.errors import ServingError
 
 logger = logging.getLogger("ray.serve")
 

@@ -8,8 +8,8 @@ import logging
 from collections.abc import Awaitable, Callable
 
 from stopline.deployments.channel import Inbox
-from stopline.deployments.errors import ReplicaLostError
 from stopline.deployments.messages import Delta, Done, Failure, Job, Progress, Route
+from stopline.deployments.messages.errors import ReplicaLostError
 
 logger = logging.getLogger("ray.serve")
 

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from stopline.app.graph.settings import Settings
 from stopline.deployments.messages import Delta, ModelInfo, Prompt, Request, Token
-from stopline.deployments.pooling import PoolingRequest, Vectors
+from stopline.deployments.messages.pooling import PoolingRequest, Vectors
 
 
 class Service(Protocol):
@@ -32,7 +32,7 @@ class Service(Protocol):
     async def is_ready(self) -> bool:
         """Whether requests will be answered. True with no engine running; starts none."""
 
-    def close_door(self) -> int:
+    def stop_admitting(self) -> int:
         """Refuses requests from now on. Returns how many are still open."""
 
 

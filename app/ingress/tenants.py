@@ -15,9 +15,9 @@ from stopline.app.api.http.keys import CALLER, OPERATOR, Caller
 from stopline.app.graph.settings import Settings
 from stopline.app.ingress.quotas import Quotas
 from stopline.app.ingress.service import Service
-from stopline.deployments import metrics
-from stopline.deployments.messages import Claim, Delta, Prompt, Request, Token
-from stopline.deployments.pooling import PoolingRequest, Vectors
+from stopline.deployments.messages import Delta, Prompt, QueueKey, Request, Token
+from stopline.deployments.messages.pooling import PoolingRequest, Vectors
+from stopline.deployments.observability import metrics
 
 # A tenant may hold this many times the room that it leaves, so one alone gets 8/9 of `max_open_requests`.
 _SHARE_OF_ROOM = 8
@@ -90,14 +90,14 @@ class Ledger:
                 del self._open[key]
                 quota.num_open -= 1
 
-    def bill_prompt(self, claim: Claim, model: str, num_tokens: int) -> None:
+    def bill_prompt(self, queue_key: QueueKey, model: str, num_tokens: int) -> None:
         """For a call that was admitted. A request is refused at its first prompt or not at all."""
-        request = self._open.get((CALLER.get(), claim.tenant, claim.arrived_at))
+        request = self._open.get((CALLER.get(), queue_key.tenant, queue_key.arrived_at))
         if request and not request.is_billed:
-            self._check_tokens(self._tenants[claim.tenant], model)
+            self._check_tokens(self._tenants[queue_key.tenant], model)
             request.is_billed = True
-        self.charge(claim.tenant, num_tokens)
-        self.count(claim.tenant, model, prompt=num_tokens)
+        self.charge(queue_key.tenant, num_tokens)
+        self.count(queue_key.tenant, model, prompt=num_tokens)
 
     def charge(self, tenant: str, num_tokens: int) -> None:
         self._quotas.charge(self._tenants.get(tenant, OPERATOR), num_tokens)
@@ -156,9 +156,9 @@ class TenantService:
                 yield delta
 
     async def pool(self, request: PoolingRequest) -> Vectors:
-        async with self._ledger.admit(self._model, request.claim.arrived_at) as tenant:
-            claim = replace(request.claim, tenant=tenant.name)
-            return await self._service.pool(replace(request, claim=claim))
+        async with self._ledger.admit(self._model, request.queue_key.arrived_at) as tenant:
+            queue_key = replace(request.queue_key, tenant=tenant.name)
+            return await self._service.pool(replace(request, queue_key=queue_key))
 
     async def tokenize(self, prompt: Prompt) -> list[Token]:
         async with self._ledger.admit(self._model):

@@ -10,9 +10,9 @@ from opentelemetry.trace import SpanKind
 
 from stopline.app.api.http.keys import CALLER
 from stopline.app.ingress.service import Service
-from stopline.deployments.messages import ChatPrompt, Claim, Delta, Finish, Request
-from stopline.deployments.pooling import PoolingRequest, Vectors
-from stopline.deployments.tracing import Tracer, as_parent
+from stopline.deployments.messages import ChatPrompt, Delta, Finish, QueueKey, Request
+from stopline.deployments.messages.pooling import PoolingRequest, Vectors
+from stopline.deployments.observability.tracing import Tracer, as_parent
 
 
 class TracedService:
@@ -53,7 +53,7 @@ class TracedService:
         operation = "embeddings" if request.task == "embed" else "rerank"
         model_name, parent = self._service.settings.model_names[0], request.trace or CALLER.get().headers
         with self._tracer.span(f"{operation} {model_name}", parent, SpanKind.SERVER) as span:
-            span.set_attributes({"gen_ai.operation.name": operation, **_describe_claim(request.claim)})
+            span.set_attributes({"gen_ai.operation.name": operation, **_describe_claim(request.queue_key)})
             span.set_attribute("stopline.num_inputs", len(request.inputs))
             vectors = await self._service.pool(replace(request, trace=as_parent(span)))
             span.set_attributes(
@@ -62,9 +62,9 @@ class TracedService:
             return vectors
 
 
-def _describe_claim(claim: Claim) -> dict[str, Any]:
-    tenant = {"stopline.tenant": claim.tenant} if claim.tenant else {}
-    return {"stopline.request_id": claim.request_id, "stopline.priority": claim.priority, **tenant}
+def _describe_claim(queue_key: QueueKey) -> dict[str, Any]:
+    tenant = {"stopline.tenant": queue_key.tenant} if queue_key.tenant else {}
+    return {"stopline.request_id": queue_key.request_id, "stopline.priority": queue_key.priority, **tenant}
 
 
 def _describe_request(request: Request) -> dict[str, Any]:
@@ -79,7 +79,7 @@ def _describe_request(request: Request) -> dict[str, Any]:
         "gen_ai.request.frequency_penalty": sampling.frequency_penalty,
         "gen_ai.request.presence_penalty": sampling.presence_penalty,
         "gen_ai.request.seed": sampling.seed if (sampling.seed or 0) < 2**63 else None,  # OTLP's largest
-        **_describe_claim(request.claim),
+        **_describe_claim(request.queue_key),
     }
     return {name: value for name, value in attributes.items() if value is not None}
 

@@ -10,8 +10,8 @@ import msgspec
 import zmq
 
 from stopline.deployments.channel.wire import Reader, Reply, open_socket
-from stopline.deployments.errors import ReplicaLostError, ServingError
 from stopline.deployments.messages import Done, Failure, Feedback, Route
+from stopline.deployments.messages.errors import ReplicaLostError, ServingError
 
 Row = TypeVar("Row")
 

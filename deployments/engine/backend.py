@@ -10,8 +10,8 @@ from typing import Generic, Protocol, TypeVar
 
 from pydantic import BaseModel, SerializeAsAny
 
-from stopline.deployments.config import EngineConfig, ModelConfig
 from stopline.deployments.messages import ModelInfo, SequenceRequest, Step
+from stopline.deployments.messages.config import EngineConfig, ModelConfig
 
 BackendConfig = TypeVar("BackendConfig", bound=EngineConfig)
 

@@ -10,20 +10,20 @@ import ray
 from ray import serve
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from stopline.deployments import metrics
-from stopline.deployments.config import EngineConfig, ModelConfig
-from stopline.deployments.engine.daemons import Daemon, DaemonRelay
-from stopline.deployments.engine.group import EngineGroup
 from stopline.deployments.engine.launchers import get_launcher
-from stopline.deployments.engine.mpirun import Hosts
+from stopline.deployments.engine.mpi.daemons import Daemon, DaemonRelay
+from stopline.deployments.engine.mpi.group import EngineGroup
+from stopline.deployments.engine.mpi.mpirun import Hosts
 from stopline.deployments.engine.pooling.replica import PoolingReplica
 from stopline.deployments.engine.replica import Replica
 from stopline.deployments.messages import Done, EngineCall, Failure, ModelInfo, Route
-from stopline.deployments.model.pin import check_files
-from stopline.deployments.pooling import PoolingJob, Vectors
-from stopline.deployments.serving.census import Census
+from stopline.deployments.messages.config import EngineConfig, ModelConfig
+from stopline.deployments.messages.pooling import PoolingJob, Vectors
+from stopline.deployments.model.files.pin import check_files
+from stopline.deployments.observability import metrics
 from stopline.deployments.serving.joining import stay_out_if_changed
 from stopline.deployments.serving.meter import ServeMeter, replaces_a_failure, send_last_report
+from stopline.deployments.serving.replica_counts import ReplicaCounts
 from stopline.deployments.serving.unloaded import Unloaded
 
 logger = logging.getLogger("ray.serve")
@@ -145,7 +145,7 @@ class Engine:
 
     async def _share_queue(self) -> None:
         """Has the calls that wait here routed again whenever another group has started."""
-        census, name, num_groups = Census(), serve.get_replica_context().deployment, 1
+        census, name, num_groups = ReplicaCounts(), serve.get_replica_context().deployment, 1
         while True:
             await asyncio.sleep(_COUNT_GROUPS_EVERY_S)
             if self._replica.turnstile.num_waiting:

@@ -2,8 +2,8 @@
 
 import time
 
-from stopline.deployments import metrics
 from stopline.deployments.messages import EngineStats, Step
+from stopline.deployments.observability import metrics
 
 
 class StepGauges:

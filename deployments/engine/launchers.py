@@ -3,11 +3,11 @@
 import importlib
 from typing import cast
 
-from stopline.deployments.config import EngineConfig
 from stopline.deployments.engine.backend import Launcher
 from stopline.deployments.engine.pooling.config import PoolingConfig
 from stopline.deployments.engine.pytorch.config import PyTorchConfig
 from stopline.deployments.engine.tensorrt.config import TensorRTConfig
+from stopline.deployments.messages.config import EngineConfig
 
 CONFIGS: dict[str, type[EngineConfig]] = {
     "pytorch": PyTorchConfig,

@@ -10,13 +10,10 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from stopline.deployments import metrics
-from stopline.deployments.cache_seed import mix_seed
 from stopline.deployments.channel import Outbox, Sender
 from stopline.deployments.engine.backend import GROUP_SPENT
 from stopline.deployments.engine.gauges import StepGauges
-from stopline.deployments.errors import ServingError
-from stopline.deployments.fairness import Turnstile
+from stopline.deployments.fleet.fairness import FairSemaphore
 from stopline.deployments.messages import (
     Cancel,
     Done,
@@ -27,7 +24,10 @@ from stopline.deployments.messages import (
     SequenceRequest,
     Step,
 )
-from stopline.deployments.packing import Unpacker
+from stopline.deployments.messages.cache_seed import mix_seed
+from stopline.deployments.messages.errors import ServingError
+from stopline.deployments.messages.packing import Unpacker
+from stopline.deployments.observability import metrics
 
 logger = logging.getLogger("ray.serve")
 
@@ -79,7 +79,7 @@ class Replica:
         max_batch_size: int,
     ) -> None:
         # One batch runs and one waits in the group. The rest wait here, free to go to another group.
-        self.turnstile = Turnstile(2 * max_batch_size)
+        self.turnstile = FairSemaphore(2 * max_batch_size)
         self.broken_by: str | None = None
         self._model_identity = model_identity
         self._weights = weights
@@ -97,7 +97,7 @@ class Replica:
         if request.model_identity != self._model_identity or request.weights not in (None, self._weights):
             return Failure("overloaded", "no engine group has the weights that this request began on")
         try:
-            async with self.turnstile.enter(request.claim):
+            async with self.turnstile.enter(request.queue_key):
                 return await self._run(request, route)
         except ServingError as error:
             return error.failure

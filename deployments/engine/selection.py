@@ -4,10 +4,10 @@ import os
 import shutil
 import subprocess
 
-from stopline.deployments.config import EngineConfig
 from stopline.deployments.engine.backend import BackendConfig
 from stopline.deployments.engine.tensorrt import launch as tensorrt
-from stopline.deployments.errors import StartupError
+from stopline.deployments.messages.config import EngineConfig
+from stopline.deployments.messages.errors import StartupError
 
 # A GPU's decode step is bound by reading the weights up to about this many sequences. It is only a limit:
 # a smaller cache runs fewer. So it need not depend on the kind of GPU, which a head node cannot see.

@@ -4,8 +4,8 @@ from msgspec import Raw, Struct, field
 
 from stopline.deployments.messages.job import SequenceRequest
 from stopline.deployments.messages.request import (
-    Claim,
     Failure,
+    QueueKey,
 )
 
 
@@ -34,8 +34,8 @@ class EngineCall(Struct, frozen=True, kw_only=True):
     trace: dict[str, str] = field(default_factory=dict)
 
     @property
-    def claim(self) -> Claim:
-        return next(iter(self.sequences.values())).claim
+    def queue_key(self) -> QueueKey:
+        return next(iter(self.sequences.values())).queue_key
 
 
 class Logprob(Struct, frozen=True, array_like=True):

@@ -5,8 +5,8 @@ from typing import Any
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from stopline.deployments.dialect import CallSyntax, Markers
-from stopline.deployments.messages.request import NO_EDITS, Adapter, Claim, Options, Sampling, carry
+from stopline.deployments.messages.dialect import CallSyntax, Markers
+from stopline.deployments.messages.request import NO_EDITS, Adapter, Options, QueueKey, Sampling, carry
 
 
 class Reasoning(Struct, frozen=True, kw_only=True):
@@ -88,7 +88,7 @@ class Job(Options, frozen=True, kw_only=True):
             ending_ids=self.ending_ids,
             sampling=replace(self.sampling, **sampling),
             skip_special_tokens=self.skip_special_tokens,
-            claim=self.claim,
+            queue_key=self.queue_key,
             **carry(Conditions, prompt),
         )
 
@@ -116,7 +116,7 @@ class SequenceRequest(Conditions, frozen=True, kw_only=True):
     ending_ids: tuple[int, ...] = ()
     sampling: Sampling = field(default_factory=Sampling)
     skip_special_tokens: bool = True  # a bad word passes over hidden tokens
-    claim: Claim = Claim()
+    queue_key: QueueKey = QueueKey()
     pooling: Pooling | None = None
 
     @property

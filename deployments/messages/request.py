@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
-from stopline.deployments.dialect import Dialect
+from stopline.deployments.messages.dialect import Dialect
 
 FailureKind = Literal["invalid", "overloaded", "unavailable", "internal"]
 Task = Literal["generate", "embed", "rerank"]
@@ -158,7 +158,7 @@ class Adapter(Struct, frozen=True, array_like=True):
     num_bytes: int
 
 
-class Claim(Struct, frozen=True, array_like=True):
+class QueueKey(Struct, frozen=True, array_like=True):
     """A request's standing in every queue; `fairness` has the order."""
 
     tenant: str = ""
@@ -186,8 +186,8 @@ class Options(Struct, frozen=True, kw_only=True):
     trace: dict[str, str] = field(default_factory=dict)  # W3C headers that name the stages' parent span
 
     @property
-    def claim(self) -> Claim:
-        return Claim(self.tenant, self.priority, self.arrived_at, self.id)
+    def queue_key(self) -> QueueKey:
+        return QueueKey(self.tenant, self.priority, self.arrived_at, self.id)
 
 
 class Request(Options, frozen=True, kw_only=True):

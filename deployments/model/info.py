@@ -5,14 +5,14 @@ from typing import Annotated, Any
 
 import msgspec
 
-from stopline.deployments.config import ModelConfig
-from stopline.deployments.errors import StartupError
 from stopline.deployments.messages import ModelInfo
-from stopline.deployments.model.files import locate, read_json, resolved_revision, takes_images
-from stopline.deployments.model.learning.learn import learn_dialect
-from stopline.deployments.model.sizes import read_sizes
-from stopline.deployments.model.tokenizer import AnyTokenizer, check_template, load_tokenizer
-from stopline.deployments.model.vocabulary import Vocabulary
+from stopline.deployments.messages.config import ModelConfig
+from stopline.deployments.messages.errors import StartupError
+from stopline.deployments.model.dialect.learning.learn import learn_dialect
+from stopline.deployments.model.files.locating import locate, read_json, resolved_revision, takes_images
+from stopline.deployments.model.files.sizes import read_sizes
+from stopline.deployments.model.tokenizer.loading import AnyTokenizer, check_template, load_tokenizer
+from stopline.deployments.model.tokenizer.vocabulary import Vocabulary
 
 
 def inspect_model(config: ModelConfig) -> ModelInfo:

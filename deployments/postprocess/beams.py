@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
-from stopline.deployments.errors import RequestError, ServingError
 from stopline.deployments.messages import (
     Admission,
     Beams,
@@ -23,6 +22,7 @@ from stopline.deployments.messages import (
     Sampling,
     SequenceRequest,
 )
+from stopline.deployments.messages.errors import RequestError, ServingError
 from stopline.deployments.postprocess.chain import Chain
 from stopline.deployments.postprocess.choice import Choice
 from stopline.deployments.postprocess.choices import Timeout

@@ -16,7 +16,7 @@ from stopline.deployments.messages import (
     ScoredToken,
     Token,
 )
-from stopline.deployments.model.reading.parser import CallParser
+from stopline.deployments.model.dialect.reading.parser import CallParser
 from stopline.deployments.postprocess.chain import Chain, Ending
 from stopline.deployments.postprocess.explanation import summarize
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stopline.deployments.errors import ServingError
 from stopline.deployments.messages import Delta, Job, Output, Progress, SequenceRequest, Start
+from stopline.deployments.messages.errors import ServingError
 from stopline.deployments.postprocess.choice import Choice
 
 

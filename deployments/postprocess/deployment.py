@@ -4,20 +4,20 @@ import ray
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from stopline.deployments.config import RecoveryConfig, StopConfig, TracingConfig
-from stopline.deployments.model.vocabulary import Vocabulary
+from stopline.deployments.messages.config import RecoveryConfig, StopConfig, TracingConfig
+from stopline.deployments.model.tokenizer.vocabulary import Vocabulary
+from stopline.deployments.observability.tracing import make_tracer, send_last_spans, with_spans
 from stopline.deployments.postprocess.planner import Planner
 from stopline.deployments.postprocess.remote import RemotePostprocessor
 from stopline.deployments.postprocess.stage import PostprocessStage
 from stopline.deployments.serving.calls import Stub
-from stopline.deployments.serving.census import Census
 from stopline.deployments.serving.meter import ServeMeter, send_last_report
-from stopline.deployments.tracing import make_tracer, send_last_spans, with_spans
+from stopline.deployments.serving.replica_counts import ReplicaCounts
 
 
 def make_stage(
     engine: DeploymentHandle,
-    census: Census,
+    census: ReplicaCounts,
     model_name: str,
     vocabulary: Vocabulary,
     stops: StopConfig,
@@ -44,7 +44,9 @@ class Postprocessor(RemotePostprocessor):
         tracing: TracingConfig,
     ) -> None:
         self._tracing = tracing
-        super().__init__(make_stage(engine, Census(), model_name, vocabulary, stops, recovery, tracing))
+        super().__init__(
+            make_stage(engine, ReplicaCounts(), model_name, vocabulary, stops, recovery, tracing)
+        )
 
     async def __del__(self) -> None:
         await send_last_spans(self._tracing)

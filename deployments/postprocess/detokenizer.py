@@ -9,7 +9,7 @@ from codecs import utf_8_decode
 from collections.abc import Sequence
 from itertools import islice
 
-from stopline.deployments.model.vocabulary import Vocabulary
+from stopline.deployments.model.tokenizer.vocabulary import Vocabulary
 from stopline.deployments.stop import Piece
 
 _MAX_UNFINISHED_BYTES = 3

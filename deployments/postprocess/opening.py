@@ -3,9 +3,9 @@
 import copy
 from typing import NamedTuple
 
-from stopline.deployments.dialect import MARKER
 from stopline.deployments.messages import PreparedPrompt, Reasoning
-from stopline.deployments.model.reading.tracker import Kind, Phase, Span, Tracker
+from stopline.deployments.messages.dialect import MARKER
+from stopline.deployments.model.dialect.reading.tracker import Kind, Phase, Span, Tracker
 from stopline.deployments.stop import Piece
 
 _NO_REASONING = Reasoning(is_open=False, is_past=True)

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
 
-from stopline.deployments.config import StopConfig
 from stopline.deployments.messages import Job, Token
-from stopline.deployments.model.vocabulary import Vocabulary
+from stopline.deployments.messages.config import StopConfig
+from stopline.deployments.model.tokenizer.vocabulary import Vocabulary
 from stopline.deployments.postprocess.beams import BeamSearch
 from stopline.deployments.postprocess.chain import Cause, Chain, Watcher
 from stopline.deployments.postprocess.choice import Choice

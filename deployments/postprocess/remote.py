@@ -3,8 +3,8 @@
 import asyncio
 
 from stopline.deployments.channel import Outbox
-from stopline.deployments.errors import ServingError
 from stopline.deployments.messages import Done, Failure, Job, Progress, Route
+from stopline.deployments.messages.errors import ServingError
 from stopline.deployments.postprocess.stage import PostprocessStage
 
 

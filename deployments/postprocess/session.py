@@ -5,10 +5,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 
-from stopline.deployments import metrics
 from stopline.deployments.channel import Inbox, Subscription
-from stopline.deployments.config import RecoveryConfig
-from stopline.deployments.errors import NoReplicaError, ServingError
 from stopline.deployments.messages import (
     Cancel,
     Delta,
@@ -21,7 +18,10 @@ from stopline.deployments.messages import (
     Round,
     Route,
 )
-from stopline.deployments.packing import Packer
+from stopline.deployments.messages.config import RecoveryConfig
+from stopline.deployments.messages.errors import NoReplicaError, ServingError
+from stopline.deployments.messages.packing import Packer
+from stopline.deployments.observability import metrics
 from stopline.deployments.postprocess.generation import Generation
 from stopline.deployments.postprocess.tally import Tally
 

@@ -4,11 +4,11 @@ import asyncio
 import logging
 from collections.abc import Callable, Mapping
 
-from stopline.deployments import metrics
 from stopline.deployments.channel import Inbox
-from stopline.deployments.config import RecoveryConfig
-from stopline.deployments.errors import ServingError
 from stopline.deployments.messages import Delta, Job, Output, Progress
+from stopline.deployments.messages.config import RecoveryConfig
+from stopline.deployments.messages.errors import ServingError
+from stopline.deployments.observability import metrics
 from stopline.deployments.postprocess.generation import Generation
 from stopline.deployments.postprocess.planner import Planner
 from stopline.deployments.postprocess.session import CallEngine, Session

@@ -5,12 +5,12 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
-from stopline.deployments.dialect import EFFORTS, CallSyntax, Dialect, Markers
-from stopline.deployments.errors import RequestError, one_line
 from stopline.deployments.messages import Calls, ChatPrompt
-from stopline.deployments.model.tokenizer import AnyTokenizer
-from stopline.deployments.model.writing import write_calls
-from stopline.deployments.notices import warn
+from stopline.deployments.messages.dialect import EFFORTS, CallSyntax, Dialect, Markers
+from stopline.deployments.messages.errors import RequestError, one_line
+from stopline.deployments.messages.notices import warn
+from stopline.deployments.model.dialect.writing import write_calls
+from stopline.deployments.model.tokenizer.loading import AnyTokenizer
 from stopline.deployments.preprocess.calls.schema import ToolSchema
 from stopline.deployments.preprocess.conversation import fit_conversation
 from stopline.deployments.preprocess.history import Message

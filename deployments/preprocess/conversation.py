@@ -1,7 +1,7 @@
 """Fits a conversation to its template, changing only what the template would refuse or lose."""
 
-from stopline.deployments.dialect import Dialect
-from stopline.deployments.model.learning.probe import with_reasoning
+from stopline.deployments.messages.dialect import Dialect
+from stopline.deployments.model.dialect.learning.probe import with_reasoning
 from stopline.deployments.preprocess.history import Message, fit_calls
 
 _FILLER = {"role": "assistant", "content": "OK."}  # where a template insists on a reply that was never given

@@ -2,10 +2,10 @@
 
 from ray import serve
 
-from stopline.deployments.config import Limits, ModelConfig, StopConfig
 from stopline.deployments.messages import Failure, Job, ModelInfo, Prompt, Request, Token
-from stopline.deployments.model.pin import reading_pinned
-from stopline.deployments.pooling import PoolingJob, PoolingRequest
+from stopline.deployments.messages.config import Limits, ModelConfig, StopConfig
+from stopline.deployments.messages.pooling import PoolingJob, PoolingRequest
+from stopline.deployments.model.files.pin import reading_pinned
 from stopline.deployments.preprocess.stage import PreprocessStage, make_preparer
 from stopline.deployments.serving.joining import stay_out_if_changed
 from stopline.deployments.serving.unloaded import Unloaded

@@ -1,8 +1,8 @@
 """Text to token ids, with exactly one BOS and at a cost that the context length bounds."""
 
-from stopline.deployments.errors import RequestError
-from stopline.deployments.model.tokenizer import AnyTokenizer, encode_text
-from stopline.deployments.model.vocabulary import Vocabulary
+from stopline.deployments.messages.errors import RequestError
+from stopline.deployments.model.tokenizer.loading import AnyTokenizer, encode_text
+from stopline.deployments.model.tokenizer.vocabulary import Vocabulary
 from stopline.deployments.preprocess.cancellation import raise_if_cancelled
 
 _CHUNK_CHARS = 2**16

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from stopline.deployments.dialect import Dialect
-from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import ChatPrompt, Checks, OutputFormat
-from stopline.deployments.notices import warn
-from stopline.deployments.preprocess.apart import run_apart
+from stopline.deployments.messages.dialect import Dialect
+from stopline.deployments.messages.errors import RequestError
+from stopline.deployments.messages.notices import warn
 from stopline.deployments.preprocess.calls.pairs import find_unenforced
 from stopline.deployments.preprocess.grammar import GrammarWriter
 from stopline.deployments.preprocess.schemas.loosen import PLAIN, loosen_each
 from stopline.deployments.preprocess.schemas.tidy import Note, Tidy
 from stopline.deployments.preprocess.trial import count_fitting_bytes
+from stopline.deployments.preprocess.worker_pool import run_in_worker
 
 Json = dict[str, Any]
 
@@ -110,7 +110,7 @@ def begun_format(chat: ChatPrompt, answer: Enforcement, reasoning_close: str) ->
 
 def _check_prefill(grammar: str, text: str) -> None:
     try:
-        size = run_apart(count_fitting_bytes, grammar, text)
+        size = run_in_worker(count_fitting_bytes, grammar, text)
     except ValueError as error:
         raise RequestError(f"response_format cannot be enforced: {error}", "response_format") from None
     if rest := text.encode()[size:].decode(errors="replace"):
@@ -124,7 +124,7 @@ def _split(schemas_json: str, field: str, tenant: str) -> list[_Split]:
     tidied = [Tidy(schema) for schema in json.loads(schemas_json)]
     hard = [(each.schema, each.places) for each in tidied if not _is_plain(each)]
     try:
-        results = iter(run_apart(loosen_each, hard) if hard else ())
+        results = iter(run_in_worker(loosen_each, hard) if hard else ())
     except ValueError as error:
         raise RequestError(f"{field} cannot be enforced: {error}", field) from None
     splits = []

@@ -8,14 +8,14 @@ from typing import Any
 import msgspec
 from llguidance import LLMatcher, LLTokenizer, regex_to_lark
 
-from stopline.deployments.dialect import MARKER, Dialect
-from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import ChatPrompt, OutputFormat
-from stopline.deployments.model.vocabulary import Vocabulary
-from stopline.deployments.preprocess.apart import run_apart
+from stopline.deployments.messages.dialect import MARKER, Dialect
+from stopline.deployments.messages.errors import RequestError
+from stopline.deployments.model.tokenizer.vocabulary import Vocabulary
 from stopline.deployments.preprocess.calls.lark import Lark, literal
 from stopline.deployments.preprocess.calls.rules import CallRules
 from stopline.deployments.preprocess.trial import to_lark
+from stopline.deployments.preprocess.worker_pool import run_in_worker
 
 # SentencePiece models begin with a space, and reasoning models leave a blank line after thinking.
 _LEAD = r"/[ \n]{1,2}/?"
@@ -118,6 +118,6 @@ def json_spacing() -> dict[str, Any]:
 def _validated(grammar: str, field: str, tenant: str) -> str:
     """Tenants share no entry, since a hit shows in the time taken."""
     try:
-        return run_apart(to_lark, grammar)
+        return run_in_worker(to_lark, grammar)
     except ValueError as error:
         raise RequestError(f"{field} cannot be enforced: {error}", field) from None

@@ -5,9 +5,9 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from stopline.deployments.dialect import Dialect
-from stopline.deployments.model.learning.conventions import HERMES
-from stopline.deployments.model.writing import write_calls
+from stopline.deployments.messages.dialect import Dialect
+from stopline.deployments.model.dialect.learning.conventions import HERMES
+from stopline.deployments.model.dialect.writing import write_calls
 
 Message = dict[str, Any]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from stopline.deployments.errors import RequestError
+from stopline.deployments.messages.errors import RequestError
 
 # The markers before the prefix and before the suffix, and the one after which the middle begins.
 _PREFIX_FIRST = (

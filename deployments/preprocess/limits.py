@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from stopline.deployments.config import Limits
-from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import ChatPrompt, PreparedPrompt, Prompt, Request
+from stopline.deployments.messages.config import Limits
+from stopline.deployments.messages.errors import RequestError
 
 
 def check_request(request: Request, limits: Limits, vocab_size: int) -> None:

@@ -3,13 +3,19 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from stopline.deployments.config import Limits, ModelConfig
-from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import ModelInfo, Pooling, Prompt, TextPrompt, Token
-from stopline.deployments.model.framing import Framed, PlainFraming, Truncation, Words, make_framing
-from stopline.deployments.model.recipe import read_recipe
-from stopline.deployments.model.tokenizer import load_tokenizer
-from stopline.deployments.pooling import PoolingJob, PoolingRequest
+from stopline.deployments.messages.config import Limits, ModelConfig
+from stopline.deployments.messages.errors import RequestError
+from stopline.deployments.messages.pooling import PoolingJob, PoolingRequest
+from stopline.deployments.model.pooling.config import read_recipe
+from stopline.deployments.model.pooling.templates import (
+    Framed,
+    PlainInputTemplate,
+    Truncation,
+    Words,
+    make_framing,
+)
+from stopline.deployments.model.tokenizer.loading import load_tokenizer
 from stopline.deployments.preprocess.limits import check_ids
 
 _MOST_TO_TOKENIZE = 2**17
@@ -37,7 +43,7 @@ class PoolingPreparer:
         self._recipe = read_recipe(model)
         self._tokenizer = load_tokenizer(model)
         self._framing = make_framing(self._tokenizer, self._recipe, takes_pairs=info.task == "rerank")
-        self._plain = {added: PlainFraming(self._tokenizer, added) for added in (True, False)}
+        self._plain = {added: PlainInputTemplate(self._tokenizer, added) for added in (True, False)}
         self._words = Words(self._tokenizer)
         self._auto_truncate = model.auto_truncate
         edges = (each.find_edges() for each in (self._framing, self._plain[True]) if info.task == "embed")
@@ -82,7 +88,7 @@ class PoolingPreparer:
                 raise RequestError(f"{field} has over {most} tokens, the server's max_input_tokens", field)
             inputs.append((token_ids, Pooling(type_ids, num_unpooled, request.dimensions, request.normalize)))
         return PoolingJob(
-            claim=request.claim,
+            queue_key=request.queue_key,
             model_identity=self._info.identity,
             inputs=inputs,
             warnings=(warning,) if warning else (),

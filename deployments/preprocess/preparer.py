@@ -4,9 +4,6 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from stopline.deployments.cache_seed import mix_seed
-from stopline.deployments.config import Limits, ModelConfig, StopConfig
-from stopline.deployments.errors import CONTEXT_OVERFLOW, RequestError
 from stopline.deployments.messages import (
     ChatPrompt,
     Job,
@@ -24,9 +21,12 @@ from stopline.deployments.messages import (
     TokenPrompt,
     carry,
 )
-from stopline.deployments.model.tokenizer import load_tokenizer
-from stopline.deployments.model.vocabulary import Vocabulary
-from stopline.deployments.notices import collecting
+from stopline.deployments.messages.cache_seed import mix_seed
+from stopline.deployments.messages.config import Limits, ModelConfig, StopConfig
+from stopline.deployments.messages.errors import CONTEXT_OVERFLOW, RequestError
+from stopline.deployments.messages.notices import collecting
+from stopline.deployments.model.tokenizer.loading import load_tokenizer
+from stopline.deployments.model.tokenizer.vocabulary import Vocabulary
 from stopline.deployments.preprocess.chat import ChatTemplate, Thinking, find_thinking
 from stopline.deployments.preprocess.encoder import Encoder, TooManyTokens
 from stopline.deployments.preprocess.enforcement import (
@@ -37,7 +37,7 @@ from stopline.deployments.preprocess.enforcement import (
     enforce_tools,
 )
 from stopline.deployments.preprocess.grammar import GrammarWriter
-from stopline.deployments.preprocess.images.illustrator import choose_renderer
+from stopline.deployments.preprocess.images.prompts import choose_renderer
 from stopline.deployments.preprocess.images.rendering import Rendering
 from stopline.deployments.preprocess.infill import Infill
 from stopline.deployments.preprocess.limits import check_ids, check_request, check_tools, fit_reply

@@ -4,10 +4,19 @@ import logging
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from stopline.deployments.config import Limits, ModelConfig, StopConfig
-from stopline.deployments.errors import ServingError
-from stopline.deployments.messages import ChatPrompt, Claim, Failure, Job, ModelInfo, Prompt, Request, Token
-from stopline.deployments.pooling import PoolingJob, PoolingRequest, count_prompt_tokens
+from stopline.deployments.messages import (
+    ChatPrompt,
+    Failure,
+    Job,
+    ModelInfo,
+    Prompt,
+    QueueKey,
+    Request,
+    Token,
+)
+from stopline.deployments.messages.config import Limits, ModelConfig, StopConfig
+from stopline.deployments.messages.errors import ServingError
+from stopline.deployments.messages.pooling import PoolingJob, PoolingRequest, count_prompt_tokens
 from stopline.deployments.preprocess.lane import Lane
 from stopline.deployments.preprocess.pooling import PoolingPreparer
 from stopline.deployments.preprocess.preparer import Preparer
@@ -16,7 +25,7 @@ logger = logging.getLogger("ray.serve")
 
 Result = TypeVar("Result")
 
-_CONVERSION = Claim(tenant="/tokenize")  # all such calls share the pool as one more tenant
+_CONVERSION = QueueKey(tenant="/tokenize")  # all such calls share the pool as one more tenant
 
 
 def make_preparer(
@@ -36,7 +45,7 @@ class PreprocessStage:
     async def prepare(self, request: Request | PoolingRequest) -> Job | PoolingJob | Failure:
         job: Job | PoolingJob | Failure
         lane = self._lane(*request.prompts) if isinstance(request, Request) else self._text_lane
-        job = await _run(lane, request.claim, self._preparer.prepare, request)
+        job = await _run(lane, request.queue_key, self._preparer.prepare, request)
         if isinstance(job, Failure):
             logger.info("request %s: refused", request.id)
         else:
@@ -56,8 +65,10 @@ class PreprocessStage:
         return self._image_lane if has_images else self._text_lane
 
 
-async def _run(lane: Lane, claim: Claim, work: Callable[..., Result], *arguments: Any) -> Result | Failure:
+async def _run(
+    lane: Lane, queue_key: QueueKey, work: Callable[..., Result], *arguments: Any
+) -> Result | Failure:
     try:
-        return await lane.run(claim, work, *arguments)
+        return await lane.run(queue_key, work, *arguments)
     except ServingError as error:
         return error.failure

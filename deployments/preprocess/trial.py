@@ -1,4 +1,4 @@
-"""Tries grammars out on llguidance. Call these through `run_apart`.
+"""Tries grammars out on llguidance. Call these through `run_in_worker`.
 
 llguidance recurses along a chain of rules until the stack overflows, and its GBNF converter is quadratic.
 """

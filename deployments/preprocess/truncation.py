@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from stopline.deployments.errors import CONTEXT_OVERFLOW, RequestError
 from stopline.deployments.messages import ChatPrompt, PreparedPrompt
-from stopline.deployments.notices import collecting, warn
+from stopline.deployments.messages.errors import CONTEXT_OVERFLOW, RequestError
+from stopline.deployments.messages.notices import collecting, warn
 
 _ANSWER_SHARE = 8  # an answer is left this fraction of the context, unless it asks for less
 

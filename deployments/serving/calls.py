@@ -9,8 +9,8 @@ from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
-from stopline.deployments.errors import NoReplicaError, ReplicaLostError, ServingError
-from stopline.deployments.serving.census import Census
+from stopline.deployments.messages.errors import NoReplicaError, ReplicaLostError, ServingError
+from stopline.deployments.serving.replica_counts import ReplicaCounts
 
 _CHECK_EVERY_S = 5.0
 
@@ -21,7 +21,7 @@ class Stub:
     Serve would hold a call for ever while the stage has no replica. This gives up after `patience_s`.
     """
 
-    def __init__(self, handle: DeploymentHandle, census: Census, patience_s: float) -> None:
+    def __init__(self, handle: DeploymentHandle, census: ReplicaCounts, patience_s: float) -> None:
         self._handle = handle
         self._stage = handle.deployment_name
         self._census = census

@@ -5,8 +5,8 @@ import logging
 
 from ray import serve
 
-from stopline.deployments.model.pin import FilesChangedError
-from stopline.deployments.serving.census import Census
+from stopline.deployments.model.files.pin import FilesChangedError
+from stopline.deployments.serving.replica_counts import ReplicaCounts
 
 logger = logging.getLogger("ray.serve")
 
@@ -18,7 +18,7 @@ async def stay_out_if_changed(model_name: str, error: Exception) -> None:
     """Raises `error` if it is that, and the stage has other replicas: a stand-in would take their calls."""
     if not isinstance(error, FilesChangedError):
         return
-    census = Census()
+    census = ReplicaCounts()
     has_count = await census.recount(_ANSWER_WAIT_S)
     if not has_count or await census.is_running(serve.get_replica_context().deployment):
         logger.error("This replica does not join those that serve %s: %s", model_name, error)

@@ -13,9 +13,9 @@ from ray import serve
 from ray.exceptions import RayError
 from ray.serve import metrics as serve_metrics
 
-from stopline.deployments.metrics import Metric
-from stopline.deployments.serving.board import REPORT_EVERY_S, find_board
-from stopline.deployments.serving.readings import Reading, Totals
+from stopline.deployments.observability.metrics import Metric
+from stopline.deployments.observability.registry import Reading, Totals
+from stopline.deployments.serving.coordinator import REPORT_EVERY_S, find_board
 
 logger = logging.getLogger("ray.serve")
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from ray.serve.request_router import FIFOMixin, PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
+from stopline.deployments.fleet.affinity import Affinity
 from stopline.deployments.messages import EngineCall
-from stopline.deployments.serving.affinity import Affinity
 
 
 class PrefixRouter(FIFOMixin, RequestRouter):

@@ -8,8 +8,8 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from stopline.deployments.errors import StartupError
 from stopline.deployments.messages import Failure
+from stopline.deployments.messages.errors import StartupError
 
 logger = logging.getLogger("ray.serve")
 

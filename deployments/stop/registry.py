@@ -10,8 +10,8 @@ from typing import Any, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, ValidationError, create_model
 
-from stopline.deployments.config import StopConfig
-from stopline.deployments.errors import RequestError, ServingError, StartupError
+from stopline.deployments.messages.config import StopConfig
+from stopline.deployments.messages.errors import RequestError, ServingError, StartupError
 from stopline.deployments.stop.base import Criterion
 from stopline.deployments.stop.deadline import Deadline
 from stopline.deployments.stop.json_value import JsonValue

@@ -5,7 +5,7 @@ import pytest
 from stopline.app.ingress.assembly import assemble
 from stopline.app.ingress.context import ContextFitter
 from stopline.app.ingress.tenants import Ledger
-from stopline.deployments.errors import ReplicaLostError
+from stopline.deployments.messages.errors import ReplicaLostError
 from tests.support.api import serving
 from tests.support.local import local_service
 

@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from stopline.deployments.config import ModelConfig
+from stopline.deployments.messages.config import ModelConfig
 from tests.support.adapters import save_adapter
 from tests.support.api import events, serving
 from tests.support.doc_pages import HTTP_ADDRESS, PAGES, find_examples, run_python

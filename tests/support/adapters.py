@@ -6,9 +6,9 @@ from pathlib import Path
 
 import torch
 
+from stopline.deployments.engine.lora.files import read_files
 from stopline.deployments.engine.pytorch.lora.store import RankLoader
 from stopline.deployments.messages import Adapter
-from stopline.deployments.model.adapters.files import read_files
 from tests.support.tiny_models import predict_steps, run_steps
 
 # Which adapter each sequence has, in each run. The first and the third share a block.

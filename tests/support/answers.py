@@ -2,8 +2,6 @@
 
 import time
 
-from stopline.deployments.config import StopConfig
-from stopline.deployments.dialect import Markers
 from stopline.deployments.messages import (
     Admission,
     Calls,
@@ -15,8 +13,10 @@ from stopline.deployments.messages import (
     Sampling,
     Stops,
 )
-from stopline.deployments.model.learning.conventions import HERMES, LLAMA3, add_call_variants
-from stopline.deployments.model.vocabulary import Vocabulary
+from stopline.deployments.messages.config import StopConfig
+from stopline.deployments.messages.dialect import Markers
+from stopline.deployments.model.dialect.learning.conventions import HERMES, LLAMA3, add_call_variants
+from stopline.deployments.model.tokenizer.vocabulary import Vocabulary
 from stopline.deployments.postprocess.planner import Planner
 
 BOS, EOS, NOTE, PROMPT = 0, 1, 2, 3

@@ -15,11 +15,11 @@ from unittest import mock
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
-from stopline.deployments.config import Limits, ModelConfig, StopConfig
 from stopline.deployments.engine.logits import rules
 from stopline.deployments.messages import Output, Request
+from stopline.deployments.messages.config import Limits, ModelConfig, StopConfig
 from stopline.deployments.model.info import inspect_model
-from stopline.deployments.model.vocabulary import load_vocabulary
+from stopline.deployments.model.tokenizer.vocabulary import load_vocabulary
 from stopline.deployments.postprocess.planner import Planner
 from stopline.deployments.preprocess import grammar
 from stopline.deployments.preprocess.preparer import Preparer

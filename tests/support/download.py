@@ -2,8 +2,8 @@
 
 from huggingface_hub import try_to_load_from_cache
 
-from stopline.deployments.config import ModelConfig
-from stopline.deployments.model.files import locate
+from stopline.deployments.messages.config import ModelConfig
+from stopline.deployments.model.files.locating import locate
 
 MODELS = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",

@@ -4,10 +4,10 @@ import asyncio
 import os
 import time
 
-from stopline.deployments.engine import worker
 from stopline.deployments.engine.backend import GroupSpec
-from stopline.deployments.errors import RequestError, StartupError
+from stopline.deployments.engine.mpi import worker
 from stopline.deployments.messages import EngineStats, Output, Step
+from stopline.deployments.messages.errors import RequestError, StartupError
 
 
 def command(python, engine):

@@ -5,9 +5,9 @@ import asyncio
 import pytest
 from msgspec.structs import replace
 
-from stopline.deployments.config import Limits, ModelConfig, StopConfig
 from stopline.deployments.engine.pytorch.backend import PyTorchBackend
 from stopline.deployments.messages import ChatPrompt, ImagePart, Request, Sampling
+from stopline.deployments.messages.config import Limits, ModelConfig, StopConfig
 from stopline.deployments.model.info import inspect_model
 from stopline.deployments.preprocess.preparer import Preparer
 from tests.support.image_models import as_url, noise

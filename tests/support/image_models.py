@@ -10,8 +10,8 @@ import transformers
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from stopline.deployments.config import ModelConfig
-from stopline.deployments.model.processor import Processor
+from stopline.deployments.messages.config import ModelConfig
+from stopline.deployments.model.images.processor import Processor
 
 MAX_SEQ_LEN = 512
 _TEXT = {

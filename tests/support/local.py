@@ -10,17 +10,23 @@ from stopline.app.graph.settings import Settings
 from stopline.app.ingress.assembly import assemble
 from stopline.app.ingress.relay import Relay
 from stopline.app.ingress.tenants import Ledger
-from stopline.deployments.config import Limits, ModelConfig, RecoveryConfig, StopConfig, TracingConfig
 from stopline.deployments.engine.backend import GroupSpec
 from stopline.deployments.engine.replica import Replica
+from stopline.deployments.messages.config import (
+    Limits,
+    ModelConfig,
+    RecoveryConfig,
+    StopConfig,
+    TracingConfig,
+)
 from stopline.deployments.model.info import inspect_model
-from stopline.deployments.model.vocabulary import load_vocabulary
+from stopline.deployments.model.tokenizer.vocabulary import load_vocabulary
+from stopline.deployments.observability.tracing import make_tracer, with_spans
 from stopline.deployments.postprocess.planner import Planner
 from stopline.deployments.postprocess.remote import RemotePostprocessor
 from stopline.deployments.postprocess.stage import PostprocessStage
 from stopline.deployments.preprocess.preparer import Preparer
 from stopline.deployments.preprocess.stage import PreprocessStage
-from stopline.deployments.tracing import make_tracer, with_spans
 from tests.support.local_group import LocalGroup
 
 HOST = "127.0.0.1"

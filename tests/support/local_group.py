@@ -4,8 +4,8 @@ import asyncio
 
 import msgspec
 
-from stopline.deployments.errors import ServingError
 from stopline.deployments.messages import EngineStats, Output, Step
+from stopline.deployments.messages.errors import ServingError
 from tests.support.waiting import eventually
 
 

@@ -9,10 +9,10 @@ from stopline.app.graph.settings import Settings
 from stopline.app.ingress.assembly import assemble
 from stopline.app.ingress.pooling import Dispatcher
 from stopline.app.ingress.tenants import Ledger
-from stopline.deployments.config import Limits, ModelConfig, RecoveryConfig, StopConfig
 from stopline.deployments.engine.backend import GroupSpec
 from stopline.deployments.engine.pooling.backend import PoolingBackend
 from stopline.deployments.engine.pooling.replica import PoolingReplica
+from stopline.deployments.messages.config import Limits, ModelConfig, RecoveryConfig, StopConfig
 from stopline.deployments.preprocess.stage import PreprocessStage, make_preparer
 from tests.support.local import LocalGroup, RecordingMeter
 

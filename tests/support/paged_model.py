@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from stopline.deployments.config import ModelConfig
 from stopline.deployments.engine.pytorch.backend import PyTorchBackend
-from stopline.deployments.engine.pytorch.batch import NO_STATE, Capacity
 from stopline.deployments.engine.pytorch.config import PyTorchConfig, PyTorchSpec
+from stopline.deployments.engine.scheduling.batch import NO_STATE, Capacity
 from stopline.deployments.messages import Admission, Failure, Sampling, SequenceRequest
+from stopline.deployments.messages.config import ModelConfig
 
 
 class PagedModel:

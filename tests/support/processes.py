@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-from stopline.deployments.engine.worker import SPEC_VARIABLE
+from stopline.deployments.engine.mpi.worker import SPEC_VARIABLE
 
 
 class GroupProcesses:

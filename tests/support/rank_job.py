@@ -12,7 +12,7 @@ from mpi4py import MPI
 
 from stopline.deployments.engine.pytorch import runner, site
 from stopline.deployments.engine.pytorch.ranks import TorchRanks
-from stopline.deployments.errors import StartupError
+from stopline.deployments.messages.errors import StartupError
 from tests.support.adapters import run_mixes
 from tests.support.tiny_models import make_spec, run_steps
 

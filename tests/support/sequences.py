@@ -4,10 +4,10 @@ import asyncio
 import itertools
 from dataclasses import dataclass, field
 
-from stopline.deployments.config import ModelConfig
-from stopline.deployments.engine.group import EngineGroup
 from stopline.deployments.engine.launchers import CONFIGS
+from stopline.deployments.engine.mpi.group import EngineGroup
 from stopline.deployments.messages import Output, Sampling, SequenceRequest
+from stopline.deployments.messages.config import ModelConfig
 from tests.support.local_group import LocalGroup
 from tests.support.reciter import BOS, END_OF_TURN, EOS, IDS, PIECES
 

@@ -2,8 +2,8 @@
 
 import asyncio
 
-from stopline.deployments.errors import ServingError
 from stopline.deployments.messages import EngineStats, Output, Step
+from stopline.deployments.messages.errors import ServingError
 from tests.support import tensorrt_double
 
 library = tensorrt_double.load()

@@ -2,9 +2,9 @@
 
 import torch
 
-from stopline.deployments.config import ModelConfig
-from stopline.deployments.engine.pytorch.batch import Chunk
 from stopline.deployments.engine.pytorch.config import PyTorchConfig, PyTorchSpec
+from stopline.deployments.engine.scheduling.batch import Chunk
+from stopline.deployments.messages.config import ModelConfig
 
 VOCAB_SIZE = 131
 MAX_SEQ_LEN = 128

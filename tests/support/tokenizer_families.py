@@ -20,7 +20,7 @@ from tokenizers import (
     trainers,
 )
 
-from stopline.deployments.config import Limits, ModelConfig, StopConfig
+from stopline.deployments.messages.config import Limits, ModelConfig, StopConfig
 from stopline.deployments.model.info import inspect_model
 from stopline.deployments.preprocess.preparer import Preparer
 

@@ -9,8 +9,8 @@ from stopline.app.api.blocks import Block, BlockReply, Json
 from stopline.app.api.fields import explanation_field
 from stopline.app.api.http.errors import HttpError
 from stopline.app.ingress.service import Service
-from stopline.deployments.errors import CONTEXT_OVERFLOW
 from stopline.deployments.messages import Delta, Finish, Request
+from stopline.deployments.messages.errors import CONTEXT_OVERFLOW
 
 _ERROR_TYPES = {
     401: "authentication_error",

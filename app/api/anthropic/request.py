@@ -6,7 +6,7 @@ from pydantic import Field
 
 from stopline.app.api.anthropic.turns import Tool, ToolChange, Turn
 from stopline.app.api.fields import Words
-from stopline.app.api.http.door import Arrival
+from stopline.app.api.http.middleware import Arrival
 from stopline.app.api.openai.content import Content, newest_turn, template_message, text_of
 from stopline.app.api.openai.conversation import HostedTool
 from stopline.app.api.openai.formats import ResponseFormat
@@ -14,10 +14,10 @@ from stopline.app.api.openai.options import Options
 from stopline.app.api.openai.reasoning import ReasoningFields
 from stopline.app.api.openai.tools import Toolbox, ToolMode, leave_out_hosted
 from stopline.app.api.validation import Body, Count, Items, NeutralValues, Tools
-from stopline.deployments.config import Limits
-from stopline.deployments.dialect import Effort
-from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import ChatPrompt, Request
+from stopline.deployments.messages.config import Limits
+from stopline.deployments.messages.dialect import Effort
+from stopline.deployments.messages.errors import RequestError
 
 _TOOL_MODES: dict[str, ToolMode] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 

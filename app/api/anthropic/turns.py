@@ -11,8 +11,8 @@ from stopline.app.api.openai.content import Content, Part, content_of, join, sho
 from stopline.app.api.openai.conversation import HostedTool
 from stopline.app.api.openai.tools import Function, template_call
 from stopline.app.api.validation import ByType, Items, Strict
-from stopline.deployments.dialect import Effort
 from stopline.deployments.messages import ImagePart
+from stopline.deployments.messages.dialect import Effort
 
 
 class CustomTool(Strict):

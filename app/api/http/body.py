@@ -15,8 +15,8 @@ from stopline.app.api.http.decoding import decode
 from stopline.app.api.http.errors import HttpError
 from stopline.app.api.http.uploads import Upload
 from stopline.app.api.validation import Body, parse, warn_unknown
-from stopline.deployments.config import Limits
-from stopline.deployments.errors import RequestError
+from stopline.deployments.messages.config import Limits
+from stopline.deployments.messages.errors import RequestError
 
 Result = TypeVar("Result")
 BodyType = TypeVar("BodyType", bound=Body)

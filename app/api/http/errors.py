@@ -6,8 +6,8 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 
-from stopline.deployments.errors import ServingError
 from stopline.deployments.messages import FailureKind
+from stopline.deployments.messages.errors import ServingError
 
 logger = logging.getLogger("ray.serve")
 

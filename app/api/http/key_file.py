@@ -11,7 +11,7 @@ import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from stopline.app.api.http.placeholders import PLACEHOLDER_ADVICE, is_placeholder
-from stopline.deployments.errors import StartupError
+from stopline.deployments.messages.errors import StartupError
 
 _NAME = re.compile(r"\w[\w .@:/+-]{0,63}")
 _COMMENT = re.compile(r"(?<![\w+/=-])(?:(?:#|//|;)[^\r\n]*|/\*.*?(?:\*/|\Z))", re.DOTALL)

@@ -13,7 +13,7 @@ from stopline.app.api.http.errors import HttpError
 from stopline.app.api.http.key_file import Tenant, find_keys, read_tenants
 from stopline.app.api.http.placeholders import PLACEHOLDER_ADVICE, is_placeholder
 from stopline.app.graph.settings import API_KEY_VARIABLE
-from stopline.deployments.errors import StartupError
+from stopline.deployments.messages.errors import StartupError
 
 logger = logging.getLogger("ray.serve")
 

@@ -11,9 +11,9 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 
 from stopline.app.api.validation import Items, Strict
-from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import ImagePart
-from stopline.deployments.parts import leave_out
+from stopline.deployments.messages.errors import RequestError
+from stopline.deployments.messages.parts import leave_out
 
 _THOUGHTS = ("thinking", "redacted_thinking", "reasoning", "reasoning_text", "summary_text")
 _IMAGES = ("image_url", "input_image", "image", "computer_screenshot")

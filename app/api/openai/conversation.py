@@ -18,9 +18,9 @@ from stopline.app.api.openai.tools import (
     template_call,
 )
 from stopline.app.api.validation import ByType, Items, Strict, Tools
-from stopline.deployments.config import Limits
-from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import ChatPrompt
+from stopline.deployments.messages.config import Limits
+from stopline.deployments.messages.errors import RequestError
 
 
 class FunctionTool(Strict):

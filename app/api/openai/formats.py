@@ -6,10 +6,10 @@ from pydantic import Field
 
 from stopline.app.api.http.body import parse_embedded
 from stopline.app.api.validation import Body, Items, NeutralValues
-from stopline.deployments.config import Limits
-from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import OutputFormat
-from stopline.deployments.notices import warn
+from stopline.deployments.messages.config import Limits
+from stopline.deployments.messages.errors import RequestError
+from stopline.deployments.messages.notices import warn
 
 Formats = dict[str, OutputFormat]  # by the field that asks for each
 

@@ -12,14 +12,14 @@ from stopline.app.api.early_checks import check_early
 from stopline.app.api.fields import LogitBias, SharedFields, in_senders_words, senders_words
 from stopline.app.api.fleet import Fleet
 from stopline.app.api.http.body import parse_json, read_body, run_sized
-from stopline.app.api.http.door import Arrival, arrival
+from stopline.app.api.http.middleware import Arrival, arrival
 from stopline.app.api.openai.formats import Formats, StructuredOutputs, only_format
 from stopline.app.api.validation import Body, Items, NeutralValues, Seed, TopK, parse, warn_unknown
 from stopline.app.ingress.service import Service
-from stopline.deployments.config import Limits
-from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import ChatPrompt, Delta, Prompt, Request, Sampling
-from stopline.deployments.parts import without_images
+from stopline.deployments.messages.config import Limits
+from stopline.deployments.messages.errors import RequestError
+from stopline.deployments.messages.parts import without_images
 
 OptionsType = TypeVar("OptionsType", bound="Options")
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from stopline.app.api.validation import Body, Count
-from stopline.deployments.dialect import Effort
+from stopline.deployments.messages.dialect import Effort
 
 
 class Thinking(Body):

@@ -15,9 +15,9 @@ from stopline.app.api.http.openapi import takes
 from stopline.app.api.http.responses import JsonResponse
 from stopline.app.api.openai.conversation import Conversation, Message
 from stopline.app.api.validation import Body, Items, TokenId
-from stopline.deployments.config import Limits
-from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import Prompt, TextPrompt
+from stopline.deployments.messages.config import Limits
+from stopline.deployments.messages.errors import RequestError
 
 
 class TokenizeRequest(Conversation):

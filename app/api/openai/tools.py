@@ -9,10 +9,10 @@ from pydantic import Field
 from stopline.app.api.http.body import parse_embedded
 from stopline.app.api.openai.free_form import KEY, TextArgument
 from stopline.app.api.validation import Strict
-from stopline.deployments.config import Limits
-from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import ToolCallDelta
-from stopline.deployments.notices import warn
+from stopline.deployments.messages.config import Limits
+from stopline.deployments.messages.errors import RequestError
+from stopline.deployments.messages.notices import warn
 
 ToolMode = Literal["auto", "none", "required"]
 ToolKind = Literal["function", "custom", "tool_search"]

@@ -6,11 +6,11 @@ from typing import Annotated, Any, ClassVar, Literal
 import numpy as np
 from pydantic import Field, model_validator
 
-from stopline.app.api.http.door import Arrival
+from stopline.app.api.http.middleware import Arrival
 from stopline.app.api.validation import Body, Int, Items, NeutralValues, Strict, TokenId, Whole
-from stopline.deployments.errors import RequestError
-from stopline.deployments.messages import Claim
-from stopline.deployments.pooling import PoolingRequest, Side, Vectors
+from stopline.deployments.messages import QueueKey
+from stopline.deployments.messages.errors import RequestError
+from stopline.deployments.messages.pooling import PoolingRequest, Side, Vectors
 
 Json = dict[str, Any]
 Positive = Annotated[int, Field(ge=1, lt=2**31), Whole]
@@ -79,7 +79,7 @@ class PoolingBody(Body):
             raise RequestError("truncate_prompt_tokens must be positive, or -1", "truncate_prompt_tokens")
         truncate = self.truncate != "NONE" if isinstance(self.truncate, str) else self.truncate
         return PoolingRequest(
-            claim=Claim(priority=self.priority, arrived_at=arrival.at, request_id=arrival.id),
+            queue_key=QueueKey(priority=self.priority, arrived_at=arrival.at, request_id=arrival.id),
             inputs=inputs,
             prompt_name=self.prompt_name,
             truncate=_agree(truncate=truncate, truncation=self.truncation),

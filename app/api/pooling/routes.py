@@ -9,11 +9,11 @@ from starlette.routing import BaseRoute, Route
 
 from stopline.app.api.fleet import Fleet
 from stopline.app.api.http.body import Result, read_request, run_sized
-from stopline.app.api.http.door import arrival
+from stopline.app.api.http.middleware import arrival
 from stopline.app.api.http.openapi import takes
 from stopline.app.api.http.responses import JsonResponse
 from stopline.app.api.pooling.requests import EmbeddingRequest, PoolingBody, RerankRequest, TeiEmbedRequest
-from stopline.deployments.pooling import PoolingRequest
+from stopline.deployments.messages.pooling import PoolingRequest
 
 
 async def answer(

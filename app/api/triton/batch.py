@@ -10,8 +10,8 @@ from stopline.app.api.http.body import parse_embedded
 from stopline.app.api.triton.ports import InputPort, Inputs, input_ports
 from stopline.app.api.triton.tensors import Tensor, flatten, holds
 from stopline.app.api.validation import MAX_FIELDS, parse, refuse_near_miss, warn_unknown
-from stopline.deployments.config import Limits
-from stopline.deployments.errors import RequestError
+from stopline.deployments.messages.config import Limits
+from stopline.deployments.messages.errors import RequestError
 
 Row = TypeVar("Row", bound=Inputs)
 NamedValues = Iterable[tuple[str, Any]]  # each value is a `Tensor` or plain JSON

@@ -15,9 +15,9 @@ from stopline.app.api.triton.ports import Inputs, Port, Wire, list_inputs
 from stopline.app.api.triton.tensors import Tensor, padded
 from stopline.app.api.validation import Int, Items, TokenId
 from stopline.app.ingress.service import Service
-from stopline.deployments.config import Limits
-from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import TextPrompt
+from stopline.deployments.messages.config import Limits
+from stopline.deployments.messages.errors import RequestError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

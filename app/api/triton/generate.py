@@ -5,7 +5,7 @@ from typing import Any
 from stopline.app.api.triton.batch import NamedValues
 from stopline.app.api.triton.repository import MAX_ID_LENGTH, VERSION
 from stopline.app.api.triton.tensors import Tensor
-from stopline.deployments.errors import RequestError
+from stopline.deployments.messages.errors import RequestError
 
 
 def read_inputs(body: dict[str, Any]) -> NamedValues:

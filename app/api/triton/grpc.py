@@ -19,13 +19,13 @@ from tritonclient.grpc import service_pb2 as pb
 
 from stopline.app.api.fleet import Fleet
 from stopline.app.api.http.body import run_sized
-from stopline.app.api.http.door import arrive
 from stopline.app.api.http.errors import HttpError, to_http_error
 from stopline.app.api.http.keys import CALLER, Caller, Keys
+from stopline.app.api.http.middleware import arrive
 from stopline.app.api.triton import protobuf
 from stopline.app.api.triton.repository import Call, Json, Repository, server_metadata, unsupported
 from stopline.app.api.triton.stream import InferStream
-from stopline.deployments.notices import collecting
+from stopline.deployments.messages.notices import collecting
 
 SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 OPEN_RPCS = ("ServerLive", "ServerReady")

@@ -12,8 +12,8 @@ from starlette.routing import BaseRoute, Route
 
 from stopline.app.api.fleet import Fleet
 from stopline.app.api.http.body import parse_json, read_body, run_sized
-from stopline.app.api.http.door import arrival
 from stopline.app.api.http.errors import HttpError
+from stopline.app.api.http.middleware import arrival
 from stopline.app.api.http.openapi import takes
 from stopline.app.api.http.responses import EventStream, JsonResponse, event
 from stopline.app.api.triton import generate, infer

@@ -15,8 +15,8 @@ from stopline.app.api.triton.batch import NamedValues
 from stopline.app.api.triton.repository import MAX_ID_LENGTH, VERSION, check_tensor_parameters
 from stopline.app.api.triton.tensors import Tensor
 from stopline.app.api.validation import MAX_FIELDS, Count, Items, Strict, parse
-from stopline.deployments.config import Limits
-from stopline.deployments.errors import RequestError
+from stopline.deployments.messages.config import Limits
+from stopline.deployments.messages.errors import RequestError
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 _COMPRESSORS: dict[str, Any] = {"gzip": gzip.compress, "deflate": zlib.compress}

@@ -9,7 +9,7 @@ from stopline.app.api.fields import LogitBias, SharedFields, Words
 from stopline.app.api.openai.formats import ResponseFormat
 from stopline.app.api.triton.ports import Inputs, Wire, named
 from stopline.app.api.validation import Count, Int, Items, PositiveCount, Seed, TopK, Whole
-from stopline.deployments.errors import RequestError
+from stopline.deployments.messages.errors import RequestError
 
 EndId = Annotated[int, Field(ge=-1, lt=2**31), Whole]
 Bias = Annotated[float, Field(ge=-3.5e38, le=3.5e38)]  # any FP32, so that sums of them stay finite

@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from stopline.app.api.http.door import Arrival
+from stopline.app.api.http.middleware import Arrival
 from stopline.app.api.triton.batch import Batch
 from stopline.app.api.triton.ports import Inputs, Port
 from stopline.app.api.triton.tensors import Tensor

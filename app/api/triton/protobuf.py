@@ -14,8 +14,8 @@ from stopline.app.api.triton.model import Response
 from stopline.app.api.triton.repository import MAX_ID_LENGTH, VERSION, Invocation, check_tensor_parameters
 from stopline.app.api.triton.tensors import Tensor
 from stopline.app.api.validation import MAX_FIELDS
-from stopline.deployments.config import Limits
-from stopline.deployments.errors import RequestError
+from stopline.deployments.messages.config import Limits
+from stopline.deployments.messages.errors import RequestError
 
 MessageType = TypeVar("MessageType", bound=Message)
 

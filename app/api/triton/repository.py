@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from stopline.app.api.fleet import Fleet
-from stopline.app.api.http.door import Arrival
 from stopline.app.api.http.errors import HttpError
 from stopline.app.api.http.keys import CALLER
+from stopline.app.api.http.middleware import Arrival
 from stopline.app.api.http.openapi import server_version
 from stopline.app.api.triton.batch import Batch, NamedValues
 from stopline.app.api.triton.components import POSTPROCESSING, PREPROCESSING
@@ -24,8 +24,8 @@ from stopline.app.api.triton.model import Context, Model, Response, Responses
 from stopline.app.api.triton.ports import Port
 from stopline.app.api.triton.statistics import Statistics
 from stopline.app.ingress.service import Service
-from stopline.deployments.errors import RequestError
-from stopline.deployments.model.pin import FilesChangedError, check_files
+from stopline.deployments.messages.errors import RequestError
+from stopline.deployments.model.files.pin import FilesChangedError, check_files
 
 Json = dict[str, Any]
 

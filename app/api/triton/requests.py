@@ -3,13 +3,12 @@
 from typing import Any
 
 from stopline.app.api.http.body import parse_embedded
-from stopline.app.api.http.door import Arrival
+from stopline.app.api.http.middleware import Arrival
 from stopline.app.api.openai.formats import only_format
 from stopline.app.api.triton import word_lists
 from stopline.app.api.triton.batch import Batch
 from stopline.app.api.triton.inputs import GenerationInputs, word_bias
 from stopline.app.graph.settings import Settings
-from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import (
     Beams,
     OutputFormat,
@@ -20,6 +19,7 @@ from stopline.deployments.messages import (
     TextPrompt,
     TokenPrompt,
 )
+from stopline.deployments.messages.errors import RequestError
 
 _PROMPT_FIELDS = {"text_input", "add_special_tokens", "input_ids", "input_lengths"}
 # These decide which tensors a response has and their shapes, so the rows of a batch must agree on them.

@@ -8,14 +8,14 @@ from functools import partial
 from tritonclient.grpc import service_pb2 as pb
 
 from stopline.app.api.http.body import run_sized
-from stopline.app.api.http.door import Arrival, arrive
 from stopline.app.api.http.errors import HttpError, to_http_error
+from stopline.app.api.http.middleware import Arrival, arrive
 from stopline.app.api.triton import protobuf
 from stopline.app.api.triton.model import Response
 from stopline.app.api.triton.repository import Call, Repository
 from stopline.app.graph.settings import Settings
-from stopline.deployments.errors import RequestError
-from stopline.deployments.notices import collecting
+from stopline.deployments.messages.errors import RequestError
+from stopline.deployments.messages.notices import collecting
 
 OUTBOX_SIZE = 32  # beyond it a slow reader holds its requests' deltas back, and they merge
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from stopline.deployments.errors import RequestError
+from stopline.deployments.messages.errors import RequestError
 
 MAX_RANK = 8
 _SLICE = 2**16

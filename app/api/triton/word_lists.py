@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise, takewhile
 
 from stopline.app.api.triton.tensors import Tensor
-from stopline.deployments.errors import RequestError
+from stopline.deployments.messages.errors import RequestError
 
 
 def unpack(name: str, values: list[int]) -> tuple[tuple[int, ...], ...]:

@@ -13,7 +13,7 @@ from stopline.app.cli.check.client import Client, FailedError, SkippedError, Sta
 from stopline.app.cli.check.mixes import random_mixes
 from stopline.app.cli.check.sample import PROMPTS, Sample, take_sample
 from stopline.app.graph.settings import API_KEY_VARIABLE, read_api_key
-from stopline.deployments.errors import StartupError, one_line
+from stopline.deployments.messages.errors import StartupError, one_line
 
 Check = Callable[[Sample], Awaitable[str]]
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from stopline.deployments.engine.logits.edits import Edits
 from stopline.deployments.engine.logits.pieces import PieceIndex
-from stopline.deployments.model.vocabulary import Vocabulary
+from stopline.deployments.model.tokenizer.vocabulary import Vocabulary
 
 
 class WordList:

@@ -6,8 +6,8 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from stopline.deployments.engine.logits.edits import Edits, pack_bits
-from stopline.deployments.errors import RequestError
-from stopline.deployments.model.vocabulary import Vocabulary
+from stopline.deployments.messages.errors import RequestError
+from stopline.deployments.model.tokenizer.vocabulary import Vocabulary
 
 _MAX_DICTATED_TOKENS, _MAX_DICTATED_BYTES = 16, 512
 _ANCHOR = "\x02"  # merges with nothing, and takes the space that some tokenizers put before a text

@@ -5,14 +5,14 @@ from codecs import utf_8_decode
 from collections import defaultdict, deque
 from collections.abc import Sequence
 
-from stopline.deployments.dialect import MARKER, Markers
 from stopline.deployments.engine.logits.edits import Edits
 from stopline.deployments.engine.logits.grammar import Grammar
 from stopline.deployments.engine.logits.pieces import PieceIndex
 from stopline.deployments.engine.logits.rule import Constraint
 from stopline.deployments.messages import SequenceRequest
-from stopline.deployments.model.reading.tracker import Kind, Phase, Tracker
-from stopline.deployments.model.vocabulary import Vocabulary
+from stopline.deployments.messages.dialect import MARKER, Markers
+from stopline.deployments.model.dialect.reading.tracker import Kind, Phase, Tracker
+from stopline.deployments.model.tokenizer.vocabulary import Vocabulary
 
 # Models leave a blank line after a marker. Where the answer drops it, a grammar need not allow it.
 _MAX_GAP_BYTES = 2

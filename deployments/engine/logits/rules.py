@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from llguidance import LLMatcher, LLTokenizer
 
-from stopline.deployments.config import ModelConfig
-from stopline.deployments.dialect import Markers
 from stopline.deployments.engine.logits.bad_words import BadWords, WordList
 from stopline.deployments.engine.logits.bans import AllowedTokens, BadTokenSequences, MinTokens
 from stopline.deployments.engine.logits.edits import Edits
@@ -19,10 +17,11 @@ from stopline.deployments.engine.logits.penalties import CountPenalty, LogitBias
 from stopline.deployments.engine.logits.pieces import PieceIndex
 from stopline.deployments.engine.logits.reasoning import MarkerTokens, ReasoningGate
 from stopline.deployments.engine.logits.rule import Constraint, Rule
-from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import Failure, SequenceRequest
-from stopline.deployments.model.lexicon import load_vocabulary
-from stopline.deployments.model.vocabulary import Vocabulary
+from stopline.deployments.messages.config import ModelConfig
+from stopline.deployments.messages.dialect import Markers
+from stopline.deployments.messages.errors import RequestError
+from stopline.deployments.model.tokenizer.vocabulary import Vocabulary, load_vocabulary
 
 _VALID_UTF8 = LLMatcher.grammar_from_regex("(?s:.*)")
 _NUM_GRAMMARS = 256
@@ -105,7 +104,7 @@ class _Tables:
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        return load_vocabulary(self._model)
+        return load_vocabulary(self._model, with_encoder=True)
 
     @cached_property
     def index(self) -> PieceIndex:
@@ -137,14 +136,14 @@ class RuleFactory:
 
     def is_slow(self, request: SequenceRequest) -> bool:
         """As `is_slow_to_build`, but a grammar that is compiled already is quick."""
-        if (request.claim.tenant, request.grammar, request.grammar_prefix) not in self._grammars:
+        if (request.queue_key.tenant, request.grammar, request.grammar_prefix) not in self._grammars:
             return is_slow_to_build(request)
         return bool(request.sampling.bad_words or request.output_ids) or _needs_gate(request)
 
     def build(self, request: SequenceRequest) -> Rules | None:
         """The request's rules, advanced over its `output_ids`, or None if it has none."""
         self._check_ids(request)
-        sampling, ending_ids, tenant = request.sampling, request.ending_ids, request.claim.tenant
+        sampling, ending_ids, tenant = request.sampling, request.ending_ids, request.queue_key.tenant
 
         rules: list[Rule] = []
         if sampling.logit_bias:

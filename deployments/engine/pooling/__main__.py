@@ -1,6 +1,6 @@
 """The group's one rank."""
 
-from stopline.deployments.engine import worker
+from stopline.deployments.engine.mpi import worker
 from stopline.deployments.engine.pooling.backend import PoolingBackend
 from stopline.deployments.engine.pooling.config import PoolingSpec
 

@@ -11,7 +11,6 @@ from stopline.deployments.engine.pooling.batching import Batcher
 from stopline.deployments.engine.pooling.config import PoolingSpec
 from stopline.deployments.engine.pooling.lanes import Lanes
 from stopline.deployments.engine.pooling.model import Input, PoolingModel
-from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import (
     Admission,
     EngineStats,
@@ -21,6 +20,7 @@ from stopline.deployments.messages import (
     SequenceRequest,
     Step,
 )
+from stopline.deployments.messages.errors import RequestError
 
 _BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}  # on CPU, a larger batch falls out of the cache
 _PADDING_TOKENS = {"cpu": 48, "cuda": 2048}
@@ -59,7 +59,7 @@ class PoolingBackend:
                 f"an input has {length} tokens, but the model has {model.max_length} positions"
             )
         self._waiting[sequence_id] = (request.prompt_ids, pooling), time.monotonic()
-        self._batcher.add(sequence_id, length, request.claim)
+        self._batcher.add(sequence_id, length, request.queue_key)
         self._has_news.set()
 
     def abort(self, sequence_id: int) -> None:

@@ -5,8 +5,8 @@ import itertools
 
 from msgspec.structs import replace
 
-from stopline.deployments.fairness import FairQueue
-from stopline.deployments.messages import Claim
+from stopline.deployments.fleet.fairness import FairQueue
+from stopline.deployments.messages import QueueKey
 
 
 class Batcher:
@@ -20,45 +20,45 @@ class Batcher:
         self._max_size = max_size
         self._max_tokens = max_tokens
         self._max_padding = max_padding
-        self._inputs: dict[int, tuple[int, Claim]] = {}  # id -> (length, request)
+        self._inputs: dict[int, tuple[int, QueueKey]] = {}  # id -> (length, request)
         self._by_length: list[tuple[int, int]] = []  # (length, id), sorted
-        self._requests: dict[Claim, dict[int, None]] = {}
-        self._turns: FairQueue[Claim] = FairQueue()
+        self._requests: dict[QueueKey, dict[int, None]] = {}
+        self._turns: FairQueue[QueueKey] = FairQueue()
         self._clock = itertools.count()
 
-    def add(self, input_id: int, length: int, claim: Claim) -> None:
-        self._inputs[input_id] = length, claim
+    def add(self, input_id: int, length: int, queue_key: QueueKey) -> None:
+        self._inputs[input_id] = length, queue_key
         bisect.insort(self._by_length, (length, input_id))
-        if claim not in self._requests:
-            self._queue_up(claim)
-        self._requests.setdefault(claim, {})[input_id] = None
+        if queue_key not in self._requests:
+            self._queue_up(queue_key)
+        self._requests.setdefault(queue_key, {})[input_id] = None
 
     def remove(self, input_id: int) -> None:
         """Unknown ids are ignored."""
         if input_id not in self._inputs:
             return
-        length, claim = self._inputs.pop(input_id)
+        length, queue_key = self._inputs.pop(input_id)
         del self._by_length[bisect.bisect_left(self._by_length, (length, input_id))]
-        del self._requests[claim][input_id]
-        if not self._requests[claim]:
-            del self._requests[claim]
-            self._turns.remove(claim)
+        del self._requests[queue_key][input_id]
+        if not self._requests[queue_key]:
+            del self._requests[queue_key]
+            self._turns.remove(queue_key)
 
     def take(self) -> list[int]:
         """Removes the next batch. An input that is longer than `max_tokens` runs alone."""
-        if (claim := self._turns.first()) is None:
+        if (queue_key := self._turns.first()) is None:
             return []
-        self._turns.start(claim)
-        self._turns.remove(claim)
-        self._queue_up(claim)
-        first = next(iter(self._requests[claim]))
+        self._turns.start(queue_key)
+        self._turns.remove(queue_key)
+        self._queue_up(queue_key)
+        first = next(iter(self._requests[queue_key]))
         batch = self._gather(bisect.bisect_left(self._by_length, (self._inputs[first][0], first)))
         for input_id in batch:
             self.remove(input_id)
         return batch
 
-    def _queue_up(self, claim: Claim) -> None:
-        self._turns.add(claim, replace(claim, arrived_at=next(self._clock)))
+    def _queue_up(self, queue_key: QueueKey) -> None:
+        self._turns.add(queue_key, replace(queue_key, arrived_at=next(self._clock)))
 
     def _gather(self, place: int) -> list[int]:
         """Grows a range of `_by_length` from `place`, each time on the side that adds less padding."""

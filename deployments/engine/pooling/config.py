@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from stopline.deployments.config import EngineConfig
 from stopline.deployments.engine.backend import GroupSpec
+from stopline.deployments.messages.config import EngineConfig
 
 
 class PoolingConfig(EngineConfig):

@@ -8,8 +8,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from stopline.deployments.errors import StartupError, one_line
-from stopline.deployments.model.recipe import Module
+from stopline.deployments.messages.errors import StartupError, one_line
+from stopline.deployments.model.pooling.config import Module
 
 
 def pool(modes: list[str], states: Tensor, mask: Tensor) -> Tensor:

@@ -1,11 +1,11 @@
 """The pooling backend's `Launcher`."""
 
-from stopline.deployments.config import ModelConfig
 from stopline.deployments.engine.pooling.config import PoolingConfig
 from stopline.deployments.engine.pytorch.launch import environment as environment
-from stopline.deployments.errors import StartupError
 from stopline.deployments.messages import ModelInfo
-from stopline.deployments.model.files import fingerprint_weights, locate, read_json
+from stopline.deployments.messages.config import ModelConfig
+from stopline.deployments.messages.errors import StartupError
+from stopline.deployments.model.files.locating import fingerprint_weights, locate, read_json
 
 
 def check(model: ModelConfig, engine: PoolingConfig, info: ModelInfo) -> None:

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from stopline.deployments.engine.pooling.config import PoolingSpec
 from stopline.deployments.engine.pooling.head import load_activation, load_layer, pick, pool
-from stopline.deployments.errors import StartupError, one_line
 from stopline.deployments.messages import Pooling
-from stopline.deployments.model.files import locate
-from stopline.deployments.model.recipe import Recipe, read_recipe
-from stopline.deployments.model.tokenizer import load_tokenizer
+from stopline.deployments.messages.errors import StartupError, one_line
+from stopline.deployments.model.files.locating import locate
+from stopline.deployments.model.pooling.config import PoolerConfig, read_recipe
+from stopline.deployments.model.tokenizer.loading import load_tokenizer
 
 Input = tuple[list[int], Pooling]
 
@@ -110,7 +110,7 @@ class PoolingModel:
         return len(alone), math.dist(alone, padded) <= tolerance * max(1, math.hypot(*alone))
 
 
-def _load_transformer(spec: PoolingSpec, recipe: Recipe) -> Any:
+def _load_transformer(spec: PoolingSpec, recipe: PoolerConfig) -> Any:
     folder, trusted = locate(spec.model, weights=True), spec.model.trust_remote_code
     dtype = spec.engine.dtype
     if dtype == "auto" and spec.engine.device == "cpu":
@@ -133,7 +133,7 @@ def _load_transformer(spec: PoolingSpec, recipe: Recipe) -> Any:
     return model.eval()
 
 
-def _choose_class(config: Any, recipe: Recipe) -> Any:
+def _choose_class(config: Any, recipe: PoolerConfig) -> Any:
     if recipe.output == "sequence-classification":
         return transformers.AutoModelForSequenceClassification
     if recipe.output == "text-generation":
@@ -144,7 +144,7 @@ def _choose_class(config: Any, recipe: Recipe) -> Any:
     return transformers.AutoModel
 
 
-def _find_answer_ids(spec: PoolingSpec, recipe: Recipe) -> list[int]:
+def _find_answer_ids(spec: PoolingSpec, recipe: PoolerConfig) -> list[int]:
     """The token whose logit is the score, and perhaps one whose logit is taken from it."""
     if options := recipe.modules[0].options:
         return [i for i in (options["true_token_id"], options.get("false_token_id")) if i is not None]

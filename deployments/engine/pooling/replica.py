@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from stopline.deployments import metrics
 from stopline.deployments.engine.replica import Group
 from stopline.deployments.messages import Failure, SequenceRequest, Step
-from stopline.deployments.pooling import PoolingJob, Vectors
+from stopline.deployments.messages.pooling import PoolingJob, Vectors
+from stopline.deployments.observability import metrics
 
 logger = logging.getLogger("ray.serve")
 
@@ -52,7 +52,9 @@ class PoolingReplica:
         try:
             self.group.submit(
                 {
-                    i: SequenceRequest(prompt_ids=tokens, max_tokens=0, pooling=pooling, claim=job.claim)
+                    i: SequenceRequest(
+                        prompt_ids=tokens, max_tokens=0, pooling=pooling, queue_key=job.queue_key
+                    )
                     for i, (tokens, pooling) in zip(ids, job.inputs, strict=True)
                 }
             )

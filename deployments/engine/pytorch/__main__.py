@@ -2,11 +2,11 @@
 
 from mpi4py import MPI
 
-from stopline.deployments.engine import worker
+from stopline.deployments.engine.mpi import worker
 from stopline.deployments.engine.pytorch.backend import open_backend
 from stopline.deployments.engine.pytorch.config import PyTorchSpec
 from stopline.deployments.engine.pytorch.runner import load_model
-from stopline.deployments.errors import StartupError
+from stopline.deployments.messages.errors import StartupError
 
 
 def main() -> None:

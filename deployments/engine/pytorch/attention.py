@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stopline.deployments.engine.pytorch.batch import BLOCK_SIZE, Capacity, Chunk
+from stopline.deployments.engine.scheduling.batch import BLOCK_SIZE, Capacity, Chunk
 
 _SPAN_TOKENS = 512
 # These bound the memory of one call, which a GPU must find beside a cache that nearly fills it.

@@ -8,24 +8,24 @@ from functools import partial
 import msgspec
 import torch
 
-from stopline.deployments.engine.adapters import AdapterGate
 from stopline.deployments.engine.backend import Backend
 from stopline.deployments.engine.logits.rules import RuleFactory, Rules
+from stopline.deployments.engine.lora.gate import AdapterGate
 from stopline.deployments.engine.pytorch.background import Background
-from stopline.deployments.engine.pytorch.batch import Model
 from stopline.deployments.engine.pytorch.config import PyTorchSpec
 from stopline.deployments.engine.pytorch.images.store import ImageStore
 from stopline.deployments.engine.pytorch.lora.store import RankLoader
 from stopline.deployments.engine.pytorch.memory import count_batch_tokens
 from stopline.deployments.engine.pytorch.overlap import OverlappedSteps
 from stopline.deployments.engine.pytorch.runner import Runner
-from stopline.deployments.engine.pytorch.scheduler import Scheduler
-from stopline.deployments.engine.pytorch.sequence import Sequence
-from stopline.deployments.engine.pytorch.speculation import PromptLookup
 from stopline.deployments.engine.pytorch.steps import QueuedSampler, Steps
-from stopline.deployments.errors import CONTEXT_OVERFLOW, RequestError, ServingError
-from stopline.deployments.fairness import FairQueue
+from stopline.deployments.engine.scheduling.batch import Model
+from stopline.deployments.engine.scheduling.prompt_lookup import PromptLookup
+from stopline.deployments.engine.scheduling.scheduler import Scheduler
+from stopline.deployments.engine.scheduling.sequence import Sequence
+from stopline.deployments.fleet.fairness import FairQueue
 from stopline.deployments.messages import Failure, Output, SequenceRequest, Step
+from stopline.deployments.messages.errors import CONTEXT_OVERFLOW, RequestError, ServingError
 
 logger = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import ByteSize, Field
 
-from stopline.deployments.config import EngineConfig, ModelConfig
 from stopline.deployments.engine.backend import GroupSpec
+from stopline.deployments.messages.config import EngineConfig, ModelConfig
 
 
 class PyTorchConfig(EngineConfig):

@@ -2,15 +2,15 @@
 
 import os
 
-from stopline.deployments.config import ModelConfig
 from stopline.deployments.engine.pytorch.config import PyTorchConfig
 from stopline.deployments.engine.pytorch.general.requirement import check_transformers
 from stopline.deployments.engine.pytorch.precision import overflows_float16
 from stopline.deployments.engine.pytorch.quantized.scheme import read_scheme
-from stopline.deployments.errors import StartupError
 from stopline.deployments.messages import ModelInfo
-from stopline.deployments.model.files import fingerprint_weights, locate, read_json, takes_images
-from stopline.deployments.model.lexicon import load_vocabulary
+from stopline.deployments.messages.config import ModelConfig
+from stopline.deployments.messages.errors import StartupError
+from stopline.deployments.model.files.locating import fingerprint_weights, locate, read_json, takes_images
+from stopline.deployments.model.tokenizer.vocabulary import load_vocabulary
 
 # Ranks may share their cores with the rest of the graph, so a thread that waits must soon make way.
 # OpenMP spins for under a millisecond. Much less than a wake-up takes, and threads fall asleep in turns.

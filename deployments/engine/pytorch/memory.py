@@ -8,9 +8,9 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from stopline.deployments.engine.pytorch.batch import BLOCK_SIZE, Capacity
 from stopline.deployments.engine.pytorch.config import PyTorchConfig
-from stopline.deployments.errors import StartupError
+from stopline.deployments.engine.scheduling.batch import BLOCK_SIZE, Capacity
+from stopline.deployments.messages.errors import StartupError
 
 _DEFAULT_CPU_CACHE_BYTES = 2 * 2**30
 _CPU_CACHE_SHARE = 0.8  # of the free memory, at most: activations and the rest of the graph need some

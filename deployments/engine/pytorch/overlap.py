@@ -8,10 +8,10 @@ exact. The price is one wasted token for a sequence that turns out to have ended
 order, so its blocks can be given away at once.
 """
 
-from stopline.deployments.engine.pytorch.batch import Model
 from stopline.deployments.engine.pytorch.sampler import is_open
-from stopline.deployments.engine.pytorch.scheduler import Scheduler
 from stopline.deployments.engine.pytorch.steps import Pending, QueuedSampler
+from stopline.deployments.engine.scheduling.batch import Model
+from stopline.deployments.engine.scheduling.scheduler import Scheduler
 from stopline.deployments.messages import Output
 
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from stopline.deployments.errors import StartupError
+from stopline.deployments.messages.errors import StartupError
 
 T = TypeVar("T")
 

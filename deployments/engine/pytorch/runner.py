@@ -6,7 +6,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from stopline.deployments.engine.pytorch.batch import Chunk, Model
+from stopline.deployments.engine.lora.files import AdapterError
 from stopline.deployments.engine.pytorch.config import PyTorchSpec
 from stopline.deployments.engine.pytorch.cuda.choice import takes_triton_path
 from stopline.deployments.engine.pytorch.drafts.loading import load_with_draft
@@ -18,11 +18,11 @@ from stopline.deployments.engine.pytorch.images.vision import Vision
 from stopline.deployments.engine.pytorch.lora.store import AdapterStore, Order, open_store
 from stopline.deployments.engine.pytorch.quantized.scheme import read_scheme
 from stopline.deployments.engine.pytorch.ranks import Ranks
-from stopline.deployments.engine.pytorch.scheduler import Drafter
 from stopline.deployments.engine.pytorch.site import Site, claim_site
 from stopline.deployments.engine.pytorch.weights import Weights
-from stopline.deployments.model.adapters.files import AdapterError
-from stopline.deployments.model.files import read_json
+from stopline.deployments.engine.scheduling.batch import Chunk, Model
+from stopline.deployments.engine.scheduling.scheduler import Drafter
+from stopline.deployments.model.files.locating import read_json
 
 _STEP = msgspec.msgpack.Decoder(list[Chunk] | Order | None)  # None ends the group
 

@@ -10,10 +10,10 @@ import torch
 from stopline.deployments.engine.logits.draw import NO_TOKEN, draw
 from stopline.deployments.engine.logits.rules import no_token_failure
 from stopline.deployments.engine.logits.scores import look_up
-from stopline.deployments.engine.pytorch.scheduler import Work
-from stopline.deployments.engine.pytorch.sequence import Sequence
-from stopline.deployments.errors import ServingError
+from stopline.deployments.engine.scheduling.scheduler import Work
+from stopline.deployments.engine.scheduling.sequence import Sequence
 from stopline.deployments.messages import Admission, Output
+from stopline.deployments.messages.errors import ServingError
 
 
 @dataclass(slots=True)

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from stopline.deployments.engine.pytorch import memory
-from stopline.deployments.engine.pytorch.batch import Capacity
 from stopline.deployments.engine.pytorch.config import PyTorchConfig, PyTorchSpec
 from stopline.deployments.engine.pytorch.ranks import Ranks, TorchRanks, join_ranks
-from stopline.deployments.errors import StartupError
-from stopline.deployments.model.files import locate, takes_images
+from stopline.deployments.engine.scheduling.batch import Capacity
+from stopline.deployments.messages.errors import StartupError
+from stopline.deployments.model.files.locating import locate, takes_images
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from typing import Protocol
 
 from torch import Tensor
 
-from stopline.deployments.engine.pytorch.batch import Model
 from stopline.deployments.engine.pytorch.sampler import is_open, sample
-from stopline.deployments.engine.pytorch.scheduler import Scheduler, Work
+from stopline.deployments.engine.scheduling.batch import Model
+from stopline.deployments.engine.scheduling.scheduler import Scheduler, Work
 from stopline.deployments.messages import Output
 
 

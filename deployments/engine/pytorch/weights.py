@@ -10,8 +10,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from stopline.deployments.errors import StartupError, one_line
-from stopline.deployments.model.files import read_json
+from stopline.deployments.messages.errors import StartupError, one_line
+from stopline.deployments.model.files.locating import read_json
 
 
 @dataclass(frozen=True)

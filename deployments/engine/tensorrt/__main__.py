@@ -3,8 +3,8 @@
 import os
 import traceback
 
-from stopline.deployments.engine import worker
 from stopline.deployments.engine.backend import Backend
+from stopline.deployments.engine.mpi import worker
 from stopline.deployments.engine.tensorrt.config import TensorRTSpec
 
 # The launcher strips Open MPI's settings from this process, where importing the library starts an MPI of

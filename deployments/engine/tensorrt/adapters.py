@@ -17,15 +17,15 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from stopline.deployments.engine.adapters import SpentError, read_exactly
+from stopline.deployments.engine.lora.files import CONFIG, WEIGHTS, AdapterError, UnreadableError
+from stopline.deployments.engine.lora.gate import SpentError, read_exactly
+from stopline.deployments.engine.lora.updates import Target, Update, read_updates
 from stopline.deployments.engine.tensorrt.config import TensorRTSpec
 from stopline.deployments.engine.tensorrt.engine import Engine, LibraryRequestError, LoRARequest
 from stopline.deployments.engine.tensorrt.gate import Gate
-from stopline.deployments.engine.updates import Target, Update, read_updates
-from stopline.deployments.errors import RequestError, StartupError, one_line
 from stopline.deployments.messages import Adapter
-from stopline.deployments.model.adapters.files import CONFIG, WEIGHTS, AdapterError, UnreadableError
-from stopline.deployments.model.files import locate, read_json
+from stopline.deployments.messages.errors import RequestError, StartupError, one_line
+from stopline.deployments.model.files.locating import locate, read_json
 
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 _FREES_GPU_COPIES = "1.3.0rc15"

@@ -6,8 +6,8 @@ from typing import Any
 from stopline.deployments.engine.tensorrt.cache_size import count_token_bytes
 from stopline.deployments.engine.tensorrt.config import TensorRTConfig, TensorRTSpec
 from stopline.deployments.engine.tensorrt.guide import read_tokenizer
-from stopline.deployments.errors import StartupError
-from stopline.deployments.model.files import locate, locate_tokenizer, read_json
+from stopline.deployments.messages.errors import StartupError
+from stopline.deployments.model.files.locating import locate, locate_tokenizer, read_json
 
 _DEFAULT_BATCH_TOKENS = 8192
 _TOKENS_PER_BLOCK = 32  # a chunk of a prompt is whole blocks

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from stopline.deployments.engine.adapters import AdapterGate
 from stopline.deployments.engine.backend import Backend
+from stopline.deployments.engine.lora.gate import AdapterGate
 from stopline.deployments.engine.tensorrt.adapters import LibraryLoader
 from stopline.deployments.engine.tensorrt.config import TensorRTSpec
 from stopline.deployments.engine.tensorrt.engine import Engine, LibraryRequestError
@@ -18,9 +18,17 @@ from stopline.deployments.engine.tensorrt.processor import Processor, Site
 from stopline.deployments.engine.tensorrt.reports import Mailbox
 from stopline.deployments.engine.tensorrt.support import describe
 from stopline.deployments.engine.tensorrt.warm_up import warm_up
-from stopline.deployments.errors import ServingError, one_line
-from stopline.deployments.fairness import Turnstile
-from stopline.deployments.messages import Claim, EngineStats, Failure, Output, Sampling, SequenceRequest, Step
+from stopline.deployments.fleet.fairness import FairSemaphore
+from stopline.deployments.messages import (
+    EngineStats,
+    Failure,
+    Output,
+    QueueKey,
+    Sampling,
+    SequenceRequest,
+    Step,
+)
+from stopline.deployments.messages.errors import ServingError, one_line
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +53,7 @@ class TensorRtBackend:
             f" sequences of up to {engine.max_seq_len} tokens; {describe(engine.native, engine.obstacle)}"
         )
         self.max_seq_len = engine.max_seq_len
-        self._turnstile = Turnstile(engine.num_places)
+        self._turnstile = FairSemaphore(engine.num_places)
 
         self._sequences: dict[int, tuple[Generation, asyncio.Task[None]]] = {}
         self._outputs: list[Output] = []
@@ -69,7 +77,7 @@ class TensorRtBackend:
 
     def submit(self, sequence_id: int, request: SequenceRequest) -> None:
         generation = Generation(self._shared, request, partial(self._emit, sequence_id))
-        task = asyncio.create_task(self._run(sequence_id, generation, request.claim))
+        task = asyncio.create_task(self._run(sequence_id, generation, request.queue_key))
         self._sequences[sequence_id] = (generation, task)
 
     def abort(self, sequence_id: int) -> None:
@@ -113,10 +121,10 @@ class TensorRtBackend:
         self._outputs.append(output)
         self._has_news.set()
 
-    async def _run(self, sequence_id: int, generation: Generation, claim: Claim) -> None:
+    async def _run(self, sequence_id: int, generation: Generation, queue_key: QueueKey) -> None:
         try:
             try:
-                async with self._turnstile.enter(claim):
+                async with self._turnstile.enter(queue_key):
                     await generation.run()
             except ServingError as error:
                 self._emit(sequence_id, Output(0, [], failure=error.failure))

@@ -4,8 +4,8 @@ import math
 from pathlib import Path
 
 from stopline.deployments.engine.tensorrt.config import TensorRTConfig
-from stopline.deployments.errors import StartupError
-from stopline.deployments.model.files import read_json
+from stopline.deployments.messages.errors import StartupError
+from stopline.deployments.model.files.locating import read_json
 
 
 def count_token_bytes(folder: Path, engine: TensorRTConfig) -> int:

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 from pydantic import ByteSize, Field
 
-from stopline.deployments.config import EngineConfig, FromJson, FromJsonOrFile
 from stopline.deployments.engine.backend import GroupSpec
+from stopline.deployments.messages.config import EngineConfig, FromJson, FromJsonOrFile
 
 
 class TensorRTConfig(EngineConfig):

@@ -18,8 +18,8 @@ from stopline.deployments.engine.tensorrt.config import TensorRTSpec
 from stopline.deployments.engine.tensorrt.guide import Guide, read_tokenizer
 from stopline.deployments.engine.tensorrt.launch import find_release
 from stopline.deployments.engine.tensorrt.support import find_obstacle, is_greedy
-from stopline.deployments.errors import CONTEXT_OVERFLOW, RequestError, StartupError, one_line
 from stopline.deployments.messages import Adapter, Sampling
+from stopline.deployments.messages.errors import CONTEXT_OVERFLOW, RequestError, StartupError, one_line
 
 __all__ = ["GREEDY", "Engine", "GuidedDecodingParams", "LibraryRequestError", "LoRARequest", "start_llm"]
 

@@ -19,8 +19,8 @@ from stopline.deployments.engine.tensorrt.reports import Mailbox, Report
 from stopline.deployments.engine.tensorrt.scores import read_entry, score_prompt
 from stopline.deployments.engine.tensorrt.slices import size_slice
 from stopline.deployments.engine.tensorrt.support import find_foreign, refusal
-from stopline.deployments.errors import RequestError, ServingError
 from stopline.deployments.messages import Admission, Logprob, Output, Sampling, SequenceRequest
+from stopline.deployments.messages.errors import RequestError, ServingError
 
 _MAX_GUESSES = 4  # at the number of a prompt's chunks; after them comes a single token, which needs none
 

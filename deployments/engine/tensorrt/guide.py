@@ -11,7 +11,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from stopline.deployments.engine.tensorrt.config import TensorRTSpec
 from stopline.deployments.messages import Reasoning, SequenceRequest
-from stopline.deployments.model.files import locate_tokenizer, read_json
+from stopline.deployments.model.files.locating import locate_tokenizer, read_json
 
 _SPACE, _TEXT = r"/\s{1,2}/?", "/(?s:.*)/"
 
@@ -48,7 +48,7 @@ class Guide:
         rules = {"start": "answer", "answer": f"%lark {{\n{request.grammar}\n}}"}
         if request.reasoning and not request.reasoning.is_past:
             gap = _SPACE if request.strips_leading_space else ""
-            rules |= self._frame(request.reasoning, gap, rules, request.claim.tenant)
+            rules |= self._frame(request.reasoning, gap, rules, request.queue_key.tenant)
         if others := [f"<[{each}]>" for each in request.ending_ids if each != eos_id]:
             rules["start"] += f" ({' | '.join(others)})?"
         return self._options + _write(rules)

@@ -8,14 +8,14 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from stopline.deployments.config import EngineConfig, ModelConfig
-from stopline.deployments.engine.mpirun import rank_environment, rank_python
+from stopline.deployments.engine.mpi.mpirun import rank_environment, rank_python
+from stopline.deployments.engine.mpi.worker import FOLDER_VARIABLE
 from stopline.deployments.engine.tensorrt.arguments import check_settings
 from stopline.deployments.engine.tensorrt.config import TensorRTConfig
-from stopline.deployments.engine.worker import FOLDER_VARIABLE
-from stopline.deployments.errors import StartupError
 from stopline.deployments.messages import ModelInfo
-from stopline.deployments.model.files import fingerprint_files, fingerprint_weights, locate
+from stopline.deployments.messages.config import EngineConfig, ModelConfig
+from stopline.deployments.messages.errors import StartupError
+from stopline.deployments.model.files.locating import fingerprint_files, fingerprint_weights, locate
 
 _LAUNCHER = "trtllm-llmapi-launch"
 _PROBE_TIMEOUT_S = 30

@@ -46,7 +46,7 @@ class Native:
 
         self._matcher = None
         if request.grammar is not None and engine.guide and (grammar := engine.guide.write(request)):
-            self._matcher = engine.guide.compile(grammar, request.claim.tenant).deep_copy()
+            self._matcher = engine.guide.compile(grammar, request.queue_key.tenant).deep_copy()
             extra["guided_decoding"] = GuidedDecodingParams(grammar=grammar)
         self.lacks_grammar = request.grammar is not None and (not self._matcher or self._matcher.is_error())
 

@@ -15,13 +15,13 @@ from functools import cache
 import torch
 from msgspec.structs import replace
 
-from stopline.deployments.config import ModelConfig
 from stopline.deployments.engine.logits.draw import NO_TOKEN, draw
 from stopline.deployments.engine.logits.rules import RuleFactory, Rules, no_token_failure
 from stopline.deployments.engine.logits.scores import look_up
 from stopline.deployments.engine.tensorrt.reports import Report, send_report
-from stopline.deployments.errors import ServingError
 from stopline.deployments.messages import Failure, SequenceRequest
+from stopline.deployments.messages.config import ModelConfig
+from stopline.deployments.messages.errors import ServingError
 
 logger = logging.getLogger(__name__)
 

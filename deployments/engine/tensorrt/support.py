@@ -1,8 +1,8 @@
 """Which sequences the library's own features can serve, and which need our logits processor."""
 
 from stopline.deployments.engine.tensorrt.config import TensorRTConfig
-from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import Sampling, SequenceRequest
+from stopline.deployments.messages.errors import RequestError
 
 PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 

@@ -15,8 +15,8 @@ import torch
 from stopline.deployments.engine.tensorrt.engine import Engine, GuidedDecodingParams, LibraryRequestError
 from stopline.deployments.engine.tensorrt.scores import read_prompt
 from stopline.deployments.engine.tensorrt.support import PENALTIES
-from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import Sampling
+from stopline.deployments.messages.errors import RequestError
 
 _GREEDY, _UNIFORM = Sampling(temperature=0), Sampling(temperature=1e4)
 _LENGTH = 4

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from stopline.deployments.dialect import SLOT
+from stopline.deployments.messages.dialect import SLOT
 
 ANY_TEXT = "/(?s:.*)/"
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
-from stopline.deployments.dialect import Pairs
-from stopline.deployments.model.writing import write_value
+from stopline.deployments.messages.dialect import Pairs
+from stopline.deployments.model.dialect.writing import write_value
 from stopline.deployments.preprocess.calls.lark import ANY_TEXT, Lark, Part, Terminal, without
 from stopline.deployments.preprocess.calls.schema import Schema, ToolSchema, members, required_keys
 from stopline.deployments.preprocess.schemas.tidy import Note, children

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 
-from stopline.deployments.dialect import MARKER, SLOT, CallSyntax, Dialect, Pairs, split_units
+from stopline.deployments.messages.dialect import MARKER, SLOT, CallSyntax, Dialect, Pairs, split_units
 from stopline.deployments.preprocess.calls.lark import ANY_TEXT, Lark, Part, Terminal, fill, literal, without
 from stopline.deployments.preprocess.calls.pairs import PairRules
 from stopline.deployments.preprocess.calls.schema import Schema, ToolSchema

@@ -5,8 +5,8 @@ import re
 from typing import Any
 from urllib.parse import unquote
 
-from stopline.deployments.dialect import JSON_TYPES
-from stopline.deployments.model.reading.pairs import ANY_KEY, json_type
+from stopline.deployments.messages.dialect import JSON_TYPES
+from stopline.deployments.model.dialect.reading.pairs import ANY_KEY, json_type
 
 Schema = dict[str, Any]
 

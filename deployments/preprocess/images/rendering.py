@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import PromptImage
-from stopline.deployments.preprocess.images.gallery import Picture
+from stopline.deployments.messages.errors import RequestError
+from stopline.deployments.preprocess.images.inspector import Picture
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,10 +10,10 @@ from urllib.parse import unquote_to_bytes
 import aiohttp
 from yarl import URL
 
-from stopline.deployments.config import Limits
-from stopline.deployments.errors import RequestError, one_line
 from stopline.deployments.messages import ImagePart
-from stopline.deployments.model.pictures import BadImage
+from stopline.deployments.messages.config import Limits
+from stopline.deployments.messages.errors import RequestError, one_line
+from stopline.deployments.model.images.decoding import BadImage
 from stopline.deployments.preprocess.cancellation import POLL_S, raise_if_cancelled
 
 MAX_REDIRECTS = 5

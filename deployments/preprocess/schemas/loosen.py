@@ -1,4 +1,4 @@
-"""Finds the part of a schema that llguidance enforces without error or dead end. Run it with `run_apart`.
+"""Finds the part of a schema that llguidance enforces without error or dead end. Run it with `run_in_worker`.
 
 What it takes differs between versions, so each constraint is tried on it rather than looked up.
 """

@@ -1,4 +1,4 @@
-"""Holds a finished value to a whole, tidy schema. Run `find_violation` with `run_apart`."""
+"""Holds a finished value to a whole, tidy schema. Run `find_violation` with `run_in_worker`."""
 
 import json
 from typing import Any

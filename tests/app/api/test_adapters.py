@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 from stopline.app.api import handle
 from stopline.app.api.fleet import Fleet
 from stopline.app.graph.settings import Settings
+from stopline.deployments.engine.lora.files import CONFIG, WEIGHTS
 from stopline.deployments.messages import TextPrompt
-from stopline.deployments.model.adapters.files import CONFIG, WEIGHTS
 from tests.support.adapters import save_adapter
 from tests.support.api import ScriptedService, said, serving
 from tests.support.local import local_service

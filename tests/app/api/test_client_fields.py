@@ -5,8 +5,8 @@ from msgspec.structs import replace
 
 from stopline.app.api.fleet import Fleet
 from stopline.app.api.validation import MAX_TOOLS
-from stopline.deployments.fairness import FairQueue
-from stopline.deployments.model.pin import Pin
+from stopline.deployments.fleet.fairness import FairQueue
+from stopline.deployments.model.files.pin import Pin
 from tests.support.api import WEATHER, ScriptedService, events, said, serving
 from tests.support.reciter import BOS, EOS
 
@@ -113,7 +113,7 @@ async def test_tritons_levels_come_before_requests_that_have_none(scripted):
     queue = FairQueue()
     for level in (None, 2, 1):
         await scripted.http.post(GENERATE, json={"text_input": "a", "parameters": {"priority": level}})
-        queue.add(str(level), scripted.service.requests[-1].claim)
+        queue.add(str(level), scripted.service.requests[-1].queue_key)
     order = []
     while first := queue.first():
         order.append(first)

@@ -5,8 +5,8 @@ import pytest
 
 from stopline.app.api import handle
 from stopline.app.api.fleet import Fleet
-from stopline.deployments.errors import ServingError
 from stopline.deployments.messages import Delta
+from stopline.deployments.messages.errors import ServingError
 from tests.support.api import HANG, ScriptedService, said
 
 

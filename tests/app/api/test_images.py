@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from stopline.app.api import handle
-from stopline.deployments.preprocess.images import gallery
+from stopline.deployments.preprocess.images import inspector
 from tests.support.api import as_fleet, events, said, serving
 from tests.support.image_models import Reference, as_file, as_url, noise
 from tests.support.local import local_service
@@ -157,7 +157,7 @@ async def test_an_unreadable_image_is_a_note_in_the_history_and_refused_when_new
 
 
 async def test_slow_pictures_do_not_hold_up_text(api, monkeypatch):
-    gate, waiting, read_files = threading.Event(), [], gallery.read_files
+    gate, waiting, read_files = threading.Event(), [], inspector.read_files
 
     def read_slowly(parts, *arguments):
         if parts:
@@ -165,7 +165,7 @@ async def test_slow_pictures_do_not_hold_up_text(api, monkeypatch):
             assert gate.wait(30)
         return read_files(parts, *arguments)
 
-    monkeypatch.setattr(gallery, "read_files", read_slowly)
+    monkeypatch.setattr(inspector, "read_files", read_slowly)
     counts = [asyncio.create_task(post(api, CHAT, said([part(URL)]), max_tokens=1)) for _ in range(33)]
     try:
         await eventually(lambda: len(waiting) >= 32)

@@ -10,7 +10,7 @@ from stopline.app.api.openai.requests import ChatRequest, CompletionRequest
 from stopline.app.api.openai.responses.request import ResponsesRequest
 from stopline.app.api.triton.inputs import GenerationInputs
 from stopline.app.api.validation import parse
-from stopline.deployments.errors import RequestError
+from stopline.deployments.messages.errors import RequestError
 from tests.support.api import said
 
 

@@ -10,8 +10,8 @@ from starlette.routing import Route
 
 from stopline.app.cli.check import cancellation, mixes, run
 from stopline.app.cli.main import main
-from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import Stops
+from stopline.deployments.messages.errors import RequestError
 from tests.support.api import serving
 from tests.support.cluster import free_port
 from tests.support.local import local_service

@@ -2,7 +2,7 @@ import importlib.metadata
 
 from stopline.app.cli import doctor
 from stopline.app.cli.main import main
-from stopline.deployments.config import EngineConfig
+from stopline.deployments.messages.config import EngineConfig
 
 
 def write_program(path, script):

@@ -2,7 +2,7 @@ import pytest
 from ray.exceptions import RayTaskError
 
 from stopline.app.cli.driver import explaining_timeouts, find_cause
-from stopline.deployments.errors import StartupError
+from stopline.deployments.messages.errors import StartupError
 
 
 def report(last_line):
@@ -21,7 +21,7 @@ def test_our_own_line_is_taken_from_a_failed_deployment():
     line = (
         "One sequence of 8192 tokens needs 360 MiB of KV cache, but a rank has 1 MiB: raise kv_cache_memory."
     )
-    assert find_cause(report(f"stopline.deployments.errors.StartupError: {line}")) == line
+    assert find_cause(report(f"stopline.deployments.messages.errors.StartupError: {line}")) == line
 
 
 def test_any_other_failure_gives_its_innermost_error():

@@ -7,7 +7,7 @@ import pytest
 from grpc.aio._server import Server
 
 from stopline.app.cli.internals import confirm_narrow, keep_grpc_on_loopback
-from stopline.deployments.errors import StartupError
+from stopline.deployments.messages.errors import StartupError
 
 
 async def test_a_grpc_port_for_every_interface_is_moved_to_loopback(monkeypatch):

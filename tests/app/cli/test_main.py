@@ -8,7 +8,7 @@ from stopline.app.cli.addresses import Addresses
 from stopline.app.cli.main import given_settings, main, parse
 from stopline.app.graph import vllm_names
 from stopline.app.graph.settings import Settings
-from stopline.deployments.errors import StartupError
+from stopline.deployments.messages.errors import StartupError
 from tests.support.cluster import free_port
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from stopline.app.graph.settings import Settings
-from stopline.deployments.errors import StartupError
+from stopline.deployments.messages.errors import StartupError
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 import pytest
 
 from stopline.app.graph.settings import Settings
-from stopline.deployments.config import EngineConfig
-from stopline.deployments.errors import StartupError
+from stopline.deployments.messages.config import EngineConfig
+from stopline.deployments.messages.errors import StartupError
 
 
 @pytest.mark.parametrize(

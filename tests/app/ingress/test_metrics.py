@@ -5,9 +5,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from stopline.app.ingress.metrics import DECLARED, render
-from stopline.deployments import metrics
-from stopline.deployments.serving import readings
-from stopline.deployments.serving.readings import Board, Totals
+from stopline.deployments.observability import metrics, registry
+from stopline.deployments.observability.registry import MetricsRegistry, Totals
 from tests.support.doc_pages import ROOT
 
 
@@ -18,7 +17,7 @@ def alive():
 
 @pytest.fixture
 def board(alive):
-    board = Board(alive.__contains__)
+    board = MetricsRegistry(alive.__contains__)
     for replica in "ab":
         totals = Totals(replica)
         totals.record(metrics.FINISHES, 3, {"model": "m", "reason": "stop"})
@@ -45,13 +44,13 @@ def test_replicas_are_merged_into_one_page(board):
 
 
 def test_a_silent_replica_keeps_its_counts_and_is_called_late(board, alive, monkeypatch):
-    monkeypatch.setattr(readings, "LATE_S", 0)
+    monkeypatch.setattr(registry, "LATE_S", 0)
     alive.remove("b")
     assert board.read().late == ["Engine a"]
     assert len(lines(board, "stopline_finishes")) == 2
     assert lines(board, "stopline_running") == ['stopline_running_sequences{model="m",replica="a"} 7.0']
     assert lines(board, "stopline_metrics") == ["stopline_metrics_late_replicas 1.0"]
-    monkeypatch.setattr(readings, "KEPT_S", 0)
+    monkeypatch.setattr(registry, "KEPT_S", 0)
     assert len(lines(board, "stopline_finishes")) == 1
 
 

@@ -6,9 +6,9 @@ from contextlib import aclosing
 
 import pytest
 
-from stopline.deployments import metrics
-from stopline.deployments.errors import ReplicaLostError, ServingError
 from stopline.deployments.messages import Beams, OutputFormat, Request, Sampling, Stops, TextPrompt
+from stopline.deployments.messages.errors import ReplicaLostError, ServingError
+from stopline.deployments.observability import metrics
 from stopline.deployments.postprocess import session
 from tests.support.local import local_service
 from tests.support.waiting import eventually
@@ -222,11 +222,11 @@ async def test_a_request_that_kills_every_postprocessor_is_given_up(service):
 async def test_a_closed_door_lets_open_requests_finish_and_no_other_in(service):
     asking = asyncio.create_task(answer(service, make_request(ENDLESS, max_tokens=20)))
     await asyncio.sleep(0)
-    assert service.close_door() == 1
+    assert service.stop_admitting() == 1
     with pytest.raises(ServingError, match="shutting down"):
         await answer(service, make_request("3"))
     assert (await asking)[0].text == " tick tock" * 10
-    assert (service.close_door(), await service.is_ready()) == (0, False)
+    assert (service.stop_admitting(), await service.is_ready()) == (0, False)
 
 
 @both_ways

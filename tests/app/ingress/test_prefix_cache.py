@@ -6,7 +6,7 @@ import pytest
 
 from stopline.app.api.http.errors import HttpError
 from stopline.app.ingress import prefix_cache
-from stopline.deployments.serving import census
+from stopline.deployments.serving import replica_counts
 
 
 class OldHandle:
@@ -29,13 +29,13 @@ async def reset(monkeypatch, engine, num_groups):
 
     def status():
         if num_groups is None:
-            raise census.RayServeException("away")
+            raise replica_counts.RayServeException("away")
         stages = {"Engine": SimpleNamespace(replica_states={"RUNNING": num_groups})}
         return SimpleNamespace(applications={"app": SimpleNamespace(deployments=stages)})
 
     serve = SimpleNamespace(status=status, get_replica_context=lambda: SimpleNamespace(app_name="app"))
-    monkeypatch.setattr(census, "serve", serve)
-    [route] = prefix_cache.routes([engine], census.Census())
+    monkeypatch.setattr(replica_counts, "serve", serve)
+    [route] = prefix_cache.routes([engine], replica_counts.ReplicaCounts())
     return await route.endpoint(None)
 
 

@@ -4,9 +4,7 @@ import pytest
 import torch
 
 from stopline.app.ingress.backlog import Backlog
-from stopline.deployments.config import Limits
 from stopline.deployments.engine.logits.scores import look_up
-from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import (
     Beams,
     Delta,
@@ -16,6 +14,8 @@ from stopline.deployments.messages import (
     Stops,
     TextPrompt,
 )
+from stopline.deployments.messages.config import Limits
+from stopline.deployments.messages.errors import RequestError
 from stopline.deployments.preprocess.limits import check_request, fit_reply
 from tests.app.ingress.test_pipeline import answer, both_ways, make_request
 from tests.support.answers import Script

@@ -8,8 +8,8 @@ import pytest
 
 from stopline.app.api.http.errors import HttpError
 from stopline.app.api.http.keys import CALLER, Caller, Keys
-from stopline.deployments import metrics
 from stopline.deployments.messages import Beams, OutputFormat, Request, Sampling, Stops, TextPrompt
+from stopline.deployments.observability import metrics
 from stopline.deployments.preprocess import grammar
 from tests.support.local import local_service
 from tests.support.waiting import eventually

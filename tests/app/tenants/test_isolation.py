@@ -6,7 +6,7 @@ import pytest
 
 from stopline.app.api import handle
 from stopline.app.api.fleet import Fleet
-from stopline.deployments import metrics
+from stopline.deployments.observability import metrics
 from tests.support.api import said, serving
 
 BODIES = {
@@ -42,7 +42,7 @@ async def test_every_api_passes_on_the_salt_and_the_priority(api, path):
         assert (reply.status_code, reply.headers.get("warning")) == (200, None)
     first, other, again = api.service.group.submitted[-3:]
     assert first.cache_seed == again.cache_seed != other.cache_seed
-    assert first.claim.priority == -3
+    assert first.queue_key.priority == -3
 
 
 async def test_a_reset_forgets_every_prefix_and_harms_no_running_answer(api):

@@ -5,7 +5,7 @@ import pytest
 from stopline.app.api.http.errors import HttpError
 from stopline.app.api.http.key_file import read_tenants
 from stopline.app.api.http.keys import Keys
-from stopline.deployments.errors import StartupError
+from stopline.deployments.messages.errors import StartupError
 
 
 @pytest.fixture

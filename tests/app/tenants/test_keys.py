@@ -9,8 +9,8 @@ import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
 from stopline.app.ingress.tenants import Ledger, TenantService
-from stopline.deployments import metrics
-from stopline.deployments.serving import broker
+from stopline.deployments.fleet import broker
+from stopline.deployments.observability import metrics
 from stopline.deployments.serving.autoscaling import ADMITTED, scale_by_admitted
 from tests.support.api import END, HANG, ScriptedService, serving
 from tests.support.local import RecordingMeter

@@ -9,8 +9,8 @@ import pytest
 from stopline.app.api.http.key_file import Tenant
 from stopline.app.ingress import quotas
 from stopline.app.ingress.quotas import Quotas
-from stopline.deployments.serving import broker
-from stopline.deployments.serving.broker import Broker
+from stopline.deployments.fleet import broker
+from stopline.deployments.fleet.broker import Broker
 from tests.support.waiting import eventually
 
 

@@ -12,8 +12,8 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otl
 
 from stopline.app.api import handle
 from stopline.app.api.fleet import Fleet
-from stopline.deployments.config import TracingConfig
-from stopline.deployments.tracing import Tracer, send_last_spans
+from stopline.deployments.messages.config import TracingConfig
+from stopline.deployments.observability.tracing import Tracer, send_last_spans
 from tests.support.api import said, serving
 from tests.support.local import local_service
 from tests.support.local_pooling import local_pooler

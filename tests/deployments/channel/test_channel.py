@@ -8,8 +8,8 @@ import zmq.utils.z85
 
 from stopline.deployments.channel import Inbox, Outbox
 from stopline.deployments.channel import inbox as inbox_module
-from stopline.deployments.errors import RequestError, ServingError
 from stopline.deployments.messages import Cancel, Done, Failure
+from stopline.deployments.messages.errors import RequestError, ServingError
 from tests.support.waiting import eventually
 
 

@@ -8,10 +8,10 @@ import msgspec
 import pytest
 import torch
 
-from stopline.deployments.config import EngineConfig
 from stopline.deployments.engine.logits.draw import draw
 from stopline.deployments.engine.tensorrt import launch
 from stopline.deployments.messages import Reasoning
+from stopline.deployments.messages.config import EngineConfig
 from tests.support import tensorrt_double
 from tests.support.mixes import assert_each_is_as_alone
 from tests.support.reciter import END_OF_TURN, EOS, IDS, PIECES, RUNNER_UP, SCRIPTS, next_token

@@ -2,7 +2,7 @@ import pytest
 
 from stopline.deployments.engine import selection
 from stopline.deployments.engine.tensorrt.config import TensorRTConfig
-from stopline.deployments.errors import StartupError
+from stopline.deployments.messages.errors import StartupError
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import asyncio
 
 from stopline.deployments.engine.backend import GROUP_SPENT
-from stopline.deployments.errors import ServingError
+from stopline.deployments.messages.errors import ServingError
 from tests.support.api import serving
 from tests.support.local import local_service
 from tests.support.waiting import eventually

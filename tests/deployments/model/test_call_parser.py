@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stopline.deployments.messages import Delta
-from stopline.deployments.model.reading.parser import CallParser
+from stopline.deployments.model.dialect.reading.parser import CallParser
 from tests.support.answers import calls_in
 
 CALL = '{"name": "f", "arguments": {"a": 1}}'

@@ -7,8 +7,8 @@ import jsonschema_rs
 import pytest
 
 from stopline.app.cli.doctor import check_model
-from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import ChatPrompt, OutputFormat, Sampling, Stops, TextPrompt
+from stopline.deployments.messages.errors import RequestError
 from tests.support.api import said
 from tests.support.dialects import Refused, Speaker, read_template, speaker, summary
 from tests.support.families import ARGUMENTS, FAMILIES, PARAMETERS

@@ -13,10 +13,15 @@ from huggingface_hub import constants, hf_hub_download
 
 from stopline.app.graph.preflight import settle
 from stopline.app.graph.settings import Settings
-from stopline.deployments.config import ModelConfig
-from stopline.deployments.errors import StartupError
-from stopline.deployments.model import hub
-from stopline.deployments.model.files import fingerprint_weights, locate, locate_tokenizer, resolved_revision
+from stopline.deployments.messages.config import ModelConfig
+from stopline.deployments.messages.errors import StartupError
+from stopline.deployments.model.files import hub
+from stopline.deployments.model.files.locating import (
+    fingerprint_weights,
+    locate,
+    locate_tokenizer,
+    resolved_revision,
+)
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COMMIT = "c0ffee" + "0" * 34

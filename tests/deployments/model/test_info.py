@@ -3,11 +3,11 @@ import shutil
 
 import pytest
 
-from stopline.deployments.config import ModelConfig
-from stopline.deployments.errors import StartupError
+from stopline.deployments.messages.config import ModelConfig
+from stopline.deployments.messages.errors import StartupError
 from stopline.deployments.model.info import inspect_model
-from stopline.deployments.model.tokenizer import load_tokenizer
-from stopline.deployments.model.vocabulary import load_vocabulary
+from stopline.deployments.model.tokenizer.loading import load_tokenizer
+from stopline.deployments.model.tokenizer.vocabulary import load_vocabulary
 from tests.support.tokenizer_families import CONTEXT, family_config, family_folder, write_json
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw, PngImagePlugin
 
-from stopline.deployments.model.pictures import BadImage, decode, measure
+from stopline.deployments.model.images.decoding import BadImage, decode, measure
 from tests.support.image_models import as_file, noise
 
 RED, WHITE, GREY = (255, 0, 0), (255, 255, 255), (128, 128, 128)

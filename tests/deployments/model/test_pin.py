@@ -13,8 +13,8 @@ from benchmarks.tiny_configs import save_random_model
 from stopline.app.graph.preflight import preflight
 from stopline.app.graph.settings import Settings
 from stopline.deployments.engine.pytorch.runner import load_model
-from stopline.deployments.model import digests, pin
-from stopline.deployments.model.pin import FilesChangedError, check_files
+from stopline.deployments.model.files import digests, pin
+from stopline.deployments.model.files.pin import FilesChangedError, check_files
 from tests.support.tiny_models import make_spec
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 90868376\n"

@@ -1,9 +1,9 @@
 import pytest
 import transformers
 
-from stopline.deployments.config import ModelConfig
-from stopline.deployments.model.files import locate_tokenizer
-from stopline.deployments.model.tokenizer_class import load_as_auto_would
+from stopline.deployments.messages.config import ModelConfig
+from stopline.deployments.model.files.locating import locate_tokenizer
+from stopline.deployments.model.tokenizer.auto_class import load_as_auto_would
 
 
 def describe(tokenizer):

@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
-from stopline.deployments.config import ModelConfig
-from stopline.deployments.model.tokenizer import load_tokenizer
-from stopline.deployments.model.vocabulary import Vocabulary
+from stopline.deployments.messages.config import ModelConfig
+from stopline.deployments.model.tokenizer.loading import load_tokenizer
+from stopline.deployments.model.tokenizer.vocabulary import Vocabulary
 from tests.support.tokenizer_families import FAMILIES, family_config, family_folder
 
 HUB_MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"]

@@ -5,7 +5,6 @@ import torch
 from msgspec.structs import replace
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import (
     Admission,
     Beams,
@@ -17,6 +16,7 @@ from stopline.deployments.messages import (
     Stops,
     TextPrompt,
 )
+from stopline.deployments.messages.errors import RequestError
 from tests.support.answers import BOS, EOS, PROMPT, Script
 
 LETTERS = list("abcdefgh")

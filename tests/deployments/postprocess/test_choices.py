@@ -1,8 +1,8 @@
 import pytest
 from msgspec.structs import replace
 
-from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import Admission, Failure, Logprob, Output, Reasoning, Token
+from stopline.deployments.messages.errors import RequestError
 from tests.support.answers import BOS, EOS, PROMPT, Script, answer, calls_in, outcome
 
 HERMES = {"calls": calls_in("hermes")}

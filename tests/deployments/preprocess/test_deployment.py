@@ -5,11 +5,11 @@ import pytest
 
 from stopline.app.graph.preflight import settle
 from stopline.app.graph.settings import Settings
-from stopline.deployments.config import Limits, ModelConfig, StopConfig
-from stopline.deployments.errors import StartupError
 from stopline.deployments.messages import Failure
+from stopline.deployments.messages.config import Limits, ModelConfig, StopConfig
+from stopline.deployments.messages.errors import StartupError
+from stopline.deployments.model.files.pin import FilesChangedError
 from stopline.deployments.model.info import inspect_model
-from stopline.deployments.model.pin import FilesChangedError
 from stopline.deployments.preprocess.deployment import Preprocessor
 from stopline.deployments.serving import joining, unloaded
 
@@ -43,8 +43,8 @@ async def test_a_replica_with_other_files_takes_no_calls_from_those_that_serve(
     folder = shutil.copytree(reciter, tmp_path / "model")
     info = settle(Settings.parse({"model": str(folder)}), has_gpus=False).info
     (folder / "chat_template.jinja").write_text("{{ messages }}")
-    census = mock.create_autospec(joining.Census)
-    for name, value in {"Census": census, "serve": mock.Mock(), "_PAUSE_S": 0}.items():
+    census = mock.create_autospec(joining.ReplicaCounts)
+    for name, value in {"ReplicaCounts": census, "serve": mock.Mock(), "_PAUSE_S": 0}.items():
         monkeypatch.setattr(joining, name, value)
     census.return_value.is_running.return_value = True
     with pytest.raises(FilesChangedError, match=r"chat_template\.jinja"):

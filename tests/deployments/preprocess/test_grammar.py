@@ -6,11 +6,11 @@ import re
 
 import pytest
 
-from stopline.deployments.dialect import Dialect
 from stopline.deployments.engine.logits.grammar import compile_grammar, make_tokenizer
-from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import ChatPrompt, OutputFormat
-from stopline.deployments.model.vocabulary import Vocabulary
+from stopline.deployments.messages.dialect import Dialect
+from stopline.deployments.messages.errors import RequestError
+from stopline.deployments.model.tokenizer.vocabulary import Vocabulary
 from stopline.deployments.preprocess.grammar import GrammarWriter, json_spacing
 from tests.support.answers import calls_in
 

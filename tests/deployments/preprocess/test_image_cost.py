@@ -6,12 +6,12 @@ import threading
 
 import pytest
 
-from stopline.deployments.config import ModelConfig
-from stopline.deployments.errors import CONTEXT_OVERFLOW, RequestError
-from stopline.deployments.model.expansion import expand_blank, find_arithmetic
-from stopline.deployments.model.pictures import measure
-from stopline.deployments.model.processor import Processor
-from stopline.deployments.preprocess.images import gallery
+from stopline.deployments.messages.config import ModelConfig
+from stopline.deployments.messages.errors import CONTEXT_OVERFLOW, RequestError
+from stopline.deployments.model.images.decoding import measure
+from stopline.deployments.model.images.expansion import expand_blank, find_arithmetic
+from stopline.deployments.model.images.processor import Processor
+from stopline.deployments.preprocess.images import inspector
 from stopline.deployments.preprocess.stage import PreprocessStage
 from tests.support.image_chats import as_prompt, make_preparer, prepare
 from tests.support.image_models import FAMILIES, noise
@@ -68,7 +68,7 @@ def decoded(monkeypatch):
 
     files = Files()
     files.gate.set()
-    monkeypatch.setattr(gallery, "run_apart", run)
+    monkeypatch.setattr(inspector, "run_in_worker", run)
     return files
 
 

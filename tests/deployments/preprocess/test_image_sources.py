@@ -9,9 +9,9 @@ import pytest
 from aiohttp import test_utils, web
 from pydantic import ValidationError
 
-from stopline.deployments.config import Limits, ModelConfig
-from stopline.deployments.errors import RequestError
-from stopline.deployments.messages import Claim, ImagePart
+from stopline.deployments.messages import ImagePart, QueueKey
+from stopline.deployments.messages.config import Limits, ModelConfig
+from stopline.deployments.messages.errors import RequestError
 from stopline.deployments.preprocess.images.sources import is_listed, read_files
 from stopline.deployments.preprocess.lane import Lane
 from tests.support.waiting import eventually
@@ -113,7 +113,7 @@ async def test_a_download_ends_with_its_caller(sites):
         except BaseException as error:
             ends.append(type(error))
 
-    fetching = asyncio.create_task(Lane("test").run(Claim(), fetch))
+    fetching = asyncio.create_task(Lane("test").run(QueueKey(), fetch))
     await eventually(lambda: sites.paths)
     fetching.cancel()
     await eventually(lambda: ends == [asyncio.CancelledError])

@@ -3,8 +3,8 @@ import shutil
 import pytest
 from tokenizers import Tokenizer
 
-from stopline.deployments.config import Limits, ModelConfig, StopConfig
 from stopline.deployments.messages import Request, TextPrompt
+from stopline.deployments.messages.config import Limits, ModelConfig, StopConfig
 from stopline.deployments.model.info import inspect_model
 from stopline.deployments.preprocess.infill import Infill
 from stopline.deployments.preprocess.preparer import Preparer

@@ -2,8 +2,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from stopline.deployments.config import Limits, StopConfig
-from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import (
     Beams,
     ChatPrompt,
@@ -14,6 +12,8 @@ from stopline.deployments.messages import (
     TextPrompt,
     TokenPrompt,
 )
+from stopline.deployments.messages.config import Limits, StopConfig
+from stopline.deployments.messages.errors import RequestError
 from stopline.deployments.model.info import inspect_model
 from stopline.deployments.preprocess.encoder import Encoder
 from stopline.deployments.preprocess.preparer import Preparer

@@ -6,7 +6,7 @@ import tracemalloc
 
 import pytest
 
-from stopline.deployments.errors import RequestError
+from stopline.deployments.messages.errors import RequestError
 from stopline.deployments.stop import Piece
 from stopline.deployments.stop.regex import PatternSet, StopPatterns
 from tests.support.answers import Script, chunks, outcome

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from stopline.deployments.config import StopConfig
-from stopline.deployments.errors import RequestError, ServingError, StartupError
+from stopline.deployments.messages.config import StopConfig
+from stopline.deployments.messages.errors import RequestError, ServingError, StartupError
 from stopline.deployments.stop.registry import check_config
 from tests.support.answers import Script, outcome
 

@@ -9,11 +9,11 @@ import torch
 from stopline.deployments.engine.logits.draw import draw
 from stopline.deployments.engine.logits.edits import Edits
 from stopline.deployments.engine.pytorch.attention import AttentionLayer, Scoring
-from stopline.deployments.engine.pytorch.batch import BLOCK_SIZE, Capacity, Chunk
 from stopline.deployments.engine.pytorch.cuda.cache import DeviceCache
 from stopline.deployments.engine.pytorch.cuda.kernels import experts, layers, sampling
 from stopline.deployments.engine.pytorch.cuda.layout import Shape
 from stopline.deployments.engine.pytorch.cuda.transfer import Buffer
+from stopline.deployments.engine.scheduling.batch import BLOCK_SIZE, Capacity, Chunk
 from stopline.deployments.messages import Sampling
 from tests.support.cuda import DEVICE
 

@@ -22,10 +22,10 @@ from stopline.app.api.openai.reasoning import ReasoningOptions
 from stopline.app.api.openai.responses.tools import Namespace, Tool
 from stopline.app.api.openai.tools import Toolbox, parse_arguments, template_call
 from stopline.app.api.validation import ByType, Items, Strict, Tools
-from stopline.deployments.config import Limits
-from stopline.deployments.errors import RequestError
-from stopline.deployments.notices import warn
-from stopline.deployments.parts import leave_out
+from stopline.deployments.messages.config import Limits
+from stopline.deployments.messages.errors import RequestError
+from stopline.deployments.messages.notices import warn
+from stopline.deployments.messages.parts import leave_out
 
 Json = dict[str, Any]
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, model_validator
 
 from stopline.app.api.fields import Words
-from stopline.app.api.http.door import Arrival
+from stopline.app.api.http.middleware import Arrival
 from stopline.app.api.openai.content import template_message
 from stopline.app.api.openai.formats import TextOptions
 from stopline.app.api.openai.options import Options
@@ -15,8 +15,8 @@ from stopline.app.api.openai.responses.items import History, Item, ToolsItem, Up
 from stopline.app.api.openai.responses.tools import Tool, ToolChoice, add_tools, choice_fields
 from stopline.app.api.openai.tools import Toolbox
 from stopline.app.api.validation import Count, Items, NeutralValues, PositiveCount, Tools
-from stopline.deployments.config import Limits
 from stopline.deployments.messages import ChatPrompt, Request
+from stopline.deployments.messages.config import Limits
 
 
 class ResponsesRequest(Options, ReasoningFields):

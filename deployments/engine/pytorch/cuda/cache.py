@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from stopline.deployments.engine.pytorch.attention import Attend, AttentionLayer
-from stopline.deployments.engine.pytorch.batch import Capacity, Chunk
 from stopline.deployments.engine.pytorch.cuda.flash import Flash, lay_out_flash
 from stopline.deployments.engine.pytorch.cuda.kernels.attention import (
     Spans,
@@ -17,6 +16,7 @@ from stopline.deployments.engine.pytorch.cuda.kernels.attention import (
 )
 from stopline.deployments.engine.pytorch.cuda.kernels.pages import Pages, write
 from stopline.deployments.engine.pytorch.cuda.layout import LONG_SPAN_TOKENS, Shape, lay_out_blocks
+from stopline.deployments.engine.scheduling.batch import Capacity, Chunk
 
 
 class DeviceCache:

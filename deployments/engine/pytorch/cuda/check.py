@@ -12,14 +12,14 @@ import torch
 from stopline.deployments.engine.logits.draw import draw
 from stopline.deployments.engine.logits.edits import Edits
 from stopline.deployments.engine.pytorch.attention import AttentionLayer, TorchCache
-from stopline.deployments.engine.pytorch.batch import BLOCK_SIZE, Capacity, Chunk
 from stopline.deployments.engine.pytorch.cuda.cache import DeviceCache
 from stopline.deployments.engine.pytorch.cuda.kernels import sampling
 from stopline.deployments.engine.pytorch.cuda.kernels.attention import MIN_SPLIT_TOKENS
 from stopline.deployments.engine.pytorch.cuda.layout import SHORT_TOKENS, Shape
 from stopline.deployments.engine.pytorch.cuda.transfer import Buffer
-from stopline.deployments.errors import StartupError
+from stopline.deployments.engine.scheduling.batch import BLOCK_SIZE, Capacity, Chunk
 from stopline.deployments.messages import Sampling
+from stopline.deployments.messages.errors import StartupError
 
 # A prompt, a turn, a draft and a token. All but the first have their contexts split.
 _LENGTHS = (MIN_SPLIT_TOKENS + 20, SHORT_TOKENS + 1, 3, 1)

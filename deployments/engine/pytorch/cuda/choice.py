@@ -5,7 +5,7 @@ import logging
 import torch
 
 from stopline.deployments.engine.pytorch.site import Site
-from stopline.deployments.errors import StartupError, one_line
+from stopline.deployments.messages.errors import StartupError, one_line
 
 logger = logging.getLogger(__name__)
 

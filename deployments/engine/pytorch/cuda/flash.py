@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from stopline.deployments.engine.pytorch.attention import AttentionLayer
-from stopline.deployments.engine.pytorch.batch import BLOCK_SIZE, Chunk
 from stopline.deployments.engine.pytorch.cuda.kernels.pages import Pages
-from stopline.deployments.errors import one_line
+from stopline.deployments.engine.scheduling.batch import BLOCK_SIZE, Chunk
+from stopline.deployments.messages.errors import one_line
 
 logger = logging.getLogger(__name__)
 

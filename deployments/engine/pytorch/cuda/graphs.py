@@ -9,7 +9,7 @@ import torch
 
 from stopline.deployments.engine.pytorch.cuda.layout import Shape
 from stopline.deployments.engine.pytorch.ranks import Ranks
-from stopline.deployments.errors import one_line
+from stopline.deployments.messages.errors import one_line
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stopline.deployments.engine.pytorch.batch import BLOCK_SIZE, NO_STATE, Chunk, group_states
+from stopline.deployments.engine.scheduling.batch import BLOCK_SIZE, NO_STATE, Chunk, group_states
 
 SHORT_TOKENS = 17  # a token and the longest draft
 LONG_SPAN_TOKENS = 128

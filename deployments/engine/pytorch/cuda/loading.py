@@ -8,7 +8,6 @@ from contextlib import contextmanager
 import torch
 
 from stopline.deployments.engine.pytorch import memory
-from stopline.deployments.engine.pytorch.batch import Capacity, Model
 from stopline.deployments.engine.pytorch.cuda.check import check_attention, check_sampling
 from stopline.deployments.engine.pytorch.cuda.choice import give_way
 from stopline.deployments.engine.pytorch.cuda.fusions import Fusions
@@ -24,7 +23,8 @@ from stopline.deployments.engine.pytorch.general.placing import walk_text_module
 from stopline.deployments.engine.pytorch.images.vision import Vision
 from stopline.deployments.engine.pytorch.site import Site
 from stopline.deployments.engine.pytorch.weights import Weights
-from stopline.deployments.errors import StartupError
+from stopline.deployments.engine.scheduling.batch import Capacity, Model
+from stopline.deployments.messages.errors import StartupError
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from stopline.deployments.engine.pytorch import memory
-from stopline.deployments.engine.pytorch.batch import BLOCK_SIZE, NO_STATE, Capacity, Chunk
 from stopline.deployments.engine.pytorch.cuda.cache import DeviceCache
 from stopline.deployments.engine.pytorch.cuda.fusions import Fusions
 from stopline.deployments.engine.pytorch.cuda.graphs import Recorder, Run, capture, list_shapes
@@ -26,6 +25,7 @@ from stopline.deployments.engine.pytorch.general.states import StateGroup
 from stopline.deployments.engine.pytorch.images.splicing import Splicer
 from stopline.deployments.engine.pytorch.images.store import Encode
 from stopline.deployments.engine.pytorch.site import Site
+from stopline.deployments.engine.scheduling.batch import BLOCK_SIZE, NO_STATE, Capacity, Chunk
 
 
 class CudaModel:

@@ -3,12 +3,12 @@
 import torch
 
 from stopline.deployments.engine.pytorch import memory
-from stopline.deployments.engine.pytorch.batch import BLOCK_SIZE, NO_STATE, Chunk
 from stopline.deployments.engine.pytorch.config import PyTorchSpec
 from stopline.deployments.engine.pytorch.cuda.layout import SHORT_TOKENS
 from stopline.deployments.engine.pytorch.cuda.model import CudaModel
-from stopline.deployments.engine.pytorch.scheduler import MAX_LOGITS_PER_CHUNK
-from stopline.deployments.errors import StartupError
+from stopline.deployments.engine.scheduling.batch import BLOCK_SIZE, NO_STATE, Chunk
+from stopline.deployments.engine.scheduling.scheduler import MAX_LOGITS_PER_CHUNK
+from stopline.deployments.messages.errors import StartupError
 
 _NUM_TOP_LOGPROBS = 20
 

@@ -13,8 +13,8 @@ from stopline.deployments.engine.logits.rules import ALL_MASKED, NOT_FINITE
 from stopline.deployments.engine.pytorch.cuda.kernels import sampling as kernels
 from stopline.deployments.engine.pytorch.cuda.transfer import Buffer, Download
 from stopline.deployments.engine.pytorch.sampler import accept, failing, is_open, start_output
-from stopline.deployments.engine.pytorch.scheduler import Work
-from stopline.deployments.engine.pytorch.sequence import Sequence
+from stopline.deployments.engine.scheduling.scheduler import Work
+from stopline.deployments.engine.scheduling.sequence import Sequence
 from stopline.deployments.messages import Logprob, Output, Sampling
 
 _UNSCORED = Logprob(math.nan, [])

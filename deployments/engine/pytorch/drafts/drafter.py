@@ -15,10 +15,10 @@ from msgspec import structs
 from torch import Tensor
 
 from stopline.deployments.engine.logits.draw import NO_TOKEN, draw, is_random
-from stopline.deployments.engine.pytorch.batch import Chunk, Model
 from stopline.deployments.engine.pytorch.drafts.pacing import Pacer, Plan
-from stopline.deployments.engine.pytorch.scheduler import Extend, Work
-from stopline.deployments.engine.pytorch.sequence import Sequence
+from stopline.deployments.engine.scheduling.batch import Chunk, Model
+from stopline.deployments.engine.scheduling.scheduler import Extend, Work
+from stopline.deployments.engine.scheduling.sequence import Sequence
 
 _HORIZON_TOKENS = 256  # that a sequence may be hoped to go on for, whatever its `max_tokens`
 

@@ -4,16 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from stopline.deployments.engine.pytorch import memory
-from stopline.deployments.engine.pytorch.batch import Capacity, Model
 from stopline.deployments.engine.pytorch.drafts.drafter import ModelDrafter
 from stopline.deployments.engine.pytorch.native.library import load_library
 from stopline.deployments.engine.pytorch.quantized.scheme import read_scheme
 from stopline.deployments.engine.pytorch.ranks import Ranks
 from stopline.deployments.engine.pytorch.site import Site
 from stopline.deployments.engine.pytorch.weights import Weights
-from stopline.deployments.errors import StartupError
-from stopline.deployments.model.files import locate
-from stopline.deployments.model.sizes import read_sizes
+from stopline.deployments.engine.scheduling.batch import Capacity, Model
+from stopline.deployments.messages.errors import StartupError
+from stopline.deployments.model.files.locating import locate
+from stopline.deployments.model.files.sizes import read_sizes
 
 Load = Callable[[Site, Weights | None], Model]
 

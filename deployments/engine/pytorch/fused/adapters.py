@@ -6,12 +6,12 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from stopline.deployments.engine.pytorch.batch import Chunk
+from stopline.deployments.engine.lora.layout import strip_prefixes
+from stopline.deployments.engine.lora.updates import Target, Update
 from stopline.deployments.engine.pytorch.fused.stack import FusedStack
 from stopline.deployments.engine.pytorch.native.bindings import LowRank, Run, Updates
 from stopline.deployments.engine.pytorch.native.linear import Arena, Buffer, PackedLinear, address
-from stopline.deployments.engine.updates import Target, Update
-from stopline.deployments.model.adapters.layout import strip_prefixes
+from stopline.deployments.engine.scheduling.batch import Chunk
 
 _RUN_ROWS = 24  # at most, so that threads can share a prompt
 _MATRICES_AT_ONCE = 3  # queries, keys and values

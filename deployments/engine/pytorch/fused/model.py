@@ -4,7 +4,6 @@ import logging
 
 from torch import Tensor
 
-from stopline.deployments.engine.pytorch.batch import Chunk, Model
 from stopline.deployments.engine.pytorch.fused.decoder import Decoder, find_decoder
 from stopline.deployments.engine.pytorch.fused.stack import FusedStack
 from stopline.deployments.engine.pytorch.general import model as general
@@ -13,7 +12,8 @@ from stopline.deployments.engine.pytorch.general.network import Network
 from stopline.deployments.engine.pytorch.images.vision import Vision
 from stopline.deployments.engine.pytorch.native.cache import NativeCache
 from stopline.deployments.engine.pytorch.site import Site
-from stopline.deployments.errors import StartupError
+from stopline.deployments.engine.scheduling.batch import Chunk, Model
+from stopline.deployments.messages.errors import StartupError
 
 logger = logging.getLogger(__name__)
 

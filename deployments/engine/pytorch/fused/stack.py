@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from stopline.deployments.engine.pytorch.attention import AttentionLayer
-from stopline.deployments.engine.pytorch.batch import Chunk
 from stopline.deployments.engine.pytorch.fused.decoder import Decoder
 from stopline.deployments.engine.pytorch.general.versions import read_rotary
 from stopline.deployments.engine.pytorch.native.bindings import (
@@ -25,6 +24,7 @@ from stopline.deployments.engine.pytorch.native.bindings import (
 from stopline.deployments.engine.pytorch.native.cache import NativeCache
 from stopline.deployments.engine.pytorch.native.linear import FORMATS, Buffer, address
 from stopline.deployments.engine.pytorch.ranks import Ranks
+from stopline.deployments.engine.scheduling.batch import Chunk
 
 _LINE = 16  # floats in a line of the processor's cache
 _NO_TOKEN = -1  # no rank has an embedding for it

@@ -5,10 +5,10 @@ from itertools import pairwise
 
 import torch
 
-from stopline.deployments.engine.pytorch.batch import NO_STATE, Chunk, Model
 from stopline.deployments.engine.pytorch.general.loading import blaming
 from stopline.deployments.engine.pytorch.general.network import Network
-from stopline.deployments.errors import StartupError
+from stopline.deployments.engine.scheduling.batch import NO_STATE, Chunk, Model
+from stopline.deployments.messages.errors import StartupError
 
 _LENGTHS = (27, 12)  # the first has a chunk of more than a block
 # Of the logits' spread. Rounding in 16 bits or to int8 can send a token to another expert, and move it far.

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from stopline.deployments.engine.pytorch.attention import AttentionLayer, Cache
-from stopline.deployments.engine.pytorch.batch import Capacity
 from stopline.deployments.engine.pytorch.general.kernels import Kernels
 from stopline.deployments.engine.pytorch.general.versions import register_experts
 from stopline.deployments.engine.pytorch.native.bindings import Library
@@ -21,7 +20,8 @@ from stopline.deployments.engine.pytorch.native.linear import (
     choose_weight_dtype,
     count_weight_bytes,
 )
-from stopline.deployments.errors import StartupError
+from stopline.deployments.engine.scheduling.batch import Capacity
+from stopline.deployments.messages.errors import StartupError
 
 
 class CpuKernels(Kernels):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from stopline.deployments.engine.pytorch.attention import AttentionLayer, Cache, TorchCache
-from stopline.deployments.engine.pytorch.batch import Capacity
+from stopline.deployments.engine.scheduling.batch import Capacity
 
 
 class Kernels:

@@ -14,7 +14,7 @@ from transformers import AutoConfig
 
 from stopline.deployments.engine.pytorch.general.tensors import Stored
 from stopline.deployments.engine.pytorch.general.versions import as_state_dict
-from stopline.deployments.errors import StartupError, one_line
+from stopline.deployments.messages.errors import StartupError, one_line
 
 logger = logging.getLogger(__name__)
 

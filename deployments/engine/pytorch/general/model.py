@@ -7,13 +7,13 @@ from msgspec import structs
 from torch import Tensor
 
 from stopline.deployments.engine.pytorch import memory
-from stopline.deployments.engine.pytorch.batch import Chunk, Model
 from stopline.deployments.engine.pytorch.general.check import check_against_plain
 from stopline.deployments.engine.pytorch.general.network import Inputs, Network, load_network
 from stopline.deployments.engine.pytorch.images.store import Encode
 from stopline.deployments.engine.pytorch.images.vision import Vision
 from stopline.deployments.engine.pytorch.site import Site
 from stopline.deployments.engine.pytorch.weights import Weights
+from stopline.deployments.engine.scheduling.batch import Chunk, Model
 
 
 class GeneralModel:

@@ -14,7 +14,6 @@ from transformers import AttentionInterface
 
 from stopline.deployments.engine.pytorch import memory
 from stopline.deployments.engine.pytorch.attention import Attend, AttentionLayer
-from stopline.deployments.engine.pytorch.batch import Capacity
 from stopline.deployments.engine.pytorch.general.cpu import choose_cpu_kernels
 from stopline.deployments.engine.pytorch.general.kernels import Kernels
 from stopline.deployments.engine.pytorch.general.latent import Latent, find_latent
@@ -36,7 +35,8 @@ from stopline.deployments.engine.pytorch.quantized.checkpoint import QuantizedCh
 from stopline.deployments.engine.pytorch.quantized.scheme import read_scheme
 from stopline.deployments.engine.pytorch.site import Site
 from stopline.deployments.engine.pytorch.weights import Weights
-from stopline.deployments.errors import StartupError
+from stopline.deployments.engine.scheduling.batch import Capacity
+from stopline.deployments.messages.errors import StartupError
 
 _IMPLEMENTATION = "stopline"  # it has no entry among the masks, so transformers builds none
 

@@ -16,7 +16,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, DynamicCach
 
 from stopline.deployments.engine.pytorch.attention import AttentionLayer, Scoring
 from stopline.deployments.engine.pytorch.general.versions import describe_queries
-from stopline.deployments.errors import StartupError
+from stopline.deployments.messages.errors import StartupError
 
 NUM_TOKENS = 7
 _IMPLEMENTATION = "stopline_observed"

@@ -5,7 +5,7 @@ from typing import Any
 
 from stopline.deployments.engine.pytorch.fused.architectures import ARCHITECTURES
 from stopline.deployments.engine.pytorch.general.versions import has_transformers_5, transformers_version
-from stopline.deployments.errors import StartupError
+from stopline.deployments.messages.errors import StartupError
 
 
 def check_transformers(config: Mapping[str, Any], is_plain: bool) -> None:

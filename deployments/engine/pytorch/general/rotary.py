@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from stopline.deployments.engine.pytorch.general.versions import rope_parameters
-from stopline.deployments.errors import StartupError
+from stopline.deployments.messages.errors import StartupError
 
 
 class LongRope:

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from stopline.deployments.engine.pytorch.attention import reserve
-from stopline.deployments.engine.pytorch.batch import NO_STATE, Chunk, group_states
 from stopline.deployments.engine.pytorch.general.observing import Mixer, Observation, put_argument
+from stopline.deployments.engine.scheduling.batch import NO_STATE, Chunk, group_states
 
 # A mixer that restarts is called once for each token of a resumed chunk. This bounds a step's time.
 _MAX_RESUMED_TOKENS = 128

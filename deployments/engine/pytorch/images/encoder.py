@@ -10,11 +10,11 @@ import torch
 from PIL.Image import Image
 
 from stopline.deployments.engine.pytorch.images.features import Form, flatten
-from stopline.deployments.engine.pytorch.images.layout import Encoded
-from stopline.deployments.errors import RequestError, ServingError
+from stopline.deployments.engine.scheduling.image_layout import Encoded
 from stopline.deployments.messages import PromptImage
-from stopline.deployments.model.pictures import BadImage, decode
-from stopline.deployments.model.processor import Processor
+from stopline.deployments.messages.errors import RequestError, ServingError
+from stopline.deployments.model.images.decoding import BadImage, decode
+from stopline.deployments.model.images.processor import Processor
 
 
 class Encoder:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stopline.deployments.errors import StartupError
+from stopline.deployments.messages.errors import StartupError
 
 _UNUSED = ("last_hidden_state", "hidden_states", "attentions")
 

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from stopline.deployments.engine.pytorch.images.encoder import Encoder
-from stopline.deployments.errors import StartupError
+from stopline.deployments.messages.errors import StartupError
 
 logger = logging.getLogger(__name__)
 

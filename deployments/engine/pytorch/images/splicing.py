@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stopline.deployments.engine.pytorch.batch import Chunk
 from stopline.deployments.engine.pytorch.general.network import Network
 from stopline.deployments.engine.pytorch.images.features import Form
+from stopline.deployments.engine.scheduling.batch import Chunk
 
 
 class Splicer:

@@ -7,11 +7,11 @@ from functools import partial
 from weakref import WeakValueDictionary
 
 from stopline.deployments.engine.pytorch.background import Background
-from stopline.deployments.engine.pytorch.batch import Model
-from stopline.deployments.engine.pytorch.images.layout import Encoded, Layout
-from stopline.deployments.errors import RequestError
-from stopline.deployments.fairness import Turnstile
+from stopline.deployments.engine.scheduling.batch import Model
+from stopline.deployments.engine.scheduling.image_layout import Encoded, Layout
+from stopline.deployments.fleet.fairness import FairSemaphore
 from stopline.deployments.messages import PromptImage, SequenceRequest
+from stopline.deployments.messages.errors import RequestError
 
 Encode = Callable[[PromptImage], Encoded]  # raises `ServingError`
 _Key = tuple[bytes, bytes]  # with the cache seed, so that timing tells no tenant of another's pictures
@@ -43,7 +43,7 @@ class ImageStore:
         self._recent_bytes = 0
         self._alive: WeakValueDictionary[_Key, Encoded] = WeakValueDictionary()  # and those that are held
         self._running: dict[_Key, asyncio.Future[Encoded]] = {}
-        self._turnstile = Turnstile(1)
+        self._turnstile = FairSemaphore(1)
         self._thread = Background(1, thread_name_prefix="images")
 
     async def lay_out(self, request: SequenceRequest) -> Layout:
@@ -55,7 +55,7 @@ class ImageStore:
     async def _get(self, image: PromptImage, request: SequenceRequest) -> Encoded:
         key = (request.cache_seed, image.digest)
         if (encoded := self._alive.get(key)) is None:
-            async with self._turnstile.enter(request.claim):
+            async with self._turnstile.enter(request.queue_key):
                 encoded = self._alive.get(key) or await self._make(key, image)
         self._keep(key, encoded)
         return encoded

@@ -12,20 +12,20 @@ from PIL import Image
 from torch import Tensor
 
 from stopline.deployments.engine.pytorch import memory
-from stopline.deployments.engine.pytorch.batch import NO_STATE, Chunk, Model
 from stopline.deployments.engine.pytorch.general.check import choose_tolerance, measure_error
 from stopline.deployments.engine.pytorch.general.loading import blaming
 from stopline.deployments.engine.pytorch.general.network import Network
 from stopline.deployments.engine.pytorch.images.encoder import Encoder, find_runs
 from stopline.deployments.engine.pytorch.images.features import Form
-from stopline.deployments.engine.pytorch.images.layout import Encoded, Layout
 from stopline.deployments.engine.pytorch.images.profiling import reserve_memory
 from stopline.deployments.engine.pytorch.images.splicing import Splicer
 from stopline.deployments.engine.pytorch.images.store import Encode, refusing
 from stopline.deployments.engine.pytorch.site import Site
-from stopline.deployments.errors import StartupError
+from stopline.deployments.engine.scheduling.batch import NO_STATE, Chunk, Model
+from stopline.deployments.engine.scheduling.image_layout import Encoded, Layout
 from stopline.deployments.messages import PromptImage
-from stopline.deployments.model.processor import Processor
+from stopline.deployments.messages.errors import StartupError
+from stopline.deployments.model.images.processor import Processor
 
 logger = logging.getLogger(__name__)
 

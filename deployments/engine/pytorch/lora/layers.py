@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stopline.deployments.engine.pytorch.batch import NO_STATE, Chunk, Model
+from stopline.deployments.engine.lora.layout import strip_prefixes
+from stopline.deployments.engine.lora.updates import Target, Update
 from stopline.deployments.engine.pytorch.cuda.transfer import Buffer
 from stopline.deployments.engine.pytorch.general.network import Network
 from stopline.deployments.engine.pytorch.general.placing import walk_text_modules
-from stopline.deployments.engine.updates import Target, Update
-from stopline.deployments.model.adapters.layout import strip_prefixes
+from stopline.deployments.engine.scheduling.batch import NO_STATE, Chunk, Model
 
 _PROBE_TOKENS, _PROBE_LOGITS = 7, 3
 

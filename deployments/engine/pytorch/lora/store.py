@@ -9,17 +9,17 @@ from typing import Any, Protocol
 from msgspec import Struct
 from torch import Tensor
 
-from stopline.deployments.engine.adapters import read_exactly
+from stopline.deployments.engine.lora.files import AdapterError, UnreadableError
+from stopline.deployments.engine.lora.gate import read_exactly
+from stopline.deployments.engine.lora.updates import Target, Update, read_updates
 from stopline.deployments.engine.pytorch.background import Background
-from stopline.deployments.engine.pytorch.batch import Chunk, Model
 from stopline.deployments.engine.pytorch.fused.adapters import FusedAdapters
 from stopline.deployments.engine.pytorch.fused.model import FusedModel
 from stopline.deployments.engine.pytorch.lora.layers import LayerAdapters
 from stopline.deployments.engine.pytorch.site import Site
-from stopline.deployments.engine.updates import Target, Update, read_updates
-from stopline.deployments.errors import one_line
+from stopline.deployments.engine.scheduling.batch import Chunk, Model
 from stopline.deployments.messages import Adapter
-from stopline.deployments.model.adapters.files import AdapterError, UnreadableError
+from stopline.deployments.messages.errors import one_line
 
 logger = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from stopline.deployments.engine.pytorch.attention import Attend, AttentionLayer, reserve
-from stopline.deployments.engine.pytorch.batch import BLOCK_SIZE, Capacity, Chunk
 from stopline.deployments.engine.pytorch.native.bindings import Attention, Batch, Library
 from stopline.deployments.engine.pytorch.native.linear import Buffer
+from stopline.deployments.engine.scheduling.batch import BLOCK_SIZE, Capacity, Chunk
 
 
 def pad_head(head_size: int, library: Library) -> int:

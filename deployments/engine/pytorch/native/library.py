@@ -10,9 +10,9 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from stopline.deployments import stash
 from stopline.deployments.engine.pytorch.native.bindings import Library
 from stopline.deployments.engine.pytorch.native.probe import find_difference
+from stopline.deployments.model.files import disk_cache
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ def build_library(name: str) -> Library:
     command = [*shlex.split(compiler), *(f"-m{feature}" for feature in features), *tuning, *_FLAGS]
     sources = (path.read_bytes() for path in sorted(_SOURCES.glob("*.[ch]")))
     machine = _describe_machine(compiler).encode()
-    place = stash.find_place(".so", shlex.join(command).encode(), machine, *sources)
+    place = disk_cache.find_place(".so", shlex.join(command).encode(), machine, *sources)
     with contextlib.suppress(OSError):
         return Library(place, name)
     with tempfile.TemporaryDirectory() as folder:
@@ -69,7 +69,7 @@ def build_library(name: str) -> Library:
         library = Library(built, name)
         if name != PORTABLE and (difference := find_difference(library, build_library(PORTABLE))):
             raise _WrongResultsError(f"they differ from the portable ones in {difference}")
-        stash.keep(place, built.read_bytes())
+        disk_cache.keep(place, built.read_bytes())
         return library
 
 

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from stopline.deployments.engine.pytorch.attention import AttentionLayer, Scoring
-from stopline.deployments.engine.pytorch.batch import Capacity, Chunk
 from stopline.deployments.engine.pytorch.native.bindings import Library
 from stopline.deployments.engine.pytorch.native.cache import NativeCache
 from stopline.deployments.engine.pytorch.native.linear import FORMATS, Arena, PackedLinear
+from stopline.deployments.engine.scheduling.batch import Capacity, Chunk
 
 _HEIGHTS = (*range(1, 10), 16, 19)  # every height of tile in registers, and then several tiles
 _CONTEXT_TOKENS = 150  # more than a segment

@@ -13,7 +13,7 @@ from stopline.deployments.engine.pytorch.general.tensors import Stored
 from stopline.deployments.engine.pytorch.quantized.coded import Coded, Kind
 from stopline.deployments.engine.pytorch.quantized.deferred import Stack
 from stopline.deployments.engine.pytorch.quantized.scheme import Scheme
-from stopline.deployments.errors import one_line
+from stopline.deployments.messages.errors import one_line
 
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble that holds each of a word's outputs
 # Activations and the KV cache are not quantized here, so their scales have no use.

@@ -16,7 +16,7 @@ from stopline.deployments.engine.pytorch.quantized.coded import Coded, Kind, Wor
 from stopline.deployments.engine.pytorch.quantized.cpu import CpuProduct
 from stopline.deployments.engine.pytorch.quantized.deferred import Deferred, Tally
 from stopline.deployments.engine.pytorch.quantized.linear import Product, QuantizedLinear
-from stopline.deployments.errors import one_line
+from stopline.deployments.messages.errors import one_line
 
 logger = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stopline.deployments.errors import StartupError
-from stopline.deployments.model.files import read_json
+from stopline.deployments.messages.errors import StartupError
+from stopline.deployments.model.files.locating import read_json
 
 Json = dict[str, Any]
 

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stopline.app.api.http.body import MAX_PARTS, parse_json
-from stopline.deployments.config import Limits
-from stopline.deployments.errors import RequestError
+from stopline.deployments.messages.config import Limits
+from stopline.deployments.messages.errors import RequestError
 from tests.support.api import ScriptedService, serving
 
 CLEAN = '{\n"prompt": "café",\n"max_tokens": 20\n}'.encode()

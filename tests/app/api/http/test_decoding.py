@@ -7,8 +7,8 @@ import pytest
 
 from stopline.app.api.http import decoding
 from stopline.app.api.http.body import parse_json
-from stopline.deployments.config import Limits
-from stopline.deployments.errors import RequestError
+from stopline.deployments.messages.config import Limits
+from stopline.deployments.messages.errors import RequestError
 
 
 @pytest.fixture(autouse=True)

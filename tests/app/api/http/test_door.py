@@ -6,8 +6,8 @@ import pytest
 from starlette.responses import PlainTextResponse
 from starlette.routing import Route
 
-from stopline.deployments.errors import RequestError, ServingError
 from stopline.deployments.messages import Delta
+from stopline.deployments.messages.errors import RequestError, ServingError
 from tests.support.api import HANG, ScriptedService, events, said, serving
 from tests.support.waiting import eventually
 

@@ -4,8 +4,8 @@ import openai
 import pytest
 from msgspec.structs import replace
 
-from stopline.deployments.errors import ServingError
 from stopline.deployments.messages import Delta, OutputFormat
+from stopline.deployments.messages.errors import ServingError
 from tests.support.api import WEATHER, said, with_clients
 from tests.support.reciter import CONTEXT
 

@@ -14,10 +14,10 @@ from stopline.app.api import handle
 from stopline.app.api.fleet import Fleet
 from stopline.app.graph.preflight import preflight
 from stopline.app.graph.settings import Settings
-from stopline.deployments.config import ModelConfig
-from stopline.deployments.errors import StartupError
-from stopline.deployments.model.files import locate_tokenizer
-from stopline.deployments.model.tokenizer import load_tokenizer
+from stopline.deployments.messages.config import ModelConfig
+from stopline.deployments.messages.errors import StartupError
+from stopline.deployments.model.files.locating import locate_tokenizer
+from stopline.deployments.model.tokenizer.loading import load_tokenizer
 from tests.support.local_pooling import local_pooler
 from tests.support.poolers import TURNS, save_base, save_embedder, save_judge, save_scorer
 

@@ -5,7 +5,7 @@ import pytest
 from sentence_transformers import SentenceTransformer
 
 from stopline.app.api.fleet import Fleet
-from stopline.deployments import metrics
+from stopline.deployments.observability import metrics
 from tests.support.api import said, serving, with_clients
 from tests.support.local_pooling import local_pooler
 from tests.support.poolers import save_scorer
@@ -223,7 +223,7 @@ async def test_a_key_is_charged_for_the_inputs(scorer, tmp_path):
             ]
     assert [reply.status_code for reply in replies] == [401, 200, 429]
     assert service.meter.values[metrics.TENANT_TOKENS, "search", "prompt"] == [6]
-    assert {request.claim.tenant for request in service.group.submitted} == {"search"}
+    assert {request.queue_key.tenant for request in service.group.submitted} == {"search"}
 
 
 async def test_a_language_model_does_not_embed(api):

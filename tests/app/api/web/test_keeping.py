@@ -7,8 +7,8 @@ import pytest
 from stopline.app.api.fleet import Fleet
 from stopline.app.api.web.routes import routes
 from stopline.app.graph.settings import Settings
-from stopline.deployments.errors import ServingError
 from stopline.deployments.messages import Delta, Explanation, Finish, Output
+from stopline.deployments.messages.errors import ServingError
 from tests.support import reciter
 from tests.support.api import HANG, WEATHER, ScriptedService, serving
 from tests.support.local import local_service

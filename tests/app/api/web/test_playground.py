@@ -7,8 +7,8 @@ import os
 import re
 
 from stopline.app.api.web.routes import routes
-from stopline.deployments.errors import ServingError
 from stopline.deployments.messages import Delta
+from stopline.deployments.messages.errors import ServingError
 from tests.support.api import HANG, WEATHER, ScriptedService, serving
 from tests.support.playground import LAPTOP, PHONE, bitmap, expect, facts, run
 from tests.support.waiting import eventually

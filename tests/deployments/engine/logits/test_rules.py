@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 from llguidance import LLMatcher
 from transformers import RepetitionPenaltyLogitsProcessor
 
-from stopline.deployments.config import ModelConfig
 from stopline.deployments.engine.logits import rules as rules_module
 from stopline.deployments.engine.logits.pieces import PieceIndex
 from stopline.deployments.engine.logits.rules import RuleFactory, is_slow_to_build
-from stopline.deployments.errors import RequestError
 from stopline.deployments.messages import Reasoning
-from stopline.deployments.model.vocabulary import Vocabulary
+from stopline.deployments.messages.config import ModelConfig
+from stopline.deployments.messages.errors import RequestError
+from stopline.deployments.model.tokenizer.vocabulary import Vocabulary
 from tests.support.paged_model import make_request
 
 SPECIALS = ["</s>", "<|end|>", "<aside>", "<tool_call>"]

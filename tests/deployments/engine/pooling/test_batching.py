@@ -2,12 +2,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stopline.deployments.engine.pooling.batching import Batcher
-from stopline.deployments.messages import Claim
+from stopline.deployments.messages import QueueKey
 
 
-def fill(batcher, lengths, first_id=0, **claim):
+def fill(batcher, lengths, first_id=0, **queue_key):
     for place, length in enumerate(lengths):
-        batcher.add(first_id + place, length, Claim(request_id=str(first_id), **claim))
+        batcher.add(first_id + place, length, QueueKey(request_id=str(first_id), **queue_key))
 
 
 @given(st.lists(st.lists(st.integers(1, 150), max_size=12), max_size=5))

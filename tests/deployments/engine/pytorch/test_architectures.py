@@ -12,12 +12,12 @@ import torch
 
 from benchmarks.architectures import ENGINE, load_reference, measure_error, serve
 from benchmarks.tiny_configs import MAX_SEQ_LEN, save_random_model
-from stopline.deployments.engine import mpirun
+from stopline.deployments.engine.mpi import mpirun
 from stopline.deployments.engine.pytorch import launch
-from stopline.deployments.engine.pytorch.batch import NO_STATE, Chunk
 from stopline.deployments.engine.pytorch.config import PyTorchConfig
 from stopline.deployments.engine.pytorch.fused.architectures import ARCHITECTURES
 from stopline.deployments.engine.pytorch.runner import load_model
+from stopline.deployments.engine.scheduling.batch import NO_STATE, Chunk
 from tests.support.adapters import load_adapter, predict_mixes, run_mixes, save_adapter
 from tests.support.image_chats import CHATS, NUM_TOKENS, assert_same
 from tests.support.image_models import Reference

@@ -3,7 +3,7 @@ import torch
 
 from stopline.deployments.engine.pytorch import attention
 from stopline.deployments.engine.pytorch.attention import AttentionLayer, Scoring, TorchCache
-from stopline.deployments.engine.pytorch.batch import Capacity, Chunk
+from stopline.deployments.engine.scheduling.batch import Capacity, Chunk
 
 PROMPT = [Chunk([0] * 100, 0, list(range(7)), 1)]
 CHOICES = [Chunk([0], 96, [*range(6), 7 + index], 1) for index in range(8)]  # they share the prompt's blocks

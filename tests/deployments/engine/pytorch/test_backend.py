@@ -7,7 +7,7 @@ import pytest
 from llguidance import LLMatcher
 
 from stopline.deployments.engine.logits import rules
-from stopline.deployments.model.vocabulary import Vocabulary
+from stopline.deployments.model.tokenizer.vocabulary import Vocabulary
 from tests.support.paged_model import Answer, PagedModel, advance, generate, make_backend, make_request
 
 VOCABULARY = Vocabulary([b"</s>", b"a", b"b", b"c", b"d", b"e"], frozenset([0]), strips_first_space=False)

@@ -11,7 +11,7 @@ from stopline.deployments.engine.pytorch import launch
 from stopline.deployments.engine.pytorch.backend import PyTorchBackend
 from stopline.deployments.engine.pytorch.drafts.drafter import ModelDrafter
 from stopline.deployments.engine.pytorch.runner import load_model
-from stopline.deployments.errors import StartupError
+from stopline.deployments.messages.errors import StartupError
 from tests.support import tiny_models
 from tests.support.paged_model import PagedModel, generate, make_backend, make_request, make_spec
 

@@ -7,7 +7,7 @@ from transformers.models.granite import modeling_granite as granite
 from benchmarks.tiny_configs import MAX_SEQ_LEN, save_random_model
 from stopline.deployments.engine.pytorch.general import check, versions
 from stopline.deployments.engine.pytorch.runner import load_model
-from stopline.deployments.errors import StartupError
+from stopline.deployments.messages.errors import StartupError
 from tests.support.tiny_models import make_spec
 
 

@@ -9,7 +9,7 @@ import torch
 from llguidance import LLMatcher
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from stopline.deployments.engine.group import EngineGroup
+from stopline.deployments.engine.mpi.group import EngineGroup
 from stopline.deployments.engine.pytorch.backend import PyTorchBackend
 from stopline.deployments.engine.pytorch.runner import load_model
 from tests.support.paged_model import Answer, generate, make_request, make_spec

@@ -10,13 +10,13 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from stopline.deployments.config import ModelConfig
 from stopline.deployments.engine.pytorch.backend import PyTorchBackend
 from stopline.deployments.engine.pytorch.general import network
 from stopline.deployments.engine.pytorch.images import profiling
 from stopline.deployments.engine.pytorch.images.splicing import Splicer
 from stopline.deployments.engine.pytorch.runner import load_model
-from stopline.deployments.errors import RequestError, StartupError
+from stopline.deployments.messages.config import ModelConfig
+from stopline.deployments.messages.errors import RequestError, StartupError
 from tests.support.image_chats import (
     CHATS,
     ENGINE,

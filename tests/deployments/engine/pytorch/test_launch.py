@@ -4,12 +4,12 @@ import sys
 
 import pytest
 
-from stopline.deployments.config import ModelConfig
 from stopline.deployments.engine.pytorch import launch
 from stopline.deployments.engine.pytorch.config import PyTorchConfig
 from stopline.deployments.engine.pytorch.general import versions
-from stopline.deployments.errors import StartupError
 from stopline.deployments.messages import ModelInfo
+from stopline.deployments.messages.config import ModelConfig
+from stopline.deployments.messages.errors import StartupError
 
 LLAMA = {
     "model_type": "llama",

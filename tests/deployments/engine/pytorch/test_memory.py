@@ -3,7 +3,7 @@ import torch
 
 from stopline.deployments.engine.pytorch import memory
 from stopline.deployments.engine.pytorch.config import PyTorchConfig
-from stopline.deployments.errors import StartupError
+from stopline.deployments.messages.errors import StartupError
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 

@@ -11,7 +11,6 @@ import pytest
 import torch
 
 from stopline.deployments.engine.pytorch import runner
-from stopline.deployments.engine.pytorch.batch import Chunk
 from stopline.deployments.engine.pytorch.native import library as libraries
 from stopline.deployments.engine.pytorch.native.library import (
     PORTABLE,
@@ -21,6 +20,7 @@ from stopline.deployments.engine.pytorch.native.library import (
 )
 from stopline.deployments.engine.pytorch.native.linear import Arena, PackedLinear
 from stopline.deployments.engine.pytorch.native.probe import find_difference
+from stopline.deployments.engine.scheduling.batch import Chunk
 from tests.support import tiny_models
 from tests.support.tiny_models import SEQUENCES, make_spec, run_steps, save_checkpoint
 

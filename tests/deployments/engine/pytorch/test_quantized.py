@@ -12,7 +12,7 @@ from stopline.deployments.engine.pytorch.native.library import load_library
 from stopline.deployments.engine.pytorch.quantized.coded import Kind
 from stopline.deployments.engine.pytorch.quantized.cpu import CpuProduct
 from stopline.deployments.engine.pytorch.runner import load_model
-from stopline.deployments.errors import StartupError
+from stopline.deployments.messages.errors import StartupError
 from tests.support.quantized import CASES, describe, random_matrix, save_quantized
 from tests.support.tiny_models import make_spec, run_steps
 

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from stopline.deployments.engine.pytorch import ranks
-from stopline.deployments.errors import StartupError
+from stopline.deployments.messages.errors import StartupError
 
 
 def make_rank(monkeypatch, is_done, reasons):

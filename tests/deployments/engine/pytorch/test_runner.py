@@ -10,13 +10,13 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, Gemma3Config, Gemma3ForConditionalGeneration
 
 from stopline.deployments.engine.pytorch import memory, site
-from stopline.deployments.engine.pytorch.batch import BLOCK_SIZE, Chunk
 from stopline.deployments.engine.pytorch.fused.architectures import ARCHITECTURES, Architecture
 from stopline.deployments.engine.pytorch.general import model as general
 from stopline.deployments.engine.pytorch.general.kernels import Kernels
 from stopline.deployments.engine.pytorch.general.network import load_network
 from stopline.deployments.engine.pytorch.runner import load_model
-from stopline.deployments.errors import StartupError
+from stopline.deployments.engine.scheduling.batch import BLOCK_SIZE, Chunk
+from stopline.deployments.messages.errors import StartupError
 from tests.support.adapters import load_adapter, save_adapter
 from tests.support.tiny_models import CASES, make_spec, run_steps, save_checkpoint, save_model
 

@@ -3,8 +3,8 @@ import tempfile
 
 import pytest
 
-from stopline.deployments.config import ModelConfig
 from stopline.deployments.engine.tensorrt.config import TensorRTConfig, TensorRTSpec
+from stopline.deployments.messages.config import ModelConfig
 from tests.support import tensorrt_double
 from tests.support.reciter import PIECES
 from tests.support.sequences import Driver

@@ -7,10 +7,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from stopline.deployments.engine.lora.files import CONFIG, WEIGHTS
 from stopline.deployments.engine.tensorrt.arguments import check_settings
 from stopline.deployments.engine.tensorrt.config import TensorRTConfig
-from stopline.deployments.errors import StartupError
-from stopline.deployments.model.adapters.files import CONFIG, WEIGHTS
+from stopline.deployments.messages.errors import StartupError
 from tests.support.adapters import describe, save_adapter
 from tests.support.sequences import recite, spell
 from tests.support.tensorrt_host import NEWEST, OLDEST, gpu

@@ -8,8 +8,8 @@ import time
 import pytest
 
 from stopline.deployments.engine.logits.rules import Rules
-from stopline.deployments.errors import StartupError
-from stopline.deployments.messages import Claim, PromptImage
+from stopline.deployments.messages import PromptImage, QueueKey
+from stopline.deployments.messages.errors import StartupError
 from tests.support.reciter import EOS, RUNNER_UP, SCRIPTS
 from tests.support.sequences import ids, recite
 from tests.support.tensorrt_host import NEWEST, OLDEST, Executor
@@ -85,8 +85,10 @@ async def test_a_cache_seed_keeps_prompts_apart(start):
 
 async def test_another_tenant_and_a_better_priority_pass_a_flood(start):
     driver = start(max_batch_size=1)
-    flood = driver.submit(*[recite("6", 30, claim=Claim("a"))] * 8)
-    await driver.run_all(recite("1", claim=Claim("b")), recite("1", claim=Claim("a", priority=-1)))
+    flood = driver.submit(*[recite("6", 30, queue_key=QueueKey("a"))] * 8)
+    await driver.run_all(
+        recite("1", queue_key=QueueKey("b")), recite("1", queue_key=QueueKey("a", priority=-1))
+    )
     assert sum(answer.is_over for answer in flood) < 4
 
 

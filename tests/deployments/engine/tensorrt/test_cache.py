@@ -2,7 +2,7 @@
 
 import pytest
 
-from stopline.deployments.errors import CONTEXT_OVERFLOW
+from stopline.deployments.messages.errors import CONTEXT_OVERFLOW
 from tests.support.mixes import ELSE, HOT, TICK, TOCK
 from tests.support.reciter import EOS
 from tests.support.sequences import recite

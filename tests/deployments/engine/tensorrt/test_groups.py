@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from stopline.deployments.errors import StartupError
+from stopline.deployments.messages.errors import StartupError
 from tests.support.processes import is_alive
 from tests.support.reciter import EOS, RUNNER_UP, SCRIPTS
 from tests.support.sequences import ids, recite, start_group

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from stopline.deployments.config import StopConfig
 from stopline.deployments.engine.tensorrt.guide import Guide, read_tokenizer
 from stopline.deployments.messages import ChatPrompt, OutputFormat
+from stopline.deployments.messages.config import StopConfig
 from stopline.deployments.postprocess.planner import Planner
 from tests.support.api import said
 from tests.support.dialects import speaker

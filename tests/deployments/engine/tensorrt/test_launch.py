@@ -6,13 +6,13 @@ import sys
 
 import pytest
 
-from stopline.deployments.config import ModelConfig
 from stopline.deployments.engine.tensorrt import launch
 from stopline.deployments.engine.tensorrt.arguments import build_arguments, check_settings
 from stopline.deployments.engine.tensorrt.config import TensorRTConfig, TensorRTSpec
 from stopline.deployments.engine.tensorrt.launch import find_release
-from stopline.deployments.errors import StartupError
 from stopline.deployments.messages import ModelInfo
+from stopline.deployments.messages.config import ModelConfig
+from stopline.deployments.messages.errors import StartupError
 from tests.support.reciter import PIECES
 
 INFO = ModelInfo(identity="", revision=None, max_seq_len=512, vocab_size=10, eos_token_ids=())

@@ -14,8 +14,8 @@ import triton.language as tl
 from torch import Tensor
 
 from stopline.deployments.engine.pytorch.attention import AttentionLayer
-from stopline.deployments.engine.pytorch.batch import BLOCK_SIZE
 from stopline.deployments.engine.pytorch.cuda.kernels.pages import Pages, load_vectors, store_vectors
+from stopline.deployments.engine.scheduling.batch import BLOCK_SIZE
 
 MIN_SPLIT_TOKENS = 128
 _MAX_SPLITS = 64

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stopline.deployments.engine.pytorch.attention import AttentionLayer
-from stopline.deployments.engine.pytorch.batch import BLOCK_SIZE
+from stopline.deployments.engine.scheduling.batch import BLOCK_SIZE
 
 _TILE_SIZE = 2048
 

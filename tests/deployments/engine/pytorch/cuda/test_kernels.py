@@ -10,13 +10,13 @@ from unittest import mock
 import pytest
 import torch
 
-from stopline.deployments.engine.pytorch.batch import BLOCK_SIZE, Capacity, Chunk
 from stopline.deployments.engine.pytorch.cuda.cache import DeviceCache
 from stopline.deployments.engine.pytorch.cuda.graphs import list_shapes
 from stopline.deployments.engine.pytorch.cuda.kernels import attention, pages, sampling
 from stopline.deployments.engine.pytorch.cuda.kernels.sampling import BROKEN_ROW, MASKED_ROW
 from stopline.deployments.engine.pytorch.cuda.layout import Shape
 from stopline.deployments.engine.pytorch.cuda.transfer import Buffer
+from stopline.deployments.engine.scheduling.batch import BLOCK_SIZE, Capacity, Chunk
 from stopline.deployments.messages import Sampling
 from tests.support.cuda import DEVICE, DTYPES, ON_GPU, references
 from tests.support.cuda.references import make_layer

@@ -7,7 +7,6 @@ from unittest import mock
 import pytest
 import torch
 
-from stopline.deployments.engine.pytorch.batch import BLOCK_SIZE, Capacity, Chunk
 from stopline.deployments.engine.pytorch.cuda import cache, flash, fusions, loading, profiling
 from stopline.deployments.engine.pytorch.cuda.check import check_attention
 from stopline.deployments.engine.pytorch.cuda.choice import takes_triton_path
@@ -16,7 +15,8 @@ from stopline.deployments.engine.pytorch.cuda.kernels import sampling
 from stopline.deployments.engine.pytorch.cuda.layout import Shape
 from stopline.deployments.engine.pytorch.ranks import Ranks
 from stopline.deployments.engine.pytorch.site import Site
-from stopline.deployments.errors import StartupError
+from stopline.deployments.engine.scheduling.batch import BLOCK_SIZE, Capacity, Chunk
+from stopline.deployments.messages.errors import StartupError
 from tests.support.cuda import DEVICE, models, references
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

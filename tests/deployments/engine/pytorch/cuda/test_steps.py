@@ -11,10 +11,10 @@ from benchmarks.architectures import PipeRanks
 from stopline.deployments.engine.logits import rules
 from stopline.deployments.engine.pytorch import site
 from stopline.deployments.engine.pytorch.backend import PyTorchBackend
-from stopline.deployments.engine.pytorch.batch import Chunk
 from stopline.deployments.engine.pytorch.cuda.graphs import InterpretedRecorder
 from stopline.deployments.engine.pytorch.runner import load_model
-from stopline.deployments.model.vocabulary import Vocabulary
+from stopline.deployments.engine.scheduling.batch import Chunk
+from stopline.deployments.model.tokenizer.vocabulary import Vocabulary
 from tests.support.adapters import load_adapter, save_adapter
 from tests.support.cuda import ON_GPU, models
 from tests.support.cuda.watching import Watcher

@@ -1,0 +1,106 @@
+"""Rank 0's side of a group: runs a backend for the replica until the replica leaves."""
+
+import asyncio
+import contextlib
+import os
+import socket
+from collections.abc import Callable
+from typing import TypeVar
+
+from stopline.deployments.engine.backend import Backend, GroupSpec
+from stopline.deployments.engine.mpi.intake import Intake
+from stopline.deployments.engine.mpi.link import Command, Link, pack
+from stopline.deployments.messages import Abort, EngineStats, Fatal, Output, Ready, SequenceRequest, Step
+from stopline.deployments.messages.errors import ServingError, StartupError
+
+SPEC_VARIABLE = "STOPLINE_GROUP_SPEC"
+FOLDER_VARIABLE = "STOPLINE_GROUP_FOLDER"  # private, on rank 0's node
+
+Spec = TypeVar("Spec", bound=GroupSpec)
+
+
+def read_spec(kind: type[Spec]) -> Spec:
+    return kind.model_validate_json(os.environ[SPEC_VARIABLE])
+
+
+def report_fatal(spec: GroupSpec, reason: str) -> None:
+    """Tells the replica why the group cannot go on. A rank on another node has only its log."""
+    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(spec.link_path)
+        connection.sendall(pack(Fatal(reason)))
+
+
+def serve(spec: GroupSpec, load: Callable[[], Backend]) -> None:
+    try:
+        asyncio.run(_serve(spec, load))
+    except StartupError as error:
+        report_fatal(spec, str(error))
+        raise SystemExit(1) from None
+    except Exception as error:
+        report_fatal(spec, f"{type(error).__name__}: {error}")
+        raise
+
+
+async def _serve(spec: GroupSpec, load: Callable[[], Backend]) -> None:
+    worker = _Worker(load())
+    await worker.run(spec.link_path)
+
+
+class _Worker:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._stats = EngineStats()
+        self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._intake = Intake(self._submit)
+        self._link = Link(Command, self._obey, self._end)
+
+    async def run(self, link_path: str) -> None:
+        await asyncio.get_running_loop().create_unix_connection(lambda: self._link, link_path)
+        self._link.send(Ready(self._backend.description, self._backend.max_seq_len))
+        stepping = asyncio.create_task(self._step_forever())
+        try:
+            await self._ended
+        finally:
+            stepping.cancel()
+        self._backend.close()
+
+    def _end(self, error: Exception | None = None) -> None:
+        if self._ended.done():
+            return
+        if error is None:
+            self._ended.set_result(None)
+        else:
+            self._ended.set_exception(error)
+
+    async def _step_forever(self) -> None:
+        try:
+            while True:
+                step = await self._backend.step()
+                self._stats = step.stats
+                self._link.send(step)
+                # A step may never suspend. The first pass of the loop polls the socket, but would resume
+                # us ahead of the commands that it found; the second lets them count for the next step.
+                await asyncio.sleep(0)
+                await asyncio.sleep(0)
+                await self._link.finish_message()
+        except Exception as error:
+            self._end(error)
+
+    def _obey(self, command: Command) -> None:
+        try:
+            if isinstance(command, Abort):
+                self._intake.discard(command.sequences)
+                for sequence_id in command.sequences:
+                    self._backend.abort(sequence_id)
+            else:
+                self._intake.add(command.packed)
+        except Exception as error:
+            self._end(error)
+
+    def _submit(self, sequence_id: int, request: SequenceRequest) -> None:
+        try:
+            self._backend.submit(sequence_id, request)
+        except ServingError as error:
+            self._link.send(Step([Output(sequence_id, [], failure=error.failure)], self._stats))
+        except Exception as error:
+            self._end(error)

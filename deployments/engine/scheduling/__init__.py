@@ -1,0 +1,1 @@
+"""Which tokens each step computes, and who holds the KV cache's blocks. No tensors."""

@@ -1,0 +1,303 @@
+"""Decides which tokens each step computes. It handles no tensors and knows nothing of sampling.
+
+There are no prefill and decode phases. A sequence has some tokens, fewer of which are computed, and each
+step lets sequences catch up, oldest first, until its budget is spent. A cached prefix counts as computed;
+a preempted sequence has nothing computed; a draft is a few more tokens that may not count.
+
+Nothing is admitted after a sequence that could not catch up. So only the youngest is ever far behind, and
+a long prompt gets just the budget that the running streams leave. One that recurrent state alone holds back
+counts as caught up: its remaining tokens are taken from the budget, so the next step has room for them.
+
+Who is admitted next, and who is preempted for lack of blocks or for the next one's sake, is up to `order`.
+"""
+
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from stopline.deployments.engine.scheduling.batch import Capacity, Chunk
+from stopline.deployments.engine.scheduling.block_pool import BlockPool, hash_block
+from stopline.deployments.engine.scheduling.sequence import Sequence
+from stopline.deployments.engine.scheduling.side_pools import make_side_pools
+from stopline.deployments.fleet.fairness import FairQueue
+from stopline.deployments.messages import EngineStats
+
+# Scoring a prompt takes a row of logits for each token; this bounds their memory.
+MAX_LOGITS_PER_CHUNK = 128
+
+
+@dataclass(slots=True)
+class Work:
+    """A sequence's share of a step: its tokens from `start` to `end`, then a guess at the next ones."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    logits_start: int  # at most `end`
+    draft: list[int] = field(default_factory=list)
+
+    @property
+    def num_logits(self) -> int:
+        return self.end - self.logits_start + len(self.draft)
+
+    @property
+    def catches_up(self) -> bool:
+        return self.end == len(self.sequence.token_ids)
+
+    def as_chunk(self) -> Chunk:
+        sequence = self.sequence
+        token_ids = sequence.token_ids[self.start : self.end] + self.draft
+        return Chunk(
+            token_ids,
+            self.start,
+            sequence.blocks,
+            self.num_logits,
+            sequence.window_blocks,
+            sequence.state,
+            sequence.is_long,
+            adapter=sequence.adapter,
+            shift=sequence.images.shift(self.start),
+            image_rows=sequence.images.rows(self.start, self.end),
+        )
+
+
+Extend = Callable[[Work, list[int]], bool]  # lengthens a draft, and says whether there was room for all
+
+
+class Drafter(Protocol):
+    """Guesses for a whole batch at once."""
+
+    def draft(self, batch: list[Work], extend: Extend) -> None: ...
+
+    def record(self, batch: list[Work]) -> None:
+        """Follows each step, once its new tokens are in their sequences."""
+
+
+class Scheduler:
+    def __init__(
+        self,
+        *,
+        capacity: Capacity,
+        max_batch_size: int,
+        max_batch_tokens: int,
+        order: FairQueue[Sequence],
+        prefix_caching: bool = True,
+        propose: Callable[[Sequence], list[int]] | None = None,
+        drafter: Drafter | None = None,
+    ) -> None:
+        self._pool = BlockPool(capacity.num_blocks)
+        self._side_pools = make_side_pools(capacity, max_batch_tokens, prefix_caching)
+        self._block_size = capacity.block_size
+        self._rotary_limit = capacity.rotary_limit or sys.maxsize
+        self._max_batch_size = max_batch_size
+        self._max_batch_tokens = max_batch_tokens
+        self._prefix_caching = prefix_caching
+        self._propose = None if capacity.num_states else propose  # state cannot forget a wrong guess
+        self._drafter = drafter
+        self._order = order
+        self._waiting: dict[int, Sequence] = {}
+        self._running: dict[int, Sequence] = {}  # oldest first
+        self._num_preemptions = 0
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._running or self._waiting)
+
+    @property
+    def makes_drafts(self) -> bool:
+        return self._propose is not None or self._drafter is not None
+
+    def stats(self) -> EngineStats:
+        return EngineStats(
+            running=len(self._running),
+            waiting=len(self._waiting),
+            kv_blocks_used=self._pool.num_blocks - self._pool.num_available,
+            kv_blocks_total=self._pool.num_blocks,
+            preemptions=self._num_preemptions,
+        )
+
+    def add(self, sequence: Sequence) -> None:
+        """Queues a sequence. It must never need more than the whole cache."""
+        sequence.queued_at = time.monotonic()
+        self._waiting[sequence.id] = sequence
+        self._order.add(sequence, sequence.request.queue_key)
+
+    def remove(self, sequence_id: int) -> None:
+        if sequence_id in self._running:
+            self._release(self._running[sequence_id])
+        if sequence := self._waiting.pop(sequence_id, None) or self._running.pop(sequence_id, None):
+            self._order.remove(sequence)
+
+    def schedule(self) -> list[Work]:
+        """Plans a step, which must then be run: its blocks are already offered to other sequences."""
+        # Any sequence may be preempted, so that comes before any has its share of the step.
+        for each in list(self._running.values()):
+            self._make_room(each)
+        self._make_way()
+        batch: list[Work] = []
+        budget = self._max_batch_tokens
+        running = iter(list(self._running.values()))
+        while budget > 0 and (sequence := next(running, None) or self._admit()):
+            end = min(
+                len(sequence.token_ids),
+                sequence.num_computed + budget,
+                sequence.first_logits_position + MAX_LOGITS_PER_CHUNK,
+            )
+            batch.append(work := self._plan(sequence, end))
+            budget -= end - work.start
+            if end < len(sequence.token_ids):
+                return batch
+            if work.num_logits > 1 and sum(each.num_logits - 1 for each in batch) >= MAX_LOGITS_PER_CHUNK:
+                break
+        self._add_drafts(batch, budget)
+        return batch
+
+    def record(self, batch: list[Work]) -> None:
+        """Notes what a step computed, once its new tokens are in their sequences."""
+        for work in batch:
+            # A draft token that was accepted is computed already. The newest token never is.
+            work.sequence.num_computed = len(work.sequence.token_ids) - 1 if work.draft else work.end
+            for pool in self._side_pools if work.sequence.id in self._running else ():
+                pool.settle(work.sequence)
+        if self._drafter:
+            self._drafter.record(batch)
+
+    def check_integrity(self) -> None:
+        self._pool.check_integrity(sequence.blocks for sequence in self._running.values())
+        for pool in self._side_pools:
+            pool.check_integrity(list(self._running.values()))
+        assert not any(sequence.blocks for sequence in self._waiting.values())
+        assert len(self._running) <= self._max_batch_size
+
+    def _admit(self) -> Sequence | None:
+        """Starts the next in line if there is room for all the tokens that it has."""
+        if (sequence := self._order.first()) is None or (shared := self._find_room(sequence)) is None:
+            return None
+        for pool in self._side_pools:
+            pool.admit(sequence, len(shared), len(self._find_known(sequence)))
+        self._pool.share(shared)
+        sequence.blocks = shared
+        sequence.num_published = len(shared)
+        sequence.num_computed = len(shared) * self._block_size
+        if sequence.queued_s is None:
+            sequence.queued_s = time.monotonic() - sequence.queued_at
+            sequence.num_cached = min(sequence.num_computed, len(sequence.request.prompt_ids))
+        self._grow(sequence, len(sequence.token_ids))
+        self._running[sequence.id] = self._waiting.pop(sequence.id)
+        self._order.start(sequence)
+        return sequence
+
+    def _find_room(self, sequence: Sequence) -> list[int] | None:
+        """The cached blocks that a waiting sequence would start with, or None if it does not fit."""
+        if len(self._running) == self._max_batch_size:
+            return None
+        if self._outgrows_rotary(sequence):
+            sequence.is_long, sequence.block_hashes = True, []
+        shared = self._find_known(sequence)
+        while not all(pool.can_resume(sequence, len(shared)) for pool in self._side_pools):
+            shared.pop()
+        if not all(pool.can_admit(sequence, len(shared)) for pool in self._side_pools):
+            return None
+        num_new = self._count_blocks(len(sequence.token_ids)) - len(shared)
+        return shared if self._pool.can_take(num_new, shared) else None
+
+    def _find_known(self, sequence: Sequence) -> list[int]:
+        num_reusable = self._hash_blocks(sequence, sequence.first_logits_position)
+        return self._pool.find_prefix(sequence.block_hashes[:num_reusable])
+
+    def _outgrows_rotary(self, sequence: Sequence) -> bool:
+        """All its keys change then, so it starts again."""
+        return len(sequence.token_ids) > self._rotary_limit and not sequence.is_long
+
+    def _make_room(self, sequence: Sequence) -> None:
+        """Finds blocks for all its tokens by preempting, which may come to include it."""
+        if sequence.id in self._running and self._outgrows_rotary(sequence):
+            self._preempt(sequence)
+        while sequence.id in self._running and not self._grow(sequence, len(sequence.token_ids)):
+            self._preempt(self._order.last())
+
+    def _make_way(self) -> None:
+        """Preempts those whose place the next in line deserves, while they keep it from starting."""
+        sequence = self._order.first()
+        while sequence and (rival := self._order.displaced_by(sequence)):
+            takes_the_step = len(rival.token_ids) - rival.num_computed > self._max_batch_tokens
+            if not takes_the_step and self._find_room(sequence) is not None:
+                return
+            self._preempt(rival)
+
+    def _grow(self, sequence: Sequence, num_tokens: int) -> bool:
+        num_missing = self._count_blocks(num_tokens) - len(sequence.blocks)
+        end = min(num_tokens, sequence.num_computed + self._max_batch_tokens)
+        if num_missing > self._pool.num_available or not all(
+            pool.has_room(sequence, end) for pool in self._side_pools
+        ):
+            return False
+        for pool in self._side_pools:
+            pool.take(sequence, end)
+        for _ in range(num_missing):
+            sequence.blocks.append(self._pool.take())
+        return True
+
+    def _release(self, sequence: Sequence) -> None:
+        self._pool.release(sequence.blocks)
+        sequence.blocks = []
+        for pool in self._side_pools:
+            pool.release(sequence)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._release(sequence)
+        self._waiting[sequence.id] = self._running.pop(sequence.id)
+        self._order.set_aside(sequence)
+        self._num_preemptions += 1
+
+    def _plan(self, sequence: Sequence, end: int) -> Work:
+        start, logits_start = sequence.num_computed, sequence.first_logits_position
+        for pool in self._side_pools:
+            end = pool.limit(sequence, end)
+        end = sequence.images.fit(start, end)
+        # Publishing before the step runs lets choices and beams that arrive together share one prefill.
+        num_full = self._hash_blocks(sequence, min(end, sequence.num_known))
+        for place in range(sequence.num_published, num_full):
+            self._pool.publish(sequence.blocks[place], sequence.block_hashes[place])
+        for pool in self._side_pools:
+            pool.publish(sequence, range(sequence.num_published, num_full))
+        sequence.num_published = num_full
+        return Work(sequence, start, end, min(logits_start, end))
+
+    def _add_drafts(self, batch: list[Work], budget: int) -> None:
+        """Drafts get only the budget and blocks that nothing else wants."""
+
+        def extend(work: Work, token_ids: list[int]) -> bool:
+            nonlocal budget
+            end = work.end + len(work.draft)
+            room = min(budget, work.sequence.max_length - end - 1)
+            if not work.sequence.is_long:
+                room = min(room, self._rotary_limit - end)
+            fitting = token_ids[: max(room, 0)]
+            if not fitting or not self._grow(work.sequence, end + len(fitting)):
+                return False
+            work.draft += fitting
+            budget -= len(fitting)
+            return fitting == token_ids
+
+        if self._propose:  # first, since its guesses are free
+            for work in batch:
+                extend(work, self._propose(work.sequence))
+        if self._drafter:
+            self._drafter.draft(batch, extend)
+
+    def _hash_blocks(self, sequence: Sequence, num_tokens: int) -> int:
+        """Hashes the blocks that the first `num_tokens` fill, and says how many can be shared."""
+        if not self._prefix_caching:
+            return 0
+        hashes, size = sequence.block_hashes, self._block_size
+        for start in range(len(hashes) * size, num_tokens - size + 1, size):
+            parent = hashes[-1] if hashes else sequence.request.cache_seed + b"long" * sequence.is_long
+            parent += sequence.images.name(start, start + size)
+            hashes.append(hash_block(parent, sequence.token_ids[start : start + size]))
+        return num_tokens // size
+
+    def _count_blocks(self, num_tokens: int) -> int:
+        return -(-num_tokens // self._block_size)

@@ -1,0 +1,1 @@
+"""The rules that many replicas share: fair order, routing and tenants' limits. No Ray."""

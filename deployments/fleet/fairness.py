@@ -1,0 +1,176 @@
+"""Who goes next where there are too few places, and who gives way. Every queue on a request's way uses it.
+
+Tenants come first: the next place goes to the one that holds the fewest, in turn among equals. So a priority
+counts only against the same tenant's other requests. Among those of one priority, the request that holds the
+fewest places goes first, and then the earliest. Places are given up in the opposite order.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Hashable
+from typing import Generic, TypeVar
+
+from stopline.deployments.messages import QueueKey
+from stopline.deployments.messages.errors import ServingError
+
+Item = TypeVar("Item", bound=Hashable)
+
+# This often, a tenant's longest-waiting request becomes as urgent as any of its others, so that none starves.
+PROMOTE_EVERY_S = 30.0
+
+
+class _Request(Generic[Item]):
+    def __init__(self, queue_key: QueueKey) -> None:
+        self.queue_key = queue_key
+        self.priority = queue_key.priority
+        self.queued_at = time.monotonic()
+        self.waiting: OrderedDict[Item, None] = OrderedDict()
+        self.running: dict[Item, None] = {}  # oldest first
+
+    def rank(self) -> tuple[int, int, float]:
+        return self.priority, len(self.running), self.queue_key.arrived_at
+
+
+class _Tenant(Generic[Item]):
+    def __init__(self) -> None:
+        self.requests: dict[QueueKey, _Request[Item]] = {}
+        self.num_waiting = self.num_running = 0
+        self._promoted_at = time.monotonic()
+
+    def first(self) -> _Request[Item]:
+        waiting = [request for request in self.requests.values() if request.waiting]
+        if (now := time.monotonic()) - max(self._promoted_at, waiting[0].queued_at) > PROMOTE_EVERY_S:
+            self._promoted_at = now
+            waiting[0].priority = min(request.priority for request in self.requests.values())
+        return min(waiting, key=_Request.rank)
+
+    def last(self) -> _Request[Item]:
+        return max((request for request in self.requests.values() if request.running), key=_Request.rank)
+
+
+class FairQueue(Generic[Item]):
+    """Items that wait for a place or hold one. It orders them, and leaves counting places to its user."""
+
+    def __init__(self) -> None:
+        self._tenants: dict[str, _Tenant[Item]] = {}  # the one whose last turn is longest ago comes first
+        self._requests: dict[Item, _Request[Item]] = {}
+
+    def add(self, item: Item, queue_key: QueueKey) -> None:
+        tenant = self._tenants.setdefault(queue_key.tenant, _Tenant())
+        request = self._requests[item] = tenant.requests.setdefault(queue_key, _Request(queue_key))
+        request.waiting[item] = None
+        tenant.num_waiting += 1
+
+    def start(self, item: Item) -> None:
+        request = self._requests[item]
+        name = request.queue_key.tenant
+        tenant = self._tenants[name] = self._tenants.pop(name)
+        request.running[item] = request.waiting.pop(item)
+        tenant.num_waiting -= 1
+        tenant.num_running += 1
+
+    def set_aside(self, item: Item) -> None:
+        """Has a running item wait again, at the head of its request's."""
+        request = self._requests[item]
+        tenant = self._tenants[request.queue_key.tenant]
+        request.waiting[item] = request.running.pop(item)
+        request.waiting.move_to_end(item, last=False)
+        tenant.num_waiting += 1
+        tenant.num_running -= 1
+
+    def remove(self, item: Item) -> None:
+        request = self._requests.pop(item)
+        tenant = self._tenants[request.queue_key.tenant]
+        if item in request.running:
+            del request.running[item]
+            tenant.num_running -= 1
+        else:
+            del request.waiting[item]
+            tenant.num_waiting -= 1
+        if not (request.waiting or request.running):
+            del tenant.requests[request.queue_key]
+        if not tenant.requests:
+            del self._tenants[request.queue_key.tenant]
+
+    def first(self) -> Item | None:
+        """The waiting item that is next."""
+        waiting = (tenant for tenant in self._tenants.values() if tenant.num_waiting)
+        tenant = min(waiting, key=lambda each: each.num_running, default=None)
+        return next(iter(tenant.first().waiting)) if tenant else None
+
+    def last(self) -> Item:
+        """The running item that is first to give way. There must be one."""
+        return next(reversed(self._largest().last().running))
+
+    def displaced_by(self, item: Item) -> Item | None:
+        """The running item whose place this waiting one deserves. After the swap the reverse never holds."""
+        request = self._requests[item]
+        tenant = self._tenants[request.queue_key.tenant]
+        if self._largest().num_running > tenant.num_running + 1:
+            return self.last()
+        if tenant.num_running:
+            rival = tenant.last()
+            if (rival.priority, len(rival.running)) > (request.priority, len(request.running) + 1):
+                return next(reversed(rival.running))
+        return None
+
+    def count_running(self, beside: Item) -> int:
+        """The places that this item's tenant holds."""
+        return self._tenants[self._requests[beside].queue_key.tenant].num_running
+
+    def _largest(self) -> _Tenant[Item]:
+        return max(reversed(self._tenants.values()), key=lambda each: each.num_running)
+
+
+class FairSemaphore:
+    """A fair semaphore for work that cannot be set aside.
+
+    One that would displace a holder is let in beside it, until its tenant holds twice the `capacity`.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._queue: FairQueue[asyncio.Future[None]] = FairQueue()
+        self._waiting: set[asyncio.Future[None]] = set()
+        self._num_inside = 0
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self._waiting)
+
+    @contextlib.asynccontextmanager
+    async def enter(self, queue_key: QueueKey) -> AsyncIterator[None]:
+        """Raises an "overloaded" `ServingError` if it is turned away while it waits."""
+        turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._queue.add(turn, queue_key)
+        self._waiting.add(turn)
+        try:
+            self._let_in()
+            await turn
+            yield
+        finally:
+            self._num_inside -= turn not in self._waiting
+            self._waiting.discard(turn)
+            self._queue.remove(turn)
+            self._let_in()
+
+    def turn_away(self, reason: str) -> None:
+        """Ends the wait of all who are not yet inside."""
+        for turn in self._waiting:
+            if not turn.done():
+                turn.set_exception(ServingError("overloaded", reason))
+
+    def _let_in(self) -> None:
+        # One that is done while it waits is about to leave, and comes back here when it does.
+        while self._waiting and (turn := self._queue.first()) and not turn.done() and self._has_room(turn):
+            self._queue.start(turn)
+            self._waiting.remove(turn)
+            self._num_inside += 1
+            turn.set_result(None)
+
+    def _has_room(self, turn: asyncio.Future[None]) -> bool:
+        if self._num_inside < self._capacity:
+            return True
+        return self._queue.count_running(turn) < 2 * self._capacity and bool(self._queue.displaced_by(turn))

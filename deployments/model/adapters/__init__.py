@@ -1,1 +1,0 @@
-"""LoRA adapters as PEFT saves them: their names, their files, and what the files mean. Needs no torch."""

@@ -1,0 +1,1 @@
+"""How a model writes reasoning and tool calls: learnt from its template, then read and written."""

@@ -1,0 +1,1 @@
+"""What an embedder's or a reranker's files say."""

@@ -1,0 +1,39 @@
+"""Reads what every stage must agree on about an embedder or a reranker."""
+
+import hashlib
+from pathlib import Path
+
+import msgspec
+
+from stopline.deployments.messages import ModelInfo, Task
+from stopline.deployments.messages.config import ModelConfig
+from stopline.deployments.messages.errors import StartupError
+from stopline.deployments.model.files.locating import resolved_revision
+from stopline.deployments.model.files.sizes import read_sizes
+from stopline.deployments.model.pooling.config import read_recipe
+from stopline.deployments.model.pooling.templates import make_framing
+from stopline.deployments.model.tokenizer.loading import load_tokenizer
+
+_NO_LENGTH = 2**31  # a tokenizer without a limit gives a huge one
+
+
+def inspect_pooler(config: ModelConfig, folder: Path, task: Task) -> ModelInfo:
+    """Raises `StartupError`."""
+    recipe, tokenizer = read_recipe(config), load_tokenizer(config)
+    make_framing(tokenizer, recipe, takes_pairs=task == "rerank")
+    sizes = read_sizes(folder)
+    most = sizes.context_length or _NO_LENGTH
+    length = config.max_seq_len or min(recipe.max_length or tokenizer.model_max_length, most)
+    if length >= _NO_LENGTH:
+        raise StartupError("the model's files give no limit to an input's length: set max_seq_len")
+    if length > most:
+        raise StartupError(f"max_seq_len={length} is beyond the model's context length of {most}")
+    vocabulary = tokenizer.get_vocab()
+    return ModelInfo(
+        identity=hashlib.sha256(msgspec.msgpack.encode([task, vocabulary], order="sorted")).hexdigest()[:16],
+        revision=resolved_revision(config, folder),
+        max_seq_len=int(length),
+        vocab_size=sizes.vocab_size or len(vocabulary),
+        eos_token_ids=(),
+        task=task,
+    )
