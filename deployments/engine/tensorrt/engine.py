@@ -118,7 +118,7 @@ class Engine:
     def measure_memory(self) -> None:
         """Call it after a lone short request. The library sizes its cache, and tells only its log."""
         tries = (self._llm.get_stats(timeout=_STATS_WAIT_S) for _ in range(_STATS_TRIES))
-        iterations = next(filter(None, tries), [{}])
+        iterations: list[dict[str, Any]] = next(filter(None, tries), [{}])
         last = iterations[-1]
         if (used := last.get("gpuMemUsage")) and (total := _count_gpu_bytes()):
             self.spare_bytes = max(1, total - used)

@@ -1,6 +1,7 @@
 """Packed weights on the kernel of `native/coded.c`."""
 
 import ctypes
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -40,7 +41,7 @@ def find_matrix(linear: nn.Module) -> Matrix | None:
     """A quantized layer with its bias, if the kernels can take it in one piece."""
     if not isinstance(linear, QuantizedLinear) or len(linear.parts) > 1:
         return None
-    matrix = Matrix.from_buffer_copy(linear.parts[0].matrix)
+    matrix = Matrix.from_buffer_copy(cast(CpuProduct, linear.parts[0]).matrix)
     matrix.bias = address(linear.bias)
     return matrix
 
