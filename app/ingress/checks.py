@@ -6,9 +6,9 @@ from typing import Any
 
 from stopline.deployments.messages import Delta, Job, PreparedPrompt
 from stopline.deployments.messages.errors import RequestError
-from stopline.deployments.preprocess.lane import Lane
 from stopline.deployments.preprocess.schemas.validate import find_violation
-from stopline.deployments.preprocess.worker_pool import run_in_worker
+from stopline.deployments.preprocess.workers.processes import run_in_worker
+from stopline.deployments.preprocess.workers.threads import Lane
 
 VIOLATION = "schema_violation"
 

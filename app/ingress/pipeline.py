@@ -14,7 +14,7 @@ from stopline.deployments.messages import Delta, Failure, Job, ModelInfo, Prompt
 from stopline.deployments.messages.errors import ReplicaLostError, RequestError, ServingError
 from stopline.deployments.messages.notices import warn
 from stopline.deployments.messages.pooling import PoolingJob, PoolingRequest, Vectors
-from stopline.deployments.preprocess.lane import Lane
+from stopline.deployments.preprocess.workers.threads import Lane
 
 logger = logging.getLogger("ray.serve")
 

@@ -27,21 +27,21 @@ from stopline.deployments.messages.errors import CONTEXT_OVERFLOW, RequestError
 from stopline.deployments.messages.notices import collecting
 from stopline.deployments.model.tokenizer.loading import load_tokenizer
 from stopline.deployments.model.tokenizer.vocabulary import Vocabulary
-from stopline.deployments.preprocess.chat import ChatTemplate, Thinking, find_thinking
-from stopline.deployments.preprocess.encoder import Encoder, TooManyTokens
-from stopline.deployments.preprocess.enforcement import (
+from stopline.deployments.preprocess.chat.template import ChatTemplate, Thinking, find_thinking
+from stopline.deployments.preprocess.chat.truncation import prepare_truncated
+from stopline.deployments.preprocess.grammar.enforcement import (
     Enforcement,
     begun_format,
     constrained_tools,
     enforce_format,
     enforce_tools,
 )
-from stopline.deployments.preprocess.grammar import GrammarWriter
+from stopline.deployments.preprocess.grammar.writer import GrammarWriter
 from stopline.deployments.preprocess.images.prompts import choose_renderer
 from stopline.deployments.preprocess.images.rendering import Rendering
-from stopline.deployments.preprocess.infill import Infill
 from stopline.deployments.preprocess.limits import check_ids, check_request, check_tools, fit_reply
-from stopline.deployments.preprocess.truncation import prepare_truncated
+from stopline.deployments.preprocess.text.encoder import Encoder, TooManyTokens
+from stopline.deployments.preprocess.text.infill import Infill
 
 # Clients tokenize a text to learn by how much it is too long, so that goes well beyond the context.
 _MIN_TOKENIZE_LIMIT = 2**17

@@ -17,9 +17,9 @@ from stopline.deployments.messages import (
 from stopline.deployments.messages.config import Limits, ModelConfig, StopConfig
 from stopline.deployments.messages.errors import ServingError
 from stopline.deployments.messages.pooling import PoolingJob, PoolingRequest, count_prompt_tokens
-from stopline.deployments.preprocess.lane import Lane
 from stopline.deployments.preprocess.pooling import PoolingPreparer
 from stopline.deployments.preprocess.preparer import Preparer
+from stopline.deployments.preprocess.workers.threads import Lane
 
 logger = logging.getLogger("ray.serve")
 

@@ -21,7 +21,7 @@ from stopline.deployments.messages.config import Limits, ModelConfig, StopConfig
 from stopline.deployments.model.info import inspect_model
 from stopline.deployments.model.tokenizer.vocabulary import load_vocabulary
 from stopline.deployments.postprocess.planner import Planner
-from stopline.deployments.preprocess import grammar
+from stopline.deployments.preprocess.grammar import writer
 from stopline.deployments.preprocess.preparer import Preparer
 from tests.support.answers import join
 
@@ -148,7 +148,7 @@ class Speaker:
 
     def _prepare(self, request):
         """Spares the process that tries each grammar. The engine's rules still compile it."""
-        with mock.patch.object(grammar, "_validated", lambda text, *_: text):
+        with mock.patch.object(writer, "_validated", lambda text, *_: text):
             return self._preparer.prepare(request)
 
     def _allowed(self, built):

@@ -12,10 +12,10 @@ from stopline.deployments.messages.config import Limits
 from stopline.deployments.model.images.decoding import BadImage, Size, measure, read_header
 from stopline.deployments.model.images.expansion import expand_blank, find_arithmetic
 from stopline.deployments.model.images.processor import Processor
-from stopline.deployments.preprocess.cancellation import holding, raise_if_cancelled
-from stopline.deployments.preprocess.encoder import TooManyTokens
 from stopline.deployments.preprocess.images.sources import read_files, refusal
-from stopline.deployments.preprocess.worker_pool import TooCostly, run_in_worker
+from stopline.deployments.preprocess.text.encoder import TooManyTokens
+from stopline.deployments.preprocess.workers.cancellation import holding, raise_if_cancelled
+from stopline.deployments.preprocess.workers.processes import TooCostly, run_in_worker
 
 # So few large pictures are in memory at once. Smaller ones, which most photos are, never wait for them.
 _LARGE_PIXELS, _MAX_LARGE = 2**24, 2

@@ -19,8 +19,8 @@ from stopline.deployments.messages.parts import without_images, write_images
 from stopline.deployments.model.images.decoding import BadImage
 from stopline.deployments.model.images.processor import Processor
 from stopline.deployments.model.tokenizer.loading import AnyTokenizer
-from stopline.deployments.preprocess.chat import ChatTemplate
-from stopline.deployments.preprocess.history import Message
+from stopline.deployments.preprocess.chat.history import Message
+from stopline.deployments.preprocess.chat.template import ChatTemplate
 from stopline.deployments.preprocess.images.inspector import ImageInspector, Picture
 from stopline.deployments.preprocess.images.rendering import Owner, Rendering
 from stopline.deployments.preprocess.images.sources import refusal

@@ -14,7 +14,7 @@ from stopline.deployments.messages import ImagePart
 from stopline.deployments.messages.config import Limits
 from stopline.deployments.messages.errors import RequestError, one_line
 from stopline.deployments.model.images.decoding import BadImage
-from stopline.deployments.preprocess.cancellation import POLL_S, raise_if_cancelled
+from stopline.deployments.preprocess.workers.cancellation import POLL_S, raise_if_cancelled
 
 MAX_REDIRECTS = 5
 _MAX_URL_LENGTH = 8192

@@ -8,11 +8,11 @@ import json
 from functools import cache
 from typing import Any
 
+from stopline.deployments.preprocess.grammar.trial import find_fault, has_dead_end
 from stopline.deployments.preprocess.schemas.patterns import respell, without_look_around
 from stopline.deployments.preprocess.schemas.rewrites import fold_patterns, resolve, rewrite
 from stopline.deployments.preprocess.schemas.tidy import DEFS, Note, Schema, children
 from stopline.deployments.preprocess.schemas.validate import is_checked_format, is_pattern
-from stopline.deployments.preprocess.trial import find_fault, has_dead_end
 
 PLAIN = frozenset(
     {"type", "enum", "const", "properties", "required", "additionalProperties", "items", "anyOf"}

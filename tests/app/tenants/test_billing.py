@@ -10,7 +10,7 @@ from stopline.app.api.http.errors import HttpError
 from stopline.app.api.http.keys import CALLER, Caller, Keys
 from stopline.deployments.messages import Beams, OutputFormat, Request, Sampling, Stops, TextPrompt
 from stopline.deployments.observability import metrics
-from stopline.deployments.preprocess import grammar
+from stopline.deployments.preprocess.grammar import writer
 from tests.support.local import local_service
 from tests.support.waiting import eventually
 
@@ -72,7 +72,7 @@ async def test_a_finished_answer_is_charged_its_usage_and_a_search_all_its_beams
 
 
 async def test_tenants_share_no_compiled_grammar(ask):
-    grammar._validated.cache_clear()
+    writer._validated.cache_clear()
     for tenant in ("bob", "bob", "cid"):
         await ask(tenant, output_format=OutputFormat("regex", "a+"), max_tokens=1)
-    assert grammar._validated.cache_info()[:2] == (1, 2)
+    assert writer._validated.cache_info()[:2] == (1, 2)

@@ -13,7 +13,7 @@ from stopline.deployments.messages import ImagePart, QueueKey
 from stopline.deployments.messages.config import Limits, ModelConfig
 from stopline.deployments.messages.errors import RequestError
 from stopline.deployments.preprocess.images.sources import is_listed, read_files
-from stopline.deployments.preprocess.lane import Lane
+from stopline.deployments.preprocess.workers.threads import Lane
 from tests.support.waiting import eventually
 
 DATA = bytes(range(256))

@@ -6,8 +6,8 @@ from tokenizers import Tokenizer
 from stopline.deployments.messages import Request, TextPrompt
 from stopline.deployments.messages.config import Limits, ModelConfig, StopConfig
 from stopline.deployments.model.info import inspect_model
-from stopline.deployments.preprocess.infill import Infill
 from stopline.deployments.preprocess.preparer import Preparer
+from stopline.deployments.preprocess.text.infill import Infill
 from tests.support.reciter import BOS, EOS, IDS
 
 MARKERS = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|file_sep|>"]

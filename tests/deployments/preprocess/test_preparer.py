@@ -15,8 +15,8 @@ from stopline.deployments.messages import (
 from stopline.deployments.messages.config import Limits, StopConfig
 from stopline.deployments.messages.errors import RequestError
 from stopline.deployments.model.info import inspect_model
-from stopline.deployments.preprocess.encoder import Encoder
 from stopline.deployments.preprocess.preparer import Preparer
+from stopline.deployments.preprocess.text.encoder import Encoder
 from tests.support.tokenizer_families import CONTEXT, FAMILIES, family_config, make_preparer
 
 HELLO = TextPrompt("hello")

@@ -2,7 +2,7 @@ import pytest
 
 from stopline.deployments.messages import ChatPrompt, PreparedPrompt
 from stopline.deployments.messages.errors import CONTEXT_OVERFLOW, RequestError
-from stopline.deployments.preprocess.truncation import prepare_truncated
+from stopline.deployments.preprocess.chat.truncation import prepare_truncated
 
 ROLES = {"s": "system", "u": "user", "a": "assistant", "t": "tool"}
 

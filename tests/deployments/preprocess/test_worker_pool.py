@@ -7,9 +7,9 @@ import psutil
 import pytest
 
 from stopline.deployments.messages import QueueKey
-from stopline.deployments.preprocess.lane import Lane
 from stopline.deployments.preprocess.schemas.validate import find_violation
-from stopline.deployments.preprocess.worker_pool import TooCostly, run_in_worker
+from stopline.deployments.preprocess.workers.processes import TooCostly, run_in_worker
+from stopline.deployments.preprocess.workers.threads import Lane
 from tests.support.waiting import eventually
 
 

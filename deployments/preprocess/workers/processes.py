@@ -24,7 +24,7 @@ from typing import Any
 
 import psutil
 
-from stopline.deployments.preprocess.cancellation import POLL_S, raise_if_cancelled
+from stopline.deployments.preprocess.workers.cancellation import POLL_S, raise_if_cancelled
 
 _MAX_CPU_S = 5  # for each call
 _SLOW_CPU_S, _SLOW_NICENESS = 1, 10  # from then on, a call gives way to everything else

@@ -12,11 +12,11 @@ from stopline.deployments.messages.dialect import Dialect
 from stopline.deployments.messages.errors import RequestError
 from stopline.deployments.messages.notices import warn
 from stopline.deployments.preprocess.calls.pairs import find_unenforced
-from stopline.deployments.preprocess.grammar import GrammarWriter
+from stopline.deployments.preprocess.grammar.trial import count_fitting_bytes
+from stopline.deployments.preprocess.grammar.writer import GrammarWriter
 from stopline.deployments.preprocess.schemas.loosen import PLAIN, loosen_each
 from stopline.deployments.preprocess.schemas.tidy import Note, Tidy
-from stopline.deployments.preprocess.trial import count_fitting_bytes
-from stopline.deployments.preprocess.worker_pool import run_in_worker
+from stopline.deployments.preprocess.workers.processes import run_in_worker
 
 Json = dict[str, Any]
 

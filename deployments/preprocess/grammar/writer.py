@@ -14,8 +14,8 @@ from stopline.deployments.messages.errors import RequestError
 from stopline.deployments.model.tokenizer.vocabulary import Vocabulary
 from stopline.deployments.preprocess.calls.lark import Lark, literal
 from stopline.deployments.preprocess.calls.rules import CallRules
-from stopline.deployments.preprocess.trial import to_lark
-from stopline.deployments.preprocess.worker_pool import run_in_worker
+from stopline.deployments.preprocess.grammar.trial import to_lark
+from stopline.deployments.preprocess.workers.processes import run_in_worker
 
 # SentencePiece models begin with a space, and reasoning models leave a blank line after thinking.
 _LEAD = r"/[ \n]{1,2}/?"

@@ -3,7 +3,7 @@
 from stopline.deployments.messages.errors import RequestError
 from stopline.deployments.model.tokenizer.loading import AnyTokenizer, encode_text
 from stopline.deployments.model.tokenizer.vocabulary import Vocabulary
-from stopline.deployments.preprocess.cancellation import raise_if_cancelled
+from stopline.deployments.preprocess.workers.cancellation import raise_if_cancelled
 
 _CHUNK_CHARS = 2**16
 _MAX_TOKENS_ADDED_BY_A_CUT = 64

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from stopline.deployments.fleet.fairness import FairSemaphore
 from stopline.deployments.messages import QueueKey
-from stopline.deployments.preprocess.cancellation import run_cancellable
+from stopline.deployments.preprocess.workers.cancellation import run_cancellable
 
 Result = TypeVar("Result")
 

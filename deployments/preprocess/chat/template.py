@@ -12,8 +12,8 @@ from stopline.deployments.messages.notices import warn
 from stopline.deployments.model.dialect.writing import write_calls
 from stopline.deployments.model.tokenizer.loading import AnyTokenizer
 from stopline.deployments.preprocess.calls.schema import ToolSchema
-from stopline.deployments.preprocess.conversation import fit_conversation
-from stopline.deployments.preprocess.history import Message
+from stopline.deployments.preprocess.chat.conversation import fit_conversation
+from stopline.deployments.preprocess.chat.history import Message
 
 # Where a prompt leaves the model, relative to its reasoning.
 Thinking = Literal["ahead", "open", "past"]

@@ -2,7 +2,7 @@
 
 from stopline.deployments.messages.dialect import Dialect
 from stopline.deployments.model.dialect.learning.probe import with_reasoning
-from stopline.deployments.preprocess.history import Message, fit_calls
+from stopline.deployments.preprocess.chat.history import Message, fit_calls
 
 _FILLER = {"role": "assistant", "content": "OK."}  # where a template insists on a reply that was never given
 

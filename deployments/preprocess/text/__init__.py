@@ -1,0 +1,1 @@
+"""A text prompt to token ids."""
