@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from safetensors import safe_open
 from torch import Tensor
 
 from stopline.deployments.engine.lora.files import AdapterError, Files
 from stopline.deployments.engine.lora.layout import Stored, read_layout, strip_prefixes
-from stopline.deployments.engine.pytorch.weights import find_tensors, map_tensor
+from stopline.deployments.model.files.locating import list_weight_files
 
 _DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
 
@@ -62,6 +63,11 @@ def _view(files: Files, stored: Stored) -> Tensor:
 
 def _is_in_checkpoint(name: str, tensor: Tensor, base: Path) -> bool:
     """A tied head is stored under the embedding's name."""
-    entries = {each: entry for each, entry in find_tensors(base).items() if entry.shape == tensor.shape}
-    named = [each for each in entries if strip_prefixes(each) == strip_prefixes(name)]
-    return any(map_tensor(entries[each]).to(tensor.dtype).equal(tensor) for each in named or entries)
+    alike = {}
+    for path in (base / each for each in list_weight_files(base)):
+        if path.suffix == ".safetensors" and path.is_file():
+            with safe_open(path, "pt") as file:
+                shapes = {each: tuple(file.get_slice(each).get_shape()) for each in list(file.keys())}
+                alike |= {each: file.get_tensor(each) for each in shapes if shapes[each] == tensor.shape}
+    named = [each for each in alike if strip_prefixes(each) == strip_prefixes(name)]
+    return any(alike[each].to(tensor.dtype).equal(tensor) for each in named or alike)
