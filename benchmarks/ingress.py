@@ -16,8 +16,8 @@ from typing import Any
 import httpx
 import numpy as np
 
-from stopline.app.api.fleet import Fleet
 from stopline.app.api.http.keys import Keys
+from stopline.app.api.registry import ModelRegistry
 from stopline.app.api.routes import make_http_app
 from stopline.app.graph.settings import Settings
 from stopline.deployments.messages import Delta, Finish, ModelInfo, Prompt, Request, ScoredToken, Token
@@ -125,7 +125,7 @@ async def measure(client: httpx.AsyncClient, path: str, body: Any) -> tuple[int,
 
 
 async def main(only: list[str]) -> None:
-    app = make_http_app(Fleet.of(EmptyService()), Keys())  # type: ignore[arg-type]
+    app = make_http_app(ModelRegistry.of(EmptyService()), Keys())  # type: ignore[arg-type]
     print("| Request | KiB | Status | CPU, ms | Stall, ms |\n|---|---|---|---|---|")
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://ingress") as client:
         await client.post(CHAT, json={})

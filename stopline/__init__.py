@@ -28,10 +28,10 @@ def build(args: Mapping[str, Any]) -> "Application":
 
 def add_triton_servicer(servicer: Any, server: Any) -> None:
     """Name this in Serve's `grpc_servicer_functions` to serve Triton's gRPC protocol on HTTP's host."""
-    from stopline.app.api.triton import grpc
+    from stopline.app.api.triton.grpc.servicer import add_servicer
     from stopline.app.cli import internals
 
-    grpc.add_servicer(servicer, server)
+    add_servicer(servicer, server)
     internals.follow_http_host(server)
 
 

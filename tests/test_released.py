@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import stopline
-from stopline.app.api.fleet import Fleet
+from stopline.app.api.registry import ModelRegistry
 from stopline.app.cli.main import given_settings, parse
 from stopline.app.graph.settings import Settings
 from tests.support.api import ScriptedService, serving
@@ -39,7 +39,7 @@ def test_every_setting_keeps_its_flag():
 async def test_routes_stay():
     """Each gives its own status to an empty request."""
     found = {}
-    async with serving(Fleet.of(ScriptedService())) as api:
+    async with serving(ModelRegistry.of(ScriptedService())) as api:
         for route in RELEASED["routes"]:
             method, path = route.split()
             path = path.replace("{model:path}", "scripted").replace("{rest:path}", "status")

@@ -10,7 +10,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from stopline.app.api.fleet import Fleet
 from stopline.app.api.http.answers import write_whole
 from stopline.app.api.http.body import parse_json, run_sized, too_large
 from stopline.app.api.http.errors import to_http_error
@@ -20,7 +19,8 @@ from stopline.app.api.openai.replies import ChatReply, ChoicesReply, CompletionR
 from stopline.app.api.openai.requests import ChatRequest, ChoicesRequest, CompletionRequest
 from stopline.app.api.pooling.requests import EmbeddingRequest, PoolingBody, RerankRequest
 from stopline.app.api.pooling.routes import answer
-from stopline.app.api.validation import parse
+from stopline.app.api.registry import ModelRegistry
+from stopline.app.api.schema.validation import parse
 from stopline.deployments.messages import Delta, Request
 from stopline.deployments.messages.errors import RequestError
 from stopline.deployments.messages.notices import collecting
@@ -36,7 +36,7 @@ class _FlatChatReply(ChatReply):
 
 
 class _Call:
-    def __init__(self, fleet: Fleet, fields: Json) -> None:
+    def __init__(self, fleet: ModelRegistry, fields: Json) -> None:
         self._fleet = fleet
         self._fields = fields
         client_id = fields.get("request_id") if isinstance(fields, dict) else None
@@ -128,22 +128,22 @@ async def _await_plainly(call: _Call, result: Awaitable[Json]) -> Json:
     raise failure
 
 
-async def generate(fleet: Fleet, request: Json) -> Json:
+async def generate(fleet: ModelRegistry, request: Json) -> Json:
     call = _Call(fleet, request)
     return await _await_plainly(call, call.whole())
 
 
-async def embed(fleet: Fleet, request: Json) -> Json:
+async def embed(fleet: ModelRegistry, request: Json) -> Json:
     call = _Call(fleet, request)
     return await _await_plainly(call, call.pool(EmbeddingRequest))
 
 
-async def rerank(fleet: Fleet, request: Json) -> Json:
+async def rerank(fleet: ModelRegistry, request: Json) -> Json:
     call = _Call(fleet, request)
     return await _await_plainly(call, call.pool(RerankRequest))
 
 
-async def stream(fleet: Fleet, request: Json) -> AsyncGenerator[Json, None]:
+async def stream(fleet: ModelRegistry, request: Json) -> AsyncGenerator[Json, None]:
     call = _Call(fleet, request)
     try:
         async with aclosing(call.chunks()) as chunks:

@@ -12,7 +12,6 @@ from starlette.types import ASGIApp
 
 from stopline.app.api.anthropic import reply as anthropic_reply
 from stopline.app.api.anthropic import routes as anthropic
-from stopline.app.api.fleet import Fleet
 from stopline.app.api.http import openapi
 from stopline.app.api.http.errors import ErrorShape, HttpError
 from stopline.app.api.http.keys import Keys
@@ -23,7 +22,8 @@ from stopline.app.api.openai import replies as openai_replies
 from stopline.app.api.openai import routes as openai
 from stopline.app.api.openai import tokens
 from stopline.app.api.pooling import routes as pooling
-from stopline.app.api.triton import http as triton
+from stopline.app.api.registry import ModelRegistry
+from stopline.app.api.triton.http import routes as triton
 
 # Health checks, and the playground's own files, which hold no data.
 OPEN_PATHS = frozenset({"/health", "/v2/health/live", "/v2/health/ready", "/"})
@@ -32,7 +32,7 @@ ADMIN_PATHS = frozenset({"/metrics", "/reset_prefix_cache"})  # these concern ev
 
 
 def make_http_app(
-    fleet: Fleet,
+    fleet: ModelRegistry,
     keys: Keys,
     extra_routes: Sequence[BaseRoute] = (),
     *,

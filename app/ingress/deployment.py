@@ -10,12 +10,12 @@ from ray import serve
 from starlette.types import Receive, Scope, Send
 
 from stopline.app.api import handle
-from stopline.app.api.fleet import Fleet
 from stopline.app.api.http.keys import Keys
 from stopline.app.api.http.pacing import paced
 from stopline.app.api.http.request_ids import guard_log_prefix
+from stopline.app.api.registry import ModelRegistry
 from stopline.app.api.routes import make_http_app
-from stopline.app.api.triton.grpc import TritonRpcs
+from stopline.app.api.triton.grpc.servicer import TritonRpcs
 from stopline.app.api.web import routes as web
 from stopline.app.graph.settings import Settings, read_api_key
 from stopline.app.ingress import metrics, prefix_cache
@@ -67,7 +67,7 @@ class Ingress(TritonRpcs):
         ledger = self._ledger = Ledger(settings, self._meter, self._quotas)
         models = [await connect(each, census, ledger, is_alone=len(subgraphs) == 1) for each in subgraphs]
         engines = [each.engine for each in subgraphs if isinstance(each, Subgraph)]
-        self.fleet = Fleet(settings, models)
+        self.fleet = ModelRegistry(settings, models)
         own_routes = [*metrics.routes(), *prefix_cache.routes(engines, census), *web.routes()]
         http = make_http_app(self.fleet, self.keys, own_routes, reserve=ledger.reserve, proxy_echoes_id=True)
         self.http = paced(http, _choose_stream_interval(settings, subgraphs))

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from stopline.app.api import handle
-from stopline.app.api.fleet import Fleet
+from stopline.app.api.registry import ModelRegistry
 from stopline.app.cli.local_ray import no_cloud_lookup
 from tests.support.local import local_service
 from tests.support.namespaces import two_hosts, why_unavailable
@@ -109,7 +109,7 @@ def ranks_on(host):
 async def test_the_output_equals_one_nodes(nodes):
     head, worker = nodes
     with local_service(**SETTINGS) as service:
-        expected = (await handle.generate(Fleet.of(service), ASKED))["text"]
+        expected = (await handle.generate(ModelRegistry.of(service), ASKED))["text"]
 
     streamed = events(ask(head, {**ASKED, "stream": True}).stdout)
     assert "".join(event["choices"][0]["text"] for event in streamed) == expected

@@ -11,8 +11,8 @@ import httpx
 import openai
 import uvicorn
 
-from stopline.app.api.fleet import Fleet
 from stopline.app.api.http.keys import Keys
+from stopline.app.api.registry import ModelRegistry
 from stopline.app.api.routes import make_http_app
 from stopline.app.graph.settings import Settings
 from stopline.deployments.messages import Delta, Finish, ModelInfo, Token
@@ -59,7 +59,7 @@ class ScriptedService:
 
 
 def as_fleet(service):
-    return service if isinstance(service, Fleet) else Fleet.of(service)
+    return service if isinstance(service, ModelRegistry) else ModelRegistry.of(service)
 
 
 @contextlib.asynccontextmanager

@@ -12,7 +12,7 @@ from tritonclient.utils import np_to_triton_dtype
 
 from stopline.app.api.http.keys import Keys
 from stopline.app.api.routes import make_http_app
-from stopline.app.api.triton.grpc import TritonRpcs, add_servicer
+from stopline.app.api.triton.grpc.servicer import TritonRpcs, add_servicer
 from tests.support.api import as_fleet
 
 OAKS = " Oaks have a branch or two here."

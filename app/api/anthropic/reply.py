@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from stopline.app.api.anthropic.arguments import Arguments
 from stopline.app.api.anthropic.signatures import write_signature
-from stopline.app.api.blocks import Block, BlockReply, Json
-from stopline.app.api.fields import explanation_field
 from stopline.app.api.http.errors import HttpError
+from stopline.app.api.openai.blocks import Block, BlockReply, Json
+from stopline.app.api.schema.fields import explanation_field
 from stopline.app.ingress.service import Service
 from stopline.deployments.messages import Delta, Finish, Request
 from stopline.deployments.messages.errors import CONTEXT_OVERFLOW

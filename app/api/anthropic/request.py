@@ -5,7 +5,6 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from stopline.app.api.anthropic.turns import Tool, ToolChange, Turn
-from stopline.app.api.fields import Words
 from stopline.app.api.http.middleware import Arrival
 from stopline.app.api.openai.content import Content, newest_turn, template_message, text_of
 from stopline.app.api.openai.conversation import HostedTool
@@ -13,7 +12,8 @@ from stopline.app.api.openai.formats import ResponseFormat
 from stopline.app.api.openai.options import Options
 from stopline.app.api.openai.reasoning import ReasoningFields
 from stopline.app.api.openai.tools import Toolbox, ToolMode, leave_out_hosted
-from stopline.app.api.validation import Body, Count, Items, NeutralValues, Tools
+from stopline.app.api.schema.fields import Words
+from stopline.app.api.schema.validation import Body, Count, Items, NeutralValues, Tools
 from stopline.deployments.messages import ChatPrompt, Request
 from stopline.deployments.messages.config import Limits
 from stopline.deployments.messages.dialect import Effort

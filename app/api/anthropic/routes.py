@@ -6,14 +6,14 @@ from starlette.routing import BaseRoute, Route
 
 from stopline.app.api.anthropic.reply import MessagesReply
 from stopline.app.api.anthropic.request import CountRequest, MessagesRequest
-from stopline.app.api.fleet import Fleet
 from stopline.app.api.http.answers import answer
 from stopline.app.api.http.openapi import takes
 from stopline.app.api.http.responses import JsonResponse
 from stopline.app.api.openai.options import count_prompt, read_generation
+from stopline.app.api.registry import ModelRegistry
 
 
-def routes(fleet: Fleet) -> list[BaseRoute]:
+def routes(fleet: ModelRegistry) -> list[BaseRoute]:
     @takes(MessagesRequest)
     async def create_message(http: Request) -> Response:
         """Answers a conversation in Anthropic's form."""

@@ -10,7 +10,7 @@ from stopline.app.api.anthropic.signatures import read_signature
 from stopline.app.api.openai.content import Content, Part, content_of, join, show, show_any, template_message
 from stopline.app.api.openai.conversation import HostedTool
 from stopline.app.api.openai.tools import Function, template_call
-from stopline.app.api.validation import ByType, Items, Strict
+from stopline.app.api.schema.validation import ByType, Items, Strict
 from stopline.deployments.messages import ImagePart
 from stopline.deployments.messages.dialect import Effort
 

@@ -14,7 +14,7 @@ from starlette.requests import Request
 from stopline.app.api.http.decoding import decode
 from stopline.app.api.http.errors import HttpError
 from stopline.app.api.http.uploads import Upload
-from stopline.app.api.validation import Body, parse, warn_unknown
+from stopline.app.api.schema.validation import Body, parse, warn_unknown
 from stopline.deployments.messages.config import Limits
 from stopline.deployments.messages.errors import RequestError
 

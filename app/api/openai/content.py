@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
-from stopline.app.api.validation import Items, Strict
+from stopline.app.api.schema.validation import Items, Strict
 from stopline.deployments.messages import ImagePart
 from stopline.deployments.messages.errors import RequestError
 from stopline.deployments.messages.parts import leave_out

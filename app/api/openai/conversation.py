@@ -17,7 +17,7 @@ from stopline.app.api.openai.tools import (
     parse_arguments,
     template_call,
 )
-from stopline.app.api.validation import ByType, Items, Strict, Tools
+from stopline.app.api.schema.validation import ByType, Items, Strict, Tools
 from stopline.deployments.messages import ChatPrompt
 from stopline.deployments.messages.config import Limits
 from stopline.deployments.messages.errors import RequestError

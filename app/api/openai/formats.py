@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from stopline.app.api.http.body import parse_embedded
-from stopline.app.api.validation import Body, Items, NeutralValues
+from stopline.app.api.schema.validation import Body, Items, NeutralValues
 from stopline.deployments.messages import OutputFormat
 from stopline.deployments.messages.config import Limits
 from stopline.deployments.messages.errors import RequestError

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from stopline.app.api.fields import token_text
+from stopline.app.api.schema.fields import token_text
 from stopline.deployments.messages import Delta, ScoredToken, Token
 
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in, as JSON has no minus infinity

@@ -8,13 +8,13 @@ from msgspec.structs import replace
 from pydantic import Field
 from starlette.requests import Request as HttpRequest
 
-from stopline.app.api.early_checks import check_early
-from stopline.app.api.fields import LogitBias, SharedFields, in_senders_words, senders_words
-from stopline.app.api.fleet import Fleet
 from stopline.app.api.http.body import parse_json, read_body, run_sized
 from stopline.app.api.http.middleware import Arrival, arrival
 from stopline.app.api.openai.formats import Formats, StructuredOutputs, only_format
-from stopline.app.api.validation import Body, Items, NeutralValues, Seed, TopK, parse, warn_unknown
+from stopline.app.api.registry import ModelRegistry
+from stopline.app.api.schema.early_checks import check_early
+from stopline.app.api.schema.fields import LogitBias, SharedFields, in_senders_words, senders_words
+from stopline.app.api.schema.validation import Body, Items, NeutralValues, Seed, TopK, parse, warn_unknown
 from stopline.app.ingress.service import Service
 from stopline.deployments.messages import ChatPrompt, Delta, Prompt, Request, Sampling
 from stopline.deployments.messages.config import Limits
@@ -121,7 +121,7 @@ class Options(SharedFields):
 
 
 def translate(
-    kind: type[OptionsType], fields: dict[str, Any], arrived: Arrival, fleet: Fleet
+    kind: type[OptionsType], fields: dict[str, Any], arrived: Arrival, fleet: ModelRegistry
 ) -> tuple[OptionsType, Request, Service]:
     body = parse(kind, fields)
     service = fleet.find(body.model)
@@ -146,7 +146,7 @@ async def count_prompt(service: Service, request: Request, prompt: Prompt) -> in
 
 
 async def read_generation(
-    http: HttpRequest, kind: type[OptionsType], fleet: Fleet
+    http: HttpRequest, kind: type[OptionsType], fleet: ModelRegistry
 ) -> tuple[OptionsType, Request, Service]:
     data = await read_body(http, fleet.settings)
     return await run_sized(

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from stopline.app.api.validation import Body, Count
+from stopline.app.api.schema.validation import Body, Count
 from stopline.deployments.messages.dialect import Effort
 
 

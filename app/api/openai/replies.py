@@ -6,12 +6,12 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
-from stopline.app.api.fields import explanation_field
 from stopline.app.api.http.errors import HttpError
 from stopline.app.api.http.responses import event
 from stopline.app.api.openai.logprobs import CompletionLogprobs, chat_logprobs, prompt_logprobs
 from stopline.app.api.openai.requests import ChatRequest, ChoicesRequest
 from stopline.app.api.openai.tools import CallWriter
+from stopline.app.api.schema.fields import explanation_field
 from stopline.deployments.messages import Delta, Request, ToolCallDelta
 
 Json = dict[str, Any]

@@ -4,12 +4,12 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field
 
-from stopline.app.api.fields import Words
 from stopline.app.api.http.middleware import Arrival
 from stopline.app.api.openai.conversation import Conversation
 from stopline.app.api.openai.formats import ResponseFormat
 from stopline.app.api.openai.options import Options
-from stopline.app.api.validation import Body, Count, Items, NeutralValues, PositiveCount, TokenId
+from stopline.app.api.schema.fields import Words
+from stopline.app.api.schema.validation import Body, Count, Items, NeutralValues, PositiveCount, TokenId
 from stopline.deployments.messages import Prompt, Request, TextPrompt, TokenPrompt
 from stopline.deployments.messages.config import Limits
 from stopline.deployments.messages.errors import RequestError

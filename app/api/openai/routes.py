@@ -12,7 +12,6 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
 from stopline.app.api.adapters import AdaptedService
-from stopline.app.api.fleet import Fleet
 from stopline.app.api.http.answers import answer
 from stopline.app.api.http.errors import HttpError
 from stopline.app.api.http.openapi import takes
@@ -22,9 +21,10 @@ from stopline.app.api.openai.replies import ChatReply, ChoicesReply, CompletionR
 from stopline.app.api.openai.requests import ChatRequest, ChoicesRequest, CompletionRequest
 from stopline.app.api.openai.responses.reply import ResponsesReply
 from stopline.app.api.openai.responses.request import ResponsesRequest
+from stopline.app.api.registry import ModelRegistry
 
 
-def routes(fleet: Fleet) -> list[BaseRoute]:
+def routes(fleet: ModelRegistry) -> list[BaseRoute]:
     started_at = int(time.time())
 
     def describe(name: str) -> dict[str, Any]:

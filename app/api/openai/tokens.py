@@ -8,13 +8,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
-from stopline.app.api.fields import token_text
-from stopline.app.api.fleet import Fleet
 from stopline.app.api.http.body import read_request
 from stopline.app.api.http.openapi import takes
 from stopline.app.api.http.responses import JsonResponse
 from stopline.app.api.openai.conversation import Conversation, Message
-from stopline.app.api.validation import Body, Items, TokenId
+from stopline.app.api.registry import ModelRegistry
+from stopline.app.api.schema.fields import token_text
+from stopline.app.api.schema.validation import Body, Items, TokenId
 from stopline.deployments.messages import Prompt, TextPrompt
 from stopline.deployments.messages.config import Limits
 from stopline.deployments.messages.errors import RequestError
@@ -51,7 +51,7 @@ class DetokenizeRequest(Body):
     skip_special_tokens: bool = False
 
 
-def routes(fleet: Fleet) -> list[BaseRoute]:
+def routes(fleet: ModelRegistry) -> list[BaseRoute]:
     @takes(TokenizeRequest)
     async def tokenize(http: Request) -> Response:
         """The tokens that the model would see for a prompt or a chat."""

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from stopline.app.api.http.body import parse_embedded
 from stopline.app.api.openai.free_form import KEY, TextArgument
-from stopline.app.api.validation import Strict
+from stopline.app.api.schema.validation import Strict
 from stopline.deployments.messages import ToolCallDelta
 from stopline.deployments.messages.config import Limits
 from stopline.deployments.messages.errors import RequestError

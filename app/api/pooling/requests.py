@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from stopline.app.api.http.middleware import Arrival
-from stopline.app.api.validation import Body, Int, Items, NeutralValues, Strict, TokenId, Whole
+from stopline.app.api.schema.validation import Body, Int, Items, NeutralValues, Strict, TokenId, Whole
 from stopline.deployments.messages import QueueKey
 from stopline.deployments.messages.errors import RequestError
 from stopline.deployments.messages.pooling import PoolingRequest, Side, Vectors

@@ -7,17 +7,20 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
-from stopline.app.api.fleet import Fleet
 from stopline.app.api.http.body import Result, read_request, run_sized
 from stopline.app.api.http.middleware import arrival
 from stopline.app.api.http.openapi import takes
 from stopline.app.api.http.responses import JsonResponse
 from stopline.app.api.pooling.requests import EmbeddingRequest, PoolingBody, RerankRequest, TeiEmbedRequest
+from stopline.app.api.registry import ModelRegistry
 from stopline.deployments.messages.pooling import PoolingRequest
 
 
 async def answer(
-    fleet: Fleet, body: PoolingBody, request: PoolingRequest, write: Callable[[dict[str, Any]], Result]
+    fleet: ModelRegistry,
+    body: PoolingBody,
+    request: PoolingRequest,
+    write: Callable[[dict[str, Any]], Result],
 ) -> Result:
     service = fleet.find(body.model, request.task)
     vectors = await service.pool(request)
@@ -26,7 +29,7 @@ async def answer(
     return await run_sized(size, lambda: write(body.reply(request.id, name, vectors) | pin))
 
 
-def routes(fleet: Fleet) -> list[BaseRoute]:
+def routes(fleet: ModelRegistry) -> list[BaseRoute]:
     async def respond(http: Request, kind: type[PoolingBody]) -> Response:
         body = await read_request(http, kind, fleet.settings)
         request = body.translate(arrival(http))

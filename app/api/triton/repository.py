@@ -12,16 +12,16 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from stopline.app.api.fleet import Fleet
 from stopline.app.api.http.errors import HttpError
 from stopline.app.api.http.keys import CALLER
 from stopline.app.api.http.middleware import Arrival
 from stopline.app.api.http.openapi import server_version
-from stopline.app.api.triton.batch import Batch, NamedValues
-from stopline.app.api.triton.components import POSTPROCESSING, PREPROCESSING
-from stopline.app.api.triton.generation import ENGINE_MODEL, TEXT_MODEL
-from stopline.app.api.triton.model import Context, Model, Response, Responses
-from stopline.app.api.triton.ports import Port
+from stopline.app.api.registry import ModelRegistry
+from stopline.app.api.triton.models.base import Context, Model, Response, Responses
+from stopline.app.api.triton.models.batch import Batch, NamedValues
+from stopline.app.api.triton.models.components import POSTPROCESSING, PREPROCESSING
+from stopline.app.api.triton.models.generation import ENGINE_MODEL, TEXT_MODEL
+from stopline.app.api.triton.models.ports import Port
 from stopline.app.api.triton.statistics import Statistics
 from stopline.app.ingress.service import Service
 from stopline.deployments.messages.errors import RequestError
@@ -77,7 +77,7 @@ class Call:
 class Repository:
     """Triton's own model names lead to the server's first model."""
 
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: ModelRegistry) -> None:
         self._fleet = fleet
 
     def has(self, name: str, version: str = "") -> bool:

@@ -11,7 +11,7 @@ import tritonclient.grpc
 from safetensors.torch import load_file, save_file
 
 from stopline.app.api import handle
-from stopline.app.api.fleet import Fleet
+from stopline.app.api.registry import ModelRegistry
 from stopline.app.graph.settings import Settings
 from stopline.deployments.engine.lora.files import CONFIG, WEIGHTS
 from stopline.deployments.messages import TextPrompt
@@ -42,7 +42,7 @@ async def api(made):
     settings = {"lora_adapters": {"listed": str(made.places["listed"])}, "lora_root": str(made.root)}
     options = {"served_model_names": "base", "max_loras": 2, "prompt_lookup_tokens": 3, "max_seq_len": 256}
     with local_service(made.base, **settings, **options) as service:
-        async with serving(Fleet.of(service)) as api:
+        async with serving(ModelRegistry.of(service)) as api:
             api.fleet, api.service = api.service, service
             yield api
 
@@ -154,7 +154,7 @@ async def test_the_lists_show_what_is_there_now(api, spare):
 
 async def test_models_that_share_a_root_each_get_their_own_adapters(made, spare):
     services = [ScriptedService(model=name, lora_root=str(made.root)) for name in ("team/other", "team/base")]
-    fleet = Fleet(Settings.parse({}), services)
+    fleet = ModelRegistry(Settings.parse({}), services)
     await handle.generate(fleet, {"prompt": "hi", "model": "spare"})
     assert [len(service.requests) for service in services] == [0, 1]
     (spare / CONFIG).write_text(json.dumps({"base_model_name_or_path": "third"}))

@@ -3,8 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
-from stopline.app.api.fleet import Fleet
-from stopline.app.api.validation import MAX_TOOLS
+from stopline.app.api.registry import ModelRegistry
+from stopline.app.api.schema.validation import MAX_TOOLS
 from stopline.deployments.fleet.fairness import FairQueue
 from stopline.deployments.model.files.pin import Pin
 from tests.support.api import WEATHER, ScriptedService, events, said, serving
@@ -156,6 +156,6 @@ async def test_lm_eval_can_leave_tokenizing_to_the_server(api):
 async def test_no_tokenizer_passes_for_that_of_another_model():
     first, second = ScriptedService(), ScriptedService(model="second")
     second.model = replace(second.model, identity="other", tokenizer_info={"eos_token": "."})
-    async with serving(Fleet(first.settings, [first, second])) as api:
+    async with serving(ModelRegistry(first.settings, [first, second])) as api:
         assert (await api.http.get("/tokenizer_info")).status_code == 400
         assert (await api.http.get("/tokenizer_info?model=second")).json()["eos_token"] == "."

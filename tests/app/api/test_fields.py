@@ -1,7 +1,7 @@
 import msgspec
 import pytest
 
-from stopline.app.api.fields import flatten_words
+from stopline.app.api.schema.fields import flatten_words
 from stopline.deployments.messages import Sampling, Stops
 from tests.support.api import said
 from tests.support.reciter import BOS, CONTEXT, IDS

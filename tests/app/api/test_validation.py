@@ -8,8 +8,8 @@ from openai.types.chat import completion_create_params as chat_create_params
 from stopline.app.api.anthropic.request import MessagesRequest
 from stopline.app.api.openai.requests import ChatRequest, CompletionRequest
 from stopline.app.api.openai.responses.request import ResponsesRequest
-from stopline.app.api.triton.inputs import GenerationInputs
-from stopline.app.api.validation import parse
+from stopline.app.api.schema.validation import parse
+from stopline.app.api.triton.models.inputs import GenerationInputs
 from stopline.deployments.messages.errors import RequestError
 from tests.support.api import said
 

@@ -5,7 +5,7 @@ import secrets
 import pytest
 
 from stopline.app.api import handle
-from stopline.app.api.fleet import Fleet
+from stopline.app.api.registry import ModelRegistry
 from stopline.deployments.observability import metrics
 from tests.support.api import said, serving
 
@@ -23,7 +23,7 @@ def fresh_prompt():
 
 
 async def count_cached(service, prompt, **fields):
-    reply = await handle.generate(Fleet.of(service), {"prompt": prompt, **fields})
+    reply = await handle.generate(ModelRegistry.of(service), {"prompt": prompt, **fields})
     return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
@@ -48,7 +48,7 @@ async def test_every_api_passes_on_the_salt_and_the_priority(api, path):
 async def test_a_reset_forgets_every_prefix_and_harms_no_running_answer(api):
     prompt = fresh_prompt()
     await count_cached(api.service, prompt)
-    chunks = handle.stream(Fleet.of(api.service), {"prompt": "6", "max_tokens": 20, "temperature": 0})
+    chunks = handle.stream(ModelRegistry.of(api.service), {"prompt": "6", "max_tokens": 20, "temperature": 0})
     text = (await anext(chunks))["text"]
     api.service.replica.reset_prefix_cache()
     assert [await count_cached(api.service, prompt) > 0 for _ in range(2)] == [False, True]

@@ -4,7 +4,7 @@ import pytest
 import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
-from stopline.app.api.fleet import Fleet
+from stopline.app.api.registry import ModelRegistry
 from stopline.app.graph.settings import Settings
 from tests.support.api import ScriptedService, said, serving
 from tests.support.triton import grpc_client, make_inputs
@@ -42,7 +42,7 @@ async def site(tmp_path):
     (file := tmp_path / "keys.yaml").write_text(KEYS)
     hidden = ScriptedService(model="hidden", lora_root=str(tmp_path), lora_adapters={"hidden-tuned": "/x"})
     other = ScriptedService(served_model_names=["first", "open"])
-    async with serving(Fleet(Settings.parse({}), [hidden, other]), None, file) as site:
+    async with serving(ModelRegistry(Settings.parse({}), [hidden, other]), None, file) as site:
         site.file, site.hidden, site.other = file, hidden, other
         site.http.headers["x-api-key"] = "a-key"
         yield site

@@ -11,7 +11,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp_grpc
 
 from stopline.app.api import handle
-from stopline.app.api.fleet import Fleet
+from stopline.app.api.registry import ModelRegistry
 from stopline.deployments.messages.config import TracingConfig
 from stopline.deployments.observability.tracing import Tracer, send_last_spans
 from tests.support.api import said, serving
@@ -93,7 +93,7 @@ async def test_each_stage_has_a_span_in_the_callers_trace_and_none_has_text(site
 async def test_a_handles_caller_names_its_parent_and_decides_on_sampling(site, collector):
     for flags, num_spans in (("00", 0), ("01", 4)):
         request = {"prompt": "1", "traceparent": f"00-{TRACE}-{PARENT}-{flags}"}
-        assert "unknown_fields" not in await handle.generate(Fleet.of(site.service), request)
+        assert "unknown_fields" not in await handle.generate(ModelRegistry.of(site.service), request)
         assert [span.trace_id.hex() for span in await collector.take()] == [TRACE] * num_spans
 
 
@@ -104,7 +104,7 @@ async def test_a_refusal_and_a_hang_up_are_marked(site, collector):
     assert [attributes(span).get("error.type") for span in spans] == ["invalid", None, "invalid"]
     assert not any(b"secret" in span.SerializeToString() for span in spans)
 
-    endless = handle.stream(Fleet.of(site.service), {"prompt": "6", "temperature": 0})
+    endless = handle.stream(ModelRegistry.of(site.service), {"prompt": "6", "temperature": 0})
     async with contextlib.aclosing(endless):
         await anext(endless)
     await site.service.group.wait_until_idle()
@@ -114,7 +114,9 @@ async def test_a_refusal_and_a_hang_up_are_marked(site, collector):
 async def test_an_embedding_has_spans_too(collector):
     model = "sentence-transformers/all-MiniLM-L6-v2"
     with local_pooler(model, otlp_traces_endpoint=collector.endpoint) as service:
-        await handle.embed(Fleet.of(service), {"input": "a secret", "traceparent": f"00-{TRACE}-{PARENT}-01"})
+        await handle.embed(
+            ModelRegistry.of(service), {"input": "a secret", "traceparent": f"00-{TRACE}-{PARENT}-01"}
+        )
     root, *stages = spans = await collector.take()
     assert [span.name for span in spans] == [f"embeddings {model}", "preprocess", "engine"]
     assert root.trace_id.hex() == TRACE and {span.parent_span_id for span in stages} == {root.span_id}

@@ -21,7 +21,7 @@ from stopline.app.api.openai.free_form import KEY
 from stopline.app.api.openai.reasoning import ReasoningOptions
 from stopline.app.api.openai.responses.tools import Namespace, Tool
 from stopline.app.api.openai.tools import Toolbox, parse_arguments, template_call
-from stopline.app.api.validation import ByType, Items, Strict, Tools
+from stopline.app.api.schema.validation import ByType, Items, Strict, Tools
 from stopline.deployments.messages.config import Limits
 from stopline.deployments.messages.errors import RequestError
 from stopline.deployments.messages.notices import warn

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 import msgspec
 
-from stopline.app.api.blocks import Block, BlockReply, Json
-from stopline.app.api.fields import explanation_field
 from stopline.app.api.http.errors import HttpError
+from stopline.app.api.openai.blocks import Block, BlockReply, Json
 from stopline.app.api.openai.logprobs import chat_logprobs
 from stopline.app.api.openai.replies import error_json
 from stopline.app.api.openai.responses.request import ResponsesRequest
 from stopline.app.api.openai.tools import Callee, CallWriter
+from stopline.app.api.schema.fields import explanation_field
 from stopline.app.ingress.service import Service
 from stopline.deployments.messages import Delta, Finish, Request
 

@@ -5,7 +5,6 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, model_validator
 
-from stopline.app.api.fields import Words
 from stopline.app.api.http.middleware import Arrival
 from stopline.app.api.openai.content import template_message
 from stopline.app.api.openai.formats import TextOptions
@@ -14,7 +13,8 @@ from stopline.app.api.openai.reasoning import ReasoningFields
 from stopline.app.api.openai.responses.items import History, Item, ToolsItem, UpdateItem
 from stopline.app.api.openai.responses.tools import Tool, ToolChoice, add_tools, choice_fields
 from stopline.app.api.openai.tools import Toolbox
-from stopline.app.api.validation import Count, Items, NeutralValues, PositiveCount, Tools
+from stopline.app.api.schema.fields import Words
+from stopline.app.api.schema.validation import Count, Items, NeutralValues, PositiveCount, Tools
 from stopline.deployments.messages import ChatPrompt, Request
 from stopline.deployments.messages.config import Limits
 

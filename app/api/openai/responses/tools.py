@@ -7,7 +7,7 @@ from pydantic import Field
 
 from stopline.app.api.openai.conversation import HostedTool
 from stopline.app.api.openai.tools import FreeForm, Function, Toolbox, ToolMode, leave_out_hosted
-from stopline.app.api.validation import ByType, Strict, Tools
+from stopline.app.api.schema.validation import ByType, Strict, Tools
 
 SEARCH = "tool_search"
 

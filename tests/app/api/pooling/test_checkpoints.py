@@ -11,7 +11,7 @@ from sentence_transformers.sentence_transformer.modules import Dense, LayerNorm,
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
 
 from stopline.app.api import handle
-from stopline.app.api.fleet import Fleet
+from stopline.app.api.registry import ModelRegistry
 from stopline.app.graph.preflight import preflight
 from stopline.app.graph.settings import Settings
 from stopline.deployments.messages.config import ModelConfig
@@ -43,12 +43,14 @@ RERANKERS = {
 
 
 async def embed(service, texts=TEXTS, **fields):
-    reply = await handle.embed(Fleet.of(service), {"input": texts, "truncate": True, **fields})
+    reply = await handle.embed(ModelRegistry.of(service), {"input": texts, "truncate": True, **fields})
     return np.array([each["embedding"] for each in reply["data"]])
 
 
 async def score(service, query, texts=TEXTS):
-    reply = await handle.rerank(Fleet.of(service), {"query": query, "documents": texts, "truncate": True})
+    reply = await handle.rerank(
+        ModelRegistry.of(service), {"query": query, "documents": texts, "truncate": True}
+    )
     return [each["relevance_score"] for each in sorted(reply["results"], key=lambda each: each["index"])]
 
 
@@ -98,7 +100,7 @@ async def test_a_left_cut_keeps_the_template_and_the_query(tmp_path):
     with local_pooler(save_judge(tmp_path), auto_truncate=True) as service:
         for document, side in (("a " * 900 + "b " * 9, "left"), ("b " * 9, "right")):
             body = {"query": "the cat", "documents": [document], "truncation_side": side}
-            await handle.rerank(Fleet.of(service), body)
+            await handle.rerank(ModelRegistry.of(service), body)
         cut, whole = (request.prompt_ids for request in service.group.submitted)
     assert cut == whole and len(cut) == 16
 

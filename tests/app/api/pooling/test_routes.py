@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sentence_transformers import SentenceTransformer
 
-from stopline.app.api.fleet import Fleet
+from stopline.app.api.registry import ModelRegistry
 from stopline.deployments.observability import metrics
 from tests.support.api import said, serving, with_clients
 from tests.support.local_pooling import local_pooler
@@ -27,7 +27,7 @@ async def both(api, scorer):
         local_pooler(scorer, served_model_names="scorer") as reranker,
         local_pooler(MODEL, max_inputs=8, max_input_tokens=600) as embedder,
     ):
-        fleet = Fleet(embedder.settings, [reranker, embedder, api.service])
+        fleet = ModelRegistry(embedder.settings, [reranker, embedder, api.service])
         async with serving(fleet) as site, with_clients(site):
             site.embedder = embedder
             yield site

@@ -7,7 +7,7 @@ import tritonclient.grpc
 from tritonclient.grpc import service_pb2 as pb
 from tritonclient.utils import InferenceServerException
 
-from stopline.app.api.triton.grpc import OPEN_RPCS, SERVICE
+from stopline.app.api.triton.grpc.servicer import OPEN_RPCS, SERVICE
 from tests.support.triton import OAKS, grpc_client, is_final, make_inputs, make_servicer, texts
 from tests.support.waiting import eventually
 

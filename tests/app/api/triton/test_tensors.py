@@ -10,11 +10,13 @@ from hypothesis.extra import numpy as arrays
 from tritonclient.utils import np_to_triton_dtype, serialize_byte_tensor
 
 from stopline.app.api.http.middleware import arrive
-from stopline.app.api.triton import infer, tensors, word_lists
-from stopline.app.api.triton.batch import Batch
-from stopline.app.api.triton.inputs import GenerationInputs
-from stopline.app.api.triton.ports import input_ports
-from stopline.app.api.triton.requests import make_requests
+from stopline.app.api.triton import tensors
+from stopline.app.api.triton.http import infer
+from stopline.app.api.triton.models import word_lists
+from stopline.app.api.triton.models.batch import Batch
+from stopline.app.api.triton.models.inputs import GenerationInputs
+from stopline.app.api.triton.models.ports import input_ports
+from stopline.app.api.triton.models.requests import make_requests
 from stopline.app.graph.settings import Settings
 from stopline.deployments.messages.errors import RequestError
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from stopline.app.api.fleet import Fleet
+from stopline.app.api.registry import ModelRegistry
 from stopline.app.api.web.routes import routes
 from stopline.app.graph.settings import Settings
 from stopline.deployments.messages import Delta, Explanation, Finish, Output
@@ -39,7 +39,7 @@ async def start_fragment(page, site, prompt, text):
 
 async def test_the_chosen_model_answers_after_a_reload_and_no_other_takes_its_place(visit):
     models = [ScriptedService(whole(size), model=LONG_NAME + size) for size in ("8B", "70B")]
-    async with serving(Fleet(Settings.parse({}), models), "sesame", extra_routes=routes()) as site:
+    async with serving(ModelRegistry(Settings.parse({}), models), "sesame", extra_routes=routes()) as site:
         page = await visit(site, "Chat")
         await page.set_viewport_size(PHONE)
         await expect(page.get_by_role("alert")).to_contain_text("needs an API key")

@@ -5,9 +5,9 @@ from typing import Any
 from stopline.app.api.http.body import parse_embedded
 from stopline.app.api.http.middleware import Arrival
 from stopline.app.api.openai.formats import only_format
-from stopline.app.api.triton import word_lists
-from stopline.app.api.triton.batch import Batch
-from stopline.app.api.triton.inputs import GenerationInputs, word_bias
+from stopline.app.api.triton.models import word_lists
+from stopline.app.api.triton.models.batch import Batch
+from stopline.app.api.triton.models.inputs import GenerationInputs, word_bias
 from stopline.app.graph.settings import Settings
 from stopline.deployments.messages import (
     Beams,

@@ -16,7 +16,7 @@ from stopline.deployments.messages import Task
 _MAX_LISTED, _MAX_SUGGESTED = 1000, 20  # of the adapters under each `lora_root`
 
 
-class Fleet:
+class ModelRegistry:
     """`settings` are the server's own. Each service has those of its model. An adapter counts as a model.
 
     Each answer is for the caller, to whom a model that its key may not use does not exist.
@@ -40,7 +40,7 @@ class Fleet:
                 self._roots += [adapters] if model.settings.lora_root else []
 
     @classmethod
-    def of(cls, service: Service) -> "Fleet":
+    def of(cls, service: Service) -> "ModelRegistry":
         return cls(service.settings, [service])
 
     @property

@@ -7,9 +7,9 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from stopline.app.api.http.body import parse_embedded
-from stopline.app.api.triton.ports import InputPort, Inputs, input_ports
+from stopline.app.api.schema.validation import MAX_FIELDS, parse, refuse_near_miss, warn_unknown
+from stopline.app.api.triton.models.ports import InputPort, Inputs, input_ports
 from stopline.app.api.triton.tensors import Tensor, flatten, holds
-from stopline.app.api.validation import MAX_FIELDS, parse, refuse_near_miss, warn_unknown
 from stopline.deployments.messages.config import Limits
 from stopline.deployments.messages.errors import RequestError
 

@@ -5,10 +5,10 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from stopline.app.api.fields import LogitBias, SharedFields, Words
 from stopline.app.api.openai.formats import ResponseFormat
-from stopline.app.api.triton.ports import Inputs, Wire, named
-from stopline.app.api.validation import Count, Int, Items, PositiveCount, Seed, TopK, Whole
+from stopline.app.api.schema.fields import LogitBias, SharedFields, Words
+from stopline.app.api.schema.validation import Count, Int, Items, PositiveCount, Seed, TopK, Whole
+from stopline.app.api.triton.models.ports import Inputs, Wire, named
 from stopline.deployments.messages.errors import RequestError
 
 EndId = Annotated[int, Field(ge=-1, lt=2**31), Whole]

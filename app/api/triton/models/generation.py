@@ -7,14 +7,14 @@ from functools import partial
 
 import msgspec
 
-from stopline.app.api.early_checks import check_early
-from stopline.app.api.fields import in_senders_words, senders_words
-from stopline.app.api.triton.batch import Batch
-from stopline.app.api.triton.inputs import GenerationInputs
-from stopline.app.api.triton.model import Context, Model, Response, Responses
-from stopline.app.api.triton.outputs import COMMON_OUTPUTS, ID_OUTPUTS, TEXT_OUTPUTS, OutputWriter
-from stopline.app.api.triton.ports import list_inputs
-from stopline.app.api.triton.requests import make_requests
+from stopline.app.api.schema.early_checks import check_early
+from stopline.app.api.schema.fields import in_senders_words, senders_words
+from stopline.app.api.triton.models.base import Context, Model, Response, Responses
+from stopline.app.api.triton.models.batch import Batch
+from stopline.app.api.triton.models.inputs import GenerationInputs
+from stopline.app.api.triton.models.outputs import COMMON_OUTPUTS, ID_OUTPUTS, TEXT_OUTPUTS, OutputWriter
+from stopline.app.api.triton.models.ports import list_inputs
+from stopline.app.api.triton.models.requests import make_requests
 from stopline.app.ingress.service import Service
 from stopline.deployments.messages import Delta, Request
 

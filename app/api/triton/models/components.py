@@ -6,14 +6,14 @@ from typing import Annotated, TypeVar
 
 from pydantic import Field
 
-from stopline.app.api.fields import Words
-from stopline.app.api.triton import word_lists
-from stopline.app.api.triton.batch import Batch
-from stopline.app.api.triton.inputs import EndId, word_bias
-from stopline.app.api.triton.model import Context, Model, Response, Responses
-from stopline.app.api.triton.ports import Inputs, Port, Wire, list_inputs
+from stopline.app.api.schema.fields import Words
+from stopline.app.api.schema.validation import Int, Items, TokenId
+from stopline.app.api.triton.models import word_lists
+from stopline.app.api.triton.models.base import Context, Model, Response, Responses
+from stopline.app.api.triton.models.batch import Batch
+from stopline.app.api.triton.models.inputs import EndId, word_bias
+from stopline.app.api.triton.models.ports import Inputs, Port, Wire, list_inputs
 from stopline.app.api.triton.tensors import Tensor, padded
-from stopline.app.api.validation import Int, Items, TokenId
 from stopline.app.ingress.service import Service
 from stopline.deployments.messages import TextPrompt
 from stopline.deployments.messages.config import Limits

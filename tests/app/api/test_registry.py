@@ -3,7 +3,7 @@
 import pytest
 
 from stopline.app.api import handle
-from stopline.app.api.fleet import Fleet
+from stopline.app.api.registry import ModelRegistry
 from stopline.app.graph.settings import Settings
 from stopline.app.ingress.service import FailedModel
 from tests.support.api import ScriptedService, said, serving
@@ -16,7 +16,7 @@ async def api():
     first = ScriptedService(model="team/first")
     second = ScriptedService(model="team/first", served_model_names="second,2nd")
     broken = FailedModel(Settings.parse({"model": "broken"}), "it has no weights")
-    async with serving(Fleet(Settings.parse({}), [first, second, broken])) as api:
+    async with serving(ModelRegistry(Settings.parse({}), [first, second, broken])) as api:
         api.counts = lambda: [len(first.requests), len(second.requests)]
         api.second = second
         yield api

@@ -17,14 +17,14 @@ from google.protobuf.json_format import ParseDict
 from google.protobuf.message_factory import GetMessageClass
 from tritonclient.grpc import service_pb2 as pb
 
-from stopline.app.api.fleet import Fleet
 from stopline.app.api.http.body import run_sized
 from stopline.app.api.http.errors import HttpError, to_http_error
 from stopline.app.api.http.keys import CALLER, Caller, Keys
 from stopline.app.api.http.middleware import arrive
-from stopline.app.api.triton import protobuf
+from stopline.app.api.registry import ModelRegistry
+from stopline.app.api.triton.grpc import protobuf
+from stopline.app.api.triton.grpc.stream import InferStream
 from stopline.app.api.triton.repository import Call, Json, Repository, server_metadata, unsupported
-from stopline.app.api.triton.stream import InferStream
 from stopline.deployments.messages.notices import collecting
 
 SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
@@ -98,7 +98,7 @@ def _unsupported(name: str) -> Handler:
 class TritonRpcs:
     """A mixin for the ingress. Serve calls the method that is named after the RPC."""
 
-    fleet: Fleet
+    fleet: ModelRegistry
     keys: Keys
 
     @_unary

@@ -10,8 +10,8 @@ from tritonclient.grpc import service_pb2 as pb
 from stopline.app.api.http.body import run_sized
 from stopline.app.api.http.errors import HttpError, to_http_error
 from stopline.app.api.http.middleware import Arrival, arrive
-from stopline.app.api.triton import protobuf
-from stopline.app.api.triton.model import Response
+from stopline.app.api.triton.grpc import protobuf
+from stopline.app.api.triton.models.base import Response
 from stopline.app.api.triton.repository import Call, Repository
 from stopline.app.graph.settings import Settings
 from stopline.deployments.messages.errors import RequestError

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from stopline.app.api.fields import explanation_field
-from stopline.app.api.triton.inputs import GenerationInputs
-from stopline.app.api.triton.ports import Port
+from stopline.app.api.schema.fields import explanation_field
+from stopline.app.api.triton.models.inputs import GenerationInputs
+from stopline.app.api.triton.models.ports import Port
 from stopline.app.api.triton.tensors import Tensor, padded
 from stopline.deployments.messages import Delta, Request, TokenPrompt
 

@@ -10,11 +10,11 @@ from starlette.responses import Response
 
 from stopline.app.api.http.body import parse_json
 from stopline.app.api.http.responses import encode_json
+from stopline.app.api.schema.validation import MAX_FIELDS, Count, Items, Strict, parse
 from stopline.app.api.triton import tensors
-from stopline.app.api.triton.batch import NamedValues
+from stopline.app.api.triton.models.batch import NamedValues
 from stopline.app.api.triton.repository import MAX_ID_LENGTH, VERSION, check_tensor_parameters
 from stopline.app.api.triton.tensors import Tensor
-from stopline.app.api.validation import MAX_FIELDS, Count, Items, Strict, parse
 from stopline.deployments.messages.config import Limits
 from stopline.deployments.messages.errors import RequestError
 

@@ -7,7 +7,16 @@ from typing import Annotated, Any, ClassVar
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
 from stopline.app.api.http.middleware import Arrival
-from stopline.app.api.validation import Body, Count, Int, Items, NeutralValues, TokenId, Whole, neutral_at
+from stopline.app.api.schema.validation import (
+    Body,
+    Count,
+    Int,
+    Items,
+    NeutralValues,
+    TokenId,
+    Whole,
+    neutral_at,
+)
 from stopline.deployments.messages import Delta, Explanation, Finish, Request, Sampling, Stops, Token
 from stopline.deployments.messages.errors import RequestError
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from stopline.app.api.http.middleware import Arrival
-from stopline.app.api.triton.batch import Batch
-from stopline.app.api.triton.ports import Inputs, Port
+from stopline.app.api.triton.models.batch import Batch
+from stopline.app.api.triton.models.ports import Inputs, Port
 from stopline.app.api.triton.tensors import Tensor
 from stopline.app.ingress.service import Service
 

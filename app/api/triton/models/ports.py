@@ -11,7 +11,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Union, get_arg
 
 from pydantic import AliasChoices, Field
 
-from stopline.app.api.validation import Body, NeutralValues
+from stopline.app.api.schema.validation import Body, NeutralValues
 
 _DATATYPES = {bool: "BOOL", int: "INT32", float: "FP32", str: "BYTES"}
 

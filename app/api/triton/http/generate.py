@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from stopline.app.api.triton.batch import NamedValues
+from stopline.app.api.triton.models.batch import NamedValues
 from stopline.app.api.triton.repository import MAX_ID_LENGTH, VERSION
 from stopline.app.api.triton.tensors import Tensor
 from stopline.deployments.messages.errors import RequestError

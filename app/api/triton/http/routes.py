@@ -10,17 +10,17 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
-from stopline.app.api.fleet import Fleet
 from stopline.app.api.http.body import parse_json, read_body, run_sized
 from stopline.app.api.http.errors import HttpError
 from stopline.app.api.http.middleware import arrival
 from stopline.app.api.http.openapi import takes
 from stopline.app.api.http.responses import EventStream, JsonResponse, event
-from stopline.app.api.triton import generate, infer
-from stopline.app.api.triton.inputs import GenerationInputs
-from stopline.app.api.triton.model import Responses
+from stopline.app.api.registry import ModelRegistry
+from stopline.app.api.schema.validation import Strict, parse
+from stopline.app.api.triton.http import generate, infer
+from stopline.app.api.triton.models.base import Responses
+from stopline.app.api.triton.models.inputs import GenerationInputs
 from stopline.app.api.triton.repository import Call, Invocation, Repository, server_metadata, unsupported
-from stopline.app.api.validation import Strict, parse
 
 _VERSIONED = re.compile(r"(.+)/versions/([^/]+)", re.DOTALL)
 _UNSUPPORTED_PATHS = {
@@ -44,7 +44,7 @@ class _LoadRequest(Strict):
 Options = TypeVar("Options", bound=Strict)
 
 
-def routes(fleet: Fleet) -> list[BaseRoute]:
+def routes(fleet: ModelRegistry) -> list[BaseRoute]:
     api = _Api(fleet)
     model = "/v2/models/{model:path}"  # a name may hold slashes, and may be followed by a version
     return [
@@ -69,7 +69,7 @@ def routes(fleet: Fleet) -> list[BaseRoute]:
 
 
 class _Api:
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: ModelRegistry) -> None:
         self._fleet = fleet
         self._limits = fleet.settings
         self._repository = Repository(fleet)

@@ -9,11 +9,11 @@ from tritonclient.grpc import service_pb2 as pb
 
 from stopline.app.api.http.body import run_sized
 from stopline.app.api.http.errors import HttpError
+from stopline.app.api.schema.validation import MAX_FIELDS
 from stopline.app.api.triton import tensors
-from stopline.app.api.triton.model import Response
+from stopline.app.api.triton.models.base import Response
 from stopline.app.api.triton.repository import MAX_ID_LENGTH, VERSION, Invocation, check_tensor_parameters
 from stopline.app.api.triton.tensors import Tensor
-from stopline.app.api.validation import MAX_FIELDS
 from stopline.deployments.messages.config import Limits
 from stopline.deployments.messages.errors import RequestError
 

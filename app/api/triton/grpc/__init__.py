@@ -1,0 +1,1 @@
+"""Triton's protocol over gRPC."""

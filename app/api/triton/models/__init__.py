@@ -1,0 +1,1 @@
+"""The models of Triton's TensorRT-LLM backend, whichever transport calls them."""
