@@ -32,7 +32,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     """What every stage must agree on about the model, read once when the graph is built."""
 
     identity: str  # differs whenever the same token ids could mean something else
-    revision: str | None  # a hub model's commit, so that late replicas load the same files
+    revision: str | None = None
     max_seq_len: int
     vocab_size: int  # rows of the embedding, which may outnumber the tokenizer's tokens
     eos_token_ids: tuple[int, ...]
@@ -202,3 +202,4 @@ class Request(Options, frozen=True, kw_only=True):
     echo: bool = False
     truncate_prompt_tokens: int | None = None  # keep only the last so many; -1 is as many as fit
     truncate_history: bool = False  # leave out a chat's oldest turns until it fits
+    max_seq_len: int | None = None  # set by the ingress: an engine's cache may be shorter than the context
