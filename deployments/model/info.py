@@ -9,7 +9,7 @@ from stopline.deployments.messages import ModelInfo
 from stopline.deployments.messages.config import ModelConfig
 from stopline.deployments.messages.errors import StartupError
 from stopline.deployments.model.dialect.learning.learn import learn_dialect
-from stopline.deployments.model.files.locating import locate, read_json, resolved_revision, takes_images
+from stopline.deployments.model.files.locating import locate, read_json, takes_images
 from stopline.deployments.model.files.sizes import read_sizes
 from stopline.deployments.model.tokenizer.loading import AnyTokenizer, check_template, load_tokenizer
 from stopline.deployments.model.tokenizer.vocabulary import Vocabulary
@@ -44,7 +44,6 @@ def inspect_model(config: ModelConfig) -> ModelInfo:
     meaning = msgspec.msgpack.encode([vocab_size, vocabulary.pieces, sorted(vocabulary.special_ids)])
     return ModelInfo(
         identity=hashlib.sha256(meaning).hexdigest()[:16],
-        revision=resolved_revision(config, folder),
         max_seq_len=_choose_max_seq_len(config.max_seq_len, sizes.context_length),
         vocab_size=vocab_size,
         eos_token_ids=tuple(sorted(i for i in eos_ids if 0 <= i < vocab_size)),

@@ -126,15 +126,15 @@ class Preparer:
     def _prepare_history(self, request: Request, prompt: ChatPrompt, answer: Enforcement) -> PreparedPrompt:
         prepare = partial(self._prepare_chat, request, answer=answer)
         if request.truncate_history:
-            return prepare_truncated(prompt, prepare, request.max_tokens, self._info.max_seq_len)
+            return prepare_truncated(prompt, prepare, request.max_tokens, self._context(request))
         return prepare(prompt)
 
     def _prepare_chat(self, request: Request, prompt: ChatPrompt, answer: Enforcement) -> PreparedPrompt:
-        limit = self._info.max_seq_len - 1 if request.truncate_prompt_tokens is None else None
+        limit = self._context(request) - 1 if request.truncate_prompt_tokens is None else None
         try:
             rendered = self._render(prompt, request.tenant, limit)
         except TooManyTokens as error:
-            raise self._overflow(error, "messages") from None
+            raise _overflow(error, self._context(request), "messages") from None
         ids, max_tokens = self._fit(TextPrompt(rendered.text), request, "messages")
         images: tuple[PromptImage, ...] = ()
         if rendered.owners:
@@ -185,13 +185,13 @@ class Preparer:
 
     def _fit(self, prompt: TextPrompt | TokenPrompt, request: Request, field: str) -> tuple[list[int], int]:
         """The prompt's ids, and how many tokens may follow them."""
-        context, max_tokens = self._info.max_seq_len, request.max_tokens
+        context, max_tokens = self._context(request), request.max_tokens
         if (num_kept := self._num_kept(request)) is not None:
             prompt = self._truncate(prompt, min(num_kept, context))
         try:
             ids = self._encode(prompt, limit=context - 1)
         except TooManyTokens as error:
-            raise self._overflow(error, field) from None
+            raise _overflow(error, context, field) from None
         if not ids:
             raise RequestError(
                 "the prompt is empty, and this model needs at least one token to start from", field
@@ -199,9 +199,12 @@ class Preparer:
         room = context - len(ids)
         return ids, room if max_tokens is None else min(max_tokens, room)
 
+    def _context(self, request: Request) -> int:
+        return request.max_seq_len or self._info.max_seq_len
+
     def _num_kept(self, request: Request) -> int | None:
         if request.truncate_prompt_tokens == -1:
-            return max(1, self._info.max_seq_len - (request.max_tokens or 1))
+            return max(1, self._context(request) - (request.max_tokens or 1))
         return request.truncate_prompt_tokens
 
     def _truncate(self, prompt: TextPrompt | TokenPrompt, count: int) -> TokenPrompt:
@@ -225,15 +228,6 @@ class Preparer:
         # Text too: a tokenizer may have added tokens that the model has no embedding for.
         check_ids("prompt", ids, self._info.vocab_size)
         return ids
-
-    def _overflow(self, error: TooManyTokens, field: str) -> RequestError:
-        return RequestError(
-            f"the prompt has {error.size}, which leaves no room for an answer: "
-            # LiteLLM matches these words.
-            f"this model's maximum context length is {self._info.max_seq_len} tokens",
-            field,
-            CONTEXT_OVERFLOW,
-        )
 
     def _too_long_to_convert(self, size: str, field: str) -> RequestError:
         return RequestError(
@@ -262,6 +256,15 @@ class Preparer:
             patterns=_join(stops.patterns, defaults.default_stop_regex),
             criteria=(*stops.criteria, *defaults.default_stop_criteria),
         )
+
+
+def _overflow(error: TooManyTokens, context: int, field: str) -> RequestError:
+    return RequestError(
+        f"the prompt has {error.size}, which leaves no room for an answer: "
+        f"this model's maximum context length is {context} tokens",  # LiteLLM matches these words
+        field,
+        CONTEXT_OVERFLOW,
+    )
 
 
 def _join(own: tuple[str, ...], defaults: tuple[str, ...]) -> tuple[str, ...]:

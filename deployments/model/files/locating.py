@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from stopline.deployments.messages.config import ModelConfig
-from stopline.deployments.messages.errors import StartupError
-from stopline.deployments.messages.errors import one_line as one_line
+from stopline.deployments.messages.errors import StartupError, one_line
 from stopline.deployments.model.files.digests import digest_files
 from stopline.deployments.model.files.hub import Snapshot, open_snapshot
 
@@ -132,11 +131,6 @@ def check_content(path: Path) -> None:
         raise StartupError(f"cannot read {path}: {error.strerror}") from None
     if is_pointer:
         raise StartupError(f"{path} is only a git-lfs pointer: install git-lfs, and run `git lfs pull` there")
-
-
-def resolved_revision(config: ModelConfig, folder: Path) -> str | None:
-    """The commit of the snapshot that `locate` gave, or None if the model is a plain folder."""
-    return None if folder == Path(config.model).expanduser().absolute() else folder.name
 
 
 def takes_images(config: ModelConfig, folder: Path) -> bool:

@@ -8,7 +8,6 @@ import msgspec
 from stopline.deployments.messages import ModelInfo, Task
 from stopline.deployments.messages.config import ModelConfig
 from stopline.deployments.messages.errors import StartupError
-from stopline.deployments.model.files.locating import resolved_revision
 from stopline.deployments.model.files.sizes import read_sizes
 from stopline.deployments.model.pooling.config import read_recipe
 from stopline.deployments.model.pooling.templates import make_framing
@@ -31,7 +30,6 @@ def inspect_pooler(config: ModelConfig, folder: Path, task: Task) -> ModelInfo:
     vocabulary = tokenizer.get_vocab()
     return ModelInfo(
         identity=hashlib.sha256(msgspec.msgpack.encode([task, vocabulary], order="sorted")).hexdigest()[:16],
-        revision=resolved_revision(config, folder),
         max_seq_len=int(length),
         vocab_size=sizes.vocab_size or len(vocabulary),
         eos_token_ids=(),

@@ -10,14 +10,8 @@ from tokenizers.normalizers import BertNormalizer
 from tokenizers.pre_tokenizers import ByteLevel
 
 from stopline.deployments.messages.config import ModelConfig
-from stopline.deployments.messages.errors import StartupError
-from stopline.deployments.model.files.locating import (
-    check_content,
-    locate_tokenizer,
-    one_line,
-    read_json,
-    takes_images,
-)
+from stopline.deployments.messages.errors import StartupError, one_line
+from stopline.deployments.model.files.locating import check_content, locate_tokenizer, read_json, takes_images
 from stopline.deployments.model.tokenizer.auto_class import load_as_auto_would
 
 # Tokenizers that come with a model share little more than method names with transformers' own.

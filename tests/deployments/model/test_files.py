@@ -20,7 +20,6 @@ from stopline.deployments.model.files.locating import (
     fingerprint_weights,
     locate,
     locate_tokenizer,
-    resolved_revision,
 )
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -225,7 +224,7 @@ def test_offline_with_the_resolved_commit(monkeypatch):
     config = ModelConfig(model=SMALL_MODEL)
     folder = locate(config, weights=True)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    pinned = ModelConfig(model=SMALL_MODEL, revision=resolved_revision(config, folder))
+    pinned = ModelConfig(model=SMALL_MODEL, revision=folder.name)
     assert len(pinned.revision) == 40
     assert locate(pinned, weights=True) == folder
 

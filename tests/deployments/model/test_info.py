@@ -44,7 +44,7 @@ def test_eos_from_every_file_and_the_setting(folder):
 
 def test_identity_follows_the_tokens_and_not_the_folder(folder):
     info = inspect_with(folder, max_seq_len=16)
-    assert (info.revision, info.max_seq_len, info.vocab_size) == (None, 16, 448)
+    assert (info.max_seq_len, info.vocab_size) == (16, 448)
     assert info.identity == inspect_model(family_config("sentencepiece")).identity
     assert info.identity != inspect_with(folder, tokenizer=str(family_folder("byte_level"))).identity
 
