@@ -8,7 +8,6 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -17,11 +16,11 @@ from stopline.app.api.http.keys import CALLER
 from stopline.app.api.http.middleware import Arrival
 from stopline.app.api.http.openapi import server_version
 from stopline.app.api.registry import ModelRegistry
-from stopline.app.api.triton.models.base import Context, Model, Response, Responses
-from stopline.app.api.triton.models.batch import Batch, NamedValues
+from stopline.app.api.triton.models.base import InferContext, Response, Responses, TritonModel
+from stopline.app.api.triton.models.batch import InputBatch, NamedValues
 from stopline.app.api.triton.models.components import POSTPROCESSING, PREPROCESSING
 from stopline.app.api.triton.models.generation import ENGINE_MODEL, TEXT_MODEL
-from stopline.app.api.triton.models.ports import Port
+from stopline.app.api.triton.models.specs import TensorSpec
 from stopline.app.api.triton.statistics import Statistics
 from stopline.app.ingress.service import Service
 from stopline.deployments.messages.errors import RequestError
@@ -61,74 +60,72 @@ class Invocation(NamedTuple):
     output_names: Sequence[str] = ()  # none means all
 
 
-@dataclass(frozen=True)
-class Call:
-    """A request that has passed its checks. Nothing runs until its responses are read."""
+class StopRequestError(RequestError):
+    """The request only asks to stop an earlier one, which a gRPC stream can do."""
 
-    responses: Responses | None  # none for a request that only stops another
+
+class Call(NamedTuple):
+    responses: Responses
 
     async def response(self) -> Response:
-        """Of a call that cannot stream."""
-        assert self.responses is not None
-        (response,) = [response async for response in self.responses]
-        return response
+        return await only_response(self.responses)
 
 
 class Repository:
     """Triton's own model names lead to the server's first model."""
 
-    def __init__(self, fleet: ModelRegistry) -> None:
-        self._fleet = fleet
+    def __init__(self, models: ModelRegistry) -> None:
+        self._models = models
 
     def has(self, name: str, version: str = "") -> bool:
-        return (name in _BUILT_IN or self._fleet.has(name)) and version in ("", VERSION)
+        return (name in _BUILT_IN or self._models.has(name)) and version in ("", VERSION)
 
-    def find(self, name: str, version: str = "") -> Model:
+    def find(self, name: str, version: str = "") -> TritonModel:
         if self.has(name, version):
             return _BUILT_IN.get(name, TEXT_MODEL)
         if self.has(name):
             raise HttpError(404, f"model {name!r} has no version {version[:40]!r}, only {VERSION}")
         raise HttpError(404, f"unknown model {name[:200]!r}; this server has {', '.join(self._names)}")
 
-    def open(
-        self, invocation: Invocation, arrival: Arrival, *, can_stream: bool, can_cancel: bool = False
-    ) -> Call:
-        """Takes time in proportion to the request's size, and may be called from any thread."""
+    def open(self, invocation: Invocation, arrival: Arrival, *, can_stream: bool) -> Call:
+        return Call(self.start(invocation, arrival, can_stream=can_stream))
+
+    def start(self, invocation: Invocation, arrival: Arrival, *, can_stream: bool) -> Responses:
+        """Checks a request. Nothing runs until its responses are read.
+
+        Takes time in proportion to the request's size, and may be called from any thread.
+        """
         model = self.find(invocation.model_name, invocation.model_version)
         service, statistics = self._service(invocation.model_name), self._statistics(invocation.model_name)
         try:
             wanted = _check_outputs(model, invocation.output_names)
-            batch = Batch(model.kind, invocation.inputs, service.settings)
-            if batch.rows[0].cancels:
-                if can_cancel:
-                    return Call(None)
-                raise RequestError(
-                    "stop cancels a request on the same gRPC stream; to end any other, cancel its call",
-                    "stop",
-                )
-            responses = model.respond(batch, Context(service, arrival, can_stream))
+            batch = InputBatch(model.kind, invocation.inputs, service.settings)
+            if not batch.rows[0].cancels:
+                responses = model.respond(batch, InferContext(service, arrival, can_stream))
+                return _observe(responses, wanted, statistics, arrival, len(batch.rows))
         except RequestError:
             statistics.record("fail", arrival.at)
             raise
-        return Call(_observe(responses, wanted, statistics, arrival, len(batch.rows)))
+        message = "stop cancels a request on the same gRPC stream; to end any other, cancel its call"
+        raise StopRequestError(message, "stop")
 
     def metadata(self, name: str, version: str = "") -> Json:
-        def describe(port: Port) -> Json:
-            return {"name": port.name, "datatype": port.datatype, "shape": [-1, *port.dims]}
+        def describe(spec: TensorSpec) -> Json:
+            return {"name": spec.name, "datatype": spec.datatype, "shape": [-1, *spec.dims]}
 
         model = self.find(name, version)
         return {
             "name": name,
             "versions": [VERSION],
             "platform": PLATFORM,
-            "inputs": [describe(port) for port in model.inputs],
-            "outputs": [describe(port) for port in model.outputs],
+            "inputs": [describe(spec) for spec in model.inputs],
+            "outputs": [describe(spec) for spec in model.outputs],
         }
 
     def config(self, name: str, version: str = "") -> Json:
-        def describe(port: Port) -> Json:
-            data_type = "TYPE_STRING" if port.datatype == "BYTES" else f"TYPE_{port.datatype}"
-            return {"name": port.name, "data_type": data_type, "dims": list(port.dims)}
+        def describe(spec: TensorSpec) -> Json:
+            data_type = "TYPE_STRING" if spec.datatype == "BYTES" else f"TYPE_{spec.datatype}"
+            return {"name": spec.name, "data_type": data_type, "dims": list(spec.dims)}
 
         model, settings = self.find(name, version), self._service(name).settings
         num_running = settings.max_batch_size
@@ -138,10 +135,10 @@ class Repository:
             "backend": PLATFORM,
             "max_batch_size": settings.max_prompts,
             "input": [
-                {**describe(port), "optional": port.name not in model.required, "is_shape_tensor": False}
-                for port in model.inputs
+                {**describe(spec), "optional": spec.name not in model.required, "is_shape_tensor": False}
+                for spec in model.inputs
             ],
-            "output": [{**describe(port), "is_shape_tensor": False} for port in model.outputs],
+            "output": [{**describe(spec), "is_shape_tensor": False} for spec in model.outputs],
             # Ray places the replicas. Clients take `count` times `gpus` for how many requests run at once.
             "instance_group": [{"name": name, "kind": "KIND_MODEL", "count": num_running, "gpus": [0]}],
             "model_transaction_policy": {"decoupled": model.is_decoupled},
@@ -183,18 +180,24 @@ class Repository:
 
     @property
     def _names(self) -> list[str]:
-        return list(dict.fromkeys([*_BUILT_IN, *self._fleet.names]))
+        return list(dict.fromkeys([*_BUILT_IN, *self._models.names]))
 
     def _service(self, name: str) -> Service:
-        return self._fleet.find(name if self._fleet.has(name) else None)
+        return self._models.find(name if self._models.has(name) else None)
 
     def _failure(self, name: str) -> str | None:
-        return self._fleet.failure(name if self._fleet.has(name) else None)
+        return self._models.failure(name if self._models.has(name) else None)
 
     def _statistics(self, name: str) -> Statistics:
         """HTTP and gRPC each make a repository, and count together. A tenant sees only its own calls."""
         tenant = CALLER.get().identify().name
         return _STATISTICS.setdefault(self._service(name), defaultdict(Statistics))[tenant, name]
+
+
+async def only_response(responses: Responses) -> Response:
+    """Of a call that cannot stream."""
+    (response,) = [response async for response in responses]
+    return response
 
 
 def unsupported(feature: str) -> HttpError:
@@ -212,8 +215,8 @@ def server_metadata() -> Json:
     return {"name": PLATFORM, "version": server_version(), "extensions": list(EXTENSIONS)}
 
 
-def _check_outputs(model: Model, names: Sequence[str]) -> list[str]:
-    known = [port.name for port in model.outputs]
+def _check_outputs(model: TritonModel, names: Sequence[str]) -> list[str]:
+    known = [spec.name for spec in model.outputs]
     wanted = list(dict.fromkeys(names))
     for name in wanted:
         if name not in known and name not in _ABSENT_OUTPUTS:

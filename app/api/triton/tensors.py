@@ -57,7 +57,7 @@ def padded(datatype: str, shape: tuple[int, ...], rows: Sequence[Sequence[Any]],
 
 
 def count_elements(name: str, datatype: str, shape: Sequence[int], max_elements: int) -> int:
-    """Checks what a tensor claims to be, so that nothing is allocated for one that is too large."""
+    """Checks a tensor's datatype and shape, so that nothing is allocated for one that is too large."""
     if datatype not in DATATYPES:
         raise RequestError(f"input {name!r} has datatype {datatype[:40]!r}; use one of {DATATYPES}", name)
     if len(shape) > MAX_RANK or any(size < 0 for size in shape):

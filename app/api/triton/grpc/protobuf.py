@@ -79,10 +79,10 @@ def read_invocation(request: pb.ModelInferRequest, limits: Limits) -> Invocation
 
 def _read_contents(name: str, given: pb.ModelInferRequest.InferInputTensor, max_elements: int) -> Tensor:
     contents = getattr(given.contents, _CONTENTS[given.datatype]) if given.datatype in _CONTENTS else []
-    claimed = tensors.from_values(name, given.datatype, given.shape, contents, max_elements)
+    tensor = tensors.from_values(name, given.datatype, given.shape, contents, max_elements)
     if given.datatype == "BYTES":
-        return claimed._replace(values=[tensors.decode_text(name, data) for data in contents])
-    return claimed._replace(values=[value for value in contents])  # noqa: C416 (list() would hold the loop)
+        return tensor._replace(values=[tensors.decode_text(name, data) for data in contents])
+    return tensor._replace(values=[value for value in contents])  # noqa: C416 (list() would hold the loop)
 
 
 async def write_response(

@@ -11,8 +11,8 @@ from stopline.app.api.http.body import run_sized
 from stopline.app.api.http.errors import HttpError, to_http_error
 from stopline.app.api.http.middleware import Arrival, arrive
 from stopline.app.api.triton.grpc import protobuf
-from stopline.app.api.triton.models.base import Response
-from stopline.app.api.triton.repository import Call, Repository
+from stopline.app.api.triton.models.base import Response, Responses
+from stopline.app.api.triton.repository import Repository, StopRequestError
 from stopline.app.graph.settings import Settings
 from stopline.deployments.messages.errors import RequestError
 from stopline.deployments.messages.notices import collecting
@@ -61,36 +61,32 @@ class InferStream:
         parse = partial(protobuf.parse_message, pb.ModelInferRequest, data, self._settings)
         request = await run_sized(len(data), parse)
         arrival = arrive()
+
+        def start() -> Responses:
+            invocation = protobuf.read_invocation(request, self._settings)
+            return self._repository.start(invocation, arrival, can_stream=True)
+
         try:
             with collecting(arrival.id) as warnings:
-                call = await run_sized(len(data), partial(self._open, request, arrival))
-                if call.responses is None:
-                    await self._stop(request)
-                else:
-                    self._start(request, call, arrival, warnings)
+                responses = await run_sized(len(data), start)
+                if len(self._tasks) >= (limit := self._settings.max_open_requests):
+                    message = f"the stream has {limit} open requests (max_open_requests); retry later"
+                    raise HttpError(429, message)
+                task = asyncio.create_task(self._answer(request, responses, arrival, warnings))
+        except StopRequestError:
+            await self._stop(request, arrival)
         except Exception as error:
             await self._fail(request, error, arrival)
-
-    def _open(self, request: pb.ModelInferRequest, arrival: Arrival) -> Call:
-        invocation = protobuf.read_invocation(request, self._settings)
-        return self._repository.open(invocation, arrival, can_stream=True, can_cancel=True)
-
-    def _start(
-        self, request: pb.ModelInferRequest, call: Call, arrival: Arrival, warnings: list[str]
-    ) -> None:
-        if len(self._tasks) >= (limit := self._settings.max_open_requests):
-            raise HttpError(429, f"the stream has {limit} open requests (max_open_requests); retry later")
-        task = asyncio.create_task(self._answer(request, call, arrival, warnings))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        self._unfinished.setdefault(request.id, {})[task] = request
+        else:
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+            self._unfinished.setdefault(request.id, {})[task] = request
 
     async def _answer(
-        self, request: pb.ModelInferRequest, call: Call, arrival: Arrival, warnings: list[str]
+        self, request: pb.ModelInferRequest, responses: Responses, arrival: Arrival, warnings: list[str]
     ) -> None:
-        assert call.responses is not None
         try:
-            async with aclosing(call.responses) as responses:
+            async with aclosing(responses):
                 async for response in responses:
                     if response.is_final:
                         self._mark_finished(request)
@@ -107,10 +103,12 @@ class InferStream:
         if not others:
             self._unfinished.pop(request.id, None)
 
-    async def _stop(self, request: pb.ModelInferRequest) -> None:
+    async def _stop(self, request: pb.ModelInferRequest, arrival: Arrival) -> None:
         """Each cancelled request gets an empty final response, and so does the stop request itself."""
         if not request.id:
-            raise RequestError("a stop request needs the id of the request to cancel", "id")
+            error = RequestError("a stop request needs the id of the request to cancel", "id")
+            await self._fail(request, error, arrival)
+            return
         cancelled = self._unfinished.pop(request.id, {})
         for task in cancelled:
             task.cancel()

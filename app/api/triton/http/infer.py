@@ -62,19 +62,21 @@ def read_request(body: bytes, header_length: str | None, limits: Limits) -> tupl
     values: list[tuple[str, Any]] = []
     for given in request.inputs:
         name, size = given.name, given.parameters.binary_data_size
-        claim = (name, given.datatype, given.shape)
+        declared = (name, given.datatype, given.shape)
         if (size is None) == (given.data is None):
             raise RequestError(f"input {name!r} needs either data or a binary_data_size", name)
         if size is None and _is_wrapped_list(given):
             values.append((name, given.data[0]))
             continue
         if size is None:
-            tensor = tensors.from_values(*claim, tensors.flatten(given.data), limits.max_tensor_elements)
+            tensor = tensors.from_values(*declared, tensors.flatten(given.data), limits.max_tensor_elements)
         elif size > len(body) - offset:
-            raise RequestError(f"input {name!r} claims {size} bytes, but {len(body) - offset} are left", name)
+            raise RequestError(
+                f"input {name!r} declares {size} bytes, but {len(body) - offset} are left", name
+            )
         else:
             data = memoryview(body)[offset : offset + size]
-            tensor = tensors.from_binary(*claim, data, limits.max_tensor_elements)
+            tensor = tensors.from_binary(*declared, data, limits.max_tensor_elements)
             offset += size
         values.append((name, tensor))
     if offset < len(body):

@@ -4,7 +4,7 @@ import asyncio
 import re
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
-from typing import Any, TypeVar
+from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -20,7 +20,13 @@ from stopline.app.api.schema.validation import Strict, parse
 from stopline.app.api.triton.http import generate, infer
 from stopline.app.api.triton.models.base import Responses
 from stopline.app.api.triton.models.inputs import GenerationInputs
-from stopline.app.api.triton.repository import Call, Invocation, Repository, server_metadata, unsupported
+from stopline.app.api.triton.repository import (
+    Invocation,
+    Repository,
+    only_response,
+    server_metadata,
+    unsupported,
+)
 
 _VERSIONED = re.compile(r"(.+)/versions/([^/]+)", re.DOTALL)
 _UNSUPPORTED_PATHS = {
@@ -33,19 +39,15 @@ _UNSUPPORTED_PATHS = {
 }
 
 
-class _IndexRequest(Strict):
+class _RepositoryRequest(Strict):
     ready: bool = False
-
-
-class _LoadRequest(Strict):
+    """On `index`, list only the models that are."""
     parameters: dict[str, Any] | None = None
+    """On `load`, a config or files to use instead."""
 
 
-Options = TypeVar("Options", bound=Strict)
-
-
-def routes(fleet: ModelRegistry) -> list[BaseRoute]:
-    api = _Api(fleet)
+def routes(models: ModelRegistry) -> list[BaseRoute]:
+    api = _Endpoints(models)
     model = "/v2/models/{model:path}"  # a name may hold slashes, and may be followed by a version
     return [
         Route(f"{model}/generate", api.generate, methods=["POST"]),
@@ -68,24 +70,23 @@ def routes(fleet: ModelRegistry) -> list[BaseRoute]:
     ]
 
 
-class _Api:
-    def __init__(self, fleet: ModelRegistry) -> None:
-        self._fleet = fleet
-        self._limits = fleet.settings
-        self._repository = Repository(fleet)
+class _Endpoints:
+    def __init__(self, models: ModelRegistry) -> None:
+        self._models = models
+        self._limits = models.settings
+        self._repository = Repository(models)
 
     @takes(GenerationInputs)
     async def generate(self, request: Request) -> Response:
         """Runs a model on flat JSON inputs, and replies once."""
-        head, call = await self._open_generate(request, can_stream=False)
-        return JsonResponse(generate.write_reply(head, (await call.response()).outputs))
+        head, responses = await self._start_generate(request, can_stream=False)
+        return JsonResponse(generate.write_reply(head, (await only_response(responses)).outputs))
 
     @takes(GenerationInputs)
     async def generate_stream(self, request: Request) -> Response:
         """Runs a model on flat JSON inputs, and replies with an event for each response."""
-        head, call = await self._open_generate(request, can_stream=True)
-        assert call.responses is not None
-        return EventStream(_events(head, call.responses), lambda error: event({"error": error.message}))
+        head, responses = await self._start_generate(request, can_stream=True)
+        return EventStream(_events(head, responses), lambda error: event({"error": error.message}))
 
     @takes(infer.InferRequest)
     async def infer(self, request: Request) -> Response:
@@ -93,13 +94,13 @@ class _Api:
         name, version = self._name_and_version(request)
         body = await read_body(request, self._limits)
 
-        def open_call() -> tuple[infer.InferRequest, Call]:
+        def start() -> tuple[infer.InferRequest, Responses]:
             asked, inputs = infer.read_request(body, request.headers.get(infer.HEADER_LENGTH), self._limits)
             invocation = Invocation(name, version, inputs, [output.name for output in asked.outputs])
-            return asked, self._repository.open(invocation, arrival(request), can_stream=False)
+            return asked, self._repository.start(invocation, arrival(request), can_stream=False)
 
-        asked, call = await run_sized(len(body), open_call)
-        outputs = (await call.response()).outputs
+        asked, responses = await run_sized(len(body), start)
+        outputs = (await only_response(responses)).outputs
         num_elements = sum(len(tensor.values) for tensor in outputs.values())
         encodings = request.headers.get("accept-encoding", "")
         return await run_sized(num_elements, lambda: infer.write_response(asked, name, outputs, encodings))
@@ -110,7 +111,7 @@ class _Api:
 
     async def ready(self, request: Request) -> Response:
         """Whether requests will be answered."""
-        return _readiness(await self._fleet.is_ready())
+        return _readiness(await self._models.is_ready())
 
     async def model_ready(self, request: Request) -> Response:
         """Whether the model exists and requests to it will be answered."""
@@ -138,12 +139,12 @@ class _Api:
 
     async def index(self, request: Request) -> Response:
         """The models and their states."""
-        options = await self._read_options(request, _IndexRequest)
+        options = await self._read_options(request)
         return JsonResponse(await self._repository.index(only_ready=options.ready))
 
     async def load(self, request: Request) -> Response:
         """Loads nothing. Succeeds if the model that is served is the one in its folder."""
-        options = await self._read_options(request, _LoadRequest)
+        options = await self._read_options(request)
         name = request.path_params["model"]
         await asyncio.to_thread(self._repository.load, name, has_overrides=bool(options.parameters))
         return Response()
@@ -153,23 +154,25 @@ class _Api:
         versioned = None if self._repository.has(path) else _VERSIONED.fullmatch(path)
         return (versioned[1], versioned[2]) if versioned else (path, "")
 
-    async def _open_generate(self, request: Request, *, can_stream: bool) -> tuple[dict[str, Any], Call]:
+    async def _start_generate(
+        self, request: Request, *, can_stream: bool
+    ) -> tuple[dict[str, Any], Responses]:
         name, version = self._name_and_version(request)
         data = await read_body(request, self._limits)
 
-        def open_call() -> tuple[dict[str, Any], Call]:
+        def start() -> tuple[dict[str, Any], Responses]:
             body = parse_json(data, self._limits)
             head = generate.reply_head(name, body)
             invocation = Invocation(name, version, generate.read_inputs(body))
-            return head, self._repository.open(invocation, arrival(request), can_stream=can_stream)
+            return head, self._repository.start(invocation, arrival(request), can_stream=can_stream)
 
-        return await run_sized(len(data), open_call)
+        return await run_sized(len(data), start)
 
-    async def _read_options(self, request: Request, kind: type[Options]) -> Options:
+    async def _read_options(self, request: Request) -> _RepositoryRequest:
         """The repository's routes need no body."""
         data = await read_body(request, self._limits)
         return await run_sized(
-            len(data), lambda: parse(kind, parse_json(data.strip() or b"{}", self._limits))
+            len(data), lambda: parse(_RepositoryRequest, parse_json(data.strip() or b"{}", self._limits))
         )
 
 

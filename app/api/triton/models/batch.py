@@ -8,42 +8,42 @@ import msgspec
 
 from stopline.app.api.http.body import parse_embedded
 from stopline.app.api.schema.validation import MAX_FIELDS, parse, refuse_near_miss, warn_unknown
-from stopline.app.api.triton.models.ports import InputPort, Inputs, input_ports
+from stopline.app.api.triton.models.specs import InputSpec, ModelInputs, input_specs
 from stopline.app.api.triton.tensors import Tensor, flatten, holds
 from stopline.deployments.messages.config import Limits
 from stopline.deployments.messages.errors import RequestError
 
-Row = TypeVar("Row", bound=Inputs)
+Row = TypeVar("Row", bound=ModelInputs)
 NamedValues = Iterable[tuple[str, Any]]  # each value is a `Tensor` or plain JSON
 
 
-class Batch(Generic[Row]):
+class InputBatch(Generic[Row]):
     """An input has a value for each row, or one that all rows share. The batch axis may be left out."""
 
     def __init__(self, kind: type[Row], given: NamedValues, limits: Limits) -> None:
-        ports = input_ports(kind)
+        specs = input_specs(kind)
         values = [(name, value) for name, value in given if value is not None]
         if len(values) > MAX_FIELDS:
             raise RequestError(f"the request has more than {MAX_FIELDS} inputs")
-        known = [(ports[name], value) for name, value in values if name in ports]
+        known = [(specs[name], value) for name, value in values if name in specs]
         size = _batch_size(kind, known, limits)
         columns = _read_columns(known, size if kind.has_rows else None, limits)
         others = {
             name: value.plain if isinstance(value, Tensor) else value
             for name, value in values
-            if name not in ports
+            if name not in specs
         }
 
         first = parse(kind, others | {name: column[0] for name, column in columns.items()})
         for name in first.unknown_fields:
-            refuse_near_miss(name, others[name], ports)
+            refuse_near_miss(name, others[name], specs)
         warn_unknown(first.unknown_fields)
         if not first.cancels and sum(getattr(first, name) is not None for name in kind.subjects) != 1:
             raise RequestError(f"the request needs one input {' or '.join(kind.subjects)}", kind.subjects[0])
 
         varying = {name: column for name, column in columns.items() if len(column) > 1}
-        self.varying_fields = {ports[name].field for name in varying}
-        self.sent_names = {ports[name].field: name for name in columns}
+        self.varying_fields = {specs[name].field for name in varying}
+        self.sent_names = {specs[name].field: name for name in columns}
         self.rows = [first]
         for index in range(1, size):
             own = parse(kind, {name: column[index] for name, column in varying.items()})
@@ -62,11 +62,11 @@ class Batch(Generic[Row]):
                 )
 
 
-def _batch_size(kind: type[Inputs], known: list[tuple[InputPort, Any]], limits: Limits) -> int:
-    for port, value in known:
-        if kind.has_rows and port.field in kind.subjects:
-            if (size := _count_rows(port, value)) > limits.max_prompts:
-                name = port.port.name
+def _batch_size(kind: type[ModelInputs], known: list[tuple[InputSpec, Any]], limits: Limits) -> int:
+    for spec, value in known:
+        if kind.has_rows and spec.field in kind.subjects:
+            if (size := _count_rows(spec, value)) > limits.max_prompts:
+                name = spec.name
                 raise RequestError(f"{name} has {size} rows; max_prompts is {limits.max_prompts}", name)
             if size:
                 return size
@@ -74,38 +74,38 @@ def _batch_size(kind: type[Inputs], known: list[tuple[InputPort, Any]], limits: 
 
 
 def _read_columns(
-    known: list[tuple[InputPort, Any]], size: int | None, limits: Limits
+    known: list[tuple[InputSpec, Any]], size: int | None, limits: Limits
 ) -> dict[str, list[Any]]:
     """Each input's rows, or just one if they are all alike, under the name that was sent."""
     names: dict[str, str] = {}
     columns: dict[str, list[Any]] = {}
-    for port, value in known:
-        name = port.port.name
-        _check_json_shape(port, value, limits)
-        if not (rows := _split(port, value, size)):
+    for spec, value in known:
+        name = spec.name
+        _check_json_shape(spec, value, limits)
+        if not (rows := _split(spec, value, size)):
             continue
         if rows.count(rows[0]) == len(rows):
             rows = rows[:1]
-        if port.holds_json:
+        if spec.holds_json:
             rows = [_parse_objects(name, row, limits) for row in rows]
-        earlier = names.setdefault(port.field, name)
+        earlier = names.setdefault(spec.field, name)
         if columns.setdefault(earlier, rows) != rows:
             twice = name if earlier == name else f"{earlier} (also as {name})"
             raise RequestError(f"{twice} is given twice, with different values", name)
     return columns
 
 
-def _split(port: InputPort, value: Any, size: int | None) -> list[Any]:
+def _split(spec: InputSpec, value: Any, size: int | None) -> list[Any]:
     """With no `size` there are no rows, and a list comes whole."""
     elements = _elements(value)
-    count = 1 if size is None and port.is_list else _count_rows(port, value)
+    count = 1 if size is None and spec.is_list else _count_rows(spec, value)
     if count not in (0, 1, size):
         # A nested list of words is one list, unless it has a row for each prompt.
-        if port.is_list and all(isinstance(element, str | None) for element in elements):
+        if spec.is_list and all(isinstance(element, str | None) for element in elements):
             return [elements]
-        name = port.port.name
+        name = spec.name
         raise RequestError(f"{name} has {count} rows, but the batch has {size or 1}", name)
-    if not port.is_list or count == 0:
+    if not spec.is_list or count == 0:
         return elements
     if count == 1:
         return [elements]
@@ -115,12 +115,12 @@ def _split(port: InputPort, value: Any, size: int | None) -> list[Any]:
     return [flatten(row) for row in value]
 
 
-def _count_rows(port: InputPort, value: Any) -> int:
-    if not port.is_list:
+def _count_rows(spec: InputSpec, value: Any) -> int:
+    if not spec.is_list:
         return len(_elements(value))
     shape = _shape(value)
     holds_text = holds(_elements(value), str)  # one list a row, even where ids would take two
-    return shape[0] if len(shape) > (1 if holds_text else len(port.port.dims)) else 1
+    return shape[0] if len(shape) > (1 if holds_text else len(spec.dims)) else 1
 
 
 def _elements(value: Any) -> list[Any]:
@@ -136,16 +136,16 @@ def _shape(value: Any) -> tuple[int, ...]:
     return (len(value), *_shape(next((item for item in value if isinstance(item, list)), None)))
 
 
-def _check_json_shape(port: InputPort, value: Any, limits: Limits) -> None:
+def _check_json_shape(spec: InputSpec, value: Any, limits: Limits) -> None:
     """A tensor has been checked by its transport. In a table of numbers, the shape is part of the meaning."""
     if isinstance(value, list):
-        name, elements, shape = port.port.name, flatten(value), _shape(value)
+        name, elements, shape = spec.name, flatten(value), _shape(value)
         if len(elements) > limits.max_tensor_elements:
             raise RequestError(
                 f"{name} has {len(elements)} elements; max_tensor_elements is {limits.max_tensor_elements}",
                 name,
             )
-        is_table = len(port.port.dims) > 1 and elements and not isinstance(elements[0], str | None)
+        is_table = len(spec.dims) > 1 and elements and not isinstance(elements[0], str | None)
         if is_table and len(elements) != math.prod(shape):
             raise RequestError(f"the rows of {name} must be equally long; pad them", name)
 

@@ -9,10 +9,10 @@ from pydantic import Field
 from stopline.app.api.schema.fields import Words
 from stopline.app.api.schema.validation import Int, Items, TokenId
 from stopline.app.api.triton.models import word_lists
-from stopline.app.api.triton.models.base import Context, Model, Response, Responses
-from stopline.app.api.triton.models.batch import Batch
+from stopline.app.api.triton.models.base import InferContext, Response, Responses, TritonModel
+from stopline.app.api.triton.models.batch import InputBatch
 from stopline.app.api.triton.models.inputs import EndId, word_bias
-from stopline.app.api.triton.models.ports import Inputs, Port, Wire, list_inputs
+from stopline.app.api.triton.models.specs import ModelInputs, TensorSpec, Wire
 from stopline.app.api.triton.tensors import Tensor, padded
 from stopline.app.ingress.service import Service
 from stopline.deployments.messages import TextPrompt
@@ -25,7 +25,7 @@ Result = TypeVar("Result")
 CALLS_AT_ONCE = 8  # so that one large batch leaves the preprocessor room for other requests
 
 
-class PreprocessingInputs(Inputs):
+class PreprocessingInputs(ModelInputs):
     subjects = ("QUERY",)
 
     QUERY: str | None = None
@@ -38,18 +38,18 @@ class PreprocessingInputs(Inputs):
     PAD_ID: Int | None = None
 
 
-class PostprocessingInputs(Inputs):
+class PostprocessingInputs(ModelInputs):
     subjects = ("TOKENS_BATCH",)
     has_rows = False
     # Older ensembles pass these through.
-    bookkeeping = Inputs.bookkeeping | {"CUM_LOG_PROBS", "OUTPUT_LOG_PROBS", "BATCH_INDEX"}
+    bookkeeping = ModelInputs.bookkeeping | {"CUM_LOG_PROBS", "OUTPUT_LOG_PROBS", "BATCH_INDEX"}
 
     TOKENS_BATCH: Annotated[Items[Int] | None, Wire("INT32", (-1, -1))] = None
     SEQUENCE_LENGTH: Items[TokenId] = Field(default_factory=list)
     skip_special_tokens: bool = True
 
 
-async def _preprocess(batch: Batch[PreprocessingInputs], context: Context) -> Responses:
+async def _preprocess(batch: InputBatch[PreprocessingInputs], context: InferContext) -> Responses:
     service, rows = context.service, batch.rows
     limits, model = service.settings, service.model
     batch.check_repeated_size(limits)
@@ -120,7 +120,7 @@ def _embedding_bias(
     return Tensor("FP32", (len(rows), width), values)
 
 
-async def _postprocess(batch: Batch[PostprocessingInputs], context: Context) -> Responses:
+async def _postprocess(batch: InputBatch[PostprocessingInputs], context: InferContext) -> Responses:
     (inputs,) = batch.rows
     ids, lengths, limits = inputs.TOKENS_BATCH or [], inputs.SEQUENCE_LENGTH, context.service.settings
     if len(lengths) > limits.max_choices:
@@ -151,26 +151,24 @@ def _check_size(name: str, num_elements: int, limits: Limits) -> None:
         )
 
 
-PREPROCESSING = Model(
+PREPROCESSING = TritonModel(
     kind=PreprocessingInputs,
-    inputs=list_inputs(PreprocessingInputs),
     required=("QUERY",),
     outputs=(
-        Port("INPUT_ID", "INT32", (-1,)),
-        Port("REQUEST_INPUT_LEN", "INT32"),
-        Port("REQUEST_OUTPUT_LEN", "INT32"),
-        Port("STOP_WORDS_IDS", "INT32", (2, -1)),
-        Port("BAD_WORDS_IDS", "INT32", (2, -1)),
-        Port("EMBEDDING_BIAS", "FP32", (-1,)),
-        Port("OUT_END_ID", "INT32"),
-        Port("OUT_PAD_ID", "INT32"),
+        TensorSpec("INPUT_ID", "INT32", (-1,)),
+        TensorSpec("REQUEST_INPUT_LEN", "INT32"),
+        TensorSpec("REQUEST_OUTPUT_LEN", "INT32"),
+        TensorSpec("STOP_WORDS_IDS", "INT32", (2, -1)),
+        TensorSpec("BAD_WORDS_IDS", "INT32", (2, -1)),
+        TensorSpec("EMBEDDING_BIAS", "FP32", (-1,)),
+        TensorSpec("OUT_END_ID", "INT32"),
+        TensorSpec("OUT_PAD_ID", "INT32"),
     ),
     respond=_preprocess,
 )
-POSTPROCESSING = Model(
+POSTPROCESSING = TritonModel(
     kind=PostprocessingInputs,
-    inputs=list_inputs(PostprocessingInputs),
     required=("TOKENS_BATCH", "SEQUENCE_LENGTH"),
-    outputs=(Port("OUTPUT", "BYTES", (-1,)),),
+    outputs=(TensorSpec("OUTPUT", "BYTES", (-1,)),),
     respond=_postprocess,
 )

@@ -9,17 +9,16 @@ import msgspec
 
 from stopline.app.api.schema.early_checks import check_early
 from stopline.app.api.schema.fields import in_senders_words, senders_words
-from stopline.app.api.triton.models.base import Context, Model, Response, Responses
-from stopline.app.api.triton.models.batch import Batch
+from stopline.app.api.triton.models.base import InferContext, Response, Responses, TritonModel
+from stopline.app.api.triton.models.batch import InputBatch
 from stopline.app.api.triton.models.inputs import GenerationInputs
 from stopline.app.api.triton.models.outputs import COMMON_OUTPUTS, ID_OUTPUTS, TEXT_OUTPUTS, OutputWriter
-from stopline.app.api.triton.models.ports import list_inputs
 from stopline.app.api.triton.models.requests import make_requests
 from stopline.app.ingress.service import Service
 from stopline.deployments.messages import Delta, Request
 
 
-def _respond(batch: Batch[GenerationInputs], context: Context, *, answers_ids: bool) -> Responses:
+def _respond(batch: InputBatch[GenerationInputs], context: InferContext, *, answers_ids: bool) -> Responses:
     service, options = context.service, batch.rows[0]
     requests = make_requests(batch, context.arrival, service.settings, can_stream=context.can_stream)
     with senders_words(batch.sent_names):
@@ -90,21 +89,16 @@ async def _interleave(service: Service, rows: list[Request]) -> AsyncGenerator[D
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-# Every model here takes every name. The metadata of the text models leaves out the engine's own.
-_ENGINE_NAMES = ("input_", "request_output_len", "runtime_", "len_penalty", "streaming", "sampling_param_")
-_PORTS = list_inputs(GenerationInputs)
-
-TEXT_MODEL = Model(
+TEXT_MODEL = TritonModel(
     kind=GenerationInputs,
-    inputs=tuple(port for port in _PORTS if not port.name.startswith(_ENGINE_NAMES)),
+    unlisted=("input_", "request_output_len", "runtime_", "len_penalty", "streaming", "sampling_param_"),
     required=("text_input",),
     outputs=(*TEXT_OUTPUTS, *COMMON_OUTPUTS),
     is_decoupled=True,
     respond=partial(_respond, answers_ids=False),
 )
-ENGINE_MODEL = Model(
+ENGINE_MODEL = TritonModel(
     kind=GenerationInputs,
-    inputs=_PORTS,
     required=(),
     outputs=(*ID_OUTPUTS, *TEXT_OUTPUTS, *COMMON_OUTPUTS),
     is_decoupled=True,

@@ -8,7 +8,7 @@ from pydantic import Field
 from stopline.app.api.openai.formats import ResponseFormat
 from stopline.app.api.schema.fields import LogitBias, SharedFields, Words
 from stopline.app.api.schema.validation import Count, Int, Items, PositiveCount, Seed, TopK, Whole
-from stopline.app.api.triton.models.ports import Inputs, Wire, named
+from stopline.app.api.triton.models.specs import ModelInputs, Wire, named
 from stopline.deployments.messages.errors import RequestError
 
 EndId = Annotated[int, Field(ge=-1, lt=2**31), Whole]
@@ -33,9 +33,9 @@ _UNSUPPORTED_DATA = """
 """
 
 
-class GenerationInputs(Inputs, SharedFields):
+class GenerationInputs(ModelInputs, SharedFields):
     subjects = ("text_input", "input_ids")
-    bookkeeping = Inputs.bookkeeping | {"model", "return_finish_reason", "return_stop_reason"}
+    bookkeeping = ModelInputs.bookkeeping | {"model", "return_finish_reason", "return_stop_reason"}
     unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         **SharedFields.unsupported,
         **dict.fromkeys(_UNSUPPORTED_SWITCHES.split(), (0,)),

@@ -6,26 +6,26 @@ from typing import Any
 
 from stopline.app.api.schema.fields import explanation_field
 from stopline.app.api.triton.models.inputs import GenerationInputs
-from stopline.app.api.triton.models.ports import Port
+from stopline.app.api.triton.models.specs import TensorSpec
 from stopline.app.api.triton.tensors import Tensor, padded
 from stopline.deployments.messages import Delta, Request, TokenPrompt
 
 # LiteLLM reads a reply's first output as the answer, so these come first.
-TEXT_OUTPUTS = (Port("text_output", "BYTES", (-1,)),)
-ID_OUTPUTS = (Port("output_ids", "INT32", (-1, -1)), Port("sequence_length", "INT32", (-1,)))
+TEXT_OUTPUTS = (TensorSpec("text_output", "BYTES", (-1,)),)
+ID_OUTPUTS = (TensorSpec("output_ids", "INT32", (-1, -1)), TensorSpec("sequence_length", "INT32", (-1,)))
 COMMON_OUTPUTS = (
-    Port("finish_reason", "BYTES", (-1,)),
-    Port("stop_reason", "BYTES", (-1,)),
-    Port("explanation", "BYTES", (-1,)),
-    Port("cum_log_probs", "FP32", (-1,)),
-    Port("output_log_probs", "FP32", (-1, -1)),
-    Port("cumulative_logprob", "FP32", (-1,)),
-    Port("batch_index", "INT32", (-1,)),
-    Port("sequence_index", "INT32", (-1,)),
-    Port("num_input_tokens", "INT32", (-1,)),
-    Port("num_output_tokens", "INT32", (-1,)),
+    TensorSpec("finish_reason", "BYTES", (-1,)),
+    TensorSpec("stop_reason", "BYTES", (-1,)),
+    TensorSpec("explanation", "BYTES", (-1,)),
+    TensorSpec("cum_log_probs", "FP32", (-1,)),
+    TensorSpec("output_log_probs", "FP32", (-1, -1)),
+    TensorSpec("cumulative_logprob", "FP32", (-1,)),
+    TensorSpec("batch_index", "INT32", (-1,)),
+    TensorSpec("sequence_index", "INT32", (-1,)),
+    TensorSpec("num_input_tokens", "INT32", (-1,)),
+    TensorSpec("num_output_tokens", "INT32", (-1,)),
 )
-_DATATYPES = {port.name: port.datatype for port in (*TEXT_OUTPUTS, *ID_OUTPUTS, *COMMON_OUTPUTS)}
+_DATATYPES = {spec.name: spec.datatype for spec in (*TEXT_OUTPUTS, *ID_OUTPUTS, *COMMON_OUTPUTS)}
 PADDING = -1
 _NO_SCORE = -1e38  # below any beam's, in FP32 and in JSON, which has no minus infinity
 

@@ -6,7 +6,7 @@ from stopline.app.api.http.body import parse_embedded
 from stopline.app.api.http.middleware import Arrival
 from stopline.app.api.openai.formats import only_format
 from stopline.app.api.triton.models import word_lists
-from stopline.app.api.triton.models.batch import Batch
+from stopline.app.api.triton.models.batch import InputBatch
 from stopline.app.api.triton.models.inputs import GenerationInputs, word_bias
 from stopline.app.graph.settings import Settings
 from stopline.deployments.messages import (
@@ -29,7 +29,7 @@ _REPLY_FIELDS = {"stream", "beam_width", "num_return_sequences", "explain"} | {
 
 
 def make_requests(
-    batch: Batch[GenerationInputs], arrival: Arrival, settings: Settings, *, can_stream: bool
+    batch: InputBatch[GenerationInputs], arrival: Arrival, settings: Settings, *, can_stream: bool
 ) -> list[Request]:
     """One request if the rows differ only in their prompts, and otherwise one for each row."""
     if unequal := sorted(batch.varying_fields & _REPLY_FIELDS):

@@ -13,17 +13,17 @@ from stopline.app.api.http.middleware import arrive
 from stopline.app.api.triton import tensors
 from stopline.app.api.triton.http import infer
 from stopline.app.api.triton.models import word_lists
-from stopline.app.api.triton.models.batch import Batch
+from stopline.app.api.triton.models.batch import InputBatch
 from stopline.app.api.triton.models.inputs import GenerationInputs
-from stopline.app.api.triton.models.ports import input_ports
 from stopline.app.api.triton.models.requests import make_requests
+from stopline.app.api.triton.models.specs import input_specs
 from stopline.app.graph.settings import Settings
 from stopline.deployments.messages.errors import RequestError
 
 SETTINGS = Settings()
 LIMIT = 1000
 
-names = st.sampled_from(list(input_ports(GenerationInputs)))
+names = st.sampled_from(list(input_specs(GenerationInputs)))
 datatypes = st.sampled_from([*tensors.DATATYPES, "BF16", ""])
 shapes = st.lists(st.integers(0, 3), max_size=3) | st.lists(st.integers(-(2**63), 2**63), max_size=10)
 scalars = (
@@ -92,7 +92,7 @@ def test_a_damaged_infer_body_is_read_or_refused(data):
     with contextlib.suppress(RequestError):
         _, values = infer.read_request(bytes(body), str(len(head)), SETTINGS)
         requests = make_requests(
-            Batch(GenerationInputs, values, SETTINGS), arrive(), SETTINGS, can_stream=True
+            InputBatch(GenerationInputs, values, SETTINGS), arrive(), SETTINGS, can_stream=True
         )
         assert sum(len(request.prompts) for request in requests) == 2
 
@@ -104,7 +104,7 @@ def test_a_damaged_infer_body_is_read_or_refused(data):
 )
 def test_any_json_inputs_are_read_or_refused(prompt, others):
     with contextlib.suppress(RequestError):
-        batch = Batch(GenerationInputs, [prompt, *others], SETTINGS)
+        batch = InputBatch(GenerationInputs, [prompt, *others], SETTINGS)
         requests = make_requests(batch, arrive(), SETTINGS, can_stream=True)
         assert sum(len(request.prompts) for request in requests) == len(prompt[1])
 

@@ -1,13 +1,13 @@
 """A model's inputs and outputs as its metadata shows them.
 
-Inputs are declared once, as the fields of an `Inputs` class. A field's type gives the tensor's
+Inputs are declared once, as the fields of a `ModelInputs` class. A field's type gives the tensor's
 datatype and dims, and a `Wire` annotation says what the type cannot.
 """
 
 from dataclasses import dataclass
 from functools import cache
 from types import NoneType, UnionType
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Union, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Literal, Union, get_args, get_origin
 
 from pydantic import AliasChoices, Field
 
@@ -16,7 +16,7 @@ from stopline.app.api.schema.validation import Body, NeutralValues
 _DATATYPES = {bool: "BOOL", int: "INT32", float: "FP32", str: "BYTES"}
 
 
-class Inputs(Body):
+class ModelInputs(Body):
     """One row of a batch. Every field has a default, so that rows can be validated in part."""
 
     ignored: ClassVar[NeutralValues] = {"sequence_id": (0,), "sequence_start": (0,), "sequence_end": (0,)}
@@ -38,14 +38,15 @@ class Wire:
     dims: tuple[int, ...] = (1,)
 
 
-class Port(NamedTuple):
+@dataclass(frozen=True)
+class TensorSpec:
     name: str
     datatype: str
     dims: tuple[int, ...] = (1,)  # without the batch axis; -1 is any size
 
 
-class InputPort(NamedTuple):
-    port: Port
+@dataclass(frozen=True, kw_only=True)
+class InputSpec(TensorSpec):
     field: str  # the same for all the names of one input
     is_list: bool
     holds_json: bool  # each element is an object, which a tensor gives as its JSON text
@@ -57,9 +58,9 @@ def named(*names: str) -> Any:
 
 
 @cache
-def input_ports(kind: type[Inputs]) -> dict[str, InputPort]:
+def input_specs(kind: type[ModelInputs]) -> dict[str, InputSpec]:
     """Every name that `kind` takes, its subjects first."""
-    ports = {}
+    specs = {}
     for field in dict.fromkeys((*kind.subjects, *kind.model_fields)):
         info = kind.model_fields[field]
         element = _bare_type(info.annotation)
@@ -69,13 +70,15 @@ def input_ports(kind: type[Inputs]) -> dict[str, InputPort]:
         wire = next((mark for mark in info.metadata if isinstance(mark, Wire)), implied)
         aliases = info.validation_alias
         for name in map(str, aliases.choices if isinstance(aliases, AliasChoices) else [field]):
-            port = Port(name, wire.datatype, wire.dims)
-            ports[name] = InputPort(port, field, is_list, holds_json=element not in _DATATYPES)
-    return ports
-
-
-def list_inputs(kind: type[Inputs]) -> tuple[Port, ...]:
-    return tuple(described.port for described in input_ports(kind).values())
+            specs[name] = InputSpec(
+                name,
+                wire.datatype,
+                wire.dims,
+                field=field,
+                is_list=is_list,
+                holds_json=element not in _DATATYPES,
+            )
+    return specs
 
 
 def _bare_type(annotation: Any) -> Any:
