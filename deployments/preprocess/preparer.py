@@ -40,7 +40,7 @@ from stopline.deployments.preprocess.grammar.writer import GrammarWriter
 from stopline.deployments.preprocess.images.prompts import choose_renderer
 from stopline.deployments.preprocess.images.rendering import Rendering
 from stopline.deployments.preprocess.limits import check_ids, check_request, check_tools, fit_reply
-from stopline.deployments.preprocess.text.encoder import Encoder, TooManyTokens
+from stopline.deployments.preprocess.text.encoder import PromptEncoder, TooManyTokens
 from stopline.deployments.preprocess.text.infill import Infill
 
 # Clients tokenize a text to learn by how much it is too long, so that goes well beyond the context.
@@ -56,7 +56,7 @@ class Preparer:
         self._default_stops = stops
         self._limits = limits
         self._vocabulary = Vocabulary.from_tokenizer(tokenizer)
-        self._encoder = Encoder(tokenizer, self._vocabulary)
+        self._encoder = PromptEncoder(tokenizer, self._vocabulary)
         self._infill = Infill(tokenizer.get_added_vocab())
         self._template = ChatTemplate(tokenizer, info.dialect)
         self._renderer = choose_renderer(model, info, limits, self._template, tokenizer)
@@ -137,7 +137,7 @@ class Preparer:
             raise _overflow(error, self._context(request), "messages") from None
         ids, max_tokens = self._fit(TextPrompt(rendered.text), request, "messages")
         images: tuple[PromptImage, ...] = ()
-        if rendered.owners:
+        if rendered.sources:
             ids, images = rendered.place(ids)
             _, max_tokens = self._fit(
                 TokenPrompt(ids), replace(request, truncate_prompt_tokens=None), "messages"

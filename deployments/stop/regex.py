@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence, Set
 from typing import NamedTuple
 
 from stopline.deployments.stop.base import FlatCriterion, Piece, Stop
-from stopline.deployments.stop.regex_program import MAX_WIDTH, Behind, Boundary, Char, End, Program, Split
+from stopline.deployments.stop.regex_program import MAX_WIDTH, Behind, Boundary, Char, End, Fork, Program
 
 _MAX_REMEMBERED = 100_000  # node numbers in remembered moves; a few megabytes
 
@@ -23,7 +23,7 @@ class _Position(NamedTuple):
     holding: frozenset[int]  # the accepting nodes of the look-behinds that hold here
 
 
-class _State:
+class _DfaState:
     __slots__ = ("moves", "position")
 
     def __init__(self, position: _Position) -> None:
@@ -40,7 +40,7 @@ class _Match(NamedTuple):
 class _Move(NamedTuple):
     """Attempts are numbered as before the move; the last number is for those that begin with it."""
 
-    target: _State
+    target: _DfaState
     survivors: tuple[int, ...]
     match: _Match | None
 
@@ -50,11 +50,11 @@ class PatternSet:
 
     def __init__(self, patterns: Sequence[str], max_width: int = MAX_WIDTH) -> None:
         self._program = Program(patterns, max_width)
-        self._states: dict[_Position, _State] = {}
+        self._states: dict[_Position, _DfaState] = {}
         self._num_remembered = 0
-        self.start = _State(_Position((), (), self._look_behind(())))
+        self.start = _DfaState(_Position((), (), self._look_behind(())))
 
-    def learn_move(self, state: _State, char: str) -> _Move:
+    def learn_move(self, state: _DfaState, char: str) -> _Move:
         before, program = state.position, self._program
         looking = enumerate([*before.behind, *(entry for entry, _ in program.look_behinds)])
         ready = self._spread(looking, before.holding, char, set())
@@ -69,11 +69,11 @@ class PatternSet:
 
         self._make_room(20 + 2 * len(attempts) + len(behind) + len(holding))
         position = _Position(tuple(index for _, index in attempts), behind, holding)
-        target = self._states.setdefault(position, _State(position))
+        target = self._states.setdefault(position, _DfaState(position))
         state.moves[char] = move = _Move(target, tuple(number for number, _ in attempts), match)
         return move
 
-    def match_at_end(self, state: _State) -> _Match | None:
+    def match_at_end(self, state: _DfaState) -> _Match | None:
         nodes, _, holding = state.position
         return self._oldest_match(self._spread(enumerate(nodes), holding, "", set()), is_late=True)
 
@@ -124,7 +124,7 @@ class PatternSet:
             node = nodes[index]
             if type(node) is Char:
                 settled.append(attempt)
-            elif type(node) is Split:
+            elif type(node) is Fork:
                 waiting += [(number, option) for option in node.options]
             elif type(node) is Behind:
                 if (node.accept in holding) == node.wanted:

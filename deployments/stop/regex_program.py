@@ -42,7 +42,7 @@ class Char:
 
 
 @dataclass(frozen=True, slots=True)
-class Split:
+class Fork:
     options: list[int]
 
 
@@ -78,7 +78,7 @@ class Accept:
     """Ends a pattern or a look-behind."""
 
 
-Node = Char | Split | Behind | Boundary | End | Accept
+Node = Char | Fork | Behind | Boundary | End | Accept
 
 
 def limit_width(num_answers: int) -> int:
@@ -126,7 +126,7 @@ class Program:
 
     def _measure_width(self) -> int:
         """A character can pass any node but another character's literal, and then tries every option."""
-        num_forks = sum(max(0, len(node.options) - 2) for node in self.nodes if isinstance(node, Split))
+        num_forks = sum(max(0, len(node.options) - 2) for node in self.nodes if isinstance(node, Fork))
         num_passed = len(self.nodes) - self._literals.total() + max(self._literals.values(), default=0)
         return num_forks + num_passed
 
@@ -140,7 +140,7 @@ class Program:
             match self.nodes[index]:
                 case Accept() if index not in self.patterns:
                     return True
-                case Split(options):
+                case Fork(options):
                     waiting += options
                 case Behind(then=then):
                     waiting.append(then)
@@ -171,7 +171,7 @@ class Program:
                 return self._add(Char(self._char_test(operator, argument, flags), then))
             case "BRANCH":
                 self._spend(sum(not option for option in argument[1]))
-                return self._add(Split([self._sequence(option, flags, then) for option in argument[1]]))
+                return self._add(Fork([self._sequence(option, flags, then) for option in argument[1]]))
             case "SUBPATTERN":
                 _, added, removed, items = argument
                 if added & sre_parse.TYPE_FLAGS:
@@ -193,13 +193,13 @@ class Program:
 
     def _repeat(self, items: Any, least: int, most: int, flags: int, then: int) -> int:
         if most == sre_parse.MAXREPEAT:
-            loop = Split([then])
+            loop = Fork([then])
             entry = self._add(loop)
             loop.options.append(self._sequence(items, flags, entry))
         else:
             entry = then
             for _ in range(most - least):
-                entry = self._add(Split([self._sequence(items, flags, entry), then]))
+                entry = self._add(Fork([self._sequence(items, flags, entry), then]))
         for _ in range(least):
             entry, following = self._sequence(items, flags, entry), entry
             if entry == following:  # an empty group, however often it is repeated

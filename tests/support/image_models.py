@@ -11,7 +11,7 @@ from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from stopline.deployments.messages.config import ModelConfig
-from stopline.deployments.model.images.processor import Processor
+from stopline.deployments.model.images.processor import ImageTextProcessor
 
 MAX_SEQ_LEN = 512
 _TEXT = {
@@ -150,7 +150,7 @@ class Reference:
     """transformers alone, from the processor's template to the logits."""
 
     def __init__(self, folder):
-        self._processor = Processor(ModelConfig(model=str(folder)))._processor
+        self._processor = ImageTextProcessor(ModelConfig(model=str(folder)))._processor
         self._model = transformers.AutoModelForImageTextToText.from_pretrained(
             folder, dtype=torch.float32, attn_implementation="eager"
         )

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from PIL import Image
 
 from stopline.deployments.model.images.decoding import BadImage, Size
-from stopline.deployments.model.images.processor import Processor
+from stopline.deployments.model.images.processor import ImageTextProcessor
 
 Expand = Callable[[Size], str]  # raises `BadImage`
 
@@ -14,12 +14,12 @@ _TRIAL_WIDTH = 600
 _ODD_SIZES = ((2000, 640), (48, 64), (500, 500))
 
 
-def expand_blank(processor: Processor, size: Size) -> str:
+def expand_blank(processor: ImageTextProcessor, size: Size) -> str:
     """Right for every processor, and as slow as processing a picture."""
     return processor.expand(Image.new("RGB", size, "white"))
 
 
-def find_arithmetic(processor: Processor) -> Expand | None:
+def find_arithmetic(processor: ImageTextProcessor) -> Expand | None:
     """A rule that agrees with the processor on trial pictures. The engine checks it on every real one."""
     try:
         if processor.counts_patches:

@@ -13,7 +13,7 @@ from stopline.deployments.model.images.decoding import BadImage, Size
 from stopline.deployments.model.tokenizer.loading import load_tokenizer
 
 
-class Processor:
+class ImageTextProcessor:
     def __init__(self, config: ModelConfig) -> None:
         """Raises `StartupError`."""
         import transformers
@@ -110,3 +110,6 @@ def _without_video(kind: Any) -> Any:
     # Loading logs the processor, whose own `repr` needs every part to be real.
     members = {"check_argument_for_proper_class": check, "__repr__": object.__repr__}
     return type(kind.__name__, (kind,), members)
+
+
+Processor = ImageTextProcessor

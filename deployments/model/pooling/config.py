@@ -79,22 +79,22 @@ def read_task(config: ModelConfig, folder: Path) -> Task:
     return "embed" if _is_bare_encoder(model) else "generate"
 
 
-def read_recipe(config: ModelConfig) -> PoolerConfig:
+def read_pooler_config(config: ModelConfig) -> PoolerConfig:
     """Raises `StartupError` for anything in the files that would not be applied."""
     folder = locate(config, weights=False)
     task, model = read_task(config, folder), read_json(folder / "config.json")
     if (folder / "adapter_config.json").is_file():
         raise StartupError("the model has an adapter_config.json: merge the adapter into the weights")
     if not (listed := read_modules(folder)):
-        recipe = _default_recipe(task, model)
+        pooler = _default_config(task, model)
     elif task == _saved_task(folder):
-        recipe = _saved_recipe(task, model, folder, listed)
+        pooler = _saved_config(task, model, folder, listed)
     else:
         raise StartupError(f"task={task}, but the model's modules.json is for task={_saved_task(folder)}")
     num_labels = len(model.get("id2label") or ()) or model.get("num_labels", 2)
-    if recipe.output == "sequence-classification" and num_labels != 1:
+    if pooler.output == "sequence-classification" and num_labels != 1:
         raise StartupError(f"the model is a classifier with {num_labels} labels; a reranker has one")
-    return recipe
+    return pooler
 
 
 def _architecture(model: Json) -> str:
@@ -120,7 +120,7 @@ def _saved_task(folder: Path) -> Task:
     return _TASKS[kind]
 
 
-def _default_recipe(task: Task, model: Json) -> PoolerConfig:
+def _default_config(task: Task, model: Json) -> PoolerConfig:
     """What sentence-transformers makes of a plain transformers checkpoint."""
     is_causal = _architecture(model).endswith("ForCausalLM")
     if task == "embed":
@@ -136,7 +136,7 @@ def _default_recipe(task: Task, model: Json) -> PoolerConfig:
     return PoolerConfig(output="sequence-classification", modules=[], activation=activation)
 
 
-def _saved_recipe(task: Task, model: Json, folder: Path, listed: list[Json]) -> PoolerConfig:
+def _saved_config(task: Task, model: Json, folder: Path, listed: list[Json]) -> PoolerConfig:
     file = next((name for name in TRANSFORMER_CONFIGS if read_json(folder / name)), TRANSFORMER_CONFIGS[0])
     overall, first = read_json(folder / _OVERALL), read_json(folder / file)
     output = first.get("transformer_task", "feature-extraction")
@@ -231,3 +231,6 @@ def _score_activation(model: Json, overall: Json) -> str:
         or model.get("sbert_ce_default_activation_function")
         or "torch.nn.Sigmoid"
     )
+
+
+read_recipe = read_pooler_config

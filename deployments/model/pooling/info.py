@@ -9,8 +9,8 @@ from stopline.deployments.messages import ModelInfo, Task
 from stopline.deployments.messages.config import ModelConfig
 from stopline.deployments.messages.errors import StartupError
 from stopline.deployments.model.files.sizes import read_sizes
-from stopline.deployments.model.pooling.config import read_recipe
-from stopline.deployments.model.pooling.templates import make_framing
+from stopline.deployments.model.pooling.config import read_pooler_config
+from stopline.deployments.model.pooling.templates import choose_input_template
 from stopline.deployments.model.tokenizer.loading import load_tokenizer
 
 _NO_LENGTH = 2**31  # a tokenizer without a limit gives a huge one
@@ -18,11 +18,11 @@ _NO_LENGTH = 2**31  # a tokenizer without a limit gives a huge one
 
 def inspect_pooler(config: ModelConfig, folder: Path, task: Task) -> ModelInfo:
     """Raises `StartupError`."""
-    recipe, tokenizer = read_recipe(config), load_tokenizer(config)
-    make_framing(tokenizer, recipe, takes_pairs=task == "rerank")
+    pooler, tokenizer = read_pooler_config(config), load_tokenizer(config)
+    choose_input_template(tokenizer, pooler, takes_pairs=task == "rerank")
     sizes = read_sizes(folder)
     most = sizes.context_length or _NO_LENGTH
-    length = config.max_seq_len or min(recipe.max_length or tokenizer.model_max_length, most)
+    length = config.max_seq_len or min(pooler.max_length or tokenizer.model_max_length, most)
     if length >= _NO_LENGTH:
         raise StartupError("the model's files give no limit to an input's length: set max_seq_len")
     if length > most:

@@ -8,9 +8,9 @@ from tokenizers import normalizers
 
 from stopline.deployments.messages.errors import RequestError, StartupError, one_line
 from stopline.deployments.model.pooling.config import PoolerConfig
-from stopline.deployments.model.tokenizer.loading import AnyTokenizer
+from stopline.deployments.model.tokenizer.loading import AnyTokenizer, encode_texts
 
-Cuttable = TypeVar("Cuttable", str, list[int])
+Items = TypeVar("Items", str, list[int])
 
 _SLICE = 64  # texts tokenized at a time, so that a refusal comes before most of the work
 _CHARACTERS_PER_TOKEN = 8  # more than nearly any text has
@@ -18,10 +18,10 @@ _TOKENS_CHANGED_BY_A_CUT = 64
 _PROBES = ("0", "1 2 3 4")
 
 
-class Framed(NamedTuple):
-    token_ids: list[int]  # cut to the limit
+class EncodedInput(NamedTuple):
+    token_ids: list[int]  # truncated to the limit
     type_ids: list[int]  # empty if the model takes none
-    length: int  # before the cut. A huge text is counted only until it is well past the limit
+    length: int  # before truncation. A huge text is counted only until it is well past the limit
     is_counted: bool = True
 
 
@@ -29,7 +29,7 @@ class Truncation(NamedTuple):
     limit: int
     keeps_end: bool = False
 
-    def apply(self, items: Cuttable) -> Cuttable:
+    def apply(self, items: Items) -> Items:
         return items[max(0, len(items) - self.limit) :] if self.keeps_end else items[: self.limit]
 
     def to(self, limit: int) -> "Truncation":
@@ -49,8 +49,13 @@ class InputTemplate(Protocol):
     """Thread-safe."""
 
     def frame(
-        self, texts: Sequence[str], query: str | None, prompt: str, cut: Truncation, role: str | None = None
-    ) -> Iterator[Framed]: ...
+        self,
+        texts: Sequence[str],
+        query: str | None,
+        prompt: str,
+        truncation: Truncation,
+        role: str | None = None,
+    ) -> Iterator[EncodedInput]: ...
 
     def find_edges(self) -> tuple[list[int], list[int]]:
         """The ids before and after a single text."""
@@ -59,37 +64,39 @@ class InputTemplate(Protocol):
         """How many of an input's first tokens are the prompt's."""
 
 
-class Words:
+class TextEncoder:
     def __init__(self, tokenizer: AnyTokenizer) -> None:
         self._tokenizer = tokenizer
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
 
     def encode(self, texts: list[str]) -> list[list[int]]:
-        if self._backend is None:
-            return self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
-        return [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+        return encode_texts(self._tokenizer, texts)
 
-    def clip(self, text: str, cut: Truncation) -> str:
-        """The text, or a part of it that has all the tokens that the cut keeps, and more."""
-        enough = cut.limit + _TOKENS_CHANGED_BY_A_CUT
+    def clip(self, text: str, truncation: Truncation) -> str:
+        """The text, or a part of it that has all the tokens that truncation keeps, and more."""
+        enough = truncation.limit + _TOKENS_CHANGED_BY_A_CUT
         size = enough * _CHARACTERS_PER_TOKEN
-        while size < len(text) and len(self.encode([cut.to(size).apply(text)])[0]) <= enough:
+        while size < len(text) and len(self.encode([truncation.to(size).apply(text)])[0]) <= enough:
             size *= 4
-        return cut.to(size).apply(text)
+        return truncation.to(size).apply(text)
 
-    def shorten(self, text: str, cut: Truncation) -> str:
-        """The text of the tokens that the cut keeps."""
-        text = self.clip(text, cut)
+    def shorten(self, text: str, truncation: Truncation) -> str:
+        """The text of the tokens that truncation keeps."""
+        text = self.clip(text, truncation)
         if self._backend is None:
             (ids,) = self.encode([text])
-            return text if len(ids) <= cut.limit else self._tokenizer.decode(cut.apply(ids))
+            return text if len(ids) <= truncation.limit else self._tokenizer.decode(truncation.apply(ids))
         spans = self._backend.encode_batch([text], add_special_tokens=False)[0].offsets
-        if len(spans) <= cut.limit:
+        if len(spans) <= truncation.limit:
             return text
-        return text[spans[-cut.limit][0] :] if cut.keeps_end else text[: spans[cut.limit - 1][1]]
+        return (
+            text[spans[-truncation.limit][0] :]
+            if truncation.keeps_end
+            else text[: spans[truncation.limit - 1][1]]
+        )
 
 
-class _Mould:
+class _SpecialTokens:
     """The special tokens and token types that a tokenizer puts around one text or two."""
 
     def __init__(self, tokenizer: AnyTokenizer, num_texts: int, add_special_tokens: bool) -> None:
@@ -101,7 +108,7 @@ class _Mould:
         self.gaps: list[tuple[list[int], list[int]]] = []
         self._text_types: list[int] = []
         end = 0
-        for bare in Words(tokenizer).encode(probes):
+        for bare in TextEncoder(tokenizer).encode(probes):
             start = ids.index(bare[0], end)
             self.gaps.append((ids[end:start], types[end:start]))
             self._text_types.append(types[start])
@@ -118,67 +125,79 @@ class _Mould:
 
 
 class PlainInputTemplate:
-    """The tokenizer's own special tokens, which a cut leaves in place."""
+    """The tokenizer's own special tokens, which truncation leaves in place."""
 
     def __init__(self, tokenizer: AnyTokenizer, add_special_tokens: bool = True) -> None:
-        self._words = Words(tokenizer)
+        self._encoder = TextEncoder(tokenizer)
         self._special_ids = frozenset(tokenizer.all_special_ids)
-        self._single, self._pair = (_Mould(tokenizer, count, add_special_tokens) for count in (1, 2))
+        self._single, self._pair = (_SpecialTokens(tokenizer, count, add_special_tokens) for count in (1, 2))
 
     def frame(
-        self, texts: Sequence[str], query: str | None, prompt: str, cut: Truncation, role: str | None = None
-    ) -> Iterator[Framed]:
-        mould, words = self._single if query is None else self._pair, self._words
-        room = cut.beside(mould.size)
+        self,
+        texts: Sequence[str],
+        query: str | None,
+        prompt: str,
+        truncation: Truncation,
+        role: str | None = None,
+    ) -> Iterator[EncodedInput]:
+        special, encoder = self._single if query is None else self._pair, self._encoder
+        room = truncation.beside(special.size)
         first, is_first_whole = [], True
         if query is not None:
-            clipped = words.clip(prompt + query, cut)
-            first, is_first_whole, prompt = words.encode([clipped]), clipped == prompt + query, ""
+            clipped = encoder.clip(prompt + query, truncation)
+            first, is_first_whole, prompt = encoder.encode([clipped]), clipped == prompt + query, ""
         for start in range(0, len(texts), _SLICE):
             wholes = [prompt + text for text in texts[start : start + _SLICE]]
-            starts = [words.clip(text, cut) for text in wholes]
-            for whole, clipped, ids in zip(wholes, starts, words.encode(starts), strict=True):
+            starts = [encoder.clip(text, truncation) for text in wholes]
+            for whole, clipped, ids in zip(wholes, starts, encoder.encode(starts), strict=True):
                 parts = [*first, ids]
-                length = mould.size + sum(map(len, parts))
-                yield Framed(*mould.fill(_cut(parts, room)), length, is_first_whole and clipped == whole)
+                length = special.size + sum(map(len, parts))
+                yield EncodedInput(
+                    *special.fill(_truncate_pair(parts, room)), length, is_first_whole and clipped == whole
+                )
 
     def find_edges(self) -> tuple[list[int], list[int]]:
         (opening, _), (ending, _) = self._single.gaps
         return opening, ending
 
     def count_prompt(self, prompt: str) -> int:
-        ids, _ = self._single.fill(self._words.encode([prompt]))
+        ids, _ = self._single.fill(self._encoder.encode([prompt]))
         return len(ids) - bool(ids and ids[-1] in self._special_ids)
 
 
 class ChatInputTemplate:
-    """The model's chat template. A cut keeps what the template ends with, since that is what gets pooled."""
+    """The model's chat template. Truncation keeps the template's end, since that is what gets pooled."""
 
-    def __init__(self, tokenizer: AnyTokenizer, recipe: PoolerConfig) -> None:
+    def __init__(self, tokenizer: AnyTokenizer, pooler: PoolerConfig) -> None:
         self._tokenizer = tokenizer
-        self._words = Words(tokenizer)
-        self._has_parts = recipe.messages == "structured"
-        self._options = recipe.template_options
+        self._encoder = TextEncoder(tokenizer)
+        self._has_parts = pooler.messages == "structured"
+        self._options = pooler.template_options
 
     def frame(
-        self, texts: Sequence[str], query: str | None, prompt: str, cut: Truncation, role: str | None = None
-    ) -> Iterator[Framed]:
-        words = self._words
-        first = query and words.clip(query, cut)
+        self,
+        texts: Sequence[str],
+        query: str | None,
+        prompt: str,
+        truncation: Truncation,
+        role: str | None = None,
+    ) -> Iterator[EncodedInput]:
+        encoder = self._encoder
+        first = query and encoder.clip(query, truncation)
         opening, ending = self._compare([(text, query and text) for text in _PROBES], prompt, role)
-        if cut.keeps_end and first:  # the document gives way before the query does
+        if truncation.keeps_end and first:  # the document gives way before the query does
             with_query, _ = self._compare([(text, first) for text in _PROBES], prompt, role)
-            opening = with_query if len(with_query) + len(ending) < cut.limit else opening
-        opening = opening if cut.keeps_end else []
-        room = cut.beside(len(opening) + len(ending))
+            opening = with_query if len(with_query) + len(ending) < truncation.limit else opening
+        opening = opening if truncation.keeps_end else []
+        room = truncation.beside(len(opening) + len(ending))
         for start in range(0, len(texts), _SLICE):
             wholes = texts[start : start + _SLICE]
-            parts = [words.clip(text, cut) for text in wholes]
-            encoded = words.encode([self.render(text, first, prompt, role) for text in parts])
+            parts = [encoder.clip(text, truncation) for text in wholes]
+            encoded = encoder.encode([self.render(text, first, prompt, role) for text in parts])
             for whole, clipped, ids in zip(wholes, parts, encoded, strict=True):
                 inner = ids[len(opening) : len(ids) - len(ending)]
-                kept = ids if len(ids) <= cut.limit else opening + room.apply(inner) + ending
-                yield Framed(kept, [], len(ids), first == query and clipped == whole)
+                kept = ids if len(ids) <= truncation.limit else opening + room.apply(inner) + ending
+                yield EncodedInput(kept, [], len(ids), first == query and clipped == whole)
 
     def find_edges(self) -> tuple[list[int], list[int]]:
         return self._compare([(text, None) for text in _PROBES], "", None)
@@ -187,7 +206,7 @@ class ChatInputTemplate:
         self, inputs: list[tuple[str, str | None]], prompt: str, role: str | None
     ) -> tuple[list[int], list[int]]:
         """The ids that two inputs begin with alike, and those that they end with."""
-        one, other = self._words.encode([self.render(*each, prompt, role) for each in inputs])
+        one, other = self._encoder.encode([self.render(*each, prompt, role) for each in inputs])
         return _shared_start(one, other), _shared_start(one[::-1], other[::-1])[::-1]
 
     def count_prompt(self, prompt: str) -> int:
@@ -203,24 +222,24 @@ class ChatInputTemplate:
         return self._tokenizer.apply_chat_template(messages, tokenize=False, **task | self._options)
 
 
-def make_framing(tokenizer: AnyTokenizer, recipe: PoolerConfig, takes_pairs: bool) -> InputTemplate:
-    """Also gives the tokenizer the recipe's lower-casing. Raises `StartupError`."""
-    if recipe.lower_case:
+def choose_input_template(tokenizer: AnyTokenizer, pooler: PoolerConfig, takes_pairs: bool) -> InputTemplate:
+    """Also gives the tokenizer the checkpoint's lower-casing. Raises `StartupError`."""
+    if pooler.lower_case:
         if (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:
             raise StartupError("do_lower_case is not supported with a tokenizer that is Python code")
         own = [] if backend.normalizer is None else [backend.normalizer]
         backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
-    is_optional = recipe.messages == "if templated" and recipe.output != "text-generation"
-    if recipe.messages == "never" or (is_optional and not tokenizer.chat_template):
+    is_optional = pooler.messages == "if templated" and pooler.output != "text-generation"
+    if pooler.messages == "never" or (is_optional and not tokenizer.chat_template):
         return PlainInputTemplate(tokenizer)
-    framing, probes = ChatInputTemplate(tokenizer, recipe), ["ProbeText", *["ProbeQuery"] * takes_pairs]
+    template, probes = ChatInputTemplate(tokenizer, pooler), ["ProbeText", *["ProbeQuery"] * takes_pairs]
     try:
-        shown = framing.render(probes[0], probes[1] if takes_pairs else None, recipe.default_prompt)
+        shown = template.render(probes[0], probes[1] if takes_pairs else None, pooler.default_prompt)
     except Exception as error:  # a template can raise anything
         problem = one_line(error)
     else:
         if all(probe in shown for probe in probes):
-            return framing
+            return template
         problem = "it leaves one out"
     if is_optional:  # the template is left over from the model that this one was made from
         return PlainInputTemplate(tokenizer)
@@ -232,12 +251,15 @@ def _shared_start(one: list[int], other: list[int]) -> list[int]:
     return [pair[0] for pair in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))]
 
 
-def _cut(parts: list[list[int]], room: Truncation) -> list[list[int]]:
+def _truncate_pair(parts: list[list[int]], room: Truncation) -> list[list[int]]:
     """Takes from the longer part first, as transformers' `longest_first` does."""
     if len(parts) == 1:
         return [room.apply(parts[0])]
     first, second = parts
     if len(first) > len(second):
-        return _cut([second, first], room)[::-1]
+        return _truncate_pair([second, first], room)[::-1]
     first = room.to(max(room.limit // 2, room.limit - len(second))).apply(first)
     return [first, room.to(room.limit - len(first)).apply(second)]
+
+
+Framed, Words, make_framing = EncodedInput, TextEncoder, choose_input_template

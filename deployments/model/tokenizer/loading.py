@@ -53,12 +53,12 @@ def load_tokenizer(config: ModelConfig) -> AnyTokenizer:
     return tokenizer
 
 
-def encode_text(tokenizer: AnyTokenizer, text: str) -> list[int]:
-    """The text's own tokens, with nothing added. Thread-safe."""
+def encode_texts(tokenizer: AnyTokenizer, texts: list[str]) -> list[list[int]]:
+    """Each text's own tokens, with nothing added. Thread-safe."""
     if (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:
-        return tokenizer.convert_tokens_to_ids(tokenizer.tokenize(text))
+        return [tokenizer.convert_tokens_to_ids(tokenizer.tokenize(text)) for text in texts]
     # Unlike `encode`, this releases the GIL and computes no offsets.
-    return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+    return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
 
 def check_template(tokenizer: AnyTokenizer) -> None:

@@ -4,13 +4,12 @@ import codecs
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import partial
 
 from stopline.deployments.messages.config import ModelConfig
 from stopline.deployments.messages.errors import StartupError
 from stopline.deployments.model.tokenizer.loading import (
     AnyTokenizer,
-    encode_text,
+    encode_texts,
     load_tokenizer,
     unlisted_special_tokens,
 )
@@ -72,7 +71,9 @@ class Vocabulary:
 def load_vocabulary(config: ModelConfig, with_encoder: bool = False) -> Vocabulary:
     tokenizer = load_tokenizer(config)
     vocabulary = Vocabulary.from_tokenizer(tokenizer)
-    return replace(vocabulary, encode=partial(encode_text, tokenizer)) if with_encoder else vocabulary
+    if not with_encoder:
+        return vocabulary
+    return replace(vocabulary, encode=lambda text: encode_texts(tokenizer, [text])[0])
 
 
 def _find_spelling(tokenizer: AnyTokenizer) -> Callable[[str], bytes]:

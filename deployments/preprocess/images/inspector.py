@@ -11,14 +11,16 @@ from stopline.deployments.messages import ImagePart
 from stopline.deployments.messages.config import Limits
 from stopline.deployments.model.images.decoding import BadImage, Size, measure, read_header
 from stopline.deployments.model.images.expansion import expand_blank, find_arithmetic
-from stopline.deployments.model.images.processor import Processor
+from stopline.deployments.model.images.processor import ImageTextProcessor
 from stopline.deployments.preprocess.images.sources import read_files, refusal
 from stopline.deployments.preprocess.text.encoder import TooManyTokens
 from stopline.deployments.preprocess.workers.cancellation import holding, raise_if_cancelled
-from stopline.deployments.preprocess.workers.processes import TooCostly, run_in_worker
+from stopline.deployments.preprocess.workers.processes import TooCostly, WorkerPool, run_in_worker
 
-# So few large pictures are in memory at once. Smaller ones, which most photos are, never wait for them.
+# So few large pictures are in memory at once. They have workers of their own, so that smaller ones, which
+# most photos are, neither wait for them nor find the started workers taken.
 _LARGE_PIXELS, _MAX_LARGE = 2**24, 2
+_run_large = WorkerPool().run
 _MAX_KNOWN_READINGS = 2**15
 _MAX_KNOWN_SIZES = 256
 
@@ -40,7 +42,7 @@ class _File(NamedTuple):
 class ImageInspector:
     """Thread-safe."""
 
-    def __init__(self, processor: Processor, hosts: Sequence[str], limits: Limits) -> None:
+    def __init__(self, processor: ImageTextProcessor, hosts: Sequence[str], limits: Limits) -> None:
         self._processor = processor
         self._hosts = hosts
         self._limits = limits
@@ -101,9 +103,10 @@ class ImageInspector:
     def _read(self, read: _Read, file: _File, room: threading.Semaphore | None = None) -> Size:
         key = (read, file.digest, file.tenant)
         if (reading := self._readings.get(key)) is None:
+            run = _run_large if room else run_in_worker
             try:
                 with holding(room):
-                    reading = tuple(run_in_worker(read, file.data, self._limits.max_image_pixels))
+                    reading = tuple(run(read, file.data, self._limits.max_image_pixels))
             except TooCostly:
                 raise BadImage("takes too much time or memory to decode") from None
             except ValueError as error:

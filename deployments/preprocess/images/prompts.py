@@ -17,12 +17,12 @@ from stopline.deployments.messages.errors import RequestError, StartupError
 from stopline.deployments.messages.notices import warn
 from stopline.deployments.messages.parts import without_images, write_images
 from stopline.deployments.model.images.decoding import BadImage
-from stopline.deployments.model.images.processor import Processor
+from stopline.deployments.model.images.processor import ImageTextProcessor
 from stopline.deployments.model.tokenizer.loading import AnyTokenizer
 from stopline.deployments.preprocess.chat.history import Message
 from stopline.deployments.preprocess.chat.template import ChatTemplate
 from stopline.deployments.preprocess.images.inspector import ImageInspector, Picture
-from stopline.deployments.preprocess.images.rendering import Owner, Rendering
+from stopline.deployments.preprocess.images.rendering import Rendering, TokenSource
 from stopline.deployments.preprocess.images.sources import refusal
 
 logger = logging.getLogger("ray.serve")
@@ -50,11 +50,15 @@ class ImagePrompts:
     """Thread-safe."""
 
     def __init__(
-        self, template: ChatTemplate, tokenizer: AnyTokenizer, processor: Processor, gallery: ImageInspector
+        self,
+        template: ChatTemplate,
+        tokenizer: AnyTokenizer,
+        processor: ImageTextProcessor,
+        inspector: ImageInspector,
     ) -> None:
         self._template = template
         self._processor = processor
-        self._gallery = gallery
+        self._inspector = inspector
         markup = _find_markup(tokenizer, processor.placeholder)
         self._takes_parts = markup is not None
         self._markup = markup or processor.placeholder
@@ -67,7 +71,7 @@ class ImagePrompts:
 
     def render(self, prompt: ChatPrompt, tenant: str = "", limit: int | None = None) -> Rendering:
         """Raises `TooManyTokens` if the pictures alone have more than `limit`."""
-        opened = iter(self._gallery.open(prompt.images, tenant, limit))
+        opened = iter(self._inspector.open(prompt.images, tenant, limit))
         parts: list[ImagePart] = []
         pictures: list[Picture] = []
 
@@ -107,24 +111,26 @@ class ImagePrompts:
                 f"the chat template does not write one {placeholder} for each image", "messages"
             )
         unnamed, unseen = iter(in_parts), dict(enumerate(parts))
-        owners: list[Owner] = []  # of each reserved token in the text
+        sources: list[TokenSource] = []  # of each reserved token in the text
 
         def write(match: re.Match[str]) -> str:
             if match[1] is None and match[0] != placeholder:
-                owners.append(Owner(is_typed=match[0] in self._typed))
+                sources.append(TokenSource(is_typed=match[0] in self._typed))
                 return self._typed.get(match[0], match[0])
             number = next(unnamed) if match[1] is None else int(match[1])
             picture = pictures[number]
             unseen.pop(number, None)
             written = picture.text if match[1] is None else self._markup.replace(placeholder, picture.text)
-            owner = Owner(picture=picture, num_slots=written.count(slot))
-            owners.extend(owner if name == slot else Owner() for name in self._reserved.findall(written))
+            source = TokenSource(picture=picture, num_slots=written.count(slot))
+            sources.extend(
+                source if name == slot else TokenSource() for name in self._reserved.findall(written)
+            )
             return written
 
         text = self._stand_ins.sub(write, text)
         for part in unseen.values():
             raise refusal(part, "is left out by the chat template")
-        return Rendering(text, owners, self._spellings)
+        return Rendering(text, sources, self._spellings)
 
 
 def choose_renderer(
@@ -133,7 +139,7 @@ def choose_renderer(
     if not info.takes_images:
         return TextOnly(template)
     try:
-        processor = Processor(model)
+        processor = ImageTextProcessor(model)
     except StartupError as error:
         logger.warning("%s is served without images: %s", model.model, error)
         return TextOnly(template, str(error))

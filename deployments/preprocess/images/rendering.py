@@ -9,7 +9,7 @@ from stopline.deployments.preprocess.images.inspector import Picture
 
 
 @dataclass(frozen=True, eq=False)
-class Owner:
+class TokenSource:
     """With neither a picture nor a typist, the token is markup and stays as it is."""
 
     is_typed: bool = False
@@ -20,28 +20,28 @@ class Owner:
 @dataclass(frozen=True)
 class Rendering:
     text: str
-    owners: Sequence[Owner] = ()  # of each reserved token in the text
+    sources: Sequence[TokenSource] = ()  # of each reserved token in the text
     spellings: Mapping[int, list[int]] = field(default_factory=dict)  # each such id, in ordinary tokens
 
     def place(self, ids: list[int]) -> tuple[list[int], tuple[PromptImage, ...]]:
         """Takes the text's ids, or their end. A picture whose start was truncated goes as a whole."""
         num_found = sum(each in self.spellings for each in ids)
-        if num_found > len(self.owners):
+        if num_found > len(self.sources):
             raise RequestError("the tokenizer finds an image token in text that is none", "messages")
-        owners = iter(self.owners[len(self.owners) - num_found :])
+        sources = iter(self.sources[len(self.sources) - num_found :])
         placed: list[int] = []
-        slots: dict[Owner, list[int]] = {}
+        slots: dict[TokenSource, list[int]] = {}
         for token_id in ids:
-            owner = next(owners) if token_id in self.spellings else None
-            if owner and owner.picture:
-                slots.setdefault(owner, []).append(len(placed))
-            placed += self.spellings[token_id] if owner and owner.is_typed else [token_id]
+            source = next(sources) if token_id in self.spellings else None
+            if source and source.picture:
+                slots.setdefault(source, []).append(len(placed))
+            placed += self.spellings[token_id] if source and source.is_typed else [token_id]
         images, num_dropped = [], 0
-        for owner, places in slots.items():
+        for source, places in slots.items():
             first, length = places[0], places[-1] + 1 - places[0]
-            if len(places) < owner.num_slots:
+            if len(places) < source.num_slots:
                 del placed[first : first + length]
                 num_dropped = length
-            elif picture := owner.picture:
+            elif picture := source.picture:
                 images.append(PromptImage(first - num_dropped, length, picture.digest, picture.data))
         return placed, tuple(images)

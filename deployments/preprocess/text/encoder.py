@@ -1,7 +1,7 @@
 """Text to token ids, with exactly one BOS and at a cost that the context length bounds."""
 
 from stopline.deployments.messages.errors import RequestError
-from stopline.deployments.model.tokenizer.loading import AnyTokenizer, encode_text
+from stopline.deployments.model.tokenizer.loading import AnyTokenizer, encode_texts
 from stopline.deployments.model.tokenizer.vocabulary import Vocabulary
 from stopline.deployments.preprocess.workers.cancellation import raise_if_cancelled
 
@@ -16,7 +16,7 @@ class TooManyTokens(Exception):
         self.size = size
 
 
-class Encoder:
+class PromptEncoder:
     """Thread-safe: it never changes the tokenizer."""
 
     def __init__(self, tokenizer: AnyTokenizer, vocabulary: Vocabulary) -> None:
@@ -32,7 +32,7 @@ class Encoder:
             text.encode()
         except UnicodeEncodeError:
             raise RequestError("the text has a lone surrogate, which is not a character") from None
-        return encode_text(self._tokenizer, text)
+        return encode_texts(self._tokenizer, [text])[0]
 
     def encode_prompt(self, text: str, *, add_start: bool, limit: int) -> list[int]:
         """Raises `TooManyTokens` above `limit`. Never appends an EOS, which would end the text unasked."""

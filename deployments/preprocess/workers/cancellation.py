@@ -2,24 +2,22 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import Executor
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import Context, ContextVar
-from typing import Any, TypeVar
-
-Result = TypeVar("Result")
 
 POLL_S = 0.05  # how often work that only waits should ask
 
 _cancelled: ContextVar[threading.Event | None] = ContextVar("cancelled", default=None)
 
 
-async def run_cancellable(threads: Executor, work: Callable[..., Result], *arguments: Any) -> Result:
+@contextmanager
+def cancellable_context() -> Iterator[Context]:
+    """Work that runs in it counts as cancelled once the block is left."""
     cancelled, context = threading.Event(), Context()
     context.run(_cancelled.set, cancelled)
     try:
-        return await asyncio.get_running_loop().run_in_executor(threads, context.run, work, *arguments)
+        yield context
     finally:
         cancelled.set()
 

@@ -40,24 +40,7 @@ class TooCostly(ValueError):
         super().__init__("it is too deeply nested or too costly to compile")
 
 
-def run_in_worker(function: Callable[..., Any], *arguments: Any) -> Any:
-    """The result comes as JSON. The function's `ValueError` is raised here."""
-    call = pickle.dumps((function, arguments))
-    worker = _pool.take()
-    try:
-        outcome, value = worker.ask(call)
-    except BaseException:
-        _pool.discard(worker)
-        raise
-    _pool.give_back(worker)
-    if outcome == "refused":
-        raise ValueError(value if len(value) <= 300 else f"{value[:150]} ... {value[-150:]}")
-    if outcome == "failed":
-        raise RuntimeError(f"{function.__name__} failed: {value}")
-    return value
-
-
-class _Worker:
+class _WorkerProcess:
     def __init__(self) -> None:
         self._connection, theirs = Pipe()
         self._is_slow = False
@@ -103,50 +86,58 @@ class _Worker:
         self.process.wait()
 
 
-class _Pool:
+class WorkerPool:
     """It grows only while calls are slow, so that a quick one never waits long behind them."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._idle: list[_Worker] = []
+        self._idle: list[_WorkerProcess] = []
         self._num_busy = 0
         self._taken_at = 0.0
+        atexit.register(self._close)
 
-    def take(self) -> _Worker:
+    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """The result comes as JSON. The function's `ValueError` is raised here."""
+        call, worker, is_reusable = pickle.dumps((function, arguments)), self._take(), False
+        try:
+            outcome, value = worker.ask(call)
+            is_reusable = worker.is_worth_keeping
+        finally:
+            self._release(worker, is_reusable)
+        if outcome == "refused":
+            raise ValueError(value if len(value) <= 300 else f"{value[:150]} ... {value[-150:]}")
+        if outcome == "failed":
+            raise RuntimeError(f"{function.__name__} failed: {value}")
+        return value
+
+    def _take(self) -> _WorkerProcess:
         with self._changed:
             raise_if_cancelled()
             while not self._idle and self._num_busy and time.monotonic() < self._taken_at + _PATIENCE_S:
                 self._changed.wait(POLL_S)
                 raise_if_cancelled()
             self._idle = [each for each in self._idle if each.process.poll() is None]
-            worker = self._idle.pop() if self._idle else _Worker()
+            worker = self._idle.pop() if self._idle else _WorkerProcess()
             self._num_busy += 1
             self._taken_at = time.monotonic()
             return worker
 
-    def give_back(self, worker: _Worker) -> None:
-        with self._changed:
-            if len(self._idle) < _MAX_IDLE and worker.is_worth_keeping:
-                self._idle.append(worker)
-                self._num_busy -= 1
-                self._changed.notify()
-                return
-        self.discard(worker)
-
-    def discard(self, worker: _Worker) -> None:
+    def _release(self, worker: _WorkerProcess, is_reusable: bool) -> None:
         with self._changed:
             self._num_busy -= 1
             self._changed.notify()
+            if is_reusable and len(self._idle) < _MAX_IDLE:
+                self._idle.append(worker)
+                return
         worker.end()
 
-    def close(self) -> None:
+    def _close(self) -> None:
         with self._changed:
             while self._idle:
                 self._idle.pop().end()
 
 
-_pool = _Pool()
-atexit.register(_pool.close)
+run_in_worker = WorkerPool().run
 
 
 def _answer(call: bytes) -> tuple[str, Any]:

@@ -10,7 +10,7 @@ from stopline.deployments.messages.config import ModelConfig
 from stopline.deployments.messages.errors import CONTEXT_OVERFLOW, RequestError
 from stopline.deployments.model.images.decoding import measure
 from stopline.deployments.model.images.expansion import expand_blank, find_arithmetic
-from stopline.deployments.model.images.processor import Processor
+from stopline.deployments.model.images.processor import ImageTextProcessor
 from stopline.deployments.preprocess.images import inspector
 from stopline.deployments.preprocess.stage import PreprocessStage
 from tests.support.image_chats import as_prompt, make_preparer, prepare
@@ -20,7 +20,7 @@ from tests.support.waiting import eventually
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_arithmetic_gives_the_processors_own_text(image_model, family):
-    processor = Processor(ModelConfig(model=str(image_model(family))))
+    processor = ImageTextProcessor(ModelConfig(model=str(image_model(family))))
     expand, chance = find_arithmetic(processor), random.Random(0)
     for size in [(1, 1), (3, 3), *((chance.randint(1, 150), chance.randint(1, 150)) for _ in range(60))]:
         assert expand(size) == expand_blank(processor, size), size
@@ -45,7 +45,7 @@ def test_arithmetic_gives_the_processors_own_text(image_model, family):
     ],
 )
 def test_a_processor_that_arithmetic_gets_wrong_is_run(image_model, family, options):
-    processor = Processor(ModelConfig(model=str(image_model(family)), image_processor_args=options))
+    processor = ImageTextProcessor(ModelConfig(model=str(image_model(family)), image_processor_args=options))
     preparer = make_preparer(image_model(family), image_processor_args=options)
     for size in [(600, 230), (600, 300), (90, 90)]:
         request = prepare(preparer, [[noise(0, *size)]])
@@ -104,3 +104,9 @@ async def test_pictures_hold_up_no_others_and_end_with_their_caller(image_model,
     decoded.gate.set()
     await eventually(lambda: len(ends) == 2)
     assert len(decoded) == 2
+
+
+def test_large_pictures_take_no_worker_that_small_ones_use(image_model, decoded, monkeypatch):
+    monkeypatch.setattr(inspector, "_LARGE_PIXELS", 64 * 64)
+    prepare(make_preparer(image_model("qwen3_vl")), [[noise(0, 64, 64), noise(0, 80, 80)]])
+    assert list(map(measure, decoded)) == [(64, 64)]

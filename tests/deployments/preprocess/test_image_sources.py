@@ -13,7 +13,7 @@ from stopline.deployments.messages import ImagePart, QueueKey
 from stopline.deployments.messages.config import Limits, ModelConfig
 from stopline.deployments.messages.errors import RequestError
 from stopline.deployments.preprocess.images.sources import is_listed, read_files
-from stopline.deployments.preprocess.workers.threads import Lane
+from stopline.deployments.preprocess.workers.threads import FairThreadPool
 from tests.support.waiting import eventually
 
 DATA = bytes(range(256))
@@ -113,7 +113,7 @@ async def test_a_download_ends_with_its_caller(sites):
         except BaseException as error:
             ends.append(type(error))
 
-    fetching = asyncio.create_task(Lane("test").run(QueueKey(), fetch))
+    fetching = asyncio.create_task(FairThreadPool("test").run(QueueKey(), fetch))
     await eventually(lambda: sites.paths)
     fetching.cancel()
     await eventually(lambda: ends == [asyncio.CancelledError])

@@ -16,7 +16,7 @@ from stopline.deployments.messages.config import Limits, StopConfig
 from stopline.deployments.messages.errors import RequestError
 from stopline.deployments.model.info import inspect_model
 from stopline.deployments.preprocess.preparer import Preparer
-from stopline.deployments.preprocess.text.encoder import Encoder
+from stopline.deployments.preprocess.text.encoder import PromptEncoder
 from tests.support.tokenizer_families import CONTEXT, FAMILIES, family_config, make_preparer
 
 HELLO = TextPrompt("hello")
@@ -93,8 +93,10 @@ def test_no_room_names_both_sizes(prompt):
 
 
 def test_a_huge_prompt_is_refused_after_reading_little_of_it(monkeypatch):
-    preparer, read, encode = make_preparer("byte_level"), [], Encoder.encode
-    monkeypatch.setattr(Encoder, "encode", lambda self, text: read.append(len(text)) or encode(self, text))
+    preparer, read, encode = make_preparer("byte_level"), [], PromptEncoder.encode
+    monkeypatch.setattr(
+        PromptEncoder, "encode", lambda self, text: read.append(len(text)) or encode(self, text)
+    )
     with pytest.raises(RequestError, match=r"more than \d+ tokens \(16000000 characters\).* 512"):
         preparer.prepare(make_request(TextPrompt("a cat's " * 2_000_000)))
     assert sum(read) <= 2**16

@@ -9,7 +9,7 @@ import pytest
 from stopline.deployments.messages import QueueKey
 from stopline.deployments.preprocess.schemas.validate import find_violation
 from stopline.deployments.preprocess.workers.processes import TooCostly, run_in_worker
-from stopline.deployments.preprocess.workers.threads import Lane
+from stopline.deployments.preprocess.workers.threads import FairThreadPool
 from tests.support.waiting import eventually
 
 
@@ -39,7 +39,7 @@ def test_a_worker_that_died_while_idle_is_passed_over():
 
 
 async def test_a_slow_call_holds_up_no_other_and_ends_with_its_caller():
-    lane, worker = Lane("test"), psutil.Process(run_in_worker(os.getpid))
+    lane, worker = FairThreadPool("test"), psutil.Process(run_in_worker(os.getpid))
     slow = asyncio.create_task(lane.run(QueueKey(), run_in_worker, time.sleep, 60))
     while await lane.run(QueueKey(), run_in_worker, os.getpid) == worker.pid:
         pass

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from stopline.deployments.messages.dialect import MARKER, CallSyntax, Envelope, Pairs
-from stopline.deployments.model.dialect.learning.frame import Frame, leading_token
+from stopline.deployments.model.dialect.learning.layout import TurnLayout, leading_token
 from stopline.deployments.model.dialect.learning.probe import (
     ARGUMENTS,
     IDS,
@@ -52,18 +52,18 @@ def learn_call_ending(prober: Prober, endings: Collection[str], special_tokens: 
     return {token} if token and token not in two_calls.rpartition(VALUE)[0] else set()
 
 
-class CallWriter:
+class CallRenderer:
     """Gives the text that the model would write for calls, by the template."""
 
-    def __init__(self, prober: Prober, frame: Frame, endings: Collection[str]) -> None:
+    def __init__(self, prober: Prober, layout: TurnLayout, endings: Collection[str]) -> None:
         self._prober = prober
-        self.frame = frame
+        self.layout = layout
         self._endings = endings
         self._reply_ending = prober.after_question(prober.reply()).partition(REPLY)[2].strip()
 
     def text(self, *all_arguments: Any, content: str = "") -> str:
         turn = self._prober.after_question(self._prober.calling(*all_arguments, content=content), tools=TOOLS)
-        text = turn.partition(content)[2] if content else self.frame.own_text(turn)
+        text = turn.partition(content)[2] if content else self.layout.own_text(turn)
         if ends := [text.index(each) for each in self._endings if each in text]:
             return text[: min(ends)]
         return text.rstrip().removesuffix(self._reply_ending)
@@ -73,8 +73,8 @@ class CallWriter:
         return re.sub(r"(?<![\w.])\d(?!\w)", "{index}", re.sub("|".join(IDS), "{id}", text))
 
 
-def derive_syntax(writer: CallWriter) -> CallSyntax:
-    one = writer.pattern(ARGUMENTS)
+def derive_syntax(renderer: CallRenderer) -> CallSyntax:
+    one = renderer.pattern(ARGUMENTS)
     if VALUE not in one or "{name}" not in one:
         raise Unreadable("its chat template ends the turn before it has written a call's name and arguments")
     envelope = pairs = None
@@ -84,7 +84,7 @@ def derive_syntax(writer: CallWriter) -> CallSyntax:
             if "{name}" in value.values() and ARGUMENTS in value.values():
                 envelope, body = _derive_envelope(text, value, body), text
     else:
-        pairs = _derive_pairs(writer, one)
+        pairs = _derive_pairs(renderer, one)
         quoted = pairs.quote + VALUE + pairs.quote
         body = pairs.before_key + KEY + pairs.after_key("string") + quoted + pairs.after_value
 
@@ -94,13 +94,13 @@ def derive_syntax(writer: CallWriter) -> CallSyntax:
         raise Unreadable("its chat template writes prose around a call")
     if not (envelope or "{name}" in opening) or (pairs and not closing.strip()):
         raise Unreadable("nothing in its chat template shows where a call begins and ends")
-    closers = writer.frame.markers.answer_closes
-    parts = writer.pattern(ARGUMENTS, ARGUMENTS).split(body)
+    closers = renderer.layout.markers.answer_closes
+    parts = renderer.pattern(ARGUMENTS, ARGUMENTS).split(body)
     has_separator = len(parts) == 3 and not any(each in parts[1] for each in closers)
 
     is_marked = "<" in opening or MARKER.search(opening) is not None
     openings, num_newlines = [opening] if is_marked else [], 0
-    after_content, found, _ = writer.pattern(ARGUMENTS, content=REPLY).partition(body)
+    after_content, found, _ = renderer.pattern(ARGUMENTS, content=REPLY).partition(body)
     if found:
         num_newlines = len(after_content) - len(after_content.lstrip("\n"))
         for closer in closers:
@@ -137,11 +137,11 @@ def _derive_envelope(text: str, members: dict[str, Any], arguments: str) -> Enve
     return Envelope(head, tail, name_key, arguments_key, others)
 
 
-def _derive_pairs(writer: CallWriter, one: str) -> Pairs:
+def _derive_pairs(renderer: CallRenderer, one: str) -> Pairs:
     """What stands between two arguments is the end of one, a separator, and the start of the other."""
     before, _, rest = one.partition(KEY)
     after_string_key, _, after = rest.partition(VALUE)
-    two = writer.pattern({KEY: VALUE, _OTHER_KEY: VALUE})
+    two = renderer.pattern({KEY: VALUE, _OTHER_KEY: VALUE})
     between = re.split(f"{KEY}|{_OTHER_KEY}", two.partition(VALUE)[2])[0]
     before_key = common_suffix(before, between)
     if before_key and unicodedata.category(before_key[0]) in (
@@ -153,7 +153,7 @@ def _derive_pairs(writer: CallWriter, one: str) -> Pairs:
     closing = after.removeprefix(after_string)
 
     def written(value: Any) -> str:
-        return writer.pattern({KEY: value}).partition(KEY)[2].removesuffix(closing)
+        return renderer.pattern({KEY: value}).partition(KEY)[2].removesuffix(closing)
 
     after_number_key, found, after_value = written(_NUMBER).partition(str(_NUMBER))
     quote = after_string.removesuffix(after_value)
@@ -165,7 +165,7 @@ def _derive_pairs(writer: CallWriter, one: str) -> Pairs:
         after_keys.append(text[: value.start()] if value else after_number_key)
         spellings[json_type] = value[0] if value else ""
     true, false = ("True", "False") if spellings["boolean"] == "True" else ("true", "false")
-    nothing = writer.pattern({}).removeprefix(before.removesuffix(before_key)).removesuffix(closing)
+    nothing = renderer.pattern({}).removeprefix(before.removesuffix(before_key)).removesuffix(closing)
     return Pairs(
         before_key=before_key,
         after_keys=tuple(after_keys),

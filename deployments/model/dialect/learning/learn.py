@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from stopline.deployments.messages.dialect import CallSyntax, Dialect
 from stopline.deployments.model.dialect.learning import conventions, shipped
 from stopline.deployments.model.dialect.learning.calls import (
-    CallWriter,
+    CallRenderer,
     Unreadable,
     derive_syntax,
     learn_call_ending,
@@ -21,7 +21,7 @@ from stopline.deployments.model.dialect.learning.features import (
     learn_id_format,
     learn_refused_efforts,
 )
-from stopline.deployments.model.dialect.learning.frame import learn_frame, learn_reply_endings, learn_switch
+from stopline.deployments.model.dialect.learning.layout import learn_layout, learn_reply_endings, learn_switch
 from stopline.deployments.model.dialect.learning.probe import (
     ARGUMENTS,
     ASKING,
@@ -51,19 +51,19 @@ def learn_dialect(
     adapt(prober)
 
     own_markers = shipped.read_markers(response_template or {})
-    frame = learn_frame(
+    layout = learn_layout(
         prober, own_markers or conventions.guess_markers(str(tokenizer.chat_template), added_tokens)
     )
-    if own_markers and own_markers.reasoning_close not in frame.markers.reasoning_close:
-        frame.markers = own_markers
-    endings = learn_reply_endings(prober, frame, special_tokens)
+    if own_markers and own_markers.reasoning_close not in layout.markers.reasoning_close:
+        layout.markers = own_markers
+    endings = learn_reply_endings(prober, layout, special_tokens)
     endings |= learn_call_ending(prober, {*endings, *eos_tokens}, special_tokens)
-    frame.markers = conventions.add_marker_variants(frame.markers)
+    layout.markers = conventions.add_marker_variants(layout.markers)
     dialect = Dialect(
-        markers=frame.markers,
+        markers=layout.markers,
         ending_tokens=tuple(sorted(endings)),
-        takes=learn_features(prober, frame.reasoning_field),
-        reasoning_field=frame.reasoning_field,
+        takes=learn_features(prober, layout.reasoning_field),
+        reasoning_field=layout.reasoning_field,
         thinking_switch=learn_switch(prober),
         refused_efforts=learn_refused_efforts(prober),
         id_format=learn_id_format(prober),
@@ -71,7 +71,7 @@ def learn_dialect(
 
     def with_syntax(source: Any, *syntaxes: CallSyntax) -> Dialect:
         if source != "ours":
-            variants = conventions.add_call_variants(syntaxes[0], frame.markers, added_tokens)
+            variants = conventions.add_call_variants(syntaxes[0], layout.markers, added_tokens)
             syntaxes = (*variants, *syntaxes[1:])
         spelled = json.dumps(msgspec.to_builtins(syntaxes), ensure_ascii=False)
         tokens = [each for each in special_tokens if json.dumps(each, ensure_ascii=False)[1:-1] in spelled]
@@ -85,11 +85,11 @@ def learn_dialect(
             if "tool_calls" in (response_template or {}).get("fields", {}):
                 raise Unreadable("its response_template spells calls in a way that we cannot follow")
             return with_syntax(*_choose_unwritten(prober, dialect))
-        writer = CallWriter(prober, frame, {*endings, *eos_tokens})
-        derived = derive_syntax(writer)
+        renderer = CallRenderer(prober, layout, {*endings, *eos_tokens})
+        derived = derive_syntax(renderer)
         is_same = own is None or any(each.startswith(own.openings[0][:4]) for each in derived.openings)
         found = with_syntax("template", derived, *([] if is_same or own is None else [own]))
-        prove(found.syntaxes, frame.markers, writer.text)
+        prove(found.syntaxes, layout.markers, renderer.text)
         return found
     except Unreadable as error:
         return with_syntax("response_template", own) if own else replace(dialect, refusal=str(error))

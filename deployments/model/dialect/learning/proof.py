@@ -10,7 +10,7 @@ from stopline.deployments.model.dialect.learning.calls import Unreadable
 from stopline.deployments.model.dialect.learning.probe import NAMES
 from stopline.deployments.model.dialect.reading.pairs import json_type
 from stopline.deployments.model.dialect.reading.parser import CallParser
-from stopline.deployments.model.dialect.reading.tracker import Kind, Tracker
+from stopline.deployments.model.dialect.reading.tracker import ReasoningTracker, SpanKind
 
 _PLAIN = {"count": 31, "digits": "42", "flag": True, "items": [25, "a"], "nested": {"a": {"b": False}}}
 _AWKWARD = "a \"b\" & 'c'\n  <d> {e}, \\n é"
@@ -37,8 +37,8 @@ def prove(syntaxes: tuple[CallSyntax, ...], markers: Markers, write: Callable[..
 
 
 def _read(text: str, markers: Markers, calls: Calls) -> Delta:
-    tracker = Tracker(Reasoning(is_open=False, markers=markers), strips_leading_space=True)
-    answer = "".join(part for kind, part in tracker.feed(text) + tracker.finish() if kind is Kind.ANSWER)
+    tracker = ReasoningTracker(Reasoning(is_open=False, markers=markers), strips_leading_space=True)
+    answer = "".join(part for kind, part in tracker.feed(text) + tracker.finish() if kind is SpanKind.ANSWER)
     parser, whole = CallParser(calls), Delta(0)
     for content, deltas in (parser.feed(answer.lstrip()), parser.finish()):
         whole.extend(Delta(0, content, tool_calls=deltas))

@@ -28,7 +28,7 @@ class EnvelopeReader:
         self._text_keys = (*self._name_keys, *envelope.other_keys, "type", "id")
         self._expected = "{"  # the punctuation that may come next
         self._key: str | None = None  # whose value is next, or being read
-        self._value: JsonValue | None = None
+        self._value: ValueScanner | None = None
         self._is_streaming = False
         self._arguments: list[str] | None = None  # not yet taken
 
@@ -56,12 +56,12 @@ class EnvelopeReader:
         return text
 
     def _begin_value(self, char: str) -> None:
-        self._value = JsonValue(char)
+        self._value = ValueScanner(char)
         if char == "{" and self.name is not None:
             self.is_call = self._is_streaming = True
             self._arguments = [char]
 
-    def _feed_value(self, value: "JsonValue", char: str) -> bool:
+    def _feed_value(self, value: "ValueScanner", char: str) -> bool:
         if not value.feed(char):
             return False
         if self._is_streaming and self._arguments is not None:
@@ -107,7 +107,7 @@ class EnvelopeReader:
         return True
 
 
-class JsonValue:
+class ValueScanner:
     """Finds where a JSON string or object ends."""
 
     def __init__(self, first: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from stopline.deployments.messages import Calls, ToolCallDelta
 from stopline.deployments.messages.dialect import Envelope
-from stopline.deployments.model.dialect.reading.envelope import EnvelopeReader, JsonValue
+from stopline.deployments.model.dialect.reading.envelope import EnvelopeReader, ValueScanner
 from stopline.deployments.model.dialect.reading.pairs import read_pairs
 from stopline.deployments.model.dialect.reading.patterns import SyntaxPatterns, compile_syntax
 from stopline.deployments.model.dialect.reading.stream import Match, Reading, Stream, any_of
@@ -130,7 +130,7 @@ class CallParser:
             stream.copy(1, self._add)
 
     def _read_object(self) -> Reading[bool]:
-        stream, value = self._stream, JsonValue("{")
+        stream, value = self._stream, ValueScanner("{")
         stream.copy(1, self._add)
         while not value.is_done and (yield from stream.has_more()):
             end = stream.position

@@ -12,7 +12,7 @@ class Phase(Enum):
     ANSWER = auto()
 
 
-class Kind(Enum):
+class SpanKind(Enum):
     REASONING = auto()
     REASONING_OPENER = auto()
     REASONING_CLOSER = auto()
@@ -20,10 +20,10 @@ class Kind(Enum):
     ANSWER_MARKER = auto()
 
 
-Span = tuple[Kind, str]
+Span = tuple[SpanKind, str]
 
 
-class Tracker:
+class ReasoningTracker:
     """Gives back every character that it is fed, in order, once it knows of what kind it is.
 
     No attribute is edited in place: `copy.copy` forks it.
@@ -66,8 +66,8 @@ class Tracker:
         """Half a marker is ordinary text, unless a whole control token shows it for what it is."""
         text, self.pending = self.pending, ""
         if self.phase is Phase.REASONING:
-            return [(Kind.REASONING_CLOSER if MARKER.search(text) else Kind.REASONING, text)]
-        return [(Kind.ANSWER_MARKER if MARKER.search(text) else Kind.ANSWER, text)]
+            return [(SpanKind.REASONING_CLOSER if MARKER.search(text) else SpanKind.REASONING, text)]
+        return [(SpanKind.ANSWER_MARKER if MARKER.search(text) else SpanKind.ANSWER, text)]
 
     def _open(self, text: str, spans: list[Span]) -> str:
         """Returns the text that is left for the next phase, like `_close`."""
@@ -77,7 +77,9 @@ class Tracker:
                 is_reasoning = marker == self._markers.reasoning_open
                 self.phase = Phase.REASONING if is_reasoning else Phase.ANSWER
                 end = len(text) - len(body) + len(marker)
-                spans.append((Kind.REASONING_OPENER if is_reasoning else Kind.ANSWER_MARKER, text[:end]))
+                spans.append(
+                    (SpanKind.REASONING_OPENER if is_reasoning else SpanKind.ANSWER_MARKER, text[:end])
+                )
                 return text[end:]
         if not any(marker.startswith(body) for marker in self._watched[Phase.START]):
             self.phase = Phase.ANSWER
@@ -85,16 +87,16 @@ class Tracker:
         if body or self._holds_space:
             self.pending = text
         else:
-            spans.append((Kind.ANSWER, text))
+            spans.append((SpanKind.ANSWER, text))
         return ""
 
     def _close(self, text: str, spans: list[Span]) -> str:
         is_reasoning = self.phase is Phase.REASONING
-        markers, kind = self._watched[self.phase], Kind.REASONING if is_reasoning else Kind.ANSWER
+        markers, kind = self._watched[self.phase], SpanKind.REASONING if is_reasoning else SpanKind.ANSWER
         if found := [(text.index(marker), marker) for marker in markers if marker in text]:
             start, marker = min(found)
             spans.append((kind, text[:start]))
-            spans.append((Kind.REASONING_CLOSER if is_reasoning else Kind.ANSWER_MARKER, marker))
+            spans.append((SpanKind.REASONING_CLOSER if is_reasoning else SpanKind.ANSWER_MARKER, marker))
             self.phase = Phase.START if self._markers.answer_opens else Phase.ANSWER
             return text[start + len(marker) :]
         start = min((_find_beginning(text, marker) for marker in markers), default=len(text))
@@ -109,3 +111,6 @@ def _find_beginning(text: str, marker: str) -> int:
     while start >= 0 and not marker.startswith(text[start:]):
         start = text.find(marker[0], start + 1)
     return len(text) if start < 0 else start
+
+
+Kind, Tracker = SpanKind, ReasoningTracker

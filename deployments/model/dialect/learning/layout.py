@@ -24,7 +24,7 @@ _NEXT_QUESTION = {"role": "user", "content": "ProbeAgain"}
 
 
 @dataclass
-class Frame:
+class TurnLayout:
     markers: Markers
     header: str  # from the user's words up to where the model's turn begins
     reply_lead: str  # likewise, up to a reply's words
@@ -39,7 +39,7 @@ class Frame:
         return _without_reasoning(turn, self.markers)
 
 
-def learn_frame(prober: Prober, fallback: Markers) -> Frame:
+def learn_layout(prober: Prober, fallback: Markers) -> TurnLayout:
     """`fallback` serves if the template never writes reasoning."""
     reply_lead = prober.after_question(prober.reply()).partition(REPLY)[0]
     past_lead = prober.after_question(prober.reply(), _NEXT_QUESTION).partition(REPLY)[0]
@@ -70,9 +70,9 @@ def learn_frame(prober: Prober, fallback: Markers) -> Frame:
         markers = replace(markers, answer_opens=(opener,))
         if closer and closer != markers.reasoning_close:  # each part of a turn is a message, closed alike
             markers = replace(markers, reasoning_close=closer, answer_closes=(closer,))
-    frame = Frame(markers, header, reply_lead, field)
-    _add_preamble(prober, frame)
-    return frame
+    layout = TurnLayout(markers, header, reply_lead, field)
+    _add_preamble(prober, layout)
+    return layout
 
 
 def learn_switch(prober: Prober) -> str:
@@ -85,12 +85,12 @@ def learn_switch(prober: Prober) -> str:
     return _SWITCHES[0]
 
 
-def learn_reply_endings(prober: Prober, frame: Frame, special_tokens: Collection[str]) -> set[str]:
+def learn_reply_endings(prober: Prober, layout: TurnLayout, special_tokens: Collection[str]) -> set[str]:
     """The special token that follows an assistant's words: it closes the turn, or else opens the next.
 
-    One that also stands between the parts of a turn ends nothing. The frame gains it as a closing marker.
+    One that also stands between the parts of a turn ends nothing. The layout gains it as a closing marker.
     """
-    markers, endings = frame.markers, set()
+    markers, endings = layout.markers, set()
     inner = "".join((markers.reasoning_open, markers.reasoning_close, *markers.answer_opens))
     inner += _find_content_closer(prober, markers, special_tokens)
     for more in ((), (_NEXT_QUESTION,)):
@@ -107,7 +107,7 @@ def learn_reply_endings(prober: Prober, frame: Frame, special_tokens: Collection
             endings.update(filter(None, [ending]))
             closer = after[:start].strip()
             if closer and not any(each.startswith(closer) for each in markers.answer_closes):
-                frame.markers = replace(markers, answer_closes=(*markers.answer_closes, closer))
+                layout.markers = replace(markers, answer_closes=(*markers.answer_closes, closer))
     return endings
 
 
@@ -160,14 +160,14 @@ def _find_opener(prober: Prober, before: str, thinking_prompt: str, closer: str)
     return last if before.rstrip().endswith(last) else ""
 
 
-def _add_preamble(prober: Prober, frame: Frame) -> None:
+def _add_preamble(prober: Prober, layout: TurnLayout) -> None:
     """Where content is framed, the words before a call may have an opening marker of their own."""
-    markers = frame.markers
+    markers = layout.markers
     lead, found, _ = prober.after_question(prober.calling(content=REPLY), tools=TOOLS).partition(REPLY)
-    opener = lead.removeprefix(frame.header).strip()
+    opener = lead.removeprefix(layout.header).strip()
     is_known = opener.startswith((markers.reasoning_open, *markers.answer_opens))
     if markers.answer_closes and found and opener and not is_known and NAMES[0] not in lead:
-        frame.markers = replace(markers, answer_opens=(*markers.answer_opens, opener))
+        layout.markers = replace(markers, answer_opens=(*markers.answer_opens, opener))
 
 
 def _without_reasoning(text: str, markers: Markers) -> str:
