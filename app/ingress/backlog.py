@@ -23,20 +23,18 @@ class Backlog:
         self._early: defaultdict[int, dict[int, Delta]] = defaultdict(dict)
 
     def add(self, delta: Delta) -> None:
+        prompt, choice = divmod(delta.index, self._n)
         if delta.index not in self._unbegun:
             delta.merge_into(self.deltas)
-        elif delta.index % self._n and delta.index // self._n not in self._scores:
-            delta.merge_into(self._early[delta.index // self._n])
+        elif choice and prompt not in self._scores:
+            delta.merge_into(self._early[prompt])
         else:
-            for each in (delta, *self._early.pop(delta.index // self._n, {}).values()):
-                self.share_scores(each)
+            scores = self._scores.setdefault(prompt, delta.prompt_logprobs)
+            for each in (delta, *self._early.pop(prompt, {}).values()):
+                self._unbegun.discard(each.index)
+                each.prompt_logprobs = scores
                 each.merge_into(self.deltas)
         self.wake()
-
-    def share_scores(self, first: Delta) -> None:
-        """Takes a choice's first delta, after that of its prompt's first choice."""
-        self._unbegun.discard(first.index)
-        first.prompt_logprobs = self._scores.setdefault(first.index // self._n, first.prompt_logprobs)
 
     def pop(self) -> Delta:
         return self.deltas.pop(next(iter(self.deltas)))

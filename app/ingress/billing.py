@@ -1,65 +1,25 @@
-"""Charges tokens as the stages work on them, so that neither a burst nor a hang-up escapes."""
+"""Charges an answer as it is made, whether or not its client ever gets it."""
 
-from collections.abc import Callable
-from typing import Any, Protocol
-
-from stopline.app.ingress.pipeline import Preprocessor
 from stopline.app.ingress.tenants import Ledger
-from stopline.deployments.messages import Delta, Failure, Job, Request
-from stopline.deployments.messages.pooling import PoolingJob, PoolingRequest, count_prompt_tokens
+from stopline.deployments.messages import Delta
 
 
-class CountingPostprocessor(Protocol):
-    async def answer(
-        self, job: Job, emit: Callable[[Delta], None], on_made: Callable[[int], None]
-    ) -> list[Delta]:
-        """Tells `on_made` how many tokens the engine has made so far, while that is more than was emitted."""
-
-
-class BilledPreprocessor:
-    """Charges a prompt as soon as its size is known."""
-
-    def __init__(self, preprocessor: Preprocessor, ledger: Ledger, model_name: str) -> None:
-        self._preprocessor = preprocessor
+class Bill:
+    def __init__(self, ledger: Ledger, tenant: str, model_name: str) -> None:
         self._ledger = ledger
-        self._model = model_name
+        self._tenant = tenant
+        self._model_name = model_name
+        self._num_emitted = self._num_charged = 0
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._preprocessor, name)
+    def add(self, delta: Delta) -> None:
+        self._num_emitted += len(delta.token_ids)
+        self.raise_to(self._num_emitted)
 
-    async def prepare(self, request: Request | PoolingRequest) -> Job | PoolingJob | Failure:
-        job = await self._preprocessor.prepare(request)
-        if not isinstance(job, Failure):
-            self._ledger.bill_prompt(request.queue_key, self._model, count_prompt_tokens(job))
-        return job
+    def raise_to(self, num_tokens: int) -> None:
+        """Takes a running total, which may count the same tokens as the deltas."""
+        if num_tokens > self._num_charged:
+            self._ledger.charge(self._tenant, num_tokens - self._num_charged)
+            self._num_charged = num_tokens
 
-
-class BilledPostprocessor:
-    """Charges an answer as it is made, whether or not its client ever gets it."""
-
-    def __init__(self, postprocessor: CountingPostprocessor, ledger: Ledger, model_name: str) -> None:
-        self._postprocessor = postprocessor
-        self._ledger = ledger
-        self._model = model_name
-
-    async def answer(self, job: Job, emit: Callable[[Delta], None]) -> list[Delta]:
-        num_charged = num_emitted = 0
-
-        def charge_up_to(total: int) -> None:
-            nonlocal num_charged
-            if total > num_charged:
-                self._ledger.charge(job.tenant, total - num_charged)
-                num_charged = total
-
-        def pass_on(delta: Delta) -> None:
-            nonlocal num_emitted
-            num_emitted += len(delta.token_ids)
-            charge_up_to(num_emitted)
-            emit(delta)
-
-        try:
-            answers = await self._postprocessor.answer(job, pass_on, charge_up_to)
-            charge_up_to(sum(len(answer.token_ids) for answer in answers))
-            return answers
-        finally:
-            self._ledger.count(job.tenant, self._model, completion=num_charged)
+    def close(self) -> None:
+        self._ledger.count(self._tenant, self._model_name, completion=self._num_charged)

@@ -1,6 +1,7 @@
 """The ingress on Serve: the one deployment that HTTP, gRPC and handle callers reach."""
 
 import asyncio
+import gc
 import logging
 from collections.abc import AsyncIterator
 from contextlib import aclosing
@@ -19,8 +20,8 @@ from stopline.app.api.triton.grpc.servicer import TritonRpcs
 from stopline.app.api.web import routes as web
 from stopline.app.graph.settings import Settings, read_api_key
 from stopline.app.ingress import metrics, prefix_cache
-from stopline.app.ingress.connect import connect
-from stopline.app.ingress.placement import Subgraph
+from stopline.app.ingress.connect import Subgraph, connect
+from stopline.app.ingress.pipeline import Pipeline
 from stopline.app.ingress.quotas import Quotas
 from stopline.app.ingress.service import FailedModel
 from stopline.app.ingress.tenants import Ledger
@@ -63,15 +64,22 @@ class Ingress(TritonRpcs):
         broker: Any = RemoteBroker(serve.get_replica_context().app_name) if settings.api_keys_file else None
         self._meter, self._quotas = ServeMeter(), Quotas(broker)
         joining = asyncio.create_task(self._quotas.join())
-        census = ReplicaCounts()
+        counts = ReplicaCounts()
         ledger = self._ledger = Ledger(settings, self._meter, self._quotas)
-        models = [await connect(each, census, ledger, is_alone=len(subgraphs) == 1) for each in subgraphs]
+        models = [await connect(each, counts, ledger, is_alone=len(subgraphs) == 1) for each in subgraphs]
+        self._pipelines = [each for each in models if isinstance(each, Pipeline)]
+        self._asking = [  # so that `/v1/models` has the length before the first answer
+            asyncio.create_task(each.learn_max_seq_len())
+            for each in self._pipelines
+            if each.settings.engine == "tensorrt" and each.settings.min_replicas
+        ]
         engines = [each.engine for each in subgraphs if isinstance(each, Subgraph)]
         self.fleet = ModelRegistry(settings, models)
-        own_routes = [*metrics.routes(), *prefix_cache.routes(engines, census), *web.routes()]
+        own_routes = [*metrics.routes(), *prefix_cache.routes(engines, counts), *web.routes()]
         http = make_http_app(self.fleet, self.keys, own_routes, reserve=ledger.reserve, proxy_echoes_id=True)
         self.http = paced(http, _choose_stream_interval(settings, subgraphs))
         await joining
+        gc.freeze()  # or each full collection would stop every stream to walk all that was imported
 
     async def generate(self, request: dict[str, Any]) -> dict[str, Any]:
         """The whole answer, for `handle.generate.remote(request)`."""
@@ -93,7 +101,7 @@ class Ingress(TritonRpcs):
 
     async def stop_admitting(self) -> tuple[str, int]:
         """Internal, for `draining`. Returns this replica's id, and how many requests it has open."""
-        num_open = sum(service.stop_admitting() for service in self.fleet.services)
+        num_open = sum(pipeline.stop_admitting() for pipeline in self._pipelines)
         return serve.get_replica_context().replica_id.unique_id, num_open
 
     async def get_drain_timeout_s(self) -> float:

@@ -3,22 +3,25 @@
 import asyncio
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, Protocol, TypeVar
+from contextlib import contextmanager, nullcontext, suppress
+from typing import NamedTuple, Protocol
+
+from msgspec.structs import replace
 
 from stopline.app.graph.settings import Settings
 from stopline.app.ingress.backlog import Backlog
+from stopline.app.ingress.billing import Bill
 from stopline.app.ingress.checks import Checker
-from stopline.app.ingress.relay import MAX_ATTEMPTS
-from stopline.deployments.messages import Delta, Failure, Job, ModelInfo, Prompt, Request, Token
-from stopline.deployments.messages.errors import ReplicaLostError, RequestError, ServingError
+from stopline.app.ingress.tenants import Ledger
+from stopline.app.ingress.tracing import trace_request
+from stopline.deployments.messages import Delta, Job, ModelInfo, Prompt, Request, Token
+from stopline.deployments.messages.config import TracingConfig
+from stopline.deployments.messages.errors import RequestError, ServingError
 from stopline.deployments.messages.notices import warn
-from stopline.deployments.messages.pooling import PoolingJob, PoolingRequest, Vectors
+from stopline.deployments.observability.tracing import make_tracer, traced
 from stopline.deployments.preprocess.workers.threads import Lane
 
 logger = logging.getLogger("ray.serve")
-
-Result = TypeVar("Result")
 
 _USES = {
     "generate": "only generates text: use /v1/chat/completions or /v1/completions",
@@ -27,57 +30,108 @@ _USES = {
 }
 
 
-class Preprocessor(Protocol):
-    async def prepare(self, request: Request | PoolingRequest) -> Job | PoolingJob | Failure: ...
+class PreprocessClient(Protocol):
+    """A `PreprocessStage`, here or in another process."""
 
-    async def tokenize(self, prompt: Prompt) -> list[Token] | Failure: ...
+    async def prepare(self, request: Request) -> Job: ...
 
-    async def detokenize(self, token_ids: list[int], skip_special_tokens: bool) -> str | Failure: ...
+    async def tokenize(self, prompt: Prompt) -> list[Token]: ...
 
-
-class Postprocessor(Protocol):
-    async def answer(self, job: Job, emit: Callable[[Delta], None]) -> list[Delta]:
-        """Streams to `emit`, or returns the whole answers. Raises `ServingError`."""
+    async def detokenize(self, token_ids: list[int], skip_special_tokens: bool) -> str: ...
 
 
-class Front:
-    """What the `Service` of any model does, whatever its task. It refuses the tasks themselves."""
+class PostprocessClient(Protocol):
+    """A `PostprocessStage`, here or in another process."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        model: ModelInfo,
-        preprocessor: Preprocessor,
-        is_ready: Callable[[], Awaitable[bool]],
-    ) -> None:
+    async def answer(
+        self, job: Job, emit: Callable[[Delta], None], on_made: Callable[[int], None]
+    ) -> None: ...
+
+
+class Stages(NamedTuple):
+    """All that the ingress asks of a model's stages. Every call may raise `ServingError`."""
+
+    preprocessor: PreprocessClient
+    postprocessor: PostprocessClient
+    are_ready: Callable[[], Awaitable[bool]]
+    get_max_seq_len: Callable[[], Awaitable[int | None]]  # of an engine group; starts one if there is none
+
+
+class Pipeline:
+    """The `Service` of a model, whatever its task."""
+
+    def __init__(self, settings: Settings, model: ModelInfo, stages: Stages, ledger: Ledger) -> None:
         self.settings = settings
         self.model = model
-        self._preprocessor = preprocessor
-        self._is_ready = is_ready
+        self._name = settings.model_names[0]
+        self._stages = stages
+        self._ledger = ledger
+        self._tracer = tracer = make_tracer(settings.part(TracingConfig), self._name)
+        self._preprocess = traced(tracer, "preprocess", stages.preprocessor.prepare)
+        answer = stages.postprocessor.answer
+        self._postprocess = traced(tracer, "postprocess", answer) if model.task == "generate" else answer
+        self._checks = Lane("check")
+        self._context_length = model.max_seq_len
+        self._engine_length: int | None = None
         self._is_closed = False
         self._num_open = 0
 
     async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
-        raise self._wrong_task()
-        yield  # type: ignore[unreachable]
-
-    async def pool(self, request: PoolingRequest) -> Vectors:
-        raise self._wrong_task()
+        name = request.adapter.name if request.adapter else self._name
+        if request.task != self.model.task:
+            raise RequestError(f"model {name!r} {_USES[self.model.task]}", "model")
+        async with self._ledger.admit(self._name, request.arrived_at) as tenant:
+            request = replace(request, tenant=tenant.name)
+            tracing = trace_request(self._tracer, request, name) if self._tracer else nullcontext()
+            with tracing as span, self._admit():
+                job = await self._prepare(replace(request, trace=span.headers) if span else request)
+                backlog, checker = Backlog(job), Checker.of(job, self._checks)
+                answering = asyncio.create_task(self._answer(job, backlog))
+                answering.add_done_callback(lambda _: backlog.wake())
+                try:
+                    while backlog.deltas or not answering.done():
+                        if not backlog.deltas:
+                            await backlog.wait()
+                            continue
+                        delta = backlog.pop()
+                        if checker:
+                            await checker.feed(delta)
+                        if span:
+                            span.record(delta)
+                        yield delta
+                    answering.result()
+                finally:
+                    if not answering.cancel() and not answering.cancelled():
+                        answering.exception()  # seen, even if the client left first
 
     async def tokenize(self, prompt: Prompt) -> list[Token]:
-        with self._admit():
-            return await _ask(self._preprocessor.tokenize, prompt)
+        async with self._ledger.admit(self._name):
+            with self._admit():
+                return await self._stages.preprocessor.tokenize(prompt)
 
     async def detokenize(self, token_ids: list[int], skip_special_tokens: bool = True) -> str:
-        with self._admit():
-            return await _ask(self._preprocessor.detokenize, token_ids, skip_special_tokens)
+        async with self._ledger.admit(self._name):
+            with self._admit():
+                return await self._stages.preprocessor.detokenize(token_ids, skip_special_tokens)
 
     async def is_ready(self) -> bool:
-        return not self._is_closed and await self._is_ready()
+        return not self._is_closed and await self._stages.are_ready()
 
     def stop_admitting(self) -> int:
+        """Refuses requests from now on. Returns how many are still open."""
         self._is_closed = True
         return self._num_open
+
+    async def learn_max_seq_len(self) -> None:
+        """An engine that sizes its KV cache as it loads may hold less than the context."""
+        if self._engine_length is None:
+            with suppress(ServingError):  # the engine keeps to its length all the same
+                self._set_max_seq_len(await self._stages.get_max_seq_len())
+
+    def _set_max_seq_len(self, length: int | None) -> None:
+        if length and length != self._engine_length:
+            self._engine_length = length
+            self.model = replace(self.model, max_seq_len=min(length, self._context_length))
 
     @contextmanager
     def _admit(self) -> Iterator[None]:
@@ -91,70 +145,30 @@ class Front:
         finally:
             self._num_open -= 1
 
-    async def _prepare(self, request: Request | PoolingRequest, texts: object) -> Any:
+    async def _prepare(self, request: Request) -> Job:
         if self.settings.log_prompts:
-            logger.info("request %s: accepted %a", request.id, texts)
+            query = [request.pooling.query] if request.pooling and request.pooling.query else []
+            logger.info("request %s: accepted %a", request.id, [*query, *request.prompts])
         else:
             logger.info("request %s: accepted", request.id)
-        return await _ask(self._preprocessor.prepare, request)
+        if request.truncate_history or request.truncate_prompt_tokens == -1:
+            await self.learn_max_seq_len()
+        job: Job = await self._preprocess(replace(request, max_seq_len=self.model.max_seq_len))
+        self._ledger.bill_prompt(job.queue_key, self._name, job.num_prompt_tokens)
+        for warning in job.warnings:
+            warn(warning)
+        return job
 
-    def _wrong_task(self) -> RequestError:
-        return RequestError(f"model {self.settings.model_names[0]!r} {_USES[self.model.task]}", "model")
+    async def _answer(self, job: Job, backlog: Backlog) -> None:
+        bill = Bill(self._ledger, job.tenant, self._name)
 
+        def emit(delta: Delta) -> None:
+            if delta.admission:
+                self._set_max_seq_len(delta.admission.max_seq_len)
+            bill.add(delta)
+            backlog.add(delta)
 
-class Pipeline(Front):
-    """The `Service` of a model that generates."""
-
-    def __init__(
-        self,
-        settings: Settings,
-        model: ModelInfo,
-        preprocessor: Preprocessor,
-        postprocessor: Postprocessor,
-        is_ready: Callable[[], Awaitable[bool]],
-    ) -> None:
-        super().__init__(settings, model, preprocessor, is_ready)
-        self._postprocessor = postprocessor
-        self._checks = Lane("check")
-
-    async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
-        with self._admit():
-            job: Job = await self._prepare(request, request.prompts)
-            for warning in job.warnings:
-                warn(warning)
-            backlog, checker = Backlog(job), Checker.of(job, self._checks)
-            if not request.stream:
-                for answer in await self._postprocessor.answer(job, backlog.add):
-                    backlog.share_scores(answer)
-                    if checker:
-                        await checker.feed(answer)
-                    yield answer
-                return
-            streaming = asyncio.create_task(self._postprocessor.answer(job, backlog.add))
-            streaming.add_done_callback(lambda _: backlog.wake())
-            try:
-                while backlog.deltas or not streaming.done():
-                    if backlog.deltas:
-                        delta = backlog.pop()
-                        if checker:
-                            await checker.feed(delta)
-                        yield delta
-                    else:
-                        await backlog.wait()
-                streaming.result()
-            finally:
-                if not streaming.cancel() and not streaming.cancelled():
-                    streaming.exception()  # seen, even if the client left first
-
-
-async def _ask(stage: Callable[..., Awaitable[Result | Failure]], *arguments: Any) -> Result:
-    for attempts_left in reversed(range(MAX_ATTEMPTS)):
         try:
-            result = await stage(*arguments)
-            break
-        except ReplicaLostError:
-            if not attempts_left:
-                raise
-    if isinstance(result, Failure):
-        raise ServingError.from_failure(result)
-    return result
+            await self._postprocess(job, emit, bill.raise_to)
+        finally:
+            bill.close()

@@ -17,9 +17,9 @@ from stopline.deployments.serving.replica_counts import ReplicaCounts
 _COUNT_WAIT_S = 10.0
 
 
-def routes(engines: Sequence[DeploymentHandle], census: ReplicaCounts) -> list[BaseRoute]:
+def routes(engines: Sequence[DeploymentHandle], counts: ReplicaCounts) -> list[BaseRoute]:
     async def reset(engine: DeploymentHandle) -> None:
-        if not (num_groups := await census.count_running(engine.deployment_name)):
+        if not (num_groups := await counts.count_running(engine.deployment_name)):
             return  # a call would start a group
         if hasattr(type(engine), "broadcast"):  # a handle itself has every name
             for result in await engine.broadcast("reset_prefix_cache").results_async(return_exceptions=True):
@@ -32,7 +32,7 @@ def routes(engines: Sequence[DeploymentHandle], census: ReplicaCounts) -> list[B
 
     async def reset_prefix_cache(request: Request) -> Response:
         """Makes every engine group forget the prompts that it has cached."""
-        if not await census.recount(_COUNT_WAIT_S):
+        if not await counts.recount(_COUNT_WAIT_S):
             raise HttpError(503, "Serve's controller did not say which engine groups are running")
         try:
             await asyncio.gather(*map(reset, engines))

@@ -5,24 +5,25 @@ from typing import NamedTuple, Protocol
 
 from stopline.app.graph.settings import Settings
 from stopline.deployments.messages import Delta, ModelInfo, Prompt, Request, Token
-from stopline.deployments.messages.pooling import PoolingRequest, Vectors
 
 
 class Service(Protocol):
     """Every method raises `ServingError`, and `RequestError` when the request is at fault."""
 
-    settings: Settings
-    model: ModelInfo
+    @property
+    def settings(self) -> Settings: ...
+
+    @property
+    def model(self) -> ModelInfo:
+        """Its `max_seq_len` is the engine's, once one has told it."""
 
     def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
         """Yields the choices' deltas; when `request.stream` is off, one whole delta a choice, in order.
 
+        A request with `pooling` gets one delta, with its vectors.
         Any refusal is raised before the first delta, so await that before sending a status. Closing the
         generator, or cancelling the task that waits on it, frees the request's place in the engine.
         """
-
-    async def pool(self, request: PoolingRequest) -> Vectors:
-        """A vector for each input; a reranker's hold one score. A model does this or `generate`."""
 
     async def tokenize(self, prompt: Prompt) -> list[Token]:
         """The tokens that the model would see."""
@@ -31,9 +32,6 @@ class Service(Protocol):
 
     async def is_ready(self) -> bool:
         """Whether requests will be answered. True with no engine running; starts none."""
-
-    def stop_admitting(self) -> int:
-        """Refuses requests from now on. Returns how many are still open."""
 
 
 class CheckedModel(NamedTuple):

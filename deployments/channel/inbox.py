@@ -4,6 +4,7 @@ import asyncio
 import itertools
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from types import UnionType
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -39,7 +40,7 @@ class Subscription(Generic[Row]):
         self._expected_rows: int | None = None
         self._settled: asyncio.Future[Exception | None] = asyncio.get_running_loop().create_future()
 
-    async def follow(self, call: Awaitable[Done | Failure]) -> Done:
+    async def follow(self, call: Awaitable[Done | Failure]) -> None:
         """Waits for the call and all its rows. Raises what `on_row` raised, or `ServingError`."""
         result = asyncio.ensure_future(call)
         try:
@@ -58,7 +59,6 @@ class Subscription(Generic[Row]):
             self._raise_if_failed()
         if self.num_rows != done.num_rows:
             raise _lost_rows()
-        return done
 
     def tell(self, feedback: Feedback) -> None:
         """Passes `feedback` to the sender, once it has sent a row."""
@@ -94,7 +94,7 @@ class Subscription(Generic[Row]):
 
 
 class Inbox(Generic[Row]):
-    def __init__(self, row_type: type[Row], host: str, sending_stage: str) -> None:
+    def __init__(self, row_type: type[Row] | UnionType, host: str, sending_stage: str) -> None:
         self._sending_stage = sending_stage
         self._decode = msgspec.msgpack.Decoder(list[tuple[int, int, int, row_type | None]]).decode  # type: ignore[valid-type]
         self._subscriptions: dict[int, Subscription[Row]] = {}

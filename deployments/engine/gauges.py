@@ -16,7 +16,10 @@ class StepGauges:
     def record(self, step: Step) -> None:
         stats, before, record = step.stats, self._stats, self._meter.record
         self._stats = stats
-        if step.outputs:
+        if step.outputs and step.outputs[0].vector:
+            record(metrics.POOLING_BATCH, len(step.outputs))
+            record(metrics.POOLED_INPUTS, len(step.outputs))
+        elif step.outputs:
             now = time.monotonic()
             if self._last_tokens_at is not None:
                 record(metrics.BETWEEN_TOKENS, now - self._last_tokens_at)

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
@@ -36,13 +37,15 @@ _BEING_REPLACED = "the engine group is being replaced"
 
 
 class Group(Protocol):
+    max_seq_len: int | None
+
     def submit(self, sequences: dict[int, SequenceRequest]) -> None: ...
 
     def abort(self, sequence_ids: Iterable[int]) -> None: ...
 
 
 @dataclass(eq=False)
-class _Call:
+class _OpenCall:
     ended: asyncio.Future[Failure | None]
     rounds: Unpacker | None
     sender: Sender = field(init=False)
@@ -60,7 +63,7 @@ class _Call:
 
 @dataclass(slots=True)
 class _Sequence:
-    call: _Call
+    call: _OpenCall
     key: int
     num_tokens: int
 
@@ -79,7 +82,7 @@ class Replica:
         max_batch_size: int,
     ) -> None:
         # One batch runs and one waits in the group. The rest wait here, free to go to another group.
-        self.turnstile = FairSemaphore(2 * max_batch_size)
+        self.queue = FairSemaphore(2 * max_batch_size)
         self.broken_by: str | None = None
         self._model_identity = model_identity
         self._weights = weights
@@ -89,18 +92,22 @@ class Replica:
         self._outbox = Outbox()
         self._ids = itertools.count()
         self._sequences: dict[int, _Sequence] = {}
-        self._calls: set[_Call] = set()
+        self._calls: set[_OpenCall] = set()
         self._num_resets = 0
         self._drained_for: str | None = None
 
     async def generate(self, request: EngineCall, route: Route) -> Done | Failure:
         if request.model_identity != self._model_identity or request.weights not in (None, self._weights):
             return Failure("overloaded", "no engine group has the weights that this request began on")
+        arrived_at = time.monotonic()
         try:
-            async with self.turnstile.enter(request.queue_key):
-                return await self._run(request, route)
+            async with self.queue.enter(request.first.queue_key):
+                result = await self._run(request, route)
         except ServingError as error:
             return error.failure
+        if request.first.pooling and isinstance(result, Done):
+            self._meter.record(metrics.POOLING_TIME, time.monotonic() - arrived_at)
+        return result
 
     def reset_prefix_cache(self) -> None:
         """Later sequences find nothing that is cached now, on any backend. Running ones go on unharmed."""
@@ -110,7 +117,9 @@ class Replica:
         if self.broken_by or self._drained_for:
             return Failure("overloaded", _BEING_REPLACED)
         logger.info("request %s: engine takes %d sequence(s)", request.request_id, len(request.sequences))
-        call = _Call(asyncio.get_running_loop().create_future(), Unpacker() if request.has_rounds else None)
+        call = _OpenCall(
+            asyncio.get_running_loop().create_future(), Unpacker() if request.has_rounds else None
+        )
         abandoned = Failure("unavailable", "the engine lost its connection to the postprocessor")
         with self._outbox.open(route, partial(call.end, abandoned), partial(self._obey, call)) as call.sender:
             self._calls.add(call)
@@ -137,7 +146,9 @@ class Replica:
                 continue
             output.sequence = sequence.key
             if output.admission:
-                output.weights = self._weights
+                output.admission = replace(
+                    output.admission, weights=self._weights, max_seq_len=self.group.max_seq_len
+                )
             if output.failure and output.failure.code == GROUP_SPENT:
                 self._drain(output.failure.message)
             sequence.call.sender.send(output)
@@ -149,7 +160,7 @@ class Replica:
     def on_broken(self, reason: str) -> None:
         logger.error("The engine group failed: %s", reason)
         self.broken_by = reason
-        self.turnstile.turn_away(_BEING_REPLACED)
+        self.queue.turn_away(_BEING_REPLACED)
         for call in self._calls:
             call.end(Failure("unavailable", f"the engine group failed: {reason}"))
         self._notify_broken()
@@ -162,18 +173,23 @@ class Replica:
         if not self._drained_for:
             logger.warning("The engine group will be replaced once its answers have ended: %s", reason)
             self._drained_for = reason
-            self.turnstile.turn_away(_BEING_REPLACED)
+            self.queue.turn_away(_BEING_REPLACED)
 
-    def _submit(self, call: _Call, sequences: dict[int, SequenceRequest]) -> None:
+    def _submit(self, call: _OpenCall, sequences: dict[int, SequenceRequest]) -> None:
         for key, sequence in sequences.items():
             call.open[key] = sequence_id = next(self._ids)
             self._sequences[sequence_id] = _Sequence(call, key, len(sequence.output_ids))
-        self.group.submit({call.open[key]: self._reseed(sequence) for key, sequence in sequences.items()})
+        self.group.submit({call.open[key]: self._adapt(sequence) for key, sequence in sequences.items()})
 
-    def _reseed(self, sequence: SequenceRequest) -> SequenceRequest:
-        return replace(sequence, cache_seed=mix_seed(sequence.cache_seed, resets=self._num_resets))
+    def _adapt(self, sequence: SequenceRequest) -> SequenceRequest:
+        """To this group, whose cache may have been reset, and may be shorter than the context."""
+        max_tokens = sequence.max_tokens
+        if self.group.max_seq_len is not None:
+            max_tokens = min(max_tokens, max(1, self.group.max_seq_len - len(sequence.prompt_ids)))
+        cache_seed = mix_seed(sequence.cache_seed, resets=self._num_resets)
+        return replace(sequence, max_tokens=max_tokens, cache_seed=cache_seed)
 
-    def _obey(self, call: _Call, feedback: Feedback) -> None:
+    def _obey(self, call: _OpenCall, feedback: Feedback) -> None:
         if isinstance(feedback, Cancel):
             self._cancel(call, feedback)
         elif call.rounds is not None and (sequences := dict(call.rounds.unpack(feedback.packed))):
@@ -181,7 +197,7 @@ class Replica:
         else:
             call.end()
 
-    def _cancel(self, call: _Call, cancel: Cancel) -> None:
+    def _cancel(self, call: _OpenCall, cancel: Cancel) -> None:
         if (sequence_id := call.open.get(cancel.sequence)) is not None:
             self.group.abort([sequence_id])
             call.close_sequence(cancel.sequence)

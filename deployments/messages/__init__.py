@@ -1,9 +1,10 @@
-"""What the stages send each other about a text answer.
+"""What the stages send each other about a request.
 
     ingress -- Request --> preprocessor -- Job --> postprocessor -- EngineCall --> engine -- Submit --> rank 0
     ingress <------------- Delta ----------------- postprocessor <-- Output ------ engine <-- Step ---- rank 0
 
 Where one message passes fields on to the next, both have them from one base, and `carry` copies them.
+A request to embed or rerank is a `Request` with `pooling`, and its one `Delta` holds the vectors.
 Requests travel as Serve calls. `Delta` and `Output` rows travel in frames over the `channel`.
 """
 

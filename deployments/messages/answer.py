@@ -5,9 +5,7 @@ from typing import Literal
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from stopline.deployments.messages.engine import (
-    Admission,
-)
+from stopline.deployments.messages.engine import Admission
 
 
 class Token(Struct, frozen=True, array_like=True):
@@ -55,13 +53,6 @@ class Finish(Struct, frozen=True, kw_only=True):
     explanation: Explanation | None = None
 
 
-class Start(Struct, frozen=True):
-    """What a choice's tokens cannot tell of how it began."""
-
-    weights: str | None
-    admission: Admission
-
-
 class Delta(Struct, omit_defaults=True):
     """The next part of a choice. Its last has `finish`; an unstreamed choice is one whole delta."""
 
@@ -73,7 +64,8 @@ class Delta(Struct, omit_defaults=True):
     logprobs: list[ScoredToken] | None = None
     prompt_logprobs: list[ScoredToken] | None = None  # on the first delta; a prompt's choices share the list
     finish: Finish | None = None
-    start: Start | None = None  # for the ingress alone
+    admission: Admission | None = None  # on the first delta, for the ingress alone
+    vectors: list[bytes] | None = None  # for `pooling`: each prompt's, in little-endian float32
     is_padding: bool = False  # empty, in the place of a beam that the search did not find
 
     def extend(self, later: "Delta") -> None:
@@ -106,7 +98,7 @@ class Progress(Struct):
 
     token_ids: list[int] = field(default_factory=list)
     num_characters: int = 0
-    start: Start | None = None
+    admission: Admission | None = None
     is_finished: bool = False
 
     def add(self, delta: Delta) -> None:
@@ -114,15 +106,8 @@ class Progress(Struct):
         self.num_characters += len(delta.text) + len(delta.reasoning)
         for call in delta.tool_calls:
             self.num_characters += len(call.arguments)
-        self.start = self.start or delta.start
+        self.admission = self.admission or delta.admission
         self.is_finished = delta.finish is not None
 
     def copy(self) -> "Progress":
         return replace(self, token_ids=self.token_ids.copy())
-
-
-class Done(Struct, frozen=True):
-    """The result of a call that went well."""
-
-    num_rows: int  # sent in frames, which may still be on their way
-    answers: list[Delta] = field(default_factory=list)  # of an unstreamed job

@@ -3,10 +3,7 @@
 from msgspec import Raw, Struct, field
 
 from stopline.deployments.messages.job import SequenceRequest
-from stopline.deployments.messages.request import (
-    Failure,
-    QueueKey,
-)
+from stopline.deployments.messages.request import Failure
 
 
 class Route(Struct, frozen=True):
@@ -24,6 +21,12 @@ class Packed(Struct, frozen=True, array_like=True):
     sequences: dict[int, list[int]]  # the numbers of each one's values
 
 
+class Done(Struct, frozen=True):
+    """The result of a call that went well."""
+
+    num_rows: int  # sent in frames, which may still be on their way
+
+
 class EngineCall(Struct, frozen=True, kw_only=True):
     request_id: str
     model_identity: str
@@ -34,8 +37,9 @@ class EngineCall(Struct, frozen=True, kw_only=True):
     trace: dict[str, str] = field(default_factory=dict)
 
     @property
-    def queue_key(self) -> QueueKey:
-        return next(iter(self.sequences.values())).queue_key
+    def first(self) -> SequenceRequest:
+        """It stands for the call in queues and in routing."""
+        return next(iter(self.sequences.values()))
 
 
 class Logprob(Struct, frozen=True, array_like=True):
@@ -46,12 +50,15 @@ class Logprob(Struct, frozen=True, array_like=True):
     rank: int | None = None  # the likeliest token's is 1; every engine gives it for a prompt's tokens
 
 
-class Admission(Struct, frozen=True, kw_only=True):
+class Admission(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How a sequence began."""
 
     cached_tokens: int = 0
     queued_s: float = 0.0
     prompt_logprobs: list[Logprob] | None = None  # for each prompt token but the first
+    # The replica adds these two of its group.
+    weights: str | None = None
+    max_seq_len: int | None = None
 
 
 class Output(Struct, array_like=True, omit_defaults=True):
@@ -63,7 +70,6 @@ class Output(Struct, array_like=True, omit_defaults=True):
     logprobs: list[Logprob] | None = None
     admission: Admission | None = None  # on the sequence's first output
     failure: Failure | None = None
-    weights: str | None = None  # the replica adds this to the first output
     vector: bytes | None = None  # what `Pooling` asked for, in little-endian float32
 
 

@@ -38,6 +38,15 @@ class PromptImage(Struct, frozen=True, array_like=True):
     data: bytes  # the file as it came, which is far smaller than its pixels
 
 
+class Pooling(Struct, frozen=True, array_like=True):
+    """Asks for a prompt's vector instead of an answer. Only an embedder's or a reranker's engine takes it."""
+
+    type_ids: list[int] = field(default_factory=list)  # which text of a pair each token is from
+    num_unpooled: int = 0  # tokens at the start that the model sees and the pool leaves out
+    dimensions: int | None = None
+    normalize: bool | None = None  # None is as the model's files say
+
+
 class Conditions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What holds for every sequence of one prompt, from the preprocessor to the engine."""
 
@@ -48,6 +57,7 @@ class Conditions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     adapter: Adapter | None = None
     cache_seed: bytes = b""  # from all but the ids that changes the KV, or who may reuse it; see `mix_seed`
     images: tuple[PromptImage, ...] = ()  # in order
+    pooling: Pooling | None = None
 
 
 class Checks(Struct, frozen=True, kw_only=True):
@@ -74,6 +84,10 @@ class Job(Options, frozen=True, kw_only=True):
     warnings: tuple[str, ...] = ()
 
     @property
+    def num_prompt_tokens(self) -> int:
+        return sum(len(prompt.token_ids) for prompt in self.prompts)
+
+    @property
     def ending_ids(self) -> tuple[int, ...]:
         return tuple(sorted({*self.eos_token_ids, *self.stops.token_ids}))
 
@@ -86,20 +100,11 @@ class Job(Options, frozen=True, kw_only=True):
             output_ids=output_ids,
             max_tokens=max_tokens,
             ending_ids=self.ending_ids,
-            sampling=replace(self.sampling, **sampling),
+            sampling=replace(self.sampling, **sampling) if sampling else self.sampling,
             skip_special_tokens=self.skip_special_tokens,
             queue_key=self.queue_key,
             **carry(Conditions, prompt),
         )
-
-
-class Pooling(Struct, frozen=True, array_like=True):
-    """Asks for a prompt's vector instead of an answer. Only an embedder's or a reranker's engine takes it."""
-
-    type_ids: list[int] = field(default_factory=list)  # which text of a pair each token is from
-    num_unpooled: int = 0  # tokens at the start that the model sees and the pool leaves out
-    dimensions: int | None = None
-    normalize: bool | None = None  # None is as the model's files say
 
 
 class SequenceRequest(Conditions, frozen=True, kw_only=True):
@@ -117,7 +122,6 @@ class SequenceRequest(Conditions, frozen=True, kw_only=True):
     sampling: Sampling = field(default_factory=Sampling)
     skip_special_tokens: bool = True  # a bad word passes over hidden tokens
     queue_key: QueueKey = QueueKey()
-    pooling: Pooling | None = None
 
     @property
     def routing_ids(self) -> list[int]:

@@ -8,6 +8,7 @@ from stopline.deployments.messages.dialect import Dialect
 
 FailureKind = Literal["invalid", "overloaded", "unavailable", "internal"]
 Task = Literal["generate", "embed", "rerank"]
+Side = Literal["left", "right"]
 
 
 def carry(base: type[Struct], message: Struct, **changes: Any) -> dict[str, Any]:
@@ -167,6 +168,22 @@ class QueueKey(Struct, frozen=True, array_like=True):
     request_id: str = ""
 
 
+class PoolingParams(Struct, frozen=True, kw_only=True):
+    """Asks for each prompt's vector instead of an answer. A reranker's score is a vector of one."""
+
+    query: str | None = None  # for reranking: each prompt is scored as a document for it
+    prompt_name: str | None = None  # one of the checkpoint's prompts
+    role: str | None = None  # such as "query": asks for the prompt for that, if there is one
+    add_special_tokens: bool = True
+    truncate: bool | None = None  # None is as the server's `auto_truncate` says
+    truncate_to: int | None = None  # tokens; -1 is the model's limit
+    truncation_side: Side | None = None  # None is as the tokenizer's files say
+    max_query_tokens: int | None = None
+    max_document_tokens: int | None = None
+    dimensions: int | None = None
+    normalize: bool | None = None  # an embedding to length 1, or a score by a sigmoid
+
+
 class Options(Struct, frozen=True, kw_only=True):
     """What holds for all of a request, from its API to the postprocessor."""
 
@@ -203,3 +220,10 @@ class Request(Options, frozen=True, kw_only=True):
     truncate_prompt_tokens: int | None = None  # keep only the last so many; -1 is as many as fit
     truncate_history: bool = False  # leave out a chat's oldest turns until it fits
     max_seq_len: int | None = None  # set by the ingress: an engine's cache may be shorter than the context
+    pooling: PoolingParams | None = None
+
+    @property
+    def task(self) -> Task:
+        if self.pooling is None:
+            return "generate"
+        return "embed" if self.pooling.query is None else "rerank"

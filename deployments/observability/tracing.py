@@ -5,7 +5,7 @@ import contextlib
 import os
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from functools import cache
-from typing import Any, TypeVar, cast
+from typing import Any
 from urllib.parse import urlsplit
 
 from opentelemetry.context import Context
@@ -20,7 +20,6 @@ from stopline.deployments.messages.config import TracingConfig
 from stopline.deployments.messages.errors import ServingError
 
 Call = Callable[..., Awaitable[Any]]
-Stage = TypeVar("Stage")
 
 _W3C = TraceContextTextMapPropagator()
 _EXPORT_EVERY_MS = 1000  # a replica that is killed loses its last spans
@@ -83,35 +82,23 @@ class Tracer:
         finally:
             span.end()
 
-    def wrap(self, name: str, call: Call) -> Call:
-        """Gives a span to each call of a stage, under the one that its first argument names."""
-
-        async def traced(message: Any, *arguments: Any) -> Any:
-            with self.span(name, message.trace) as span:
-                if isinstance(result := await call(message, *arguments), Failure):
-                    _mark_failed(span, result.kind)
-                return result
-
-        return traced
-
 
 def make_tracer(config: TracingConfig, model_name: str) -> Tracer | None:
     return Tracer(config.otlp_traces_endpoint, model_name) if config.otlp_traces_endpoint else None
 
 
-def with_spans(stage: Stage, tracer: Tracer | None, **span_names: str) -> Stage:
-    """`stage`, with a span around each call of the methods that the keywords name."""
-    return cast(Stage, _Traced(stage, tracer, span_names)) if tracer else stage
+def traced(tracer: Tracer | None, name: str, call: Call) -> Call:
+    """Gives a span to each call of a stage, under the one that its first argument names."""
+    if tracer is None:
+        return call
 
+    async def call_in_span(message: Any, *arguments: Any) -> Any:
+        with tracer.span(name, message.trace) as span:
+            if isinstance(result := await call(message, *arguments), Failure):
+                _mark_failed(span, result.kind)
+            return result
 
-class _Traced:
-    def __init__(self, stage: Any, tracer: Tracer, span_names: Mapping[str, str]) -> None:
-        self._stage = stage
-        for method, name in span_names.items():
-            setattr(self, method, tracer.wrap(name, getattr(stage, method)))
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stage, name)
+    return call_in_span
 
 
 def as_parent(span: Span) -> dict[str, str]:

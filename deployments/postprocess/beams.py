@@ -93,7 +93,9 @@ class _Search:
         has_others = len(self.waiting) > 1 or self._scored or self._ended
         if output.failure and not (output.failure.kind == "invalid" and has_others):
             raise ServingError.from_failure(output.failure)
-        self._admission = self._admission or output.admission
+        if output.admission:
+            self._admission = self._admission or output.admission
+            beam.chain.limit_to(output.admission.max_seq_len)
         if output.logprobs:
             self._first_token_at = self._first_token_at or time.time()
             self._scored[output.sequence] = beam, output.logprobs[0].top
@@ -154,8 +156,8 @@ class _Search:
         answers = []
         for choice, beam in zip(self._choices, best, strict=False):
             choice.first_token_at = self._first_token_at
-            is_cut = timeout_name is not None and not beam.chain.ending
-            answer = choice.feed(Output(0, beam.token_ids, not is_cut, beam.logprobs, self._admission))
+            is_expired = timeout_name is not None and not beam.chain.ending
+            answer = choice.feed(Output(0, beam.token_ids, not is_expired, beam.logprobs, self._admission))
             assert answer is not None, "a choice's first output always makes a delta"
             if not answer.finish:
                 answer.extend(choice.expire(timeout_name))

@@ -46,7 +46,7 @@ class Chain:
         self._eos_ids = job.eos_token_ids
         self.ending_ids = frozenset(job.ending_ids)
         self._min_tokens = job.sampling.min_tokens
-        self._max_tokens = prompt.max_tokens
+        self._prompt_length = len(prompt.token_ids)
         self._includes_match = job.stops.include_match
         self._num_fed = 0
         self._text: list[str] = []  # not yet taken
@@ -55,6 +55,7 @@ class Chain:
         self._taken: list[str] = []  # kept only to explain a match that began in it
         self._keeps_taken = job.explain and self._includes_match
         self._reasoning: list[str] = []
+        self.max_tokens = prompt.max_tokens
         self.num_tokens = 0  # those that count; the opening may still have a few more
         self.num_reasoning_tokens = 0
         self.ending: Ending | None = None
@@ -73,8 +74,13 @@ class Chain:
             if self._opening.is_over:
                 self._opening = None
         self._num_fed += 1
-        if self._num_fed >= self._max_tokens:
+        if self._num_fed >= self.max_tokens:
             self.close("max_tokens")
+
+    def limit_to(self, max_seq_len: int | None) -> None:
+        """Ends the answer no later than where its engine's cache does."""
+        if max_seq_len is not None:
+            self.max_tokens = min(self.max_tokens, max_seq_len - self._prompt_length)
 
     def close(self, cause: Cause, stop_reason: str | None = None) -> None:
         """Ends the answer with its text so far, unless that text has ended it."""

@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable
 from typing import Literal
 
+from msgspec.structs import replace
+
 from stopline.deployments.messages import (
     Admission,
     Delta,
@@ -48,6 +50,8 @@ class Choice:
     def feed(self, output: Output) -> Delta | None:
         """Gives no delta while there is nothing to show, except the first, which lets a reply begin."""
         chain = self.chain
+        if output.admission:
+            chain.limit_to(output.admission.max_seq_len)
         if not self.token_ids:
             self.admission = self.admission or output.admission
             if output.token_ids:
@@ -61,7 +65,7 @@ class Choice:
                 break
         if output.finished:
             # Before its limit and on no ending id, only a complete grammar ends a sequence.
-            has_room = len(self.token_ids) < self.prompt.max_tokens
+            has_room = len(self.token_ids) < chain.max_tokens
             chain.close("format" if self.prompt.grammar and has_room else "max_tokens")
         if self._job.stream or chain.ending or not self._has_started:
             return self._take_delta()
@@ -93,6 +97,7 @@ class Choice:
             self._has_started = True
             delta.text = self.prompt.echo + delta.text
             delta.prompt_logprobs = self._score_prompt()
+            delta.admission = self.admission and replace(self.admission, prompt_logprobs=None)
         elif not (delta.text or delta.reasoning or delta.tool_calls or delta.finish):
             return None
         delta.token_ids = self.token_ids[self._num_sent : chain.num_tokens]

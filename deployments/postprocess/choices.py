@@ -1,12 +1,11 @@
-"""The generation of a job whose choices are independent, each one sequence in the engine."""
+"""The `OutputProcessor` of a job whose choices are independent, each one sequence in the engine."""
 
 import hashlib
 from collections.abc import Sequence
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from stopline.deployments.messages import Delta, Job, Output, Progress, SequenceRequest, Start
+from stopline.deployments.messages import Delta, Job, Output, Progress, SequenceRequest
 from stopline.deployments.messages.errors import ServingError
 from stopline.deployments.postprocess.choice import Choice
 
@@ -50,8 +49,6 @@ class Choices:
         delta = self._open[output.sequence].feed(output)
         if delta is None:
             return []
-        if output.admission and self._job.stream:
-            delta.start = Start(output.weights, replace(output.admission, prompt_logprobs=None))
         if delta.finish:
             del self._open[output.sequence]
         return [delta]
@@ -60,9 +57,8 @@ class Choices:
         if delivered.is_finished:
             del self._open[index]
             return
-        admission = delivered.start.admission if delivered.start else None
         again = Progress()
-        if delta := self._open[index].feed(Output(index, delivered.token_ids, admission=admission)):
+        if delta := self._open[index].feed(Output(index, delivered.token_ids, admission=delivered.admission)):
             again.add(delta)
         if again.is_finished or again.num_characters != delivered.num_characters:
             message = "the postprocessor died, and the stop criteria did not act the same way again"

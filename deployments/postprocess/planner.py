@@ -11,7 +11,7 @@ from stopline.deployments.postprocess.chain import Cause, Chain, Watcher
 from stopline.deployments.postprocess.choice import Choice
 from stopline.deployments.postprocess.choices import Choices, Timeout
 from stopline.deployments.postprocess.detokenizer import PieceTable
-from stopline.deployments.postprocess.generation import Generation
+from stopline.deployments.postprocess.output_processor import OutputProcessor
 from stopline.deployments.stop import Criterion
 from stopline.deployments.stop.regex import PatternSet, StopPatterns
 from stopline.deployments.stop.regex_program import limit_width
@@ -22,11 +22,11 @@ from stopline.deployments.stop.token_sequences import StopSequences, spell_seque
 # Clients send the same stops again and again, and an automaton gets faster as it is used.
 _NUM_KEPT_AUTOMATA = 16
 
-_Recipe = tuple[Callable[[], Criterion], Cause, str]  # for a watcher
+_WatcherSpec = tuple[Callable[[], Criterion], Cause, str]
 
 
 class Planner:
-    """`plan` may run on any thread. All the generations that it returns must be fed on one."""
+    """`plan` may run on any thread. All the processors that it returns must be fed on one."""
 
     def __init__(self, vocabulary: Vocabulary, config: StopConfig) -> None:
         self._token = cache(lambda token_id: Token(token_id, vocabulary.piece(token_id)))
@@ -39,14 +39,14 @@ class Planner:
         self._kept_strings = lru_cache(_NUM_KEPT_AUTOMATA)(lambda tenant, strings: StringSet(strings))
         self._kept_patterns = lru_cache(_NUM_KEPT_AUTOMATA)(lambda tenant, *source: PatternSet(*source))
 
-    def plan(self, job: Job) -> Generation:
-        recipes = self._recipes(job)
+    def plan(self, job: Job) -> OutputProcessor:
+        specs = self._watcher_specs(job)
         choices: list[Choice] = []
         timeouts = []
         table = self._piece_tables[job.skip_special_tokens]
         for prompt in job.prompts:
             for _ in range(job.n):
-                watchers = [Watcher(make(), cause, name) for make, cause, name in recipes]
+                watchers = [Watcher(make(), cause, name) for make, cause, name in specs]
                 timeouts += [
                     Timeout(job.arrived_at + each.criterion.timeout_s, each.name)
                     for each in watchers
@@ -59,23 +59,22 @@ class Planner:
             return BeamSearch(job, job.beams, choices, timeout)
         return Choices(job, choices, timeout)
 
-    def _recipes(self, job: Job) -> list[_Recipe]:
+    def _watcher_specs(self, job: Job) -> list[_WatcherSpec]:
         stops, num_answers = job.stops, len(job.prompts) * (job.beams.width if job.beams else job.n)
-        recipes: list[_Recipe] = []
+        specs: list[_WatcherSpec] = []
         if any(stops.strings):
-            recipes.append(
-                (partial(StopStrings, self._string_set(job.tenant, stops.strings)), "string", "stop")
-            )
+            strings = self._string_set(job.tenant, stops.strings)
+            specs.append((partial(StopStrings, strings), "string", "stop"))
         if patterns := tuple(filter(None, stops.patterns)):
             automaton = self._kept_patterns(job.tenant, patterns, limit_width(num_answers))
-            recipes.append((partial(StopPatterns, automaton), "pattern", "stop_regex"))
+            specs.append((partial(StopPatterns, automaton), "pattern", "stop_regex"))
         if any(stops.token_sequences):
             spelled = self._string_set(job.tenant, spell_sequences(stops.token_sequences))
-            recipes.append((partial(StopSequences, spelled), "token_sequence", "stop_words_list"))
+            specs.append((partial(StopSequences, spelled), "token_sequence", "stop_words_list"))
         for choice in stops.criteria:
             name, make = self._registry.resolve(choice)
-            recipes.append((make, "criterion", name))
-        return recipes
+            specs.append((make, "criterion", name))
+        return specs
 
     def _string_set(self, tenant: str, strings: tuple[str, ...]) -> StringSet:
         if self._kept_strings(tenant, strings).is_large:

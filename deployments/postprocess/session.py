@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Awaitable, Callable
 
@@ -22,8 +23,7 @@ from stopline.deployments.messages.config import RecoveryConfig
 from stopline.deployments.messages.errors import NoReplicaError, ServingError
 from stopline.deployments.messages.packing import Packer
 from stopline.deployments.observability import metrics
-from stopline.deployments.postprocess.generation import Generation
-from stopline.deployments.postprocess.tally import Tally
+from stopline.deployments.postprocess.output_processor import OutputProcessor
 
 logger = logging.getLogger("ray.serve")
 
@@ -31,31 +31,34 @@ CallEngine = Callable[[EngineCall, Route], Awaitable[Done | Failure]]
 
 # Serve may route to a broken or outdated replica for a moment. Being turned away harms no engine, so it
 # is no resume; these are the pauses before each further try, the last repeated.
-TURNED_AWAY_PAUSES_S = (0.05, 0.1, 0.2, 0.5, 0.5, 1, 1, 1, 2)
+_TURNED_AWAY_PAUSES_S = (0.05, 0.1, 0.2, 0.5, 0.5, 1, 1, 1, 2)
 RESUME_WAIT_S = 30  # for a group with the weights that an answer began on
+_REPORT_EVERY_S = 0.1
 
 
 class Session:
     def __init__(
         self,
         job: Job,
-        generation: Generation,
+        processor: OutputProcessor,
         emit: Callable[[Delta], None],
-        tally: Tally,
+        on_made: Callable[[int], None],
         call_engine: CallEngine,
         inbox: Inbox[Output],
         recovery: RecoveryConfig,
         meter: metrics.Meter,
     ) -> None:
         self._job = job
-        self._generation = generation
+        self._processor = processor
         self._emit = emit
-        self._tally = tally
+        self._on_made = on_made
         self._call_engine = call_engine
         self._inbox = inbox
         self._recovery = recovery
         self._meter = meter
         self._weights: str | None = None
+        self._num_made = self._num_streamed = 0
+        self._reported_at = -math.inf
         # Of the call under way.
         self._subscription: Subscription[Output]
         self._packer: Packer
@@ -64,33 +67,39 @@ class Session:
     async def run(self, weights: str | None = None) -> None:
         """Emits every choice to its finish, or raises `ServingError`. Give the weights of a begun answer."""
         self._weights = weights
-        if (deadline_at := self._generation.deadline_at) is None:
-            await self._complete()
-            return
+        try:
+            if (deadline_at := self._processor.deadline_at) is None:
+                await self._complete()
+            else:
+                await self._complete_by(deadline_at)
+        finally:
+            self._report_made()
+
+    async def _complete_by(self, deadline_at: float) -> None:
         completing = asyncio.create_task(self._complete())
         try:
             await asyncio.wait([completing], timeout=deadline_at - time.time())
         finally:
             is_late = completing.cancel()
         if is_late:
-            self._pass_on(self._generation.expire())
+            self._pass_on(self._processor.expire())
         else:
             completing.result()
 
     async def _complete(self) -> None:
         num_resumes, waited_s = 0, 0.0
-        pauses = iter(TURNED_AWAY_PAUSES_S)
+        pauses = iter(_TURNED_AWAY_PAUSES_S)
         failure: ServingError | None = None
-        while sequences := self._generation.pending():
+        while sequences := self._processor.pending():
             if failure is not None and failure.failure.kind == "unavailable":
                 num_resumes += 1
                 if num_resumes > self._recovery.max_resumes:
                     raise ServingError("unavailable", f"gave up after {num_resumes} attempt(s): {failure}")
                 logger.warning("request %s: resuming, since %s", self._job.id, failure)
                 self._meter.record(metrics.RESUMES)
-                pauses, waited_s = iter(TURNED_AWAY_PAUSES_S), 0.0
+                pauses, waited_s = iter(_TURNED_AWAY_PAUSES_S), 0.0
             elif failure is not None:
-                pause_s = next(pauses, TURNED_AWAY_PAUSES_S[-1])
+                pause_s = next(pauses, _TURNED_AWAY_PAUSES_S[-1])
                 # Until it has begun, a request can wait for a rollout to bring a group with its model.
                 patience_s = RESUME_WAIT_S if self._weights else self._recovery.engine_wait_s
                 if (waited_s := waited_s + pause_s) > patience_s:
@@ -103,7 +112,7 @@ class Session:
                     weights=self._weights,
                     sequences=sequences,
                     is_retry=failure is not None,
-                    has_rounds=self._generation.has_rounds,
+                    has_rounds=self._processor.has_rounds,
                     trace=self._job.trace,
                 )
             )
@@ -123,38 +132,45 @@ class Session:
         return None
 
     def _on_output(self, output: Output) -> None:
-        generation, sequence = self._generation, output.sequence
-        if not generation.wants(sequence):
+        processor, sequence = self._processor, output.sequence
+        if not processor.wants(sequence):
             return
         if output.failure and output.failure.kind != "invalid":  # a search can do without one of its beams
             raise ServingError.from_failure(output.failure)
         if output.admission and self._weights is None:
-            self._weights = output.weights
+            self._weights = output.admission.weights
             self._meter.record(metrics.QUEUE_TIME, output.admission.queued_s)
-            self._meter.record(metrics.FIRST_TOKEN, time.time() - self._job.arrived_at)
-        deltas = generation.feed(output)
-        if generation.has_rounds or generation.wants(
-            sequence
-        ):  # a choice's last output may run past its stop
-            self._tally.num_made += len(output.token_ids)
-        if not generation.wants(sequence):
+            if output.vector is None:
+                self._meter.record(metrics.FIRST_TOKEN, time.time() - self._job.arrived_at)
+        deltas = processor.feed(output)
+        is_open = processor.wants(sequence)
+        if is_open or processor.has_rounds:  # a choice's last output may run past its stop
+            self._num_made += len(output.token_ids)
+        if not is_open:
             if not (output.finished or output.failure):
                 finish = deltas[-1].finish if deltas else None
                 self._subscription.tell(Cancel(sequence, finish.completion_tokens if finish else 0))
             self._awaited.remove(sequence)
-            if generation.has_rounds and not self._awaited:
+            if processor.has_rounds and not self._awaited:
                 self._begin_round()
         self._pass_on(deltas)
-        self._tally.tell_if_due()
+        if time.monotonic() >= self._reported_at + _REPORT_EVERY_S:
+            self._report_made()
+
+    def _report_made(self) -> None:
+        """So that a caller who leaves is charged for tokens that no streamed delta has shown."""
+        if self._num_made > self._num_streamed:
+            self._reported_at = time.monotonic()
+            self._on_made(self._num_made)
 
     def _begin_round(self) -> None:
-        sequences = self._generation.pending()
+        sequences = self._processor.pending()
         self._awaited.update(sequences)
         self._subscription.tell(Round(self._packer.pack(sequences)))
 
     def _pass_on(self, deltas: list[Delta]) -> None:
         for delta in deltas:
-            self._tally.num_streamed += len(delta.token_ids) * self._job.stream
+            self._num_streamed += len(delta.token_ids) * self._job.stream
             if delta.finish and not delta.is_padding:
                 self._account(delta.index, delta.finish)
             self._emit(delta)

@@ -9,10 +9,8 @@ from stopline.deployments.messages import Delta, Job, Output, Progress
 from stopline.deployments.messages.config import RecoveryConfig
 from stopline.deployments.messages.errors import ServingError
 from stopline.deployments.observability import metrics
-from stopline.deployments.postprocess.generation import Generation
-from stopline.deployments.postprocess.planner import Planner
+from stopline.deployments.postprocess.output_processor import OutputProcessor
 from stopline.deployments.postprocess.session import CallEngine, Session
-from stopline.deployments.postprocess.tally import Tally
 
 logger = logging.getLogger("ray.serve")
 
@@ -22,13 +20,13 @@ _QUICK_STOP_CHARACTERS = 256  # up to here, planning takes less time than a hop 
 class PostprocessStage:
     def __init__(
         self,
-        planner: Planner,
+        plan: Callable[[Job], OutputProcessor],
         call_engine: CallEngine,
         recovery: RecoveryConfig,
         meter: metrics.Meter,
         host: str,
     ) -> None:
-        self._planner = planner
+        self._plan = plan
         self._call_engine = call_engine
         self._recovery = recovery
         self._meter = meter
@@ -38,20 +36,22 @@ class PostprocessStage:
         self,
         job: Job,
         emit: Callable[[Delta], None],
-        on_made: Callable[[int], None] = lambda _: None,
+        on_made: Callable[[int], None],
         progress: Mapping[int, Progress] | None = None,
-    ) -> list[Delta]:
-        """Streams to `emit`, or returns the whole answers. Raises `ServingError`.
+    ) -> None:
+        """Emits a stream's deltas, or at the end each whole answer in order. Raises `ServingError`.
 
         `on_made` gets the count of tokens made, while that is ahead of what was streamed.
         `progress` is what the client already has from another postprocessor, by choice.
         """
         answers: dict[int, Delta] = {}
-        tally = Tally(on_made)
+        take = emit if job.stream else lambda delta: delta.merge_into(answers)
         try:
-            await self._run(
-                job, emit if job.stream else lambda delta: delta.merge_into(answers), tally, progress or {}
-            )
+            processor = self._plan(job) if _is_quick(job) else await asyncio.to_thread(self._plan, job)
+            weights = await self._restore(processor, progress) if progress else None
+            await Session(
+                job, processor, take, on_made, self._call_engine, self._inbox, self._recovery, self._meter
+            ).run(weights)
         except ServingError as error:
             logger.warning("request %s: failed (%s)", job.id, error.failure.kind)
             self._meter.record(metrics.FINISHES, reason="error")
@@ -60,37 +60,22 @@ class PostprocessStage:
             logger.info("request %s: cancelled", job.id)
             self._meter.record(metrics.FINISHES, reason="cancelled")
             raise
-        finally:
-            tally.tell()
-        return [answers[index] for index in sorted(answers)]
+        for index in sorted(answers):
+            emit(answers[index])
 
     def close(self) -> None:
         self._inbox.close()
 
-    async def _run(
-        self, job: Job, emit: Callable[[Delta], None], tally: Tally, progress: Mapping[int, Progress]
-    ) -> None:
-        if _is_quick_to_plan(job):
-            generation = self._planner.plan(job)
-        else:
-            generation = await asyncio.to_thread(self._planner.plan, job)
-        if progress:
-            self._meter.record(metrics.RESUMES)
-            await _restore(generation, progress)
-        weights = next((each.start.weights for each in progress.values() if each.start), None)
-        session = Session(
-            job, generation, emit, tally, self._call_engine, self._inbox, self._recovery, self._meter
-        )
-        await session.run(weights)
+    async def _restore(self, processor: OutputProcessor, progress: Mapping[int, Progress]) -> str | None:
+        """Returns the weights that the answers began on."""
+        self._meter.record(metrics.RESUMES)
+        for index, delivered in progress.items():
+            processor.restore(index, delivered)
+            await asyncio.sleep(0)  # other streams share this loop
+        return next((each.admission.weights for each in progress.values() if each.admission), None)
 
 
-async def _restore(generation: Generation, progress: Mapping[int, Progress]) -> None:
-    for index, delivered in progress.items():
-        generation.restore(index, delivered)
-        await asyncio.sleep(0)  # other streams share this loop
-
-
-def _is_quick_to_plan(job: Job) -> bool:
+def _is_quick(job: Job) -> bool:
     stops = job.stops
     is_plain = not (stops.patterns or stops.criteria or stops.token_sequences)
     return (

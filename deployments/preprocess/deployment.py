@@ -1,14 +1,18 @@
 """The preprocessor on Serve."""
 
+import gc
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
 from ray import serve
 
 from stopline.deployments.messages import Failure, Job, ModelInfo, Prompt, Request, Token
 from stopline.deployments.messages.config import Limits, ModelConfig, StopConfig
-from stopline.deployments.messages.pooling import PoolingJob, PoolingRequest
-from stopline.deployments.model.files.pin import reading_pinned
-from stopline.deployments.preprocess.stage import PreprocessStage, make_preparer
-from stopline.deployments.serving.joining import stay_out_if_changed
-from stopline.deployments.serving.unloaded import Unloaded
+from stopline.deployments.messages.errors import ServingError
+from stopline.deployments.preprocess.stage import PreprocessStage, load_stage
+from stopline.deployments.serving.failed_load import FailedLoad, fail_load
+
+Result = TypeVar("Result")
 
 
 @serve.deployment
@@ -19,31 +23,36 @@ class Preprocessor:
         info: ModelInfo,
         stops: StopConfig,
         limits: Limits,
-        name: str = "",
-        is_alone: bool = True,
+        name: str,
+        is_alone: bool,
     ) -> None:
-        self._stage: PreprocessStage | Unloaded
+        self._stage: PreprocessStage | FailedLoad
         try:
-            with reading_pinned(info):
-                self._stage = PreprocessStage(make_preparer(model, info, stops, limits))
+            self._stage = load_stage(model, info, stops, limits)
         except Exception as error:
-            await stay_out_if_changed(name, error)
-            if is_alone:
-                raise
-            self._stage = Unloaded(name, error)
+            self._stage = await fail_load(name, error, is_alone=is_alone)
+        gc.freeze()  # or each full collection would stop every call to walk all that was imported
 
-    async def prepare(self, request: Request | PoolingRequest) -> Job | PoolingJob | Failure:
-        return await self._stage.prepare(request)
+    async def prepare(self, request: Request) -> Job | Failure:
+        return await self._run(lambda stage: stage.prepare(request))
 
     async def tokenize(self, prompt: Prompt) -> list[Token] | Failure:
-        return await self._stage.tokenize(prompt)
+        return await self._run(lambda stage: stage.tokenize(prompt))
 
     async def detokenize(self, token_ids: list[int], skip_special_tokens: bool) -> str | Failure:
-        return await self._stage.detokenize(token_ids, skip_special_tokens)
+        return await self._run(lambda stage: stage.detokenize(token_ids, skip_special_tokens))
 
     async def is_loaded(self) -> bool:
-        return not isinstance(self._stage, Unloaded)
+        return not isinstance(self._stage, FailedLoad)
 
     async def check_health(self) -> None:
-        if isinstance(self._stage, Unloaded) and self._stage.broken_by:
-            raise RuntimeError(self._stage.broken_by)
+        if isinstance(self._stage, FailedLoad):
+            self._stage.check_health()
+
+    async def _run(self, call: Callable[[PreprocessStage], Awaitable[Result]]) -> Result | Failure:
+        if isinstance(self._stage, FailedLoad):
+            return self._stage.failure
+        try:
+            return await call(self._stage)
+        except ServingError as error:
+            return error.failure

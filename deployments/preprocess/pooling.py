@@ -1,12 +1,24 @@
 """The preparer of an embedder or a reranker."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
-from stopline.deployments.messages import ModelInfo, Pooling, Prompt, TextPrompt, Token
+from stopline.deployments.messages import (
+    Job,
+    ModelInfo,
+    Options,
+    Pooling,
+    PoolingParams,
+    PreparedPrompt,
+    Prompt,
+    Request,
+    TextPrompt,
+    Token,
+    TokenPrompt,
+    carry,
+)
 from stopline.deployments.messages.config import Limits, ModelConfig
 from stopline.deployments.messages.errors import RequestError
-from stopline.deployments.messages.pooling import PoolingJob, PoolingRequest
 from stopline.deployments.model.pooling.config import read_recipe
 from stopline.deployments.model.pooling.templates import (
     Framed,
@@ -49,58 +61,60 @@ class PoolingPreparer:
         edges = (each.find_edges() for each in (self._framing, self._plain[True]) if info.task == "embed")
         self._edges = [(a, b) for a, b in edges if len(a + b) > 1 or max(a + b, default=0) >= _NUM_BYTES]
 
-    def prepare(self, request: PoolingRequest) -> PoolingJob:
-        is_foreign = request.add_special_tokens and not isinstance(request.inputs[0], str)
-        is_foreign = is_foreign and not all(map(self._find_edges, request.inputs[: self._limits.max_inputs]))
+    def prepare(self, request: Request) -> Job:
+        params = request.pooling
+        assert params is not None
+        inputs: list[Any] = [
+            each.token_ids if isinstance(each, TokenPrompt) else cast(TextPrompt, each).text
+            for each in request.prompts
+        ]
+        has_ids = not isinstance(inputs[0], str)
+        is_foreign = has_ids and params.add_special_tokens and not all(map(self._find_edges, inputs))
         try:
-            job = self._prepare(request)
+            prompts, warnings = self._prepare(inputs, params)
         except RequestError as error:
             if not is_foreign:
                 raise
             raise RequestError(f"{error}. Also, {_FOREIGN_IDS}", error.failure.field) from None
         if is_foreign:
             raise RequestError(_FOREIGN_IDS, "input")
-        return job
+        return Job(
+            model_identity=self._info.identity, prompts=prompts, warnings=warnings, **carry(Options, request)
+        )
 
-    def _prepare(self, request: PoolingRequest) -> PoolingJob:
-        field, limits = "input" if request.query is None else "documents", self._limits
-        if len(request.inputs) > limits.max_inputs:
-            count, most = len(request.inputs), limits.max_inputs
-            raise RequestError(f"{field} has {count} entries, but the server's max_inputs is {most}", field)
-        cut = self._choose_cut(request)
-        may_cut = self._auto_truncate if request.truncate is None else request.truncate
-        framed, num_unpooled = self._frame(request, cut)
-        inputs, total, warning = [], 0, None
+    def _prepare(
+        self, inputs: list[Any], params: PoolingParams
+    ) -> tuple[list[PreparedPrompt], tuple[str, ...]]:
+        field, most = "input" if params.query is None else "documents", self._limits.max_input_tokens
+        truncation = self._choose_truncation(params)
+        may_truncate = self._auto_truncate if params.truncate is None else params.truncate
+        framed, num_unpooled = self._encode(inputs, params, truncation)
+        prompts, total = [], 0
+        warnings: tuple[str, ...] = ()
         for index, (token_ids, type_ids, length, is_counted) in enumerate(framed):
             place = f"{field}[{index}]"
             if not token_ids:
                 raise RequestError(f"{place} has no tokens", place)
-            if length > cut.limit and not (may_cut or request.truncate_to):
-                subject = f"{place} has" if request.query is None else f"the query and {place} come to"
-                size = length if is_counted else f"more than {cut.limit}"
-                problem = f"{subject} {size} tokens, but the model takes {cut.limit}"
-                if request.truncate is False or not request.max_document_tokens:
+            if length > truncation.limit and not (may_truncate or params.truncate_to):
+                subject = f"{place} has" if params.query is None else f"the query and {place} come to"
+                size = length if is_counted else f"more than {truncation.limit}"
+                problem = f"{subject} {size} tokens, but the model takes {truncation.limit}"
+                if params.truncate is False or not params.max_document_tokens:
                     remedy = "shorten it, send truncate: true, or start the server with auto_truncate"
                     raise RequestError(f"{problem}: {remedy}", place)
-                warning = warning or f"{problem}: documents are cut further than max_tokens_per_doc"
-            if (total := total + len(token_ids)) > limits.max_input_tokens:
-                most = limits.max_input_tokens
+                warnings = warnings or (f"{problem}: documents are cut further than max_tokens_per_doc",)
+            if (total := total + len(token_ids)) > most:
                 raise RequestError(f"{field} has over {most} tokens, the server's max_input_tokens", field)
-            inputs.append((token_ids, Pooling(type_ids, num_unpooled, request.dimensions, request.normalize)))
-        return PoolingJob(
-            queue_key=request.queue_key,
-            model_identity=self._info.identity,
-            inputs=inputs,
-            warnings=(warning,) if warning else (),
-            trace=request.trace,
-        )
+            pooling = Pooling(type_ids, num_unpooled, params.dimensions, params.normalize)
+            prompts.append(PreparedPrompt(token_ids=token_ids, max_tokens=0, pooling=pooling))
+        return prompts, warnings
 
     def tokenize(self, prompt: Prompt) -> list[Token]:
         """A WordPiece token has no bytes of its own, so each is spelled as the vocabulary has it."""
         if not isinstance(prompt, TextPrompt):
             raise RequestError("this model takes plain text: send prompt, not messages", "messages")
-        cut = Truncation(_MOST_TO_TOKENIZE)
-        (framed,) = self._plain[prompt.add_special_tokens].frame([prompt.text], None, "", cut)
+        truncation = Truncation(_MOST_TO_TOKENIZE)
+        (framed,) = self._plain[prompt.add_special_tokens].frame([prompt.text], None, "", truncation)
         if framed.length > _MOST_TO_TOKENIZE:
             raise RequestError(f"prompt has more than {_MOST_TO_TOKENIZE} tokens", "prompt")
         names = self._tokenizer.convert_ids_to_tokens(framed.token_ids)
@@ -112,38 +126,40 @@ class PoolingPreparer:
         check_ids("tokens", token_ids, self._info.vocab_size)
         return self._tokenizer.decode(token_ids, skip_special_tokens=skip_special_tokens)
 
-    def _choose_cut(self, request: PoolingRequest) -> Truncation:
-        most, asked = self._info.max_seq_len, request.truncate_to
+    def _choose_truncation(self, params: PoolingParams) -> Truncation:
+        most, asked = self._info.max_seq_len, params.truncate_to
         if asked is not None and asked > most:
             message = f"truncate_prompt_tokens is {asked}, but the model takes {most}"
             raise RequestError(message, "truncate_prompt_tokens")
-        side = request.truncation_side or self._tokenizer.truncation_side
+        side = params.truncation_side or self._tokenizer.truncation_side
         return Truncation(most if asked is None or asked < 0 else asked, keeps_end=side == "left")
 
-    def _frame(self, request: PoolingRequest, cut: Truncation) -> tuple[Iterable[Framed], int]:
+    def _encode(
+        self, inputs: list[Any], params: PoolingParams, truncation: Truncation
+    ) -> tuple[Iterable[Framed], int]:
         """The inputs, and how many of each one's first tokens stay out of the pool."""
-        prompt = self._choose_prompt(request)
-        if not isinstance(request.inputs[0], str):
-            if request.prompt_name is not None or (request.role and prompt):
-                name = "input_type" if request.prompt_name is None else "prompt_name"
+        prompt = self._choose_prompt(params)
+        if not isinstance(inputs[0], str):
+            if params.prompt_name is not None or (params.role and prompt):
+                name = "input_type" if params.prompt_name is None else "prompt_name"
                 raise RequestError(f"token ids are used as given, so they take no {name}", name)
-            return self._take_ids(request.inputs, cut), 0
-        framing = self._framing if request.add_special_tokens else self._plain[False]
+            return self._take_ids(inputs, truncation), 0
+        framing = self._framing if params.add_special_tokens else self._plain[False]
         num_unpooled = framing.count_prompt(prompt) if prompt and not self._recipe.pools_prompt else 0
-        texts = [self._shorten(text, request.max_document_tokens, cut) for text in request.inputs]
-        query = request.query and self._shorten(request.query, request.max_query_tokens, cut)
-        return framing.frame(texts, query, prompt, cut, request.role), num_unpooled
+        texts = [self._shorten(text, params.max_document_tokens, truncation) for text in inputs]
+        query = params.query and self._shorten(params.query, params.max_query_tokens, truncation)
+        return framing.frame(texts, query, prompt, truncation, params.role), num_unpooled
 
-    def _shorten(self, text: Any, most: int | None, cut: Truncation) -> str:
-        return text if not most or most > cut.limit else self._words.shorten(text, cut.to(most))
+    def _shorten(self, text: Any, most: int | None, truncation: Truncation) -> str:
+        return text if not most or most > truncation.limit else self._words.shorten(text, truncation.to(most))
 
-    def _take_ids(self, inputs: list[list[int]], cut: Truncation) -> Iterator[Framed]:
+    def _take_ids(self, inputs: list[list[int]], truncation: Truncation) -> Iterator[Framed]:
         for index, token_ids in enumerate(inputs):
             kept = token_ids
-            if len(token_ids) > cut.limit:
+            if len(token_ids) > truncation.limit:
                 opening, ending = self._find_edges(token_ids) or ([], [])
                 inner = token_ids[len(opening) : len(token_ids) - len(ending)]
-                kept = opening + cut.beside(len(opening) + len(ending)).apply(inner) + ending
+                kept = opening + truncation.beside(len(opening) + len(ending)).apply(inner) + ending
             check_ids(f"input[{index}]", kept, self._info.vocab_size)
             yield Framed(kept, [], len(token_ids))
 
@@ -154,14 +170,14 @@ class PoolingPreparer:
                 return opening, ending
         return None
 
-    def _choose_prompt(self, request: PoolingRequest) -> str:
+    def _choose_prompt(self, params: PoolingParams) -> str:
         prompts = self._recipe.prompts
-        if (name := request.prompt_name) is not None:
+        if (name := params.prompt_name) is not None:
             if name not in prompts:
                 known = ", ".join(prompts) or "none"
                 raise RequestError(f"the model has no prompt {name[:64]!r}; it has {known}", "prompt_name")
             return prompts[name]
-        if request.role is None:
+        if params.role is None:
             return self._recipe.default_prompt
         by_name = {name.lower(): text for name, text in prompts.items()}
-        return next(filter(None, map(by_name.get, _PROMPT_NAMES[request.role])), "")
+        return next(filter(None, map(by_name.get, _PROMPT_NAMES[params.role])), "")

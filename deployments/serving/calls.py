@@ -2,7 +2,6 @@
 
 import asyncio
 import contextvars
-from collections.abc import Callable, Coroutine
 from typing import Any
 
 from ray.exceptions import RayError, RayTaskError
@@ -15,31 +14,22 @@ from stopline.deployments.serving.replica_counts import ReplicaCounts
 _CHECK_EVERY_S = 5.0
 
 
-class Stub:
-    """Stands for another stage: `await stub.method(*arguments)`.
+class RemoteMethod:
+    """A method of another stage.
 
     Serve would hold a call for ever while the stage has no replica. This gives up after `patience_s`.
     """
 
-    def __init__(self, handle: DeploymentHandle, census: ReplicaCounts, patience_s: float) -> None:
-        self._handle = handle
+    def __init__(self, handle: DeploymentHandle, name: str, counts: ReplicaCounts, patience_s: float) -> None:
+        self._method = handle.options(method_name=name)
         self._stage = handle.deployment_name
-        self._census = census
+        self._counts = counts
         self._patience_s = patience_s
 
-    def __getattr__(self, name: str) -> Callable[..., Coroutine[Any, Any, Any]]:
-        method = self._handle.options(method_name=name)
-
-        def call(*arguments: Any) -> Coroutine[Any, Any, Any]:
-            return self._call(method, arguments)
-
-        setattr(self, name, call)
-        return call
-
-    async def _call(self, method: DeploymentHandle, arguments: tuple[Any, ...]) -> Any:
+    async def __call__(self, *arguments: Any) -> Any:
         # In the caller's context Serve ties all calls for one outer request together, and in its
         # throughput mode cancels them together.
-        response = contextvars.Context().run(method.remote, *arguments)
+        response = contextvars.Context().run(self._method.remote, *arguments)
         result = asyncio.ensure_future(self._translate(response))
         try:
             await self._wait(result)
@@ -52,10 +42,10 @@ class Stub:
 
     async def _wait(self, result: asyncio.Future[Any]) -> None:
         period_s = min(_CHECK_EVERY_S, self._patience_s)
-        unstaffed_s = 0.0
+        waited_s = 0.0
         while not (await asyncio.wait([result], timeout=period_s))[0]:
-            unstaffed_s = unstaffed_s + period_s if self._census.was_deserted(self._stage, period_s) else 0.0
-            if unstaffed_s > self._patience_s:  # the first count may be older than this call
+            waited_s = waited_s + period_s if self._counts.had_none(self._stage, period_s) else 0.0
+            if waited_s > self._patience_s:  # the first count may be older than this call
                 raise NoReplicaError(f"no {self._stage} replica came up in {self._patience_s:g} s")
 
     async def _translate(self, response: Any) -> Any:

@@ -7,6 +7,7 @@ import time
 from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
+from ray.serve.schema import ApplicationStatus
 
 logger = logging.getLogger("ray.serve")
 
@@ -22,6 +23,7 @@ class ReplicaCounts:
         self._states: dict[str, dict[str, int]] | None = None
         self._counting: asyncio.Future[bool] | None = None
         self._counted_at = float("-inf")
+        self.is_deploying = True  # the application, at the last count
 
     async def is_running(self, deployment: str) -> bool:
         return await self.count_running(deployment) > 0
@@ -36,7 +38,7 @@ class ReplicaCounts:
         counted, _ = await asyncio.wait([self._recount(0)], timeout=wait_s)
         return any(each.result() for each in counted)
 
-    def was_deserted(self, deployment: str, max_age_s: float) -> bool:
+    def had_none(self, deployment: str, max_age_s: float) -> bool:
         """Whether the last count found no replica running or draining. Never waits for a new one."""
         self._recount(max_age_s)
         if self._states is None:
@@ -57,6 +59,7 @@ class ReplicaCounts:
             logger.warning("Serve's controller did not answer: %s", error)
             return False
         if application is not None:  # or it is being deleted
+            self.is_deploying = application.status == ApplicationStatus.DEPLOYING
             self._states = {
                 name: {state: count for state, count in stage.replica_states.items() if count}
                 for name, stage in application.deployments.items()

@@ -28,16 +28,15 @@ class PrefixRouter(FIFOMixin, RequestRouter):
             return [any_two[:1], any_two]
         replicas = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
         loads = {name: self.replica_queue_len_cache.get(r.replica_id) or 0 for name, r in replicas.items()}
-        first = next(iter(call.sequences.values()))
+        first = call.first
         preferred = self._affinity.choose(first.routing_ids, loads, self._max_batch_size, first.cache_seed)
         return [any_two] if preferred is None else [[replicas[preferred]], any_two]
 
     def on_request_routed(self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any) -> None:
         if (call := _engine_call(pending_request)) is not None:
-            first = next(iter(call.sequences.values()))
-            self._affinity.remember(first.routing_ids, replica_id.unique_id, first.cache_seed)
+            self._affinity.remember(call.first.routing_ids, replica_id.unique_id, call.first.cache_seed)
 
 
 def _engine_call(request: PendingRequest) -> EngineCall | None:
-    """Other calls, such as for embeddings, use no cache."""
+    """The engine's other calls use no cache."""
     return next((each for each in request.args if isinstance(each, EngineCall)), None)

@@ -4,14 +4,14 @@ import asyncio
 import collections
 import contextlib
 import functools
-from types import SimpleNamespace
 
 from stopline.app.graph.settings import Settings
-from stopline.app.ingress.assembly import assemble
-from stopline.app.ingress.relay import Relay
+from stopline.app.ingress.pipeline import Pipeline, Stages
+from stopline.app.ingress.remote import RemotePostprocessor
 from stopline.app.ingress.tenants import Ledger
 from stopline.deployments.engine.backend import GroupSpec
 from stopline.deployments.engine.replica import Replica
+from stopline.deployments.messages import Job, Options, carry
 from stopline.deployments.messages.config import (
     Limits,
     ModelConfig,
@@ -21,12 +21,12 @@ from stopline.deployments.messages.config import (
 )
 from stopline.deployments.model.info import inspect_model
 from stopline.deployments.model.tokenizer.vocabulary import load_vocabulary
-from stopline.deployments.observability.tracing import make_tracer, with_spans
+from stopline.deployments.observability.tracing import make_tracer, traced
 from stopline.deployments.postprocess.planner import Planner
-from stopline.deployments.postprocess.remote import RemotePostprocessor
+from stopline.deployments.postprocess.pooling import PoolingOutputs
+from stopline.deployments.postprocess.server import PostprocessServer
 from stopline.deployments.postprocess.stage import PostprocessStage
-from stopline.deployments.preprocess.preparer import Preparer
-from stopline.deployments.preprocess.stage import PreprocessStage
+from stopline.deployments.preprocess.stage import load_stage
 from tests.support.local_group import LocalGroup
 
 HOST = "127.0.0.1"
@@ -40,31 +40,40 @@ class RecordingMeter:
         self.values[(metric, *labels.values()) if labels else metric].append(value)
 
 
-class LocalService:
-    """A `Service` on the real PyTorch backend. `group` is its engine, and `meter` has its metrics."""
+def _returning(value):
+    return functools.partial(asyncio.sleep, 0, value)
 
-    def __init__(self, settings):
-        self._model_config = model = settings.part(ModelConfig)
-        stops = settings.part(StopConfig)
-        info = inspect_model(model)
-        self.meter = RecordingMeter()
-        preprocessor = PreprocessStage(Preparer(model, info, stops, settings.part(Limits)))
-        planner = Planner(load_vocabulary(model), stops)
-        engine = SimpleNamespace(generate=lambda *call: self.replica.generate(*call))
+
+class LocalService:
+    """A `Pipeline` on a real backend. `group` is its engine, and `meter` has its metrics."""
+
+    def __init__(self, settings, info):
+        self.settings, self._info, self.meter = settings, info, RecordingMeter()
+        model, stops = settings.part(ModelConfig), settings.part(StopConfig)
+        self._preprocessor = load_stage(model, info, stops, settings.part(Limits))
+        generates = info.task == "generate"
+        plan = Planner(load_vocabulary(model), stops).plan if generates else PoolingOutputs
         tracer = make_tracer(settings.part(TracingConfig), settings.model_names[0])
-        engine = with_spans(engine, tracer, generate="engine")
-        recovery = settings.part(RecoveryConfig)
-        self.postprocessor = PostprocessStage(planner, engine.generate, recovery, self.meter, HOST)
-        self.remote = RemotePostprocessor(self.postprocessor)
-        self.relay = Relay(lambda *call: self.remote.answer(*call), HOST)
-        self.settings, self.model, self._preprocessor = settings, info, preprocessor
-        self.place(settings.placement)
-        self._start_engine("first weights")
+        generate = traced(tracer, "engine", lambda *call: self.replica.generate(*call))
+        self.postprocessor = PostprocessStage(plan, generate, settings.part(RecoveryConfig), self.meter, HOST)
+        self.server = PostprocessServer(self.postprocessor)
+        self.client = RemotePostprocessor(lambda *call: self.server.answer(*call), HOST)
+        self.place(settings.placement if generates else "colocated")
+        try:
+            self._start_engine("first weights")
+        except BaseException:
+            self._close_stages()
+            raise
 
     def place(self, placement):
-        answerer = self.relay if placement == "split" else self.postprocessor
-        is_ready, ledger = functools.partial(asyncio.sleep, 0, True), Ledger(self.settings, self.meter)
-        self._service = assemble(self.settings, self.model, self._preprocessor, answerer, is_ready, ledger)
+        postprocessor = self.client if placement == "split" else self.postprocessor
+        stages = Stages(
+            self._preprocessor,
+            postprocessor,
+            _returning(True),
+            lambda: asyncio.sleep(0, self.group.max_seq_len),
+        )
+        self._service = Pipeline(self.settings, self._info, stages, Ledger(self.settings, self.meter))
 
     def __getattr__(self, name):
         return getattr(self._service, name)
@@ -80,22 +89,30 @@ class LocalService:
     def close(self):
         self.group.close()
         self.replica.close()
+        self._close_stages()
+
+    def _close_stages(self):
         self.postprocessor.close()
-        self.remote.close()
-        self.relay.close()
+        self.server.close()
+        self.client.close()
 
     def _start_engine(self, weights):
-        from stopline.deployments.engine.pytorch.backend import open_backend
-        from stopline.deployments.engine.pytorch.runner import load_model
+        info, model, engine = self._info, self.settings.part(ModelConfig), self.settings.backend_part()
+        spec = GroupSpec(model=model, engine=engine, max_seq_len=info.max_seq_len, link_path="")
+        backend = _open_backend(spec)
+        self.replica = Replica(info.identity, weights, self.meter, lambda: None, engine.max_batch_size)
+        self.replica.group = self.group = LocalGroup(backend, self.replica.on_step)
 
-        engine = self.settings.backend_part()
-        spec = GroupSpec(
-            model=self._model_config, engine=engine, max_seq_len=self.model.max_seq_len, link_path=""
-        )
-        self.replica = Replica(self.model.identity, weights, self.meter, lambda: None, engine.max_batch_size)
-        self.replica.group = self.group = LocalGroup(
-            open_backend(load_model(spec), spec), self.replica.on_step
-        )
+
+def _open_backend(spec):
+    if spec.engine.engine == "pooling":
+        from stopline.deployments.engine.pooling.backend import PoolingBackend
+
+        return PoolingBackend(spec)
+    from stopline.deployments.engine.pytorch.backend import open_backend
+    from stopline.deployments.engine.pytorch.runner import load_model
+
+    return open_backend(load_model(spec), spec)
 
 
 def local_service(model, **settings):
@@ -107,4 +124,26 @@ def local_service(model, **settings):
         "kv_cache_memory": "64MiB",
         **settings,
     }
-    return contextlib.closing(LocalService(Settings.parse(chosen)))
+    settings = Settings.parse(chosen)
+    return contextlib.closing(LocalService(settings, inspect_model(settings.part(ModelConfig))))
+
+
+class _ScriptedStages:
+    def __init__(self, scripted):
+        self._scripted = scripted
+        self.tokenize = scripted.tokenize
+
+    async def prepare(self, request):
+        return Job(model_identity="", prompts=[], **carry(Options, request))
+
+    async def answer(self, job, emit, on_made):
+        async for delta in self._scripted.generate(job):
+            emit(delta)
+
+
+def scripted_pipeline(scripted, ledger):
+    """A real `Pipeline`, whose answers are those of a `ScriptedService`. That gets jobs with no prompts."""
+    stages = _ScriptedStages(scripted)
+    return Pipeline(
+        scripted.settings, scripted.model, Stages(stages, stages, scripted.is_ready, _returning(None)), ledger
+    )

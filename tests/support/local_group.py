@@ -16,6 +16,7 @@ class LocalGroup:
         self.step_s = 0.001
         self.stats = EngineStats()
         self.submitted = []
+        self.max_seq_len = backend.max_seq_len
         self._backend = backend
         self._on_step = on_step
         self._stepping = asyncio.create_task(self._step_forever())

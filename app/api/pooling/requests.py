@@ -1,4 +1,4 @@
-"""The request bodies. Each translates itself to a `PoolingRequest`, and writes its own reply."""
+"""The request bodies. Each translates itself to a `Request`, and writes its own reply."""
 
 import base64
 from typing import Annotated, Any, ClassVar, Literal
@@ -8,9 +8,8 @@ from pydantic import Field, model_validator
 
 from stopline.app.api.http.middleware import Arrival
 from stopline.app.api.schema.validation import Body, Int, Items, NeutralValues, Strict, TokenId, Whole
-from stopline.deployments.messages import QueueKey
+from stopline.deployments.messages import PoolingParams, Request, Side, TextPrompt, TokenPrompt
 from stopline.deployments.messages.errors import RequestError
-from stopline.deployments.messages.pooling import PoolingRequest, Side, Vectors
 
 Json = dict[str, Any]
 Positive = Annotated[int, Field(ge=1, lt=2**31), Whole]
@@ -61,26 +60,24 @@ class PoolingBody(Body):
     priority: Int = 0
     """Among the requests of one API key, lower ones go first."""
 
-    def translate(self, arrival: Arrival) -> PoolingRequest:
+    def translate(self, arrival: Arrival) -> Request:
         raise NotImplementedError
 
-    def reply(self, request_id: str, model: str, vectors: Vectors) -> Json:
+    def reply(self, request_id: str, model: str, vectors: list[bytes]) -> Json:
         raise NotImplementedError
 
     def reshape(self, reply: Json) -> Any:
         """The reply as this request's HTTP client reads it."""
         return reply
 
-    def _request(self, arrival: Arrival, field: str, inputs: list[Any], **options: Any) -> PoolingRequest:
+    def _request(self, arrival: Arrival, field: str, inputs: list[Any], **options: Any) -> Request:
         if not inputs:
             raise RequestError(f"{field} is empty", field)
         length = self.truncate_prompt_tokens
         if length is not None and length < 1 and length != -1:
             raise RequestError("truncate_prompt_tokens must be positive, or -1", "truncate_prompt_tokens")
         truncate = self.truncate != "NONE" if isinstance(self.truncate, str) else self.truncate
-        return PoolingRequest(
-            queue_key=QueueKey(priority=self.priority, arrived_at=arrival.at, request_id=arrival.id),
-            inputs=inputs,
+        pooling = PoolingParams(
             prompt_name=self.prompt_name,
             truncate=_agree(truncate=truncate, truncation=self.truncation),
             truncate_to=length,
@@ -90,6 +87,15 @@ class PoolingBody(Body):
                 truncate=_SIDES.get(self.truncate),
             ),
             **options,
+        )
+        return Request(
+            id=arrival.id,
+            arrived_at=arrival.at,
+            priority=self.priority,
+            prompts=[
+                TokenPrompt(each) if isinstance(each, list) else TextPrompt(_text(each)) for each in inputs
+            ],
+            pooling=pooling,
         )
 
 
@@ -132,14 +138,14 @@ class _EmbeddingBody(PoolingBody):
     add_special_tokens: bool = True
     """`false` leaves out the tokenizer's special tokens, and vouches for token ids that lack them."""
 
-    def reply(self, request_id: str, model: str, vectors: Vectors) -> Json:
+    def reply(self, request_id: str, model: str, vectors: list[bytes]) -> Json:
         data = [
             {"object": "embedding", "index": index, "embedding": self._encode(row)}
-            for index, row in enumerate(vectors.rows)
+            for index, row in enumerate(vectors)
         ]
-        return {"object": "list", "model": model, "data": data, "usage": _usage(vectors)}
+        return {"object": "list", "model": model, "data": data}
 
-    def _embed(self, arrival: Arrival, field: str, given: Any, normalize: bool | None) -> PoolingRequest:
+    def _embed(self, arrival: Arrival, field: str, given: Any, normalize: bool | None) -> Request:
         is_single = isinstance(given, str) or (bool(given) and isinstance(given[0], int))
         asked = _agree(
             normalize=self.normalize, normalized=self.normalized, use_activation=self.use_activation
@@ -147,7 +153,7 @@ class _EmbeddingBody(PoolingBody):
         return self._request(
             arrival,
             field,
-            [given] if is_single else list(map(_text, given)),
+            [given] if is_single else given,
             role=_agree(input_type=_ROLES.get(self.input_type or ""), task=_ROLES.get(self.task or "")),
             add_special_tokens=self.add_special_tokens,
             dimensions=_agree(dimensions=self.dimensions, output_dimension=self.output_dimension),
@@ -164,14 +170,14 @@ class EmbeddingRequest(_EmbeddingBody):
     input: str | Items[str] | Items[TokenId] | Items[Items[TokenId]] | Items[Document]
     """A text, token ids, or a list of either."""
 
-    def translate(self, arrival: Arrival) -> PoolingRequest:
+    def translate(self, arrival: Arrival) -> Request:
         return self._embed(arrival, "input", self.input, normalize=None)
 
 
 class TeiEmbedRequest(_EmbeddingBody):
     inputs: str | Items[str] | Items[TokenId] | Items[Items[TokenId]]
 
-    def translate(self, arrival: Arrival) -> PoolingRequest:
+    def translate(self, arrival: Arrival) -> Request:
         return self._embed(arrival, "inputs", self.inputs, normalize=True)
 
     def reshape(self, reply: Json) -> Any:
@@ -211,7 +217,7 @@ class RerankRequest(PoolingBody):
     raw_scores: bool | None = None
     """TEI's opposite of `use_activation`."""
 
-    def translate(self, arrival: Arrival) -> PoolingRequest:
+    def translate(self, arrival: Arrival) -> Request:
         field, documents = self._choose_documents()
         _agree(top_n=self.top_n, top_k=self.top_k)
         _agree(return_documents=self.return_documents, return_text=self.return_text)
@@ -220,22 +226,22 @@ class RerankRequest(PoolingBody):
         return self._request(
             arrival,
             field,
-            list(map(_text, documents)),
+            documents,
             query=_text(self.query),
             max_document_tokens=self.max_tokens_per_doc,
             max_query_tokens=self.max_tokens_per_query,
             normalize={"texts": True, "passages": False}.get(field) if asked is None else asked,
         )
 
-    def reply(self, request_id: str, model: str, vectors: Vectors) -> Json:
-        scores, (field, documents) = np.frombuffer(b"".join(vectors.rows), "<f4"), self._choose_documents()
+    def reply(self, request_id: str, model: str, vectors: list[bytes]) -> Json:
+        scores, (field, documents) = np.frombuffer(b"".join(vectors), "<f4"), self._choose_documents()
         asked = _agree(return_documents=self.return_documents, return_text=self.return_text)
         shows_text = field == "documents" if asked is None else asked
         results = []
         for index in np.argsort(-scores, kind="stable")[: self.top_n or self.top_k or None].tolist():
             document = {"document": {"text": _text(documents[index])}} if shows_text else {}
             results.append({"index": index, "relevance_score": float(scores[index]), **document})
-        return {"id": f"rerank-{request_id}", "model": model, "results": results, "usage": _usage(vectors)}
+        return {"id": f"rerank-{request_id}", "model": model, "results": results}
 
     def reshape(self, reply: Json) -> Any:
         results = reply["results"]
@@ -273,7 +279,3 @@ def _agree(**values: Any) -> Any:
 
 def _text(document: Any) -> Any:
     return document.text if isinstance(document, Document) else document
-
-
-def _usage(vectors: Vectors) -> Json:
-    return {"prompt_tokens": vectors.num_tokens, "total_tokens": vectors.num_tokens}

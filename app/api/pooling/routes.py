@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from starlette.requests import Request
+from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
@@ -13,40 +13,51 @@ from stopline.app.api.http.openapi import takes
 from stopline.app.api.http.responses import JsonResponse
 from stopline.app.api.pooling.requests import EmbeddingRequest, PoolingBody, RerankRequest, TeiEmbedRequest
 from stopline.app.api.registry import ModelRegistry
-from stopline.deployments.messages.pooling import PoolingRequest
+from stopline.deployments.messages import Request
+from stopline.deployments.messages.errors import RequestError
 
 
 async def answer(
-    fleet: ModelRegistry,
+    models: ModelRegistry,
     body: PoolingBody,
-    request: PoolingRequest,
+    request: Request,
     write: Callable[[dict[str, Any]], Result],
 ) -> Result:
-    service = fleet.find(body.model, request.task)
-    vectors = await service.pool(request)
-    name, pin = service.settings.model_names[0], {"system_fingerprint": service.model.fingerprint}
-    size = sum(map(len, vectors.rows))
-    return await run_sized(size, lambda: write(body.reply(request.id, name, vectors) | pin))
+    service = models.find(body.model, request.task)
+    if (count := len(request.prompts)) > (most := service.settings.max_inputs):
+        field = "input" if request.task == "embed" else "documents"
+        raise RequestError(f"{field} has {count} entries, but the server's max_inputs is {most}", field)
+    [delta] = [each async for each in service.generate(request)]
+    vectors, finish = delta.vectors, delta.finish
+    assert vectors is not None and finish is not None
+    name = service.settings.model_names[0]
+    shared = {
+        "usage": {"prompt_tokens": finish.prompt_tokens, "total_tokens": finish.prompt_tokens},
+        "system_fingerprint": service.model.fingerprint,
+    }
+    return await run_sized(
+        sum(map(len, vectors)), lambda: write(body.reply(request.id, name, vectors) | shared)
+    )
 
 
-def routes(fleet: ModelRegistry) -> list[BaseRoute]:
-    async def respond(http: Request, kind: type[PoolingBody]) -> Response:
-        body = await read_request(http, kind, fleet.settings)
+def routes(models: ModelRegistry) -> list[BaseRoute]:
+    async def respond(http: HttpRequest, kind: type[PoolingBody]) -> Response:
+        body = await read_request(http, kind, models.settings)
         request = body.translate(arrival(http))
-        return await answer(fleet, body, request, lambda reply: JsonResponse(body.reshape(reply)))
+        return await answer(models, body, request, lambda reply: JsonResponse(body.reshape(reply)))
 
     @takes(EmbeddingRequest)
-    async def embed(http: Request) -> Response:
+    async def embed(http: HttpRequest) -> Response:
         """A vector for each text, or for each list of token ids."""
         return await respond(http, EmbeddingRequest)
 
     @takes(TeiEmbedRequest)
-    async def embed_as_tei(http: Request) -> Response:
+    async def embed_as_tei(http: HttpRequest) -> Response:
         """A bare list of vectors, as Text Embeddings Inference gives."""
         return await respond(http, TeiEmbedRequest)
 
     @takes(RerankRequest)
-    async def rerank(http: Request) -> Response:
+    async def rerank(http: HttpRequest) -> Response:
         """Scores documents for a query, and lists them best first."""
         return await respond(http, RerankRequest)
 

@@ -70,7 +70,7 @@ async def test_an_ingress_that_dies_frees_the_engine(service, stream):
     service.group.step_s = 0.05
     asking = asyncio.create_task(answer(service, make_request(ENDLESS, stream=stream)))
     await eventually(lambda: service.group.stats.running)
-    service.relay.close()
+    service.client.close()
     await service.group.wait_until_idle()
     with pytest.raises(ServingError, match="lost its client"):
         await asking
@@ -170,10 +170,10 @@ async def test_a_full_server_turns_requests_away_until_there_is_room(reciter):
 
 def kill_postprocessor_after(service, num_deltas, times=1):
     """Each of the next calls ends, as if its replica had died, once it has made `num_deltas`."""
-    real_answer = service.remote.answer
+    real_answer = service.server.answer
 
     async def dying(job, route, progress):
-        service.remote.answer = real_answer
+        service.server.answer = real_answer
         if times > 1:
             kill_postprocessor_after(service, num_deltas, times - 1)
         running = asyncio.create_task(real_answer(job, route, progress))
@@ -184,7 +184,7 @@ def kill_postprocessor_after(service, num_deltas, times=1):
         running.cancel()
         raise ReplicaLostError("postprocessor")
 
-    service.remote.answer = dying
+    service.server.answer = dying
 
 
 @both_ways
@@ -219,7 +219,7 @@ async def test_a_request_that_kills_every_postprocessor_is_given_up(service):
         await answer(service, make_request(ENDLESS, stream=True))
 
 
-async def test_a_closed_door_lets_open_requests_finish_and_no_other_in(service):
+async def test_a_draining_server_lets_open_requests_finish_and_no_other_in(service):
     asking = asyncio.create_task(answer(service, make_request(ENDLESS, max_tokens=20)))
     await asyncio.sleep(0)
     assert service.stop_admitting() == 1

@@ -31,7 +31,7 @@ async def reset(monkeypatch, engine, num_groups):
         if num_groups is None:
             raise replica_counts.RayServeException("away")
         stages = {"Engine": SimpleNamespace(replica_states={"RUNNING": num_groups})}
-        return SimpleNamespace(applications={"app": SimpleNamespace(deployments=stages)})
+        return SimpleNamespace(applications={"app": SimpleNamespace(status="RUNNING", deployments=stages)})
 
     serve = SimpleNamespace(status=status, get_replica_context=lambda: SimpleNamespace(app_name="app"))
     monkeypatch.setattr(replica_counts, "serve", serve)

@@ -121,7 +121,7 @@ def test_each_beam_ends_as_an_ordinary_answer_would(model, stops):
     assert any(each.finish.stop_reason for each in answers)
     for beam in answers:
         script.token_ids = [*beam.token_ids, PROMPT]
-        assert script.answer(script.job(**fields)) == replace(beam, index=0)
+        assert script.answer(script.job(**fields)) == replace(beam, index=0, admission=None)
 
 
 TABLE = {"": {"a": 0.6, "b": 0.4}, "a": {"c": 0.5, "d": 0.5}, "b": {"e": 0.9}, "be": {"</s>": 1.0}}

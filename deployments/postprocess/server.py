@@ -1,4 +1,4 @@
-"""A postprocessor for callers in other processes. The ingress's `Relay` is the other end."""
+"""A postprocessor for callers in other processes. The ingress's `RemotePostprocessor` is the other end."""
 
 import asyncio
 
@@ -8,13 +8,13 @@ from stopline.deployments.messages.errors import ServingError
 from stopline.deployments.postprocess.stage import PostprocessStage
 
 
-class RemotePostprocessor:
+class PostprocessServer:
     def __init__(self, stage: PostprocessStage) -> None:
         self._stage = stage
         self._outbox = Outbox()
 
     async def answer(self, job: Job, route: Route, progress: dict[int, Progress]) -> Done | Failure:
-        """Streams to `route`, or returns the whole answers. Either way it ends if that inbox goes."""
+        """Sends the deltas to `route`, and ends if that inbox goes."""
         is_abandoned = False
 
         def abandon() -> None:
@@ -26,14 +26,14 @@ class RemotePostprocessor:
         with self._outbox.open(route, abandon) as sender:
             running = asyncio.create_task(self._stage.answer(job, sender.send, sender.send, progress))
             try:
-                answers = await running
+                await running
             except ServingError as error:
                 return error.failure
             except asyncio.CancelledError:
                 if is_abandoned:
                     return Failure("unavailable", "the postprocessor lost its client")
                 raise
-            return Done(sender.num_rows, answers)
+            return Done(sender.num_rows)
 
     def close(self) -> None:
         self._outbox.close()

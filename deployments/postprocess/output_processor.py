@@ -1,11 +1,11 @@
-"""The seam between a job's text logic and the loop that talks to engines."""
+"""The seam between what a job makes of its outputs and the loop that talks to engines."""
 
 from typing import Protocol
 
 from stopline.deployments.messages import Delta, Output, Progress, SequenceRequest
 
 
-class Generation(Protocol):
+class OutputProcessor(Protocol):
     """Turns one job's engine outputs into its answers. Synchronous; it does no I/O.
 
     The loop sends `pending()` to an engine, feeds it the outputs, and asks again once those
