@@ -8,7 +8,7 @@ from stopline.deployments.messages import Delta, Job, PreparedPrompt
 from stopline.deployments.messages.errors import RequestError
 from stopline.deployments.preprocess.schemas.validate import find_violation
 from stopline.deployments.preprocess.workers.processes import run_in_worker
-from stopline.deployments.preprocess.workers.threads import Lane
+from stopline.deployments.preprocess.workers.threads import FairThreadPool
 
 VIOLATION = "schema_violation"
 
@@ -16,13 +16,13 @@ _FindViolation = Callable[[dict[str, Any], str], Awaitable[str | None]]
 
 
 class Checker:
-    def __init__(self, job: Job, lane: Lane) -> None:
-        find = partial(lane.run, job.queue_key, run_in_worker, find_violation)
+    def __init__(self, job: Job, threads: FairThreadPool) -> None:
+        find = partial(threads.run, job.queue_key, run_in_worker, find_violation)
         self._answers = [_Answer(prompt, find) for prompt in job.prompts for _ in range(job.n)]
 
     @classmethod
-    def of(cls, job: Job, lane: Lane) -> "Checker | None":
-        return cls(job, lane) if any(prompt.checks for prompt in job.prompts) else None
+    def of(cls, job: Job, threads: FairThreadPool) -> "Checker | None":
+        return cls(job, threads) if any(prompt.checks for prompt in job.prompts) else None
 
     async def feed(self, delta: Delta) -> None:
         """Raises `RequestError` for a delta that would show a wrong value to be complete."""

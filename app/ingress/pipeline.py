@@ -19,7 +19,7 @@ from stopline.deployments.messages.config import TracingConfig
 from stopline.deployments.messages.errors import RequestError, ServingError
 from stopline.deployments.messages.notices import warn
 from stopline.deployments.observability.tracing import make_tracer, traced
-from stopline.deployments.preprocess.workers.threads import Lane
+from stopline.deployments.preprocess.workers.threads import FairThreadPool
 
 logger = logging.getLogger("ray.serve")
 
@@ -70,7 +70,7 @@ class Pipeline:
         self._preprocess = traced(tracer, "preprocess", stages.preprocessor.prepare)
         answer = stages.postprocessor.answer
         self._postprocess = traced(tracer, "postprocess", answer) if model.task == "generate" else answer
-        self._checks = Lane("check")
+        self._checks = FairThreadPool("check")
         self._context_length = model.max_seq_len
         self._engine_length: int | None = None
         self._is_closed = False

@@ -33,8 +33,8 @@ class Launcher(Protocol):
     def check(self, model: ModelConfig, engine: EngineConfig, info: ModelInfo) -> None:
         """Raises `StartupError` for what this backend cannot serve. May run on a node with no GPU."""
 
-    def fetch_weights(self, model: ModelConfig, engine: EngineConfig) -> str:
-        """Brings them to this node. Returns what tells them, as the ranks will hold them, from others."""
+    def fetch_weights(self, model: ModelConfig, engine: EngineConfig) -> None:
+        """Brings them to this node."""
 
     def command(self, python: str, engine: EngineConfig) -> list[str]:
         """What `mpirun` runs as each rank. It finds its spec with `worker.read_spec`."""

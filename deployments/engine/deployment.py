@@ -63,11 +63,11 @@ class Engine:
         launcher = get_launcher(engine.engine)
         await self._check_files(info)
         await asyncio.to_thread(launcher.check, model, engine, info)
-        hosts, weights = await asyncio.gather(
+        hosts, _ = await asyncio.gather(
             self._start_nodes(model, engine, info), asyncio.to_thread(launcher.fetch_weights, model, engine)
         )
         self._replica = replica = Replica(
-            info.identity, weights, self._meter, self._leave, engine.max_batch_size
+            info.identity, info.fingerprint, self._meter, self._leave, engine.max_batch_size
         )
         replica.group = group = await EngineGroup.start(
             model, engine, info.max_seq_len, replica.on_step, replica.on_broken, hosts, info.vocab_size

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from stopline.deployments.messages import PreparedPrompt, Reasoning
 from stopline.deployments.messages.dialect import MARKER
-from stopline.deployments.model.dialect.reading.tracker import Kind, Phase, Span, Tracker
+from stopline.deployments.model.dialect.reading.tracker import Phase, ReasoningTracker, Span, SpanKind
 from stopline.deployments.stop import Piece
 
 _NO_REASONING = Reasoning(is_open=False, is_past=True)
@@ -27,7 +27,7 @@ class Opening:
 
     def __init__(self, prompt: PreparedPrompt) -> None:
         reasoning = prompt.reasoning or _NO_REASONING
-        self._tracker = Tracker(reasoning, prompt.strips_leading_space)
+        self._tracker = ReasoningTracker(reasoning, prompt.strips_leading_space)
         self._closer = reasoning.markers.reasoning_close
         self._half_closer = ""
         self._call_tokens = reasoning.call_tokens
@@ -83,23 +83,34 @@ class Opening:
 
     def _context(self, following: list[Span]) -> list[Span]:
         """A piece without text is of the kind around it."""
-        return [(following[0][0] if following else Kind.REASONING if self.is_reasoning else Kind.ANSWER, "")]
+        return [
+            (
+                following[0][0]
+                if following
+                else SpanKind.REASONING
+                if self.is_reasoning
+                else SpanKind.ANSWER,
+                "",
+            )
+        ]
 
     def _label(self, piece: Piece, spans: list[Span]) -> Settled:
         kinds = {kind for kind, _ in spans}
-        answer = "".join(text for kind, text in spans if kind is Kind.ANSWER)
-        thought = "".join(text for kind, text in spans if kind is Kind.REASONING)
+        answer = "".join(text for kind, text in spans if kind is SpanKind.ANSWER)
+        thought = "".join(text for kind, text in spans if kind is SpanKind.REASONING)
         hidden = ""
         if piece.hidden and not (answer and piece.hidden in self._call_tokens):
-            answer, thought, hidden = "", "", piece.hidden if kinds == {Kind.ANSWER} else ""
+            answer, thought, hidden = "", "", piece.hidden if kinds == {SpanKind.ANSWER} else ""
         if self._strips_space:
             answer = answer.lstrip()
             self._strips_space = not answer
-        if spans[-1][0] is Kind.ANSWER_MARKER and not self._is_continued:
+        if spans[-1][0] is SpanKind.ANSWER_MARKER and not self._is_continued:
             self._strips_space = True  # for the turn's next message
-        is_reasoning = not kinds <= {Kind.ANSWER, Kind.ANSWER_MARKER}
+        is_reasoning = not kinds <= {SpanKind.ANSWER, SpanKind.ANSWER_MARKER}
         settled = Settled(Piece(piece.token_id, answer, hidden), is_reasoning, self._trim(thought))
-        closer = self._half_closer + "".join(text for kind, text in spans if kind is Kind.REASONING_CLOSER)
+        closer = self._half_closer + "".join(
+            text for kind, text in spans if kind is SpanKind.REASONING_CLOSER
+        )
         self._half_closer = half = closer.removeprefix(self._closer)
         if half and not MARKER.search(half):
             return settled._replace(half_marker=(self._space or "") + half)

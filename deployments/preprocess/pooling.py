@@ -19,13 +19,13 @@ from stopline.deployments.messages import (
 )
 from stopline.deployments.messages.config import Limits, ModelConfig
 from stopline.deployments.messages.errors import RequestError
-from stopline.deployments.model.pooling.config import read_recipe
+from stopline.deployments.model.pooling.config import read_pooler_config
 from stopline.deployments.model.pooling.templates import (
-    Framed,
+    EncodedInput,
     PlainInputTemplate,
+    TextEncoder,
     Truncation,
-    Words,
-    make_framing,
+    choose_input_template,
 )
 from stopline.deployments.model.tokenizer.loading import load_tokenizer
 from stopline.deployments.preprocess.limits import check_ids
@@ -52,13 +52,15 @@ class PoolingPreparer:
     def __init__(self, model: ModelConfig, info: ModelInfo, limits: Limits) -> None:
         self._info = info
         self._limits = limits
-        self._recipe = read_recipe(model)
+        self._pooler = read_pooler_config(model)
         self._tokenizer = load_tokenizer(model)
-        self._framing = make_framing(self._tokenizer, self._recipe, takes_pairs=info.task == "rerank")
+        self._template = choose_input_template(
+            self._tokenizer, self._pooler, takes_pairs=info.task == "rerank"
+        )
         self._plain = {added: PlainInputTemplate(self._tokenizer, added) for added in (True, False)}
-        self._words = Words(self._tokenizer)
+        self._encoder = TextEncoder(self._tokenizer)
         self._auto_truncate = model.auto_truncate
-        edges = (each.find_edges() for each in (self._framing, self._plain[True]) if info.task == "embed")
+        edges = (each.find_edges() for each in (self._template, self._plain[True]) if info.task == "embed")
         self._edges = [(a, b) for a, b in edges if len(a + b) > 1 or max(a + b, default=0) >= _NUM_BYTES]
 
     def prepare(self, request: Request) -> Job:
@@ -88,10 +90,10 @@ class PoolingPreparer:
         field, most = "input" if params.query is None else "documents", self._limits.max_input_tokens
         truncation = self._choose_truncation(params)
         may_truncate = self._auto_truncate if params.truncate is None else params.truncate
-        framed, num_unpooled = self._encode(inputs, params, truncation)
+        encoded, num_unpooled = self._encode(inputs, params, truncation)
         prompts, total = [], 0
         warnings: tuple[str, ...] = ()
-        for index, (token_ids, type_ids, length, is_counted) in enumerate(framed):
+        for index, (token_ids, type_ids, length, is_counted) in enumerate(encoded):
             place = f"{field}[{index}]"
             if not token_ids:
                 raise RequestError(f"{place} has no tokens", place)
@@ -114,11 +116,11 @@ class PoolingPreparer:
         if not isinstance(prompt, TextPrompt):
             raise RequestError("this model takes plain text: send prompt, not messages", "messages")
         truncation = Truncation(_MOST_TO_TOKENIZE)
-        (framed,) = self._plain[prompt.add_special_tokens].frame([prompt.text], None, "", truncation)
-        if framed.length > _MOST_TO_TOKENIZE:
+        (encoded,) = self._plain[prompt.add_special_tokens].frame([prompt.text], None, "", truncation)
+        if encoded.length > _MOST_TO_TOKENIZE:
             raise RequestError(f"prompt has more than {_MOST_TO_TOKENIZE} tokens", "prompt")
-        names = self._tokenizer.convert_ids_to_tokens(framed.token_ids)
-        return [Token(i, name.encode()) for i, name in zip(framed.token_ids, names, strict=True)]
+        names = self._tokenizer.convert_ids_to_tokens(encoded.token_ids)
+        return [Token(i, name.encode()) for i, name in zip(encoded.token_ids, names, strict=True)]
 
     def detokenize(self, token_ids: list[int], skip_special_tokens: bool) -> str:
         if len(token_ids) > _MOST_TO_TOKENIZE:
@@ -136,7 +138,7 @@ class PoolingPreparer:
 
     def _encode(
         self, inputs: list[Any], params: PoolingParams, truncation: Truncation
-    ) -> tuple[Iterable[Framed], int]:
+    ) -> tuple[Iterable[EncodedInput], int]:
         """The inputs, and how many of each one's first tokens stay out of the pool."""
         prompt = self._choose_prompt(params)
         if not isinstance(inputs[0], str):
@@ -144,16 +146,18 @@ class PoolingPreparer:
                 name = "input_type" if params.prompt_name is None else "prompt_name"
                 raise RequestError(f"token ids are used as given, so they take no {name}", name)
             return self._take_ids(inputs, truncation), 0
-        framing = self._framing if params.add_special_tokens else self._plain[False]
-        num_unpooled = framing.count_prompt(prompt) if prompt and not self._recipe.pools_prompt else 0
+        template = self._template if params.add_special_tokens else self._plain[False]
+        num_unpooled = template.count_prompt(prompt) if prompt and not self._pooler.pools_prompt else 0
         texts = [self._shorten(text, params.max_document_tokens, truncation) for text in inputs]
         query = params.query and self._shorten(params.query, params.max_query_tokens, truncation)
-        return framing.frame(texts, query, prompt, truncation, params.role), num_unpooled
+        return template.frame(texts, query, prompt, truncation, params.role), num_unpooled
 
     def _shorten(self, text: Any, most: int | None, truncation: Truncation) -> str:
-        return text if not most or most > truncation.limit else self._words.shorten(text, truncation.to(most))
+        return (
+            text if not most or most > truncation.limit else self._encoder.shorten(text, truncation.to(most))
+        )
 
-    def _take_ids(self, inputs: list[list[int]], truncation: Truncation) -> Iterator[Framed]:
+    def _take_ids(self, inputs: list[list[int]], truncation: Truncation) -> Iterator[EncodedInput]:
         for index, token_ids in enumerate(inputs):
             kept = token_ids
             if len(token_ids) > truncation.limit:
@@ -161,7 +165,7 @@ class PoolingPreparer:
                 inner = token_ids[len(opening) : len(token_ids) - len(ending)]
                 kept = opening + truncation.beside(len(opening) + len(ending)).apply(inner) + ending
             check_ids(f"input[{index}]", kept, self._info.vocab_size)
-            yield Framed(kept, [], len(token_ids))
+            yield EncodedInput(kept, [], len(token_ids))
 
     def _find_edges(self, token_ids: Any) -> tuple[list[int], list[int]] | None:
         """The model's own ids around these, which show that they are of its vocabulary."""
@@ -171,13 +175,13 @@ class PoolingPreparer:
         return None
 
     def _choose_prompt(self, params: PoolingParams) -> str:
-        prompts = self._recipe.prompts
+        prompts = self._pooler.prompts
         if (name := params.prompt_name) is not None:
             if name not in prompts:
                 known = ", ".join(prompts) or "none"
                 raise RequestError(f"the model has no prompt {name[:64]!r}; it has {known}", "prompt_name")
             return prompts[name]
         if params.role is None:
-            return self._recipe.default_prompt
+            return self._pooler.default_prompt
         by_name = {name.lower(): text for name, text in prompts.items()}
         return next(filter(None, map(by_name.get, _PROMPT_NAMES[params.role])), "")

@@ -8,7 +8,7 @@ from stopline.deployments.messages.errors import ServingError
 from stopline.deployments.model.files.pin import reading_pinned
 from stopline.deployments.preprocess.pooling import PoolingPreparer
 from stopline.deployments.preprocess.preparer import Preparer
-from stopline.deployments.preprocess.workers.threads import Lane
+from stopline.deployments.preprocess.workers.threads import FairThreadPool
 
 logger = logging.getLogger("ray.serve")
 
@@ -28,11 +28,13 @@ class PreprocessStage:
     def __init__(self, preparer: Preparer | PoolingPreparer) -> None:
         self._preparer = preparer
         # Images wait for their hosts and for a decoder, and text must not wait behind them.
-        self._text_lane, self._image_lane = Lane("prepare"), Lane("images")
+        self._text_threads, self._image_threads = FairThreadPool("prepare"), FairThreadPool("images")
 
     async def prepare(self, request: Request) -> Job:
         try:
-            job = await self._lane(*request.prompts).run(request.queue_key, self._preparer.prepare, request)
+            job = await self._choose_threads(*request.prompts).run(
+                request.queue_key, self._preparer.prepare, request
+            )
         except ServingError:
             logger.info("request %s: refused", request.id)
             raise
@@ -40,13 +42,13 @@ class PreprocessStage:
         return job
 
     async def tokenize(self, prompt: Prompt) -> list[Token]:
-        return await self._lane(prompt).run(_CONVERSION, self._preparer.tokenize, prompt)
+        return await self._choose_threads(prompt).run(_CONVERSION, self._preparer.tokenize, prompt)
 
     async def detokenize(self, token_ids: list[int], skip_special_tokens: bool) -> str:
-        return await self._text_lane.run(
+        return await self._text_threads.run(
             _CONVERSION, self._preparer.detokenize, token_ids, skip_special_tokens
         )
 
-    def _lane(self, *prompts: Prompt) -> Lane:
+    def _choose_threads(self, *prompts: Prompt) -> FairThreadPool:
         has_images = any(isinstance(each, ChatPrompt) and each.images for each in prompts)
-        return self._image_lane if has_images else self._text_lane
+        return self._image_threads if has_images else self._text_threads

@@ -9,7 +9,7 @@ import numpy as np
 
 from stopline.deployments.engine.pooling.batching import Batcher
 from stopline.deployments.engine.pooling.config import PoolingSpec
-from stopline.deployments.engine.pooling.lanes import Lanes
+from stopline.deployments.engine.pooling.executor import PassExecutor
 from stopline.deployments.engine.pooling.model import Input, PoolingModel
 from stopline.deployments.messages import (
     Admission,
@@ -24,7 +24,7 @@ from stopline.deployments.messages.errors import RequestError
 
 _BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}  # on CPU, a larger batch falls out of the cache
 _PADDING_TOKENS = {"cpu": 48, "cuda": 2048}
-_LANES = {"cpu": 4, "cuda": 1}  # more would wait for the interpreter's lock
+_PARALLEL_PASSES = {"cpu": 4, "cuda": 1}  # more would wait for the interpreter's lock
 _NOT_FINITE = Failure(
     "internal", "The model's output is not finite: serve it with dtype=float32 or bfloat16."
 )
@@ -43,7 +43,7 @@ class PoolingBackend:
         )
         self._waiting: dict[int, tuple[Input, float]] = {}
         self._running: set[int] = set()
-        self._lanes = Lanes(_LANES[engine.device])
+        self._executor = PassExecutor(_PARALLEL_PASSES[engine.device])
         self._ended: deque[asyncio.Future[list[Output]]] = deque()
         self._reported = EngineStats()
         self._has_news = asyncio.Event()
@@ -81,13 +81,15 @@ class PoolingBackend:
         return Step(outputs, self._reported)
 
     def close(self) -> None:
-        self._lanes.close()
+        self._executor.close()
 
     def _start_passes(self) -> None:
-        while self._waiting and self._lanes.has_room:
+        while self._waiting and self._executor.has_room:
             batch = {sequence_id: self._waiting.pop(sequence_id) for sequence_id in self._batcher.take()}
             self._running.update(batch)
-            self._lanes.start(partial(self._run, batch), not self._waiting).add_done_callback(self._end_pass)
+            self._executor.start(partial(self._run, batch), not self._waiting).add_done_callback(
+                self._end_pass
+            )
 
     def _end_pass(self, ended: asyncio.Future[list[Output]]) -> None:
         self._ended.append(ended)

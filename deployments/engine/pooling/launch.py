@@ -5,7 +5,7 @@ from stopline.deployments.engine.pytorch.launch import environment as environmen
 from stopline.deployments.messages import ModelInfo
 from stopline.deployments.messages.config import ModelConfig
 from stopline.deployments.messages.errors import StartupError
-from stopline.deployments.model.files.locating import fingerprint_weights, locate, read_json
+from stopline.deployments.model.files.locating import locate, read_json
 
 
 def check(model: ModelConfig, engine: PoolingConfig, info: ModelInfo) -> None:
@@ -17,8 +17,8 @@ def check(model: ModelConfig, engine: PoolingConfig, info: ModelInfo) -> None:
         raise StartupError(f"a checkpoint with a quantization_config is not supported for task={info.task}")
 
 
-def fetch_weights(model: ModelConfig, engine: PoolingConfig) -> str:
-    return f"{fingerprint_weights(locate(model, weights=True))}/{engine.dtype}"
+def fetch_weights(model: ModelConfig, engine: PoolingConfig) -> None:
+    locate(model, weights=True)
 
 
 def command(python: str, engine: PoolingConfig) -> list[str]:

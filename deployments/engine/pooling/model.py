@@ -1,4 +1,4 @@
-"""transformers' own model, followed by the modules of the checkpoint's recipe."""
+"""transformers' own model, followed by the modules that the checkpoint's files list."""
 
 import math
 import threading
@@ -15,7 +15,7 @@ from stopline.deployments.engine.pooling.head import load_activation, load_layer
 from stopline.deployments.messages import Pooling
 from stopline.deployments.messages.errors import StartupError, one_line
 from stopline.deployments.model.files.locating import locate
-from stopline.deployments.model.pooling.config import PoolerConfig, read_recipe
+from stopline.deployments.model.pooling.config import PoolerConfig, read_pooler_config
 from stopline.deployments.model.tokenizer.loading import load_tokenizer
 
 Input = tuple[list[int], Pooling]
@@ -29,22 +29,22 @@ class PoolingModel:
         if spec.engine.device == "cuda" and not torch.cuda.is_available():
             raise StartupError("device=cuda, but PyTorch finds no GPU on this node: set device=cpu.")
         self._device = torch.device(spec.engine.device)
-        self._recipe = recipe = read_recipe(spec.model)
-        self._model = model = _load_transformer(spec, recipe)
+        self._pooler = pooler = read_pooler_config(spec.model)
+        self._model = model = _load_transformer(spec, pooler)
         for tensor in (*model.parameters(), *model.buffers()):
             # transformers leaves views of the file, which may be overwritten while the group serves.
             tensor.data = tensor.data.to(self._device, copy=True)
         self._pad_id = getattr(model.config.get_text_config(), "pad_token_id", None) or 0
-        modules = [module for module in recipe.modules if module.kind not in ("Pooling", "LogitScore")]
+        modules = [module for module in pooler.modules if module.kind not in ("Pooling", "LogitScore")]
         # The last normalization is left to the caller, who may first cut the vector.
-        self.normalizes = bool(modules) and modules[-1].kind == "Normalize" and not recipe.dimensions
+        self.normalizes = bool(modules) and modules[-1].kind == "Normalize" and not pooler.dimensions
         layers = [load_layer(module) for module in modules[: len(modules) - self.normalizes]]
-        self._activation = load_activation(recipe.activation).to(self._device) if recipe.activation else None
+        self._activation = load_activation(pooler.activation).to(self._device) if pooler.activation else None
         self._layers = nn.Sequential(*layers).to(self._device).eval()
         self.is_reranker = self._activation is not None
         self._pass = threading.local()
-        if recipe.output == "text-generation":
-            self._answer_ids = _find_answer_ids(spec, recipe)
+        if pooler.output == "text-generation":
+            self._answer_ids = _find_answer_ids(spec, pooler)
             # Only each input's last token needs logits.
             model.get_output_embeddings().register_forward_pre_hook(
                 lambda _, arguments: pick(arguments[0], self._pass.last_places)[:, None]
@@ -53,7 +53,7 @@ class PoolingModel:
         self.width, self.can_batch = self._probe()
         if self.is_reranker and self.width != 1:
             raise StartupError(f"the model gives {self.width} scores for a pair; a reranker gives one")
-        steps = ["+".join(each.options.get("modes", [each.kind])) for each in recipe.modules]
+        steps = ["+".join(each.options.get("modes", [each.kind])) for each in pooler.modules]
         self.description = (
             f"{model.config.model_type} in {str(model.dtype).removeprefix('torch.')} on {self._device.type}, "
             f"then {', '.join(steps) or 'its own head'}: {self.width} value(s) for each input"
@@ -72,16 +72,16 @@ class PoolingModel:
             arguments["token_type_ids"] = self._pad([pooling.type_ids for _, pooling in inputs], 0)
         self._pass.last_places = lengths - 1
         output = self._model(**arguments)
-        if self._recipe.output == "feature-extraction":
+        if self._pooler.output == "feature-extraction":
             firsts = torch.tensor([pooling.num_unpooled for _, pooling in inputs], device=self._device)
-            modes = self._recipe.modules[0].options["modes"]
+            modes = self._pooler.modules[0].options["modes"]
             vectors = pool(modes, output.last_hidden_state, mask & (places >= firsts[:, None]))
-        elif self._recipe.output == "text-generation":
+        elif self._pooler.output == "text-generation":
             yes, *no = output.logits[:, -1, self._answer_ids].float().unbind(1)
             vectors = (yes - sum(no))[:, None]
         else:
             vectors = output.logits.float()
-        vectors = self._layers(vectors)[:, : self._recipe.dimensions]
+        vectors = self._layers(vectors)[:, : self._pooler.dimensions]
         if self._activation is not None:
             kinds = {None: self._activation(vectors), True: vectors.sigmoid(), False: vectors}
             vectors = torch.stack([kinds[pooling.normalize][row] for row, (_, pooling) in enumerate(inputs)])
@@ -110,7 +110,7 @@ class PoolingModel:
         return len(alone), math.dist(alone, padded) <= tolerance * max(1, math.hypot(*alone))
 
 
-def _load_transformer(spec: PoolingSpec, recipe: PoolerConfig) -> Any:
+def _load_transformer(spec: PoolingSpec, pooler: PoolerConfig) -> Any:
     folder, trusted = locate(spec.model, weights=True), spec.model.trust_remote_code
     dtype = spec.engine.dtype
     if dtype == "auto" and spec.engine.device == "cpu":
@@ -120,12 +120,12 @@ def _load_transformer(spec: PoolingSpec, recipe: PoolerConfig) -> Any:
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
         config.get_text_config().use_cache = False
-        model, report = _choose_class(config, recipe).from_pretrained(
+        model, report = _choose_class(config, pooler).from_pretrained(
             folder, config=config, dtype=dtype, trust_remote_code=trusted, output_loading_info=True
         )
     except Exception as error:  # with remote code it can be anything
         raise StartupError(f"cannot load {spec.model.model!r}: {one_line(error)}") from None
-    is_pooled = recipe.output == "feature-extraction"  # which leaves BERT's own pooler unused
+    is_pooled = pooler.output == "feature-extraction"  # which leaves BERT's own pooler unused
     if missing := sorted(k for k in report["missing_keys"] if not (is_pooled and k.startswith("pooler."))):
         raise StartupError(
             f"the checkpoint lacks {len(missing)} of the model's weights, such as {missing[0]}"
@@ -133,10 +133,10 @@ def _load_transformer(spec: PoolingSpec, recipe: PoolerConfig) -> Any:
     return model.eval()
 
 
-def _choose_class(config: Any, recipe: PoolerConfig) -> Any:
-    if recipe.output == "sequence-classification":
+def _choose_class(config: Any, pooler: PoolerConfig) -> Any:
+    if pooler.output == "sequence-classification":
         return transformers.AutoModelForSequenceClassification
-    if recipe.output == "text-generation":
+    if pooler.output == "text-generation":
         return transformers.AutoModelForCausalLM
     has_own_code = "AutoModel" in getattr(config, "auto_map", ())
     if type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING and not has_own_code:
@@ -144,9 +144,9 @@ def _choose_class(config: Any, recipe: PoolerConfig) -> Any:
     return transformers.AutoModel
 
 
-def _find_answer_ids(spec: PoolingSpec, recipe: PoolerConfig) -> list[int]:
+def _find_answer_ids(spec: PoolingSpec, pooler: PoolerConfig) -> list[int]:
     """The token whose logit is the score, and perhaps one whose logit is taken from it."""
-    if options := recipe.modules[0].options:
+    if options := pooler.modules[0].options:
         return [i for i in (options["true_token_id"], options.get("false_token_id")) if i is not None]
     vocabulary = load_tokenizer(spec.model).get_vocab()
     if not {"yes", "no"} <= vocabulary.keys():

@@ -1,7 +1,7 @@
 """Runs several forward passes side by side, each on its share of the rank's threads.
 
 Threads that split one small product wait for each other, and longest when the server's other processes take
-a core. Passes that run apart never do.
+a core. Passes that run side by side never do.
 """
 
 import asyncio
@@ -14,11 +14,11 @@ import torch
 Result = TypeVar("Result")
 
 
-class Lanes:
+class PassExecutor:
     def __init__(self, most: int) -> None:
         self._num_threads = self._num_free = torch.get_num_threads()
         self._count = min(most, self._num_threads)
-        self._executor = ThreadPoolExecutor(self._count, thread_name_prefix="lane")
+        self._executor = ThreadPoolExecutor(self._count, thread_name_prefix="pass")
 
     @property
     def has_room(self) -> bool:
