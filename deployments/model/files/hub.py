@@ -198,7 +198,8 @@ def _recall(name: str, folder: Path) -> Snapshot | None:
 
 
 def _find_place(folder: Path) -> Path:
-    return disk_cache.find_place(".json", b"snapshot", bytes(folder))
+    """What one mirror lacks, another may have."""
+    return disk_cache.find_place(".json", HfApi().endpoint.encode(), bytes(folder))
 
 
 def _response(error: BaseException) -> Any:

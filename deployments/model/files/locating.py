@@ -64,6 +64,8 @@ def locate(config: ModelConfig, *, weights: bool) -> Path:
         for name in _weight_names(folder):
             if not (folder / name).is_file():
                 reason = "weights must be safetensors" if name == _WEIGHTS else f"{_WEIGHT_INDEX} names it"
+                if snapshot.local_path:
+                    reason += ". The machine that builds the graph needs them too, to pin them"
                 raise StartupError(f"model {config.model!r} has no {name}: {reason}")
     return folder
 

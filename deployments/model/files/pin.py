@@ -51,8 +51,12 @@ class Pin:
     def add_engines(self, path: str) -> None:
         """TensorRT's prebuilt ones."""
         folder = Path(path).expanduser()
-        names = ["config.json", *(each.name for each in folder.glob("*.engine"))]
-        self._add_weights(Snapshot(folder, local_path=Path(path)), names)
+        if not (names := [each.name for each in folder.glob("*.engine")]):
+            raise StartupError(
+                f"tensorrt_engine_dir {path!r} holds no engines of trtllm-build's on this machine, "
+                "which builds the graph and so must have them to pin them"
+            )
+        self._add_weights(Snapshot(folder, local_path=Path(path)), ["config.json", *names])
 
     def attach(self, info: ModelInfo, *settings: object) -> ModelInfo:
         """`settings` are those that make other answers of the same files."""

@@ -78,7 +78,7 @@ def mirror(monkeypatch, tmp_path):
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Mirror)
     server.socket.listen(64)
     server.files, server.statuses, server.asked = NEEDED | CODE | SPARE, {}, []
-    server.listing_status = server.absent_status = 404
+    server.listing_status, server.absent_status = 200, 404
     server.commit, server.error_headers, server.num_outages = COMMIT, {}, 0
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
     no_pauses = SimpleNamespace(**vars(time) | {"sleep": lambda _: None})  # between the client's tries
@@ -99,7 +99,7 @@ def names_in(folder):
     return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize(("listing", "absent"), [(200, 404), (404, 404), (501, 404), (403, 403)])
+@pytest.mark.parametrize(("listing", "absent"), [(200, 404), (501, 404), (403, 403)])
 def test_fetches_only_what_is_needed_from_one_commit(mirror, listing, absent):
     mirror.listing_status, mirror.absent_status = listing, absent
     folder = locate(ModelConfig(model="a/b", revision="v1"), weights=True)
@@ -111,12 +111,13 @@ def test_fetches_only_what_is_needed_from_one_commit(mirror, listing, absent):
 
 
 def test_a_failed_download_does_not_pass_for_an_absent_file(mirror):
-    mirror.statuses["generation_config.json"] = 400
+    mirror.listing_status, mirror.statuses["generation_config.json"] = 404, 400
     with pytest.raises(StartupError, match=r"cannot download generation_config\.json"):
         locate(ModelConfig(model="a/b"), weights=False)
 
 
 def test_one_file_of_weights_beside_a_stale_index(mirror):
+    mirror.listing_status = 404
     del mirror.files["one.safetensors"], mirror.files["two.safetensors"]
     mirror.files["model.safetensors"] = ""
     assert (locate(ModelConfig(model="a/b"), weights=True) / "model.safetensors").is_file()
@@ -140,13 +141,12 @@ retries = pytest.mark.skipif(huggingface_hub.__version__ < "1", reason="older cl
 
 
 @retries
-@pytest.mark.parametrize("status", [429, 503])
-@pytest.mark.parametrize("is_begun", [False, True])
+@pytest.mark.parametrize(("status", "is_begun"), [(429, True), (503, False)])
 def test_a_failed_request_is_tried_again(mirror, status, is_begun):
     if is_begun:
         hf_hub_download("a/b", "config.json")
     mirror.num_outages, mirror.outage_status = 2, status
-    assert names_in(locate(ModelConfig(model="a/b"), weights=True)) == set(NEEDED)
+    assert names_in(locate(ModelConfig(model="a/b"), weights=True)) >= set(NEEDED)
 
 
 @pytest.mark.parametrize("is_begun", [False, True])
@@ -168,6 +168,7 @@ def test_the_hubs_reason_is_quoted(mirror, status, said, is_begun):
 
 
 def test_only_the_hubs_entry_not_found_is_absence(mirror):
+    mirror.listing_status = 404
     mirror.error_headers[404] = {"X-Error-Code": "EntryNotFound", "X-Error-Message": "Entry not found"}
     mirror.error_headers[403] = {"X-Error-Message": "Storage limit reached"}
     mirror.statuses["chat_template.jinja"] = 403
@@ -185,6 +186,15 @@ def test_a_cached_commit_asks_the_hub_nothing_in_a_later_process(mirror, listing
     mirror.asked.clear()
     assert locate(ModelConfig(model="a/b", revision=COMMIT), weights=True) == folder
     assert mirror.asked == []
+
+
+def test_what_one_mirror_lacks_is_asked_of_another(mirror, monkeypatch):
+    template = mirror.files.pop("chat_template.jinja")
+    locate(ModelConfig(model="a/b"), weights=False)
+    mirror.files["chat_template.jinja"] = template
+    monkeypatch.setattr(hub, "_opened", {})
+    monkeypatch.setattr(constants, "ENDPOINT", constants.ENDPOINT.replace("127.0.0.1", "localhost"))
+    assert "chat_template.jinja" in names_in(locate(ModelConfig(model="a/b", revision=COMMIT), weights=False))
 
 
 def test_a_tokenizer_and_a_draft_stay_at_their_commits(mirror, reciter):

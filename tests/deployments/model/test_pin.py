@@ -13,6 +13,7 @@ from benchmarks.tiny_configs import save_random_model
 from stopline.app.graph.preflight import preflight
 from stopline.app.graph.settings import Settings
 from stopline.deployments.engine.pytorch.runner import load_model
+from stopline.deployments.messages.errors import StartupError
 from stopline.deployments.model.files import digests, pin
 from stopline.deployments.model.files.pin import FilesChangedError, check_files
 from tests.support.tiny_models import make_spec
@@ -124,6 +125,18 @@ def test_incomplete_copies_are_named(copy, reciter):
     models = check(*map(str, (cut, sharded, linked, reciter)))
     for model, cause in zip(models, ("its header says", "no two.safetensors", "cp -rL"), strict=False):
         assert cause in model.reason
+
+
+def test_weights_that_only_the_gpu_nodes_have_stop_the_start(copy, reciter):
+    """Otherwise they would be pinned as absent, and no group could ever join."""
+    (bare := copy("bare")).joinpath("model.safetensors").unlink()
+    remote = {"engine": "tensorrt", "device": "cuda", "wait_for_gpus": True}
+    for entry in (
+        {"model": str(bare)},
+        {"model": str(reciter), "tensorrt_engine_dir": str(bare / "engines")},
+    ):
+        with pytest.raises(StartupError, match="builds the graph"):
+            preflight(Settings.parse(entry | remote))
 
 
 def test_a_model_with_a_tied_table_keeps_no_view_of_its_files(tmp_path):
