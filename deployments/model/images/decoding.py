@@ -1,6 +1,7 @@
 """An image file to the upright RGB picture that a person would see in it."""
 
 import io
+import math
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +17,9 @@ Size = tuple[int, int]
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 # Many processors scale the shorter side up to a fixed size, so a thin line would become huge.
 MAX_ASPECT_RATIO = 200
+LARGE_PIXELS = 2**24  # more than most photos have
+_MIN_KEPT_PIXELS = 2**22
+_MAX_PIXELS_PER_TOKEN = 64**2  # SmolVLM's, which is among the coarsest
 
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _PNG_CHUNK_HEAD = struct.Struct(">I4s")
@@ -37,18 +41,26 @@ def read_header(data: bytes, max_pixels: int | None = None) -> Size:
 
 
 def measure(data: bytes, max_pixels: int | None = None) -> Size:
-    """The size that `decode` gives. Fails as that would, since it reads every pixel too."""
+    """The upright size. Fails as `decode` would, since it reads every pixel too."""
     with _opened(data, max_pixels) as picture:
         _load_upright(picture)
-        _flatten(picture.crop((0, 0, 1, 1)))
+        _to_colour(picture.crop((0, 0, 1, 1)))
         return picture.size
 
 
-def decode(data: bytes, max_pixels: int | None = None) -> Image.Image:
-    """Of several frames, the first."""
-    with _opened(data, max_pixels) as picture:
+def decode(data: bytes, num_tokens: int | None = None) -> Image.Image:
+    """Of several frames, the first. A large picture is shrunk to what `num_tokens` can hold of it."""
+    with _opened(data, None) as picture:
         _load_upright(picture)
-        return _flatten(picture)
+        factor = _choose_reduction(picture.width * picture.height, num_tokens) if num_tokens else 1
+        coloured = _to_colour(picture)
+        return _flatten(coloured.reduce(factor) if factor > 1 else coloured)
+
+
+def _choose_reduction(num_pixels: int, num_tokens: int) -> int:
+    """A processor would shrink it further, but takes seconds for that, while other pictures wait."""
+    enough = max(_MIN_KEPT_PIXELS, num_tokens * _MAX_PIXELS_PER_TOKEN)
+    return math.isqrt(num_pixels // enough) if num_pixels > LARGE_PIXELS else 1
 
 
 @contextmanager
@@ -96,12 +108,16 @@ def _load_upright(picture: Image.Image) -> None:
         ImageOps.exif_transpose(picture, in_place=True)
 
 
-def _flatten(picture: Image.Image) -> Image.Image:
+def _to_colour(picture: Image.Image) -> Image.Image:
     if picture.mode.startswith(("I", "F")):
         picture = _narrow(picture)
-    if not picture.has_transparency_data:
-        return picture if picture.mode == "RGB" else picture.convert("RGB")
-    picture = picture if picture.mode == "RGBA" else picture.convert("RGBA")
+    mode = "RGBA" if picture.has_transparency_data else "RGB"
+    return picture if picture.mode == mode else picture.convert(mode)
+
+
+def _flatten(picture: Image.Image) -> Image.Image:
+    if picture.mode == "RGB":
+        return picture
     flat = Image.new("RGB", picture.size, _choose_background(picture))
     flat.paste(picture, mask=picture)
     return flat

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from stopline.deployments.messages import ImagePart
 from stopline.deployments.messages.config import Limits
-from stopline.deployments.model.images.decoding import BadImage, Size, measure, read_header
+from stopline.deployments.model.images.decoding import LARGE_PIXELS, BadImage, Size, measure, read_header
 from stopline.deployments.model.images.expansion import expand_blank, find_arithmetic
 from stopline.deployments.model.images.processor import ImageTextProcessor
 from stopline.deployments.preprocess.images.sources import read_files, refusal
@@ -17,10 +17,8 @@ from stopline.deployments.preprocess.text.encoder import TooManyTokens
 from stopline.deployments.preprocess.workers.cancellation import holding, raise_if_cancelled
 from stopline.deployments.preprocess.workers.processes import TooCostly, WorkerPool, run_in_worker
 
-# So few large pictures are in memory at once. They have workers of their own, so that smaller ones, which
-# most photos are, neither wait for them nor find the started workers taken.
-_LARGE_PIXELS, _MAX_LARGE = 2**24, 2
-_run_large = WorkerPool().run
+_MAX_LARGE = 2  # pictures in memory at once
+_run_large = WorkerPool().run  # their own, so that a small picture does not find the started workers taken
 _MAX_KNOWN_READINGS = 2**15
 _MAX_KNOWN_SIZES = 256
 
@@ -93,7 +91,7 @@ class ImageInspector:
     def _expand(self, file: _File) -> str:
         """Decodes the whole file, so that an engine is never the first to meet a damaged one."""
         width, height = self._read(read_header, file)
-        room = self._large if width * height > _LARGE_PIXELS else None
+        room = self._large if width * height > LARGE_PIXELS else None
         size = self._read(measure, file, room)
         if self._arithmetic:
             return self._arithmetic(size)

@@ -23,15 +23,9 @@ _REDIRECTS = (301, 302, 303, 307, 308)
 _HEADERS = {"Accept": "image/*", "Accept-Encoding": "identity", "User-Agent": "stopline"}
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
-OnFault = Callable[[ImagePart, BadImage], None]
-
 
 def refusal(part: ImagePart, problem: object) -> RequestError:
     return RequestError(f"the image at {part.field} {problem}", part.field)
-
-
-def _refuse(part: ImagePart, error: BadImage) -> None:
-    raise refusal(part, error) from None
 
 
 class _TooMuch(Exception):
@@ -39,7 +33,10 @@ class _TooMuch(Exception):
 
 
 def read_files(
-    parts: Sequence[ImagePart], hosts: Sequence[str], limits: Limits, on_fault: OnFault = _refuse
+    parts: Sequence[ImagePart],
+    hosts: Sequence[str],
+    limits: Limits,
+    on_fault: Callable[[ImagePart, BadImage], None],
 ) -> list[bytes]:
     """Blocks until it has them all. Where `on_fault` does not raise, that part's file is empty."""
     if len(parts) > limits.max_images:
@@ -115,7 +112,7 @@ class _Reader:
             )
         if not self._hosts:
             raise BadImage("is a link, and this server fetches none: send a data URL, or set image_hosts")
-        if not is_listed(self._hosts, host, port):
+        if not any(matches_host(entry, host, port) for entry in self._hosts):
             verb = "redirects to" if base else "is on"
             raise BadImage(f"{verb} {host[:100]!r}, port {port}, which is not in the server's image_hosts")
         return url
@@ -174,11 +171,7 @@ class _Reader:
             raise _TooMuch
 
 
-def is_listed(entries: Sequence[str], host: str, port: int | None) -> bool:
-    return any(_matches(entry, host, port) for entry in entries)
-
-
-def _matches(entry: str, host: str, port: int | None) -> bool:
+def matches_host(entry: str, host: str, port: int | None) -> bool:
     listed = URL(f"http://{entry.removeprefix('*.')}")
     name, host = str(listed.raw_host).rstrip("."), host.rstrip(".")
     is_named = host.endswith(f".{name}") if entry.startswith("*.") else host == name

@@ -104,6 +104,15 @@ def test_broken_exif_is_passed_over():
     assert decode(as_file(noise(0), "JPEG", exif=b"Exif\0\0MM\0*\xff\xff\xff\xff")).size == noise(0).size
 
 
+@pytest.mark.parametrize(
+    ("side", "num_tokens", "kept"),
+    [(4096, 64, 4096), (4200, 64, 2100), (4200, 2000, 4200), (4200, None, 4200)],
+)
+def test_only_a_large_picture_is_shrunk_and_only_to_what_its_tokens_hold(side, num_tokens, kept):
+    picture = decode(as_file(Image.new("1", (side, side), 1)), num_tokens)
+    assert (picture.size, picture.getpixel((0, 0))) == ((kept, kept), WHITE)
+
+
 def header_only(width, height):
     def chunk(content):
         return struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
@@ -127,4 +136,4 @@ def header_only(width, height):
 )
 def test_refusals(data, problem):
     with pytest.raises(BadImage, match=problem):
-        decode(data, max_pixels=10**6)
+        measure(data, max_pixels=10**6)

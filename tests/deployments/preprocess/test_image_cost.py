@@ -107,6 +107,6 @@ async def test_pictures_hold_up_no_others_and_end_with_their_caller(image_model,
 
 
 def test_large_pictures_take_no_worker_that_small_ones_use(image_model, decoded, monkeypatch):
-    monkeypatch.setattr(inspector, "_LARGE_PIXELS", 64 * 64)
+    monkeypatch.setattr(inspector, "LARGE_PIXELS", 64 * 64)
     prepare(make_preparer(image_model("qwen3_vl")), [[noise(0, 64, 64), noise(0, 80, 80)]])
     assert list(map(measure, decoded)) == [(64, 64)]

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from stopline.deployments.messages import ImagePart, QueueKey
 from stopline.deployments.messages.config import Limits, ModelConfig
 from stopline.deployments.messages.errors import RequestError
-from stopline.deployments.preprocess.images.sources import is_listed, read_files
+from stopline.deployments.preprocess.images.sources import matches_host, read_files, refusal
 from stopline.deployments.preprocess.workers.threads import FairThreadPool
 from tests.support.waiting import eventually
 
@@ -20,9 +20,13 @@ DATA = bytes(range(256))
 ENCODED = base64.b64encode(DATA).decode()
 
 
+def refuse(part, error):
+    raise refusal(part, error)
+
+
 async def read(*urls, hosts=(), **limits):
     parts = [ImagePart(url=url, kind="image", field=f"part[{place}]") for place, url in enumerate(urls)]
-    return await asyncio.to_thread(read_files, parts, hosts, Limits(**limits))
+    return await asyncio.to_thread(read_files, parts, hosts, Limits(**limits), refuse)
 
 
 def make_server(paths):
@@ -109,7 +113,7 @@ async def test_a_download_ends_with_its_caller(sites):
 
     def fetch():
         try:
-            read_files([part], sites.hosts, Limits())
+            read_files([part], sites.hosts, Limits(), refuse)
         except BaseException as error:
             ends.append(type(error))
 
@@ -158,10 +162,8 @@ async def test_refused_fetches(sites, url, limits, problem):
     ],
 )
 def test_the_list_of_hosts(entry, host, port, expected):
-    assert (
-        is_listed(ModelConfig(image_hosts=entry if entry[0] != "[" else [entry]).image_hosts, host, port)
-        == expected
-    )
+    (listed,) = ModelConfig(image_hosts=entry if entry[0] != "[" else [entry]).image_hosts
+    assert matches_host(listed, host, port) == expected
 
 
 @pytest.mark.parametrize("entry", ["https://pictures.test", "*", "pictures.test/path", "pictures.test:99999"])
