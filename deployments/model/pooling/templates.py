@@ -48,7 +48,7 @@ class Truncation(NamedTuple):
 class InputTemplate(Protocol):
     """Thread-safe."""
 
-    def frame(
+    def encode(
         self,
         texts: Sequence[str],
         query: str | None,
@@ -56,6 +56,8 @@ class InputTemplate(Protocol):
         truncation: Truncation,
         role: str | None = None,
     ) -> Iterator[EncodedInput]: ...
+
+    frame = encode
 
     def find_edges(self) -> tuple[list[int], list[int]]:
         """The ids before and after a single text."""
@@ -132,7 +134,7 @@ class PlainInputTemplate:
         self._special_ids = frozenset(tokenizer.all_special_ids)
         self._single, self._pair = (_SpecialTokens(tokenizer, count, add_special_tokens) for count in (1, 2))
 
-    def frame(
+    def encode(
         self,
         texts: Sequence[str],
         query: str | None,
@@ -156,6 +158,8 @@ class PlainInputTemplate:
                     *special.fill(_truncate_pair(parts, room)), length, is_first_whole and clipped == whole
                 )
 
+    frame = encode
+
     def find_edges(self) -> tuple[list[int], list[int]]:
         (opening, _), (ending, _) = self._single.gaps
         return opening, ending
@@ -174,7 +178,7 @@ class ChatInputTemplate:
         self._has_parts = pooler.messages == "structured"
         self._options = pooler.template_options
 
-    def frame(
+    def encode(
         self,
         texts: Sequence[str],
         query: str | None,
@@ -198,6 +202,8 @@ class ChatInputTemplate:
                 inner = ids[len(opening) : len(ids) - len(ending)]
                 kept = ids if len(ids) <= truncation.limit else opening + room.apply(inner) + ending
                 yield EncodedInput(kept, [], len(ids), first == query and clipped == whole)
+
+    frame = encode
 
     def find_edges(self) -> tuple[list[int], list[int]]:
         return self._compare([(text, None) for text in _PROBES], "", None)

@@ -9,7 +9,7 @@ from llguidance import regex_to_lark
 from stopline.deployments.messages.dialect import Pairs
 from stopline.deployments.model.dialect.writing import write_value
 from stopline.deployments.preprocess.calls.lark import ANY_TEXT, Lark, Part, Terminal, without
-from stopline.deployments.preprocess.calls.schema import Schema, ToolSchema, members, required_keys
+from stopline.deployments.preprocess.calls.schema import Schema, ToolSchema
 from stopline.deployments.preprocess.schemas.tidy import Note, children
 
 _DATE = r"[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
@@ -45,15 +45,15 @@ class PairRules:
     def arguments(self) -> str:
         objects = [each for each in self._schema.alternatives(self._schema.root) if each["type"] == "object"]
         rules = [self._members(each, self._pair) for each in objects or [_ANY]]
-        if self._pairs.nothing and not all(map(required_keys, objects or [_ANY])):
+        if self._pairs.nothing and not all(each.get("required") for each in objects or [_ANY]):
             rules.append(self._lark.spell(self._pairs.nothing))
         return self._lark.rule(rules)
 
     def _members(self, schema: Schema, pair: Callable[[str, Part, Any], str]) -> str:
         """The properties that the schema names, or any if it names none."""
         lark, separator = self._lark, self._pairs.separator
-        required, others = required_keys(schema), schema.get("additionalProperties", _ANY)
-        properties = members(schema, "properties")
+        required, others = schema.get("required", ()), schema.get("additionalProperties", _ANY)
+        properties = schema.get("properties", {})
         properties = properties | {key: others or _ANY for key in required if key not in properties}
         if not properties:
             if not self._schema.alternatives(others):
@@ -145,9 +145,9 @@ class PairRules:
         return self._lark.rule([f"{self._lark.spell(separator, key, ':')} {self._quoted_value(schema)}"])
 
     def _quoted_items(self, schema: Schema) -> str:
+        if "prefixItems" in schema:
+            return ' "," '.join(map(self._quoted_value, schema["prefixItems"]))
         items = schema.get("items", _ANY)
-        if isinstance(fixed := schema.get("prefixItems", items), list):
-            return ' "," '.join(map(self._quoted_value, fixed))
         least, most = schema.get("minItems", 0), schema.get("maxItems")
         if most == 0 or items is False:
             return ""
@@ -160,7 +160,7 @@ def find_unenforced(root: Schema, pairs: Pairs) -> list[Note]:
     """What `PairRules` passes over, though llguidance would enforce it in JSON."""
     schema, notes, seen = ToolSchema(root), [], set()
     is_all_ours = pairs.quote and not pairs.has_escapes  # else nested values are JSON
-    pending = [(root, "", 0)]
+    pending = [(schema.root, "", 0)]
     for node, place, depth in pending:
         if id(node) in seen:
             continue

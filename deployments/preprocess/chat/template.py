@@ -14,6 +14,7 @@ from stopline.deployments.model.tokenizer.loading import AnyTokenizer
 from stopline.deployments.preprocess.calls.schema import ToolSchema
 from stopline.deployments.preprocess.chat.conversation import fit_conversation
 from stopline.deployments.preprocess.chat.history import Message
+from stopline.deployments.preprocess.schemas.tidy import Tidy
 
 # Where a prompt leaves the model, relative to its reasoning.
 Thinking = Literal["ahead", "open", "past"]
@@ -71,7 +72,7 @@ class ChatTemplate:
             )
         needs_types = any(each.pairs and not each.pairs.quote for each in syntaxes)
         types = {
-            each["name"]: ToolSchema(each.get("parameters") or {}).argument_types() if needs_types else {}
+            each["name"]: _read_argument_types(each) if needs_types else {}
             for each in (tool["function"] for tool in prompt.tools)
         }
         return Calls(syntaxes=syntaxes, types=types, is_parallel=prompt.parallel_tool_calls)
@@ -134,6 +135,10 @@ def _fit_effort(variables: dict[str, Any], dialect: Dialect) -> dict[str, Any]:
     nearest = min(reversed(levels), key=lambda each: abs(EFFORTS.index(each) - EFFORTS.index(asked)))
     warn(f"this model has no reasoning effort {asked!r}, so {nearest!r} is used")
     return variables | {"reasoning_effort": nearest}
+
+
+def _read_argument_types(function: Tool) -> dict[str, tuple[str, ...]]:
+    return ToolSchema(Tidy(function.get("parameters") or {}).schema).argument_types()
 
 
 def _filled_in(function: Tool) -> Tool:

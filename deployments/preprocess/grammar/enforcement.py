@@ -3,8 +3,9 @@
 import json
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
 from stopline.deployments.messages import ChatPrompt, Checks, OutputFormat
@@ -13,22 +14,11 @@ from stopline.deployments.messages.errors import RequestError
 from stopline.deployments.messages.notices import warn
 from stopline.deployments.preprocess.calls.pairs import find_unenforced
 from stopline.deployments.preprocess.grammar.trial import count_fitting_bytes
-from stopline.deployments.preprocess.grammar.writer import GrammarWriter
-from stopline.deployments.preprocess.schemas.loosen import PLAIN, loosen_each
+from stopline.deployments.preprocess.grammar.writer import GrammarWriter, run_trial
+from stopline.deployments.preprocess.schemas.loosen import PLAIN, Loosened, loosen_each
 from stopline.deployments.preprocess.schemas.tidy import Note, Tidy
-from stopline.deployments.preprocess.workers.processes import run_in_worker
-
-Json = dict[str, Any]
 
 _MAX_LISTED_NOTES = 6
-
-
-class _Split(NamedTuple):
-    loose: Json  # for the grammar
-    whole: Json
-    notes: Sequence[Note] = ()  # what only `whole` has
-    faults: Sequence[Note] = ()  # what neither has, since it makes no sense
-    problem: str | None = None  # why even `loose` is of no use
 
 
 class Enforcement(NamedTuple):
@@ -109,33 +99,22 @@ def begun_format(chat: ChatPrompt, answer: Enforcement, reasoning_close: str) ->
 
 
 def _check_prefill(grammar: str, text: str) -> None:
-    try:
-        size = run_in_worker(count_fitting_bytes, grammar, text)
-    except ValueError as error:
-        raise RequestError(f"response_format cannot be enforced: {error}", "response_format") from None
+    size = run_trial("response_format", count_fitting_bytes, grammar, text)
     if rest := text.encode()[size:].decode(errors="replace"):
         message = f"the last message is continued, but does not fit response_format from {rest[:40]!r} on"
         raise RequestError(message, "response_format")
 
 
 @lru_cache(maxsize=64)
-def _split(schemas_json: str, field: str, tenant: str) -> list[_Split]:
+def _split(schemas_json: str, field: str, tenant: str) -> list[Loosened]:
     """Tenants share no entry, since a hit shows in the time taken."""
     tidied = [Tidy(schema) for schema in json.loads(schemas_json)]
     hard = [(each.schema, each.places) for each in tidied if not _is_plain(each)]
-    try:
-        results = iter(run_in_worker(loosen_each, hard) if hard else ())
-    except ValueError as error:
-        raise RequestError(f"{field} cannot be enforced: {error}", field) from None
+    results = iter(msgspec.convert(run_trial(field, loosen_each, hard), list[Loosened]) if hard else ())
     splits = []
     for each in tidied:
-        found: dict[str, Any] = (
-            {"loose": each.schema, "whole": each.schema} if _is_plain(each) else next(results)
-        )
-        notes, faults = ([Note(*note) for note in found.get(key, ())] for key in ("notes", "faults"))
-        splits.append(
-            _Split(found["loose"], found["whole"], notes, each.faults + faults, found.get("problem"))
-        )
+        split = Loosened(each.schema, each.schema) if _is_plain(each) else next(results)
+        splits.append(split._replace(faults=[*each.faults, *split.faults]))
     return splits
 
 

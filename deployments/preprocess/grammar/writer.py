@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import msgspec
@@ -117,7 +117,12 @@ def json_spacing() -> dict[str, Any]:
 @functools.lru_cache(maxsize=256)
 def _validated(grammar: str, field: str, tenant: str) -> str:
     """Tenants share no entry, since a hit shows in the time taken."""
+    return run_trial(field, to_lark, grammar)
+
+
+def run_trial(field: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    """In a worker process. What the function refuses is a `RequestError` for the field."""
     try:
-        return run_in_worker(to_lark, grammar)
+        return run_in_worker(function, *arguments)
     except ValueError as error:
         raise RequestError(f"{field} cannot be enforced: {error}", field) from None

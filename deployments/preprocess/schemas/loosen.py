@@ -5,8 +5,9 @@ What it takes differs between versions, so each constraint is tried on it rather
 
 import copy
 import json
+from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from stopline.deployments.preprocess.grammar.trial import find_fault, has_dead_end
 from stopline.deployments.preprocess.schemas.patterns import respell, without_look_around
@@ -26,7 +27,15 @@ _CEILINGS = {"multipleOf": 10_000, "minItems": 10_000, "maxItems": 10_000}
 _UNSATISFIABLE = "Unsatisfiable"
 
 
-def loosen_each(schemas: list[tuple[dict[str, Any], dict[str, str]]]) -> list[dict[str, Any]]:
+class Loosened(NamedTuple):
+    loose: dict[str, Any]  # for the grammar
+    whole: dict[str, Any]
+    notes: Sequence[Note] = ()  # what only `whole` has
+    faults: Sequence[Note] = ()  # what neither has, since it makes no sense
+    problem: str | None = None  # why even `loose` is of no use
+
+
+def loosen_each(schemas: list[tuple[dict[str, Any], dict[str, str]]]) -> list[Loosened]:
     """Takes tidy schemas, each with the places of its definitions."""
     _works_alone.cache_clear()  # or its timing would tell of other tenants' schemas
     # Through JSON, so that no part stands in two places: parts are edited in place.
@@ -42,7 +51,7 @@ class _Loosener:
         for node, place in self._nodes(schema):
             self._respell(node, place)
 
-    def result(self) -> dict[str, Any]:
+    def result(self) -> Loosened:
         root = copy.deepcopy(self._whole)
         defs = {name: self._loosen(each, self._places[name]) for name, each in root.pop("$defs", {}).items()}
         loose = _join(self._loosen(root, ""), defs)
@@ -50,13 +59,7 @@ class _Loosener:
         if (fault := _find_fault(loose)) and _UNSATISFIABLE not in fault:
             self._untangle(loose)
             fault = _find_fault(loose)
-        return {
-            "loose": loose,
-            "whole": self._whole,
-            "notes": self._notes,
-            "faults": self._faults,
-            "problem": fault,
-        }
+        return Loosened(loose, self._whole, self._notes, self._faults, fault)
 
     def _nodes(self, schema: dict[str, Any]) -> list[tuple[dict[str, Any], str]]:
         pending = [
@@ -143,9 +146,9 @@ def _join(root: Schema, defs: dict[str, Schema]) -> dict[str, Any]:
     if isinstance(root, dict) and "$ref" in root:
         target = defs[root["$ref"].removeprefix(DEFS)]
         if isinstance(target, dict) and root.keys() <= {"$ref", "type"}:
-            root = {keyword: value for keyword, value in root.items() if keyword != "$ref"} | copy.deepcopy(
-                target
-            )
+            root = root | copy.deepcopy(target)
+            if "$ref" not in target:
+                del root["$ref"]
     joined = root if isinstance(root, dict) else {"allOf": [root]}
     return joined | {"$defs": defs} if defs else joined
 

@@ -196,7 +196,7 @@ def _is_contradictory(node: dict[str, Any]) -> bool:
         return False
     types = node.get("type", _TYPES)
     names = {types} if isinstance(types, str) else set(types)
-    return not any(names.intersection(_TYPES_OF[type(value)]) for value in values)
+    return not any(names.intersection(_TYPES_OF.get(type(value), _TYPES)) for value in values)
 
 
 def _shallow_copy(value: Any) -> Any:

@@ -1,9 +1,8 @@
 import itertools
 import json
+import random
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from stopline.deployments.messages import Delta
 from stopline.deployments.model.dialect.reading.parser import CallParser
@@ -117,48 +116,51 @@ def test_without_parallel_calls_only_the_first_is_kept():
     assert parse("hermes", tagged(CALL) * 2, is_parallel=False)[:2] == ("", [F])
 
 
-AWKWARD = st.sampled_from(["</tool_call>", "<tool_call>", "<|python_tag|>", '"', "\\", "}", "{", "你", "\n"])
-VALUES = st.recursive(
-    AWKWARD | st.integers(), lambda v: st.lists(v) | st.dictionaries(AWKWARD, v), max_leaves=4
-)
+AWKWARD = ["</tool_call>", "<tool_call>", "<|python_tag|>", '"', "\\", "}", "{", "你", "\n"]
+FRAGMENTS = [
+    *AWKWARD,
+    *(CALL, tagged(CALL), CALL[:-3], '{"name": "f"', '{"arguments": {}', ', "name": "g"'),
+    *("<tool", "</", " ", ";", "x"),
+]
 
 
-@settings(max_examples=50)
-@given(st.lists(st.dictionaries(AWKWARD, VALUES, max_size=3), min_size=1, max_size=3), st.booleans())
-def test_any_arguments_come_back_unchanged(all_arguments, name_first):
-    members = [[("name", "f"), ("arguments", arguments)] for arguments in all_arguments]
-    bodies = [json.dumps(dict(each if name_first else reversed(each))) for each in members]
-    expected = ("", [("f", json.dumps(arguments)) for arguments in all_arguments], len(bodies), False)
-    assert parse("hermes", "\n".join(map(tagged, bodies))) == parse("llama3", "; ".join(bodies)) == expected
+def random_value(chance, scalars, containers, depth=2):
+    if not depth or chance.random() < 0.4:
+        return chance.choice(scalars)
+    items = [random_value(chance, scalars, containers, depth - 1) for _ in range(chance.randrange(4))]
+    return chance.choice(containers)(items)
 
 
-@settings(max_examples=50)
-@given(st.recursive(AWKWARD | st.text("'\"a"), lambda v: st.lists(v) | st.lists(v).map(tuple), max_leaves=4))
-def test_any_python_value_comes_back_as_json(value):
-    _, [(_, arguments)], num_complete, _ = parse("llama3", f"[f(a={value!r})]")
-    assert (json.loads(arguments), num_complete) == (json.loads(json.dumps({"a": value})), 1)
+def test_any_arguments_come_back_unchanged():
+    chance = random.Random(0)
+
+    def as_object(items):
+        return {chance.choice(AWKWARD): each for each in items}
+
+    for _ in range(100):
+        values = [random_value(chance, [*AWKWARD, 0, -(2**70)], [list, as_object]) for _ in range(6)]
+        all_arguments = [as_object(chance.sample(values, count)) for count in chance.choices(range(4), k=3)]
+        members = [chance.sample([("name", "f"), ("arguments", each)], 2) for each in all_arguments]
+        bodies = [json.dumps(dict(each)) for each in members]
+        expected = ("", [("f", json.dumps(arguments)) for arguments in all_arguments], len(bodies), False)
+        assert parse("hermes", "\n".join(map(tagged, bodies))) == expected
+        assert parse("llama3", "; ".join(bodies)) == expected
 
 
-FRAGMENTS = AWKWARD | st.sampled_from(
-    [
-        CALL,
-        tagged(CALL),
-        CALL[:-3],
-        '{"name": "f"',
-        '{"arguments": {}',
-        ', "name": "g"',
-        "<tool",
-        "</",
-        " ",
-        ";",
-        "x",
-    ]
-)
+def test_any_python_value_comes_back_as_json():
+    chance = random.Random(0)
+    for _ in range(100):
+        quotes = ["".join(chance.choices("'\"a", k=length)) for length in range(6)]
+        value = random_value(chance, AWKWARD + quotes, [list, tuple])
+        _, [(_, arguments)], num_complete, _ = parse("llama3", f"[f(a={value!r})]")
+        assert (json.loads(arguments), num_complete) == (json.loads(json.dumps({"a": value})), 1)
 
 
 @pytest.mark.parametrize("tool_format", ["hermes", "llama3"])
-@settings(max_examples=150)
-@given(text=st.lists(FRAGMENTS, max_size=10).map("".join), cuts=st.lists(st.integers(0, 150)))
-def test_the_split_does_not_matter(tool_format, text, cuts):
-    chunks = [text[a:b] for a, b in itertools.pairwise([0, *sorted(cuts), None])]
-    assert parse(tool_format, chunks) == parse(tool_format, text) == parse(tool_format, [text])
+def test_the_split_does_not_matter(tool_format):
+    chance = random.Random(0)
+    for _ in range(200):
+        text = "".join(chance.choices(FRAGMENTS, k=chance.randrange(11)))
+        cuts = sorted(chance.choices(range(len(text) + 1), k=chance.randrange(8)))
+        chunks = [text[a:b] for a, b in itertools.pairwise([0, *cuts, None])]
+        assert parse(tool_format, chunks) == parse(tool_format, text) == parse(tool_format, [text]), chunks

@@ -136,6 +136,16 @@ def test_what_xml_cannot_enforce_is_named_and_checked():
 
 
 @pytest.mark.parametrize(
+    "spelling",
+    [{"$ref": "#/definitions/zip"}, {"$ref": "#zip"}, {"type": "string", "nullable": True}, {"const": "150"}],
+)
+def test_a_bare_value_has_its_type_however_the_schema_spells_it(spelling):
+    schema = {"properties": {"zip": spelling}, "definitions": {"zip": {"$anchor": "zip", "type": "string"}}}
+    answer = speaker("qwen3_coder").say(ask(schema), FAMILIES["Qwen3-Coder"].call)
+    assert summary(answer)[2] == CALLED
+
+
+@pytest.mark.parametrize(
     ("template", "text", "content", "arguments"),
     [
         ("llama3_1", "[weather(days=1), weather(zip='a')]", "", [{"days": 1}, {"zip": "a"}]),
@@ -187,7 +197,7 @@ def test_an_invented_dialect_is_learnt(call, written):
 
 
 @pytest.mark.parametrize("markers", ["special", "plain"])
-def test_a_frame_around_the_content_is_no_part_of_it(markers):
+def test_markers_around_the_content_are_no_part_of_it(markers):
     model = Speaker(invent("<go>{{ f | tojson }}</go>", "<say>{{ m.content }}</say>"), markers)
     text = f'«so»Hm.«/so»<say>Well.</say><go>{{"name": "weather", "arguments": {CALLED[0][1]}}}</go><|stop|>'
     assert summary(model.say(ask(), text)) == ("Hm.", "Well.", CALLED, "tool_calls")

@@ -1,9 +1,8 @@
 import functools
 import pickle
+import random
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 from stopline.deployments.messages.config import ModelConfig
@@ -12,9 +11,7 @@ from stopline.deployments.model.tokenizer.vocabulary import Vocabulary
 from tests.support.tokenizer_families import FAMILIES, family_config, family_folder
 
 HUB_MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"]
-TEXTS = st.lists(
-    st.sampled_from([" the", "a", " ", "  ", "\n", "你好", "🐈", "é", " ."]) | st.text(max_size=3)
-).map("".join)
+PARTS = [" the", "a", " ", "  ", "\n", "你好", "🐈", "é", " ."]
 
 
 @functools.cache
@@ -24,13 +21,14 @@ def load(name):
 
 
 @pytest.mark.parametrize("name", FAMILIES + HUB_MODELS)
-@settings(max_examples=60)
-@given(text=TEXTS)
-def test_decodes_like_the_tokenizer(name, text):
-    tokenizer, vocabulary = load(name)
-    ids = tokenizer.convert_tokens_to_ids(tokenizer.tokenize(text))
-    expected = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-    assert vocabulary.decode(ids, skip_special_tokens=False) == expected
+def test_decodes_like_the_tokenizer(name):
+    (tokenizer, vocabulary), chance = load(name), random.Random(0)
+    for _ in range(100):
+        others = [chr(chance.randrange(*span)) for span in ((0x100,), (0xD800,), (0xE000, 0x110000))]
+        text = "".join(chance.choices(PARTS + others, k=chance.randrange(8)))
+        ids = tokenizer.convert_tokens_to_ids(tokenizer.tokenize(text))
+        expected = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        assert vocabulary.decode(ids, skip_special_tokens=False) == expected, text
 
 
 @pytest.mark.parametrize("name", HUB_MODELS)

@@ -7,7 +7,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from stopline.deployments.preprocess.schemas.loosen import loosen_each
 from stopline.deployments.preprocess.schemas.patterns import without_look_around
-from stopline.deployments.preprocess.schemas.tidy import Note, Tidy
+from stopline.deployments.preprocess.schemas.tidy import Tidy
 from stopline.deployments.preprocess.schemas.validate import find_violation
 
 TEXT, WHOLE = {"type": "string"}, {"type": "integer"}
@@ -31,8 +31,8 @@ def pattern(text, **more):
 
 def loosen(schema):
     tidy = Tidy(schema)
-    (result,) = json.loads(json.dumps(loosen_each([(tidy.schema, tidy.places)])))
-    return result | {"faults": [*tidy.faults, *result["faults"]]}
+    (result,) = loosen_each([(tidy.schema, tidy.places)])
+    return result._asdict() | {"faults": [*tidy.faults, *result.faults]}
 
 
 def allows(schema, value):
@@ -108,7 +108,7 @@ def test_what_can_be_enforced_is(schema, good, bad):
 def test_the_rest_is_named_and_left_to_the_check(keyword):
     schema, good, bad = LOOSENED[keyword]
     result = loosen(closed(rows={"type": "array", "items": closed(v=schema)}))
-    assert (result["notes"], result["problem"]) == ([["rows[].v", keyword]], None)
+    assert (result["notes"], result["problem"]) == ([("rows[].v", keyword)], None)
     good, bad = ({"rows": [{"v": value}]} for value in (good, bad))
     assert allows(result["loose"], good) and not allows(result["loose"], {"rows": 1})
     assert find_violation(result["whole"], json.dumps(good)) is None
@@ -128,7 +128,7 @@ def test_a_schema_that_nothing_fits_is_found_before_generating(schema):
     [({"type": "str"}, "type"), ({"$ref": "http://127.0.0.1:9/a"}, "$ref"), (pattern("("), "pattern")],
 )
 def test_nonsense_is_named(schema, keyword):
-    (fault,) = (Note(*each) for each in loosen(record(a=schema))["faults"])
+    (fault,) = loosen(record(a=schema))["faults"]
     assert (fault.place, fault.keyword.split()[0]) == ("a", keyword)
 
 

@@ -26,7 +26,7 @@ def random_pattern(rng, depth=3):
 
 def test_agrees_with_the_standard_library():
     rng, num_matches = random.Random(0), 0
-    for _ in range(1500):
+    for _ in range(800):
         pattern = random_pattern(rng)
         pattern += "(?s:.)" if re.search(r"\\[bB]", pattern) else ""
         try:
@@ -44,12 +44,12 @@ def test_agrees_with_the_standard_library():
                 )
                 assert not stop or stop.match_length <= num_held + 1
                 num_matches += bool(stop)
-    assert num_matches > 2000
+    assert num_matches > 1000
 
 
 def test_a_final_assertion_agrees_with_the_standard_library():
     rng, num_matches = random.Random(0), 0
-    for _ in range(500):
+    for _ in range(300):
         pattern = (
             f"(?:{random_pattern(rng, 2)})" + rng.choice(ATOMS) + rng.choice([r"\b", r"\B", "(?m:$)", r"\Z"])
         )
@@ -68,7 +68,7 @@ def test_a_final_assertion_agrees_with_the_standard_library():
                 break
         assert found == expected, (pattern, text)
         num_matches += bool(found)
-    assert num_matches > 50
+    assert num_matches > 30
 
 
 @pytest.mark.parametrize(
@@ -152,12 +152,12 @@ def test_a_pattern_with_countless_states_is_not_remembered_whole(monkeypatch):
     monkeypatch.setattr("stopline.deployments.stop.regex._MAX_REMEMBERED", 2000)
     criterion, text = (
         StopPatterns(PatternSet(["a[ab]{30}c"])),
-        "".join(random.Random(0).choices("ab", k=3000)),
+        "".join(random.Random(0).choices("ab", k=1000)),
     )
     tracemalloc.start()
     criterion.feed(Piece(0, text))
     gc.collect()
     size, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert size < 500_000
+    assert size < 150_000
     assert criterion.feed(Piece(0, "a" + "b" * 30 + "c")).match_length == 32

@@ -59,7 +59,7 @@ def learn_layout(prober: Prober, fallback: Markers) -> TurnLayout:
             space = before.removeprefix(header).partition(opener)[0]
             markers = Markers(opener, between.strip(), lead=space if space.isspace() else "")
 
-    # What comes before a reply's words frames the content, unless the prompt has written it already.
+    # What comes before a reply's words opens the content, unless the prompt has written it already.
     lead = reply_lead.removeprefix(header)
     if markers.reasoning_open in lead:
         lead = _without_reasoning(lead, markers)
@@ -112,7 +112,7 @@ def learn_reply_endings(prober: Prober, layout: TurnLayout, special_tokens: Coll
 
 
 def _find_content_closer(prober: Prober, markers: Markers, special_tokens: Collection[str]) -> str:
-    """A special token that closes framed content, before the one that closes every turn."""
+    """A special token that closes the content, before the one that closes every turn."""
     after = prober.after_question(prober.reply()).partition(REPLY)[2].lstrip()
     first = leading_token(after, special_tokens)
     is_followed = leading_token(after.removeprefix(first).lstrip(), special_tokens)
@@ -161,7 +161,7 @@ def _find_opener(prober: Prober, before: str, thinking_prompt: str, closer: str)
 
 
 def _add_preamble(prober: Prober, layout: TurnLayout) -> None:
-    """Where content is framed, the words before a call may have an opening marker of their own."""
+    """Where content has markers, the words before a call may have an opening marker of their own."""
     markers = layout.markers
     lead, found, _ = prober.after_question(prober.calling(content=REPLY), tools=TOOLS).partition(REPLY)
     opener = lead.removeprefix(layout.header).strip()
