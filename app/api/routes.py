@@ -1,4 +1,4 @@
-"""Every HTTP API behind one door."""
+"""Every HTTP API as one application."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -32,7 +32,7 @@ ADMIN_PATHS = frozenset({"/metrics", "/reset_prefix_cache"})  # these concern ev
 
 
 def make_http_app(
-    fleet: ModelRegistry,
+    models: ModelRegistry,
     keys: Keys,
     extra_routes: Sequence[BaseRoute] = (),
     *,
@@ -43,7 +43,7 @@ def make_http_app(
 
     async def health(http: Request) -> Response:
         """200 when requests will be answered, else 503."""
-        if not await fleet.is_ready():
+        if not await models.is_ready():
             raise HttpError(503, "the server is not ready")
         return JsonResponse({"status": "ok"})
 
@@ -60,11 +60,11 @@ def make_http_app(
         return JsonResponse(document())
 
     routes: list[BaseRoute] = [
-        *openai.routes(fleet),
-        *anthropic.routes(fleet),
-        *pooling.routes(fleet),
-        *triton.routes(fleet),
-        *tokens.routes(fleet),
+        *openai.routes(models),
+        *anthropic.routes(models),
+        *pooling.routes(models),
+        *triton.routes(models),
+        *tokens.routes(models),
         Route("/health", health),
         Route("/version", version),
         Route("/openapi.json", get_document),
@@ -73,7 +73,7 @@ def make_http_app(
     return RequestMiddleware(
         Router(routes),
         keys=keys,
-        uploads=Uploads(fleet.settings, reserve),
+        uploads=Uploads(models.settings, reserve),
         is_open=_is_open,
         admin_paths=ADMIN_PATHS,
         error_shape=_error_shape,

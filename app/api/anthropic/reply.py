@@ -4,9 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from stopline.app.api.anthropic.arguments import Arguments
+from stopline.app.api.anthropic.request import MessagesRequest
 from stopline.app.api.anthropic.signatures import write_signature
+from stopline.app.api.generation.blocks import Block, BlockReply
+from stopline.app.api.generation.reply import Json
 from stopline.app.api.http.errors import HttpError
-from stopline.app.api.openai.blocks import Block, BlockReply, Json
 from stopline.app.api.schema.fields import explanation_field
 from stopline.app.ingress.service import Service
 from stopline.deployments.messages import Delta, Finish, Request
@@ -14,6 +16,7 @@ from stopline.deployments.messages.errors import CONTEXT_OVERFLOW
 
 _ERROR_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",
@@ -36,16 +39,20 @@ def error_json(error: HttpError) -> Json:
     return {"type": "error", "error": {"type": kind, "message": error.message}}
 
 
-class MessagesReply(BlockReply):
-    def __init__(self, request: Request, service: Service, input_tokens: int, shows_reasoning: bool) -> None:
-        """A stream's first event states `input_tokens`."""
-        super().__init__(request)
-        model_name = service.settings.model_names[0]
-        self._max_tokens, self._context = request.max_tokens, service.model.max_seq_len
-        self._shows_reasoning = shows_reasoning
-        self._input_tokens = input_tokens
+class MessagesReply(BlockReply[MessagesRequest]):
+    def __init__(self, body: MessagesRequest, request: Request, service: Service) -> None:
+        super().__init__(body, request, service)
         self._arguments: defaultdict[int, Arguments] = defaultdict(Arguments)  # by block
-        self._head = {"id": f"msg_{request.id}", "type": "message", "role": "assistant", "model": model_name}
+        self._head = {
+            "id": f"msg_{request.id}",
+            "type": "message",
+            "role": "assistant",
+            "model": self.model_name,
+        }
+
+    @property
+    def needs_prompt_ids(self) -> bool:
+        return self.request.stream
 
     def whole(self, answers: list[Delta]) -> Json:
         *_, ending, _ = self.feed(answers[0])
@@ -55,8 +62,8 @@ class MessagesReply(BlockReply):
     def error_event(self, error: HttpError) -> bytes:
         return self.encode(error_json(error))
 
-    def started(self, first: Delta) -> Iterator[Json]:
-        usage = {"input_tokens": self._input_tokens, "output_tokens": 0}
+    def started(self) -> Iterator[Json]:
+        usage = {"input_tokens": len(self.prompt_ids[0]), "output_tokens": 0}
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
         yield {"type": "message_start", "message": {**self._head, **empty, "usage": usage}}
 
@@ -84,7 +91,7 @@ class MessagesReply(BlockReply):
             **explanation_field(finish),
         }
         usage = {
-            "input_tokens": finish.prompt_tokens - finish.cached_tokens,  # this API counts the two apart
+            "input_tokens": finish.prompt_tokens - finish.cached_tokens,  # this API counts the two separately
             "cache_read_input_tokens": finish.cached_tokens,
             "cache_creation_input_tokens": 0,
             "output_tokens": finish.completion_tokens,
@@ -93,13 +100,13 @@ class MessagesReply(BlockReply):
         yield {"type": "message_stop"}
 
     def _stop_reason(self, finish: Finish) -> str:
-        is_full = finish.prompt_tokens + finish.completion_tokens >= self._context
-        if finish.reason == "length" and is_full and finish.completion_tokens != self._max_tokens:
+        is_full = finish.prompt_tokens + finish.completion_tokens >= self.service.model.max_seq_len
+        if finish.reason == "length" and is_full and finish.completion_tokens != self.request.max_tokens:
             return "model_context_window_exceeded"
         return _STOP_REASONS[finish.reason]
 
     def _is_omitted(self, block: Block) -> bool:
-        return block.kind == "reasoning" and not self._shows_reasoning
+        return block.kind == "reasoning" and not self.body.shows_reasoning
 
     def _content(self, block: Block) -> Json:
         if call := block.call:

@@ -5,14 +5,13 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from stopline.app.api.anthropic.turns import Tool, ToolChange, Turn
+from stopline.app.api.chat.content import Content, content_of, new_messages, template_message
+from stopline.app.api.chat.reasoning import ReasoningFields
+from stopline.app.api.chat.tools import Toolbox, ToolMode
 from stopline.app.api.http.middleware import Arrival
-from stopline.app.api.openai.content import Content, newest_turn, template_message, text_of
-from stopline.app.api.openai.conversation import HostedTool
-from stopline.app.api.openai.formats import ResponseFormat
-from stopline.app.api.openai.options import Options
-from stopline.app.api.openai.reasoning import ReasoningFields
-from stopline.app.api.openai.tools import Toolbox, ToolMode, leave_out_hosted
 from stopline.app.api.schema.fields import Words
+from stopline.app.api.schema.formats import ResponseFormat
+from stopline.app.api.schema.options import GenerationBody
 from stopline.app.api.schema.validation import Body, Count, Items, NeutralValues, Tools
 from stopline.deployments.messages import ChatPrompt, Request
 from stopline.deployments.messages.config import Limits
@@ -33,7 +32,7 @@ class OutputConfig(Body):
     format: ResponseFormat | None = None
 
 
-class MessagesRequest(Options, ReasoningFields):
+class MessagesRequest(GenerationBody, ReasoningFields):
     messages: Items[Turn] = Field(min_length=1)
     """A last message from the assistant is continued."""
     system: Content = ""
@@ -43,10 +42,12 @@ class MessagesRequest(Options, ReasoningFields):
     tools: Tools[Tool] = Field(default_factory=list)
     tool_choice: ToolChoice = Field(default_factory=ToolChoice)
     output_config: OutputConfig = Field(default_factory=OutputConfig)
+    output_format: ResponseFormat | None = None
+    """The beta's name for `output_config.format`, which LiteLLM sends."""
     echo: bool = False
     """Put the last message first, if it is continued."""
 
-    bookkeeping = Options.bookkeeping | {
+    bookkeeping = GenerationBody.bookkeeping | {
         "anthropic_version",
         "billing_policy",
         "cache_control",
@@ -63,18 +64,17 @@ class MessagesRequest(Options, ReasoningFields):
         "inference_geo": ("global",),
     }
     unsupported: ClassVar[NeutralValues] = {
-        **Options.unsupported,
-        **dict.fromkeys(("compaction", "container", "mcp_servers", "output_format", "thread"), ()),
+        **GenerationBody.unsupported,
+        **dict.fromkeys(("compaction", "container", "mcp_servers", "thread"), ()),
         "parallel_tool_calls": (True,),
         "resumption": ({"type": "disabled"},),
     }
 
     def to_request(self, arrived: Arrival, limits: Limits) -> Request:
-        output_format = self.output_config.format
         return self.finish_request(
             arrived,
             limits,
-            output_format.formats("output_config.format") if output_format else {},
+            {"output_config.format": self.output_config.format, "output_format": self.output_format},
             prompts=[self._prompt()],
             max_tokens=self.max_tokens,
             echo=self.echo,
@@ -106,28 +106,24 @@ class MessagesRequest(Options, ReasoningFields):
 
     def _messages(self) -> list[dict[str, Any]]:
         roles = [turn.role for turn in self.messages]
-        newest = newest_turn(roles, is_continued=True)
+        new = new_messages(roles, is_continued=True)
         question = max((place for place, role in enumerate(roles) if role == "user"), default=0)
-        system = template_message("system", text_of(self.system, "system", is_new=not newest))
+        is_opening = "assistant" not in roles[:-1]
+        system = template_message("system", content_of("system", self.system, "system", is_opening))
         messages = [system] if system["content"] else []
         for place, turn in enumerate(self.messages):
             if turn.clear_at == "never" or turn.role != "system" or place > question:
-                messages += turn.for_template(f"messages[{place}].content", is_new=place >= newest)
+                messages += turn.for_template(f"messages[{place}].content", is_new=place in new)
         if not messages:
             raise RequestError("messages holds nothing to answer", "messages")
         return messages
 
     def _toolbox(self) -> Toolbox:
         """A tool with `defer_loading` is offered from the start, which keeps the prompt's prefix the same."""
-        toolbox = Toolbox()
         changes = [block for turn in self.messages for block in turn.blocks if isinstance(block, ToolChange)]
         removed = {block.name: block.type == "tool_removal" for block in changes}
-        for tool in (*self.tools, *(block.tool.definition for block in changes if block.tool.definition)):
-            if isinstance(tool, HostedTool):
-                leave_out_hosted(tool.type)
-            elif not removed.get(tool.name):
-                toolbox.add(tool.as_function())
-        return toolbox
+        added = [block.tool.definition for block in changes if block.tool.definition]
+        return Toolbox(tool for tool in (*self.tools, *added) if not removed.get(tool.name))
 
 
 class CountRequest(MessagesRequest):

@@ -7,15 +7,14 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, model_validator
 
 from stopline.app.api.anthropic.signatures import read_signature
-from stopline.app.api.openai.content import Content, Part, content_of, join, show, show_any, template_message
-from stopline.app.api.openai.conversation import HostedTool
-from stopline.app.api.openai.tools import Function, template_call
+from stopline.app.api.chat.content import Content, Part, content_of, join, show, template_message
+from stopline.app.api.chat.tools import ClientTool, HostedTool, template_call
 from stopline.app.api.schema.validation import ByType, Items, Strict
 from stopline.deployments.messages import ImagePart
 from stopline.deployments.messages.dialect import Effort
 
 
-class CustomTool(Strict):
+class MessagesTool(Strict):
     type: Literal["custom"] = "custom"
     name: str = Field(min_length=1)
     description: str | None = None
@@ -23,17 +22,13 @@ class CustomTool(Strict):
     input_examples: Items[dict[str, Any]] = Field(default_factory=list)
     strict: bool = False
 
-    def as_function(self) -> Function:
+    def offered(self) -> list[ClientTool]:
         examples = [f"Example: {json.dumps(each, ensure_ascii=False)}" for each in self.input_examples]
-        description = (
-            "\n".join([self.description or "", *examples]).lstrip() if examples else self.description
-        )
-        return Function(
-            name=self.name, description=description, parameters=self.input_schema, strict=self.strict
-        )
+        text = "\n".join([self.description or "", *examples]).lstrip() if examples else self.description
+        return [ClientTool(self.name, text, self.input_schema, self.strict)]
 
 
-Tool = Annotated[CustomTool | HostedTool, ByType(default="custom")]
+Tool = Annotated[MessagesTool | HostedTool, ByType(default="custom")]
 
 
 class ToolUse(Strict):
@@ -62,7 +57,7 @@ class ToolChange(Strict):
 
     @property
     def name(self) -> str:
-        return getattr(self.tool.definition, "name", self.tool.name)
+        return (self.tool.definition or self.tool).name
 
 
 Block = Annotated[ToolUse | ToolResult | ToolChange | Part, ByType()]
@@ -92,12 +87,13 @@ class Turn(Strict):
     def for_template(self, field: str, *, is_new: bool) -> Iterator[dict[str, Any]]:
         """Templates take each tool's result as a message of its own, before what the user adds."""
         texts: list[str | ImagePart] = []
-        thoughts, calls, has_results = [], [], False
+        thoughts, calls = [], []
+        has_results = any(isinstance(block, ToolResult) for block in self.blocks)
+        is_new = is_new and not has_results  # Claude Code puts a PDF that its tool read beside the result
         for place, block in enumerate(self.blocks):
             if isinstance(block, ToolUse):
                 calls.append(template_call(block.id, block.name, block.input))
             elif isinstance(block, ToolResult):
-                has_results = True
                 result = content_of("tool", block.content, f"{field}[{place}].content")
                 if block.is_error or block.status == "failed":
                     result = f"Error: {result}" if isinstance(result, str) else ["Error:", *result]
@@ -108,8 +104,7 @@ class Turn(Strict):
             elif block.is_thought:
                 thoughts.append(block.read() or read_signature((block.model_extra or {}).get("signature")))
             else:
-                read = show_any if self.role == "user" else show
-                texts.append(read(block, f"{field}[{place}]", is_new=is_new and self.role != "assistant"))
+                texts.append(show(block, self.role, f"{field}[{place}]", is_new))
         if texts or calls or not (has_results or self.role == "system"):
             reasoning = "\n".join(filter(None, thoughts))
             yield template_message(self.role, join(texts), reasoning_content=reasoning, tool_calls=calls)

@@ -5,15 +5,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from stopline.app.api.openai.content import Content, content_of, newest_turn, reasoning_of, template_message
-from stopline.app.api.openai.free_form import KEY
-from stopline.app.api.openai.reasoning import ReasoningFields
-from stopline.app.api.openai.tools import (
+from stopline.app.api.chat.content import Content, content_of, new_messages, reasoning_of, template_message
+from stopline.app.api.chat.free_form import KEY
+from stopline.app.api.chat.reasoning import ReasoningFields
+from stopline.app.api.chat.tools import (
+    ClientTool,
     FreeForm,
     Function,
+    HostedTool,
     Toolbox,
     ToolMode,
-    leave_out_hosted,
     parse_arguments,
     template_call,
 )
@@ -23,40 +24,34 @@ from stopline.deployments.messages.config import Limits
 from stopline.deployments.messages.errors import RequestError
 
 
-class FunctionTool(Strict):
+class ChatFunctionTool(Strict):
     type: Literal["function"] = "function"
     function: Function
 
-    @property
-    def name(self) -> str:
-        return self.function.name
+    def offered(self) -> list[ClientTool]:
+        return self.function.offered()
 
 
-class CustomTool(Strict):
+class ChatCustomTool(Strict):
     type: Literal["custom"]
     custom: FreeForm
 
-    @property
-    def name(self) -> str:
-        return self.custom.name
+    def offered(self) -> list[ClientTool]:
+        return self.custom.offered()
 
 
-class HostedTool(Strict, extra="allow"):
-    type: str
-
-
-class AllowedTools(Strict):
+class ChatAllowedTools(Strict):
     mode: Literal["auto", "required"]
-    tools: Tools[Annotated[FunctionTool | CustomTool, ByType(default="function")]]
+    tools: Tools[Annotated[ChatFunctionTool | ChatCustomTool, ByType(default="function")]]
 
 
 class AllowedChoice(Strict):
     type: Literal["allowed_tools"]
-    allowed_tools: AllowedTools
+    allowed_tools: ChatAllowedTools
 
 
-Tool = Annotated[FunctionTool | CustomTool | HostedTool, ByType(default="function")]
-ToolChoice = Annotated[FunctionTool | CustomTool | AllowedChoice, ByType(default="function")]
+Tool = Annotated[ChatFunctionTool | ChatCustomTool | HostedTool, ByType(default="function")]
+ToolChoice = Annotated[ChatFunctionTool | ChatCustomTool | AllowedChoice, ByType(default="function")]
 
 
 class CalledFunction(Strict):
@@ -109,7 +104,7 @@ class Message(Strict):
         role = "tool" if self.role == "function" else self.role
         return template_message(
             role,
-            content_of(role, content, f"{field}.content", is_new=is_new),
+            content_of(role, content, f"{field}.content", is_new),
             name=self.name,
             reasoning_content=self.reasoning_content or reasoning or reasoning_of(content),
             tool_calls=[call.for_template(limits) for call in calls],
@@ -129,15 +124,7 @@ class Conversation(ReasoningFields):
 
     @cached_property
     def toolbox(self) -> Toolbox:
-        toolbox = Toolbox()
-        for tool in self.tools:
-            if isinstance(tool, FunctionTool):
-                toolbox.add(tool.function)
-            elif isinstance(tool, CustomTool):
-                toolbox.add(tool.custom.as_function(), kind="custom")
-            else:
-                leave_out_hosted(tool.type)
-        return toolbox
+        return Toolbox(self.tools)
 
     def to_prompt(self, limits: Limits) -> ChatPrompt:
         last = self.messages[-1]
@@ -145,9 +132,9 @@ class Conversation(ReasoningFields):
         if continues and self.add_generation_prompt:
             message = "add_generation_prompt cannot be true when the last message is continued"
             raise RequestError(message, "continue_final_message")
-        newest = newest_turn([each.role for each in self.messages], continues)
+        new = new_messages([each.role for each in self.messages], continues)
         messages = [
-            each.for_template(f"messages[{place}]", limits, is_new=place >= newest)
+            each.for_template(f"messages[{place}]", limits, is_new=place in new)
             for place, each in enumerate(self.messages)
         ]
         return ChatPrompt(
@@ -164,6 +151,6 @@ class Conversation(ReasoningFields):
         if isinstance(choice, str):
             return self.toolbox.prompt_fields(choice)
         if isinstance(choice, AllowedChoice):
-            names = [tool.name for tool in choice.allowed_tools.tools]
+            names = [tool.name for each in choice.allowed_tools.tools for tool in each.offered()]
             return self.toolbox.prompt_fields(choice.allowed_tools.mode, allowed=names)
-        return self.toolbox.prompt_fields("required", forced=choice.name)
+        return self.toolbox.prompt_fields("required", forced=choice.offered()[0].name)

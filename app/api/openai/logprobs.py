@@ -1,6 +1,6 @@
 """Token scores in OpenAI's two forms."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from stopline.app.api.schema.fields import token_text
@@ -9,11 +9,16 @@ from stopline.deployments.messages import Delta, ScoredToken, Token
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in, as JSON has no minus infinity
 
 _Columns = dict[str, list[Any]]
+Spell = Callable[[Token], str]
 
 
-def chat_logprobs(scores: list[ScoredToken]) -> list[dict[str, Any]]:
+def token_id_text(token: Token) -> str:
+    return f"token_id:{token.id}"
+
+
+def chat_logprobs(scores: list[ScoredToken], spell: Spell) -> list[dict[str, Any]]:
     def entry(token: Token, logprob: float | None) -> dict[str, Any]:
-        return {"token": token_text(token), "logprob": _finite(logprob), "bytes": list(token.piece)}
+        return {"token": spell(token), "logprob": _finite(logprob), "bytes": list(token.piece)}
 
     return [
         {**entry(score.token, score.logprob), "top_logprobs": [entry(*pair) for pair in score.top]}
@@ -41,10 +46,11 @@ def prompt_logprobs(scores: list[ScoredToken], num_alternatives: int) -> list[di
 class CompletionLogprobs:
     """A request's scores as parallel lists. A choice's `text_offset` runs on from one delta to the next."""
 
-    def __init__(self, num_alternatives: int, echoes: bool, n: int) -> None:
+    def __init__(self, num_alternatives: int, echoes: bool, n: int, spell: Spell) -> None:
         self._num_alternatives = num_alternatives
         self._echoes = echoes
         self._n = n
+        self._spell = spell
         self._offsets: dict[int, int] = {}  # by choice
         self._echoed: dict[int, tuple[_Columns, int]] = {}  # by prompt, so that its choices share the work
 
@@ -66,9 +72,9 @@ class CompletionLogprobs:
             offsets.append(offset)
             offset += sum(byte & 0xC0 != 0x80 for byte in piece)  # characters that begin in it
         return {
-            "tokens": [token_text(score.token) for score in scores],
+            "tokens": [self._spell(score.token) for score in scores],
             "token_logprobs": [_finite(score.logprob) for score in scores],
-            "top_logprobs": [_alternatives(score, self._num_alternatives) for score in scores],
+            "top_logprobs": [_alternatives(score, self._num_alternatives, self._spell) for score in scores],
             "text_offset": offsets,
         }, offset
 
@@ -83,13 +89,13 @@ def _echoed_pieces(prompt: list[ScoredToken], text: str) -> Iterator[bytes]:
         yield piece
 
 
-def _alternatives(score: ScoredToken, count: int) -> dict[str, float | None] | None:
+def _alternatives(score: ScoredToken, count: int, spell: Spell) -> dict[str, float | None] | None:
     """The likeliest tokens and the chosen one. Of two that read the same, the likelier stays."""
     if score.logprob is None:
         return None
     by_text: dict[str, float | None] = {}
     for token, logprob in [*score.top[:count], (score.token, score.logprob)]:
-        by_text.setdefault(token_text(token), _finite(logprob))
+        by_text.setdefault(spell(token), _finite(logprob))
     return by_text
 
 

@@ -1,20 +1,19 @@
 """Deltas as OpenAI's completions and chat completions, whole or in chunks."""
 
-import asyncio
-from collections import Counter, defaultdict
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
-from typing import Any
+from collections import defaultdict
+from typing import TypeVar
 
+from stopline.app.api.chat.tools import CallUnwrapper
+from stopline.app.api.generation.reply import BaseReply, Json
 from stopline.app.api.http.errors import HttpError
 from stopline.app.api.http.responses import event
-from stopline.app.api.openai.logprobs import CompletionLogprobs, chat_logprobs, prompt_logprobs
-from stopline.app.api.openai.requests import ChatRequest, ChoicesRequest
-from stopline.app.api.openai.tools import CallWriter
-from stopline.app.api.schema.fields import explanation_field
-from stopline.deployments.messages import Delta, Request, ToolCallDelta
+from stopline.app.api.openai.logprobs import CompletionLogprobs, chat_logprobs, prompt_logprobs, token_id_text
+from stopline.app.api.openai.requests import ChatRequest, ChoicesRequest, CompletionRequest
+from stopline.app.api.schema.fields import explanation_field, token_text
+from stopline.app.ingress.service import Service
+from stopline.deployments.messages import Delta, Finish, Request, ToolCallDelta
 
-Json = dict[str, Any]
+ChoicesType = TypeVar("ChoicesType", bound=ChoicesRequest)
 
 
 def error_json(error: HttpError) -> Json:
@@ -23,56 +22,38 @@ def error_json(error: HttpError) -> Json:
     return {"error": {"message": error.message, "type": kind, "param": error.field, "code": error.code}}
 
 
-class Usage:
-    """Adds up a request's choices. A prompt counts once, however many choices it has."""
-
-    def __init__(self, n: int) -> None:
-        self._n = n
-        self._prompt = self._cached = self._completion = self._reasoning = 0
-
-    def add(self, delta: Delta) -> None:
-        if finish := delta.finish:
-            self._completion += finish.completion_tokens
-            self._reasoning += finish.reasoning_tokens
-            if delta.index % self._n == 0:
-                self._prompt += finish.prompt_tokens
-                self._cached += finish.cached_tokens
-
-    def json(self) -> Json:
-        return {
-            "prompt_tokens": self._prompt,
-            "completion_tokens": self._completion,
-            "total_tokens": self._prompt + self._completion,
-            "prompt_tokens_details": {"cached_tokens": self._cached},
-            "completion_tokens_details": {"reasoning_tokens": self._reasoning},
-        }
+def _counts(prompt: int, completion: int) -> Json:
+    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
 
-class ChoicesReply:
-    """One request's reply. A subclass says what a choice holds."""
+class ChoicesReply(BaseReply[ChoicesType]):
+    """A subclass says what a choice holds."""
 
     id_prefix: str
     whole_object: str
     chunk_object: str
 
-    def __init__(
-        self, body: ChoicesRequest, request: Request, model_name: str, fingerprint: str = ""
-    ) -> None:
-        self.usage = Usage(request.n)
-        self.prompt_sizes: list[int] = []  # given these, each chunk states its choice's usage so far
-        self._request = request
+    def __init__(self, body: ChoicesType, request: Request, service: Service) -> None:
+        super().__init__(body, request, service)
+        self._spell = token_id_text if body.return_tokens_as_token_ids else token_text
         self._has_logprobs = request.sampling.logprobs is not None
-        self._num_prompt_alternatives = body.prompt_logprobs
-        self._prompts: dict[int, list[Json | None]] = {}  # each one's scores, written once for its choices
-        self._has_token_ids = body.return_token_ids
-        self._streams_usage = bool(body.stream_options and body.stream_options.include_usage)
-        self._head = {
+        options = body.stream_options
+        self._streams_usage = bool(request.stream and options and options.include_usage)
+        self._has_running_usage = bool(self._streams_usage and options and options.continuous_usage_stats)
+        self._prompt_scores: dict[int, list[Json | None]] = {}  # by prompt, written once for its choices
+        self._num_tokens: dict[int, int] = {}  # of each choice that has been shown
+        self._finishes: dict[int, Finish] = {}
+        self._head: Json = {
             "id": f"{self.id_prefix}-{request.id}",
             "object": self.chunk_object if request.stream else self.whole_object,
             "created": int(request.arrived_at),
-            "model": model_name,
-            "system_fingerprint": fingerprint or None,
-        }
+            "model": self.model_name,
+            "system_fingerprint": self.fingerprint,
+        } | ({"usage": None} if self._streams_usage else {})
+
+    @property
+    def needs_prompt_ids(self) -> bool:
+        return self.body.return_token_ids or self._has_running_usage
 
     def content(self, delta: Delta) -> Json:
         raise NotImplementedError
@@ -82,8 +63,10 @@ class ChoicesReply:
 
     def choice(self, delta: Delta) -> Json | None:
         """None when the delta has nothing to show, as while text is held back."""
-        finish = delta.finish
-        is_scored = self._has_logprobs or self._has_token_ids or delta.prompt_logprobs
+        body, finish = self.body, delta.finish
+        is_scored = self._has_logprobs or body.return_token_ids or delta.prompt_logprobs
+        is_first = delta.index not in self._num_tokens
+        self._num_tokens[delta.index] = self._num_tokens.get(delta.index, 0) + len(delta.token_ids)
         if not (delta.text or finish or delta.reasoning or delta.tool_calls or is_scored):
             return None
         choice = {
@@ -92,60 +75,61 @@ class ChoicesReply:
             "logprobs": self.logprobs(delta) if self._has_logprobs else None,
             "finish_reason": None,
         }
-        if self._has_token_ids:
+        prompt, sibling = divmod(delta.index, self.request.n)
+        if body.return_token_ids:
             choice["token_ids"] = delta.token_ids
-        if delta.prompt_logprobs and self._num_prompt_alternatives is not None:
-            if (number := delta.index // self._request.n) not in self._prompts:
-                self._prompts[number] = prompt_logprobs(delta.prompt_logprobs, self._num_prompt_alternatives)
-            choice["prompt_logprobs"] = self._prompts[number]
+            if is_first and sibling == 0:  # on every choice, a reply would hold n copies of the prompt
+                choice["prompt_token_ids"] = self.prompt_ids[prompt]
+        if delta.prompt_logprobs and body.prompt_logprobs is not None:
+            if prompt not in self._prompt_scores:
+                self._prompt_scores[prompt] = prompt_logprobs(delta.prompt_logprobs, body.prompt_logprobs)
+            choice["prompt_logprobs"] = self._prompt_scores[prompt]
         if finish:
-            self.usage.add(delta)
+            self._finishes[delta.index] = finish
             choice |= {"finish_reason": finish.reason, "stop_reason": finish.stop_reason}
             choice |= explanation_field(finish)
         return choice
 
+    def usage(self) -> Json:
+        """Of the finished choices. A prompt counts once, however many choices it has."""
+        answers = self._finishes.values()
+        prompts = [finish for index, finish in self._finishes.items() if index % self.request.n == 0]
+        return {
+            **_counts(
+                sum(each.prompt_tokens for each in prompts), sum(each.completion_tokens for each in answers)
+            ),
+            "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in prompts)},
+            "completion_tokens_details": {"reasoning_tokens": sum(each.reasoning_tokens for each in answers)},
+        }
+
     def whole(self, answers: list[Delta]) -> Json:
         choices = [self.choice(answer) for answer in answers]
-        return {**self._head, "choices": choices, "usage": self.usage.json()}
+        return {**self._head, "choices": choices, "usage": self.usage()}
 
-    async def events(self, deltas: AsyncGenerator[Delta, None]) -> AsyncGenerator[bytes, None]:
-        chunk: Json = {**self._head, "usage": None} if self._streams_usage else dict(self._head)
-        counts = self.prompt_sizes
-        num_tokens: Counter[int] = Counter()  # by choice
+    def write(self, delta: Delta) -> bytes:
+        if not (choice := self.choice(delta)):
+            return b""
+        chunk = {**self._head, "choices": (choice,)}
+        if self._has_running_usage:
+            prompt_ids = self.prompt_ids[delta.index // self.request.n]
+            chunk["usage"] = _counts(len(prompt_ids), self._num_tokens[delta.index])
+        return event(chunk)
 
-        def write(delta: Delta) -> bytes:
-            choice = self.choice(delta)
-            if counts:
-                num_tokens[delta.index] += len(delta.token_ids)
-                prompt, answer = counts[delta.index // self._request.n], num_tokens[delta.index]
-                chunk["usage"] = {
-                    "prompt_tokens": prompt,
-                    "completion_tokens": answer,
-                    "total_tokens": prompt + answer,
-                }
-            chunk["choices"] = (choice,)
-            return event(chunk) if choice else b""
-
-        async with aclosing(deltas):
-            async for delta in deltas:
-                # A prompt's scores come all at once, and would hold up the other streams.
-                yield await asyncio.to_thread(write, delta) if delta.prompt_logprobs else write(delta)
-        usage = event({**chunk, "choices": [], "usage": self.usage.json()}) if self._streams_usage else b""
-        yield usage + b"data: [DONE]\n\n"
+    def last_events(self) -> bytes:
+        usage = event({**self._head, "choices": [], "usage": self.usage()}) if self._streams_usage else b""
+        return usage + b"data: [DONE]\n\n"
 
     def error_event(self, error: HttpError) -> bytes:
         return event(error_json(error))
 
 
-class CompletionReply(ChoicesReply):
+class CompletionReply(ChoicesReply[CompletionRequest]):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(
-        self, body: ChoicesRequest, request: Request, model_name: str, fingerprint: str = ""
-    ) -> None:
-        super().__init__(body, request, model_name, fingerprint)
-        self._scores = CompletionLogprobs(request.sampling.logprobs or 0, request.echo, request.n)
+    def __init__(self, body: CompletionRequest, request: Request, service: Service) -> None:
+        super().__init__(body, request, service)
+        self._scores = CompletionLogprobs(body.logprobs or 0, request.echo, request.n, self._spell)
 
     def content(self, delta: Delta) -> Json:
         return {"text": delta.text}
@@ -154,23 +138,19 @@ class CompletionReply(ChoicesReply):
         return self._scores.feed(delta)
 
 
-class ChatReply(ChoicesReply):
+class ChatReply(ChoicesReply[ChatRequest]):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(
-        self, body: ChoicesRequest, request: Request, model_name: str, fingerprint: str = ""
-    ) -> None:
-        super().__init__(body, request, model_name, fingerprint)
-        assert isinstance(body, ChatRequest)
-        self._shows_reasoning = body.shows_reasoning
+    def __init__(self, body: ChatRequest, request: Request, service: Service) -> None:
+        super().__init__(body, request, service)
         self._begun: set[int] = set()
-        self._calls: defaultdict[int, CallWriter] = defaultdict(lambda: CallWriter(body.toolbox))
+        self._calls: defaultdict[int, CallUnwrapper] = defaultdict(lambda: CallUnwrapper(body.toolbox))
 
     def content(self, delta: Delta) -> Json:
         message = self.reasoning_and_calls(delta)
-        if not self._request.stream:
+        if not self.request.stream:
             text = delta.text or (None if delta.tool_calls else "")
             return {"message": {"role": "assistant", "content": text, "refusal": None, **message}}
         if delta.index not in self._begun:
@@ -181,27 +161,30 @@ class ChatReply(ChoicesReply):
         return {"delta": message}
 
     def whole(self, answers: list[Delta]) -> Json:
-        """vLLM's clients look for a chat's `prompt_logprobs` beside the choices."""
+        """vLLM's clients look for what concerns a chat's prompt beside the choices."""
         reply = super().whole(answers)
-        scores = [choice.pop("prompt_logprobs", None) for choice in reply["choices"]]
-        return reply | {"prompt_logprobs": scores[0]} if scores[0] else reply
+        for choice in reply["choices"]:
+            reply |= {
+                name: choice.pop(name) for name in ("prompt_logprobs", "prompt_token_ids") if name in choice
+            }
+        return reply
 
     def reasoning_and_calls(self, delta: Delta) -> Json:
         fields: Json = {}
-        if delta.reasoning and self._shows_reasoning:
+        if delta.reasoning and self.body.shows_reasoning:
             fields["reasoning_content"] = delta.reasoning
         if delta.tool_calls:
-            writer = self._calls[delta.index]
-            calls = writer.unwrap(delta.tool_calls)
-            fields["tool_calls"] = [self._call(call, writer.is_free_form(call)) for call in calls]
+            unwrapper = self._calls[delta.index]
+            calls = unwrapper.unwrap(delta.tool_calls)
+            fields["tool_calls"] = [self._call(call, unwrapper.is_free_form(call)) for call in calls]
         return fields
 
     def logprobs(self, delta: Delta) -> Json:
-        return {"content": chat_logprobs(delta.logprobs or []), "refusal": None}
+        return {"content": chat_logprobs(delta.logprobs or [], self._spell), "refusal": None}
 
     def _call(self, call: ToolCallDelta, is_free_form: bool) -> Json:
         kind, key = ("custom", "input") if is_free_form else ("function", "arguments")
-        place = {"index": call.index} if self._request.stream else {}
+        place = {"index": call.index} if self.request.stream else {}
         if call.id is None:
             return {**place, kind: {key: call.arguments}}
         return {**place, "id": call.id, "type": kind, kind: {"name": call.name, key: call.arguments}}

@@ -6,9 +6,9 @@ from pydantic import BeforeValidator, Field
 
 from stopline.app.api.http.middleware import Arrival
 from stopline.app.api.openai.conversation import Conversation
-from stopline.app.api.openai.formats import ResponseFormat
-from stopline.app.api.openai.options import Options
 from stopline.app.api.schema.fields import Words
+from stopline.app.api.schema.formats import ResponseFormat
+from stopline.app.api.schema.options import GenerationBody
 from stopline.app.api.schema.validation import Body, Count, Items, NeutralValues, PositiveCount, TokenId
 from stopline.deployments.messages import Prompt, Request, TextPrompt, TokenPrompt
 from stopline.deployments.messages.config import Limits
@@ -27,7 +27,7 @@ class StreamOptions(Body):
     bookkeeping = frozenset({"include_obfuscation"})
 
 
-class ChoicesRequest(Options):
+class ChoicesRequest(GenerationBody):
     """What completions and chat have in common."""
 
     max_tokens: Count | None = None
@@ -41,7 +41,9 @@ class ChoicesRequest(Options):
     response_format: ResponseFormat | None = None
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
-    """Add the counted tokens' ids to each choice, as `token_ids`."""
+    """Add the counted tokens' ids to each choice as `token_ids`, and the prompt's as `prompt_token_ids`."""
+    return_tokens_as_token_ids: bool = False
+    """In `logprobs`, spell each token like `token_id:7`."""
     prompt_logprobs: Annotated[Count | None, BeforeValidator(_false_to_none)] = None
     """Score each token of the prompt, with this many alternatives."""
 
@@ -51,7 +53,7 @@ class ChoicesRequest(Options):
         return self.finish_request(
             arrived,
             limits,
-            self.response_format.formats("response_format") if self.response_format else {},
+            {"response_format": self.response_format},
             max_tokens=self.max_completion_tokens or self.max_tokens,
             n=self.n,
             stops=self.make_stops(self.stop),

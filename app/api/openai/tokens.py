@@ -51,12 +51,12 @@ class DetokenizeRequest(Body):
     skip_special_tokens: bool = False
 
 
-def routes(fleet: ModelRegistry) -> list[BaseRoute]:
+def routes(models: ModelRegistry) -> list[BaseRoute]:
     @takes(TokenizeRequest)
     async def tokenize(http: Request) -> Response:
         """The tokens that the model would see for a prompt or a chat."""
-        body = await read_request(http, TokenizeRequest, fleet.settings)
-        service = fleet.find(body.model)
+        body = await read_request(http, TokenizeRequest, models.settings)
+        service = models.find(body.model)
         tokens = await service.tokenize(await asyncio.to_thread(body.text_or_chat, service.settings))
         reply = {
             "count": len(tokens),
@@ -69,16 +69,18 @@ def routes(fleet: ModelRegistry) -> list[BaseRoute]:
     @takes(DetokenizeRequest)
     async def detokenize(http: Request) -> Response:
         """The text of token ids."""
-        body = await read_request(http, DetokenizeRequest, fleet.settings)
-        service = fleet.find(body.model)
+        body = await read_request(http, DetokenizeRequest, models.settings)
+        service = models.find(body.model)
         return JsonResponse({"prompt": await service.detokenize(body.tokens, body.skip_special_tokens)})
 
     def tokenizer_info(http: Request) -> Response:  # Starlette runs a plain function in a thread
         """The special tokens and the chat template of the model that the query's `model` names."""
         name = http.query_params.get("model")
-        info = fleet.find(name).model
+        info = models.find(name).model
         # lm-eval names no model when it tokenizes, so it would send one model the ids of another.
-        others = () if name else (fleet.find(each).model for each in fleet.names if not fleet.failure(each))
+        others = (
+            () if name else (models.find(each).model for each in models.names if not models.failure(each))
+        )
         if any(each.task == "generate" and each.identity != info.identity for each in others):
             raise RequestError("this server's models have different tokenizers; add ?model=NAME", "model")
         return JsonResponse({**info.tokenizer_info, "model_max_length": info.max_seq_len})

@@ -1,9 +1,9 @@
 """The fields that are ours, and have the same name on every API."""
 
-from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
-from contextlib import aclosing, contextmanager
+from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar
 
+from msgspec.structs import asdict
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
 from stopline.app.api.http.middleware import Arrival
@@ -17,27 +17,11 @@ from stopline.app.api.schema.validation import (
     Whole,
     neutral_at,
 )
-from stopline.deployments.messages import Delta, Explanation, Finish, Request, Sampling, Stops, Token
-from stopline.deployments.messages.errors import RequestError
+from stopline.deployments.messages import Finish, Request, Sampling, Stops, Token
 
 MAX_BIAS = 100
 MAX_SALT_LENGTH = 1024
 
-# Later stages refuse a request under the names that OpenAI's API has. These other fields feed each of them.
-_SOURCES = {
-    "prompt": ("text_input", "input_ids"),
-    "messages": ("input",),
-    "n": ("num_return_sequences", "beam_width"),
-    "stop": ("stop_words", "stop_words_list", "stop_sequences"),
-    "stop_token_ids": ("end_id",),
-    "bad_words": ("bad_words_list",),
-    "logit_bias": ("embedding_bias", "embedding_bias_words"),
-    "logprobs": ("top_logprobs", "return_log_probs", "return_cumulative_logprob"),
-    "response_format": (
-        *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"),
-        *("text", "output_config", "guided_decoding_guide_type", "guided_decoding_guide"),
-    ),
-}
 _MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
@@ -213,49 +197,18 @@ class SharedFields(Body):
         return Request(id=arrival.id, arrived_at=arrival.at, **ours | more)
 
 
-async def in_senders_words(
-    deltas: AsyncGenerator[Delta, None], sent_names: Mapping[str, str]
-) -> AsyncGenerator[Delta, None]:
-    with senders_words(sent_names):
-        async with aclosing(deltas):
-            async for delta in deltas:
-                yield delta
-
-
-@contextmanager
-def senders_words(sent_names: Mapping[str, str]) -> Iterator[None]:
-    """Makes a refusal name the fields at fault as the client spelled them. `sent_names` is by field."""
-    try:
-        yield
-    except RequestError as error:
-        field = error.failure.field or ""
-        names = [sent_names[each] for each in (*_SOURCES.get(field, ()), field) if each in sent_names]
-        if names in ([], [field]):
-            raise
-        raise RequestError(f"{' or '.join(names)}: {error}", names[0], error.failure.code) from None
-
-
 def token_text(token: Token) -> str:
     """A token's own text. Bytes that are only part of a character are spelled `\\xf0`."""
     return token.piece.decode(errors="backslashreplace")
 
 
-def explanation_json(explanation: Explanation) -> dict[str, Any]:
+def explanation_field(finish: Finish) -> dict[str, Any]:
+    """To merge into the object that carries a choice's finish. Empty unless it was asked for."""
+
     def spell(tokens: list[Token]) -> list[dict[str, Any]]:
         return [{"id": token.id, "text": token_text(token)} for token in tokens]
 
-    return {
-        "summary": explanation.summary,
-        "prompt_tokens": spell(explanation.prompt_tokens),
-        "tokens": spell(explanation.tokens),
-        "matched_text": explanation.matched_text,
-        "cut_text": explanation.cut_text,
-        "queued_s": explanation.queued_s,
-        "first_token_s": explanation.first_token_s,
-        "total_s": explanation.total_s,
-    }
-
-
-def explanation_field(finish: Finish) -> dict[str, Any]:
-    """To merge into the object that carries a choice's finish. Empty unless it was asked for."""
-    return {"explanation": explanation_json(finish.explanation)} if finish.explanation else {}
+    if not (told := finish.explanation):
+        return {}
+    spelled = {"prompt_tokens": spell(told.prompt_tokens), "tokens": spell(told.tokens)}
+    return {"explanation": asdict(told) | spelled}

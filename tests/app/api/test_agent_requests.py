@@ -103,7 +103,7 @@ async def test_a_namespaced_call_makes_a_round_trip(scripted, spelling):
     assert prompt.messages[1]["tool_calls"][0]["function"]["name"] == "notes__weather"
 
 
-async def test_tools_whose_joined_names_collide_stay_apart(scripted):
+async def test_tools_whose_joined_names_collide_stay_distinct(scripted):
     prompt, _, _ = await send(
         scripted, RESPONSES, tools=[{"type": "function", "name": "notes__weather"}, NOTES]
     )

@@ -24,15 +24,57 @@ def chat(api, path, history, **fields):
 
 @CHATS
 @pytest.mark.parametrize("part", [PDF, PICTURE])
-async def test_what_the_model_cannot_take_is_refused_until_it_has_been_answered(scripted, path, part):
+async def test_what_the_model_cannot_take_is_refused_only_in_the_newest_message(scripted, path, part):
     begun = [*said("a"), REPLY, *said([part])]
     prefill = [] if path == RESPONSES else [[REPLY | {"prefix": True}]]
-    for rest in ([], said("So?"), [{"role": "system", "content": "Be brief."}], *prefill):
+    for rest in ([], [{"role": "system", "content": "Be brief."}], *prefill):
         reply = await chat(scripted, path, begun + rest)
         assert reply.status_code == 400 and "[2].content[0]" in reply.text
-    reply = await chat(scripted, path, [*begun, REPLY, *said("c")])
-    assert part["type"] in reply.headers["warning"]
-    assert "omitted" in scripted.service.requests[0].prompts[0].messages[2]["content"]
+    for rest in ([REPLY, *said("c")], said("So?")):
+        reply = await chat(scripted, path, begun + rest)
+        assert part["type"] in reply.headers["warning"]
+        assert "omitted" in scripted.service.requests[-1].prompts[0].messages[2]["content"]
+
+
+async def test_a_file_that_comes_beside_a_tools_result_is_the_tools(scripted):
+    call = {"role": "assistant", "content": [{"type": "tool_use", "id": "c1", "name": "Read", "input": {}}]}
+    result = {"type": "tool_result", "tool_use_id": "c1", "content": "PDF file read: a.pdf"}
+    reply = await chat(scripted, MESSAGES, [*said("a"), call, *said([result, PDF])])
+    assert "document" in reply.headers["warning"]
+    assert "omitted" in scripted.service.requests[0].prompts[0].messages[-1]["content"]
+
+
+async def test_messages_takes_a_format_under_the_betas_name(scripted):
+    await chat(
+        scripted, MESSAGES, said("a"), output_format={"type": "json_schema", "schema": {"type": "null"}}
+    )
+    assert scripted.service.requests[0].output_format.value == {"type": "null"}
+
+
+async def test_trl_gets_the_ids_that_it_asks_for_by_default(api):
+    async def tokenize(**prompt):
+        return (await api.http.post("/tokenize", json=prompt)).json()["tokens"]
+
+    async def complete(**fields):
+        return (await api.http.post(COMPLETIONS, json=asked | fields)).json()["choices"]
+
+    def read(spelled):
+        return [int(token.removeprefix("token_id:")) for token in spelled]
+
+    asked = {"n": 2, "max_tokens": 2, "return_token_ids": True, "return_tokens_as_token_ids": True}
+    ids = [await tokenize(prompt=text) for text in "12"]
+    for prompts in (["1", "2"], ids):
+        choices = await complete(prompt=prompts, logprobs=1)
+        assert [choice["prompt_token_ids"] for choice in choices[::2]] == ids
+        scores = choices[0]["logprobs"]
+        assert read(scores["tokens"]) == choices[0]["token_ids"]
+        assert choices[0]["token_ids"][0] in read(scores["top_logprobs"][0])
+    assert (await complete(prompt="1", truncate_prompt_tokens=1))[0]["prompt_token_ids"] == ids[0][-1:]
+
+    reply = (await chat(api, CHAT, said("1"), logprobs=True, top_logprobs=0, **asked)).json()
+    assert reply["prompt_token_ids"] == await tokenize(messages=said("1"))
+    first = reply["choices"][0]
+    assert read(each["token"] for each in first["logprobs"]["content"]) == first["token_ids"]
 
 
 @pytest.mark.parametrize(

@@ -6,21 +6,20 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from stopline.app.api.openai.content import (
+from stopline.app.api.chat.content import (
     Content,
     Part,
     Shown,
     content_of,
-    newest_turn,
+    new_messages,
     reasoning_of,
     template_message,
-    text_of,
 )
-from stopline.app.api.openai.formats import TextOptions
-from stopline.app.api.openai.free_form import KEY
-from stopline.app.api.openai.reasoning import ReasoningOptions
-from stopline.app.api.openai.responses.tools import Namespace, Tool
-from stopline.app.api.openai.tools import Toolbox, parse_arguments, template_call
+from stopline.app.api.chat.free_form import KEY
+from stopline.app.api.chat.reasoning import ReasoningOptions
+from stopline.app.api.chat.tools import Toolbox, parse_arguments, template_call
+from stopline.app.api.openai.responses.tools import Tool
+from stopline.app.api.schema.formats import TextOptions
 from stopline.app.api.schema.validation import ByType, Items, Strict, Tools
 from stopline.deployments.messages.config import Limits
 from stopline.deployments.messages.errors import RequestError
@@ -102,17 +101,17 @@ class History:
         self.messages: list[Json] = []
         self._toolbox = toolbox
         self._limits = limits
-        newest = newest_turn([_speaker(item) for item in items])
+        new = new_messages([_speaker(item) for item in items])
         for place, item in enumerate(items):
-            self._add(item, f"input[{place}]", is_new=place >= newest)
+            self._add(item, f"input[{place}]", is_new=place in new)
 
     def _add(self, item: Item, field: str, is_new: bool) -> None:
         match item:
             case MessageItem(role="assistant"):
                 self._say("reasoning_content", reasoning_of(item.content))
-                self._say("content", text_of(item.content, f"{field}.content"))
+                self._say("content", content_of(item.role, item.content, f"{field}.content"))
             case MessageItem():
-                text = content_of(item.role, item.content, f"{field}.content", is_new=is_new)
+                text = content_of(item.role, item.content, f"{field}.content", is_new)
                 self.messages.append(template_message(item.role, text))
             case ReasoningItem():
                 self._say("reasoning_content", "\n".join(part.text for part in item.content or item.summary))
@@ -122,14 +121,16 @@ class History:
             case OutputItem():
                 self._answer(item.call_id, content_of("tool", item.output, f"{field}.output"))
             case ToolsItem(call_id=str(call_id)):
-                self._answer(call_id, f"Now available: {', '.join(self._names(item.tools)) or 'nothing new'}")
+                found = (tool for each in item.tools for tool in each.offered())
+                names = ", ".join(self._toolbox.name_of(tool.name, tool.namespace) for tool in found)
+                self._answer(call_id, f"Now available: {names or 'nothing new'}")
             case OtherItem():
                 self._add_other(item, field)
 
     def _add_other(self, item: OtherItem, field: str) -> None:
         if item.type == "item_reference":
-            message = f"{field} refers to a stored item, but nothing is stored: send the item itself"
-            raise RequestError(message, field)
+            advice = "send the item itself, as clients do with store: false"
+            raise RequestError(f"{field} refers to a stored item, but nothing is stored: {advice}", field)
         if item.type == "compaction_trigger":
             raise RequestError(f"{field} is a compaction_trigger, which is not supported", field)
         if item.type == "compaction":  # it stands for all the turns before it
@@ -148,16 +149,7 @@ class History:
         else:
             warn(f"input items of the type {item.type[:40]!r} cannot be shown to the model, and are left out")
 
-    def _names(self, tools: Sequence[Any], namespace: str | None = None) -> list[str]:
-        names = []
-        for tool in tools:
-            if isinstance(tool, Namespace):
-                names += self._names(tool.tools, tool.name)
-            elif name := getattr(tool, "name", None):
-                names.append(self._toolbox.name_of(name, namespace))
-        return names
-
-    def _say(self, key: str, text: str) -> None:
+    def _say(self, key: str, text: Shown) -> None:
         if text:
             turn = self._assistant_turn(unless_it_has=key)
             turn[key] = f"{turn[key]}\n{text}" if turn.get(key) else text

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 
 import msgspec
 
+from stopline.app.api.chat.tools import CallUnwrapper, ClientTool
+from stopline.app.api.generation.blocks import Block, BlockReply
+from stopline.app.api.generation.reply import Json
 from stopline.app.api.http.errors import HttpError
-from stopline.app.api.openai.blocks import Block, BlockReply, Json
 from stopline.app.api.openai.logprobs import chat_logprobs
 from stopline.app.api.openai.replies import error_json
 from stopline.app.api.openai.responses.request import ResponsesRequest
-from stopline.app.api.openai.tools import Callee, CallWriter
-from stopline.app.api.schema.fields import explanation_field
+from stopline.app.api.schema.fields import explanation_field, token_text
 from stopline.app.ingress.service import Service
 from stopline.deployments.messages import Delta, Finish, Request
 
@@ -27,14 +28,11 @@ _ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls
 _ECHOED |= {"top_logprobs", "top_p", "truncation"}
 
 
-class ResponsesReply(BlockReply):
+class ResponsesReply(BlockReply[ResponsesRequest]):
     def __init__(self, body: ResponsesRequest, request: Request, service: Service) -> None:
-        super().__init__(request)
+        super().__init__(body, request, service)
         defaults = service.model.sampling_defaults
-        self._shows_reasoning = body.shows_reasoning
-        self._request_id = request.id
-        self._toolbox = body.toolbox
-        self._calls = CallWriter(body.toolbox)
+        self._calls = CallUnwrapper(body.toolbox)
         self._sequence_numbers = itertools.count()
         self._output: list[Json] = []
         self._unsent_scores: list[Json] = []  # they wait for the next text, since tokens come before theirs
@@ -43,8 +41,8 @@ class ResponsesReply(BlockReply):
             "id": f"resp_{request.id}",
             "object": "response",
             "created_at": int(request.arrived_at),
-            "model": service.settings.model_names[0],
-            "system_fingerprint": service.model.fingerprint or None,
+            "model": self.model_name,
+            "system_fingerprint": self.fingerprint,
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,
@@ -76,13 +74,13 @@ class ResponsesReply(BlockReply):
 
     def feed(self, delta: Delta) -> Iterator[Json]:
         if delta.logprobs:
-            self._unsent_scores += chat_logprobs(delta.logprobs)
-        if not self._shows_reasoning:
+            self._unsent_scores += chat_logprobs(delta.logprobs, token_text)
+        if not self.body.shows_reasoning:
             delta.reasoning = ""
         delta.tool_calls = self._calls.unwrap(delta.tool_calls)
         return super().feed(delta)
 
-    def started(self, first: Delta) -> Iterator[Json]:
+    def started(self) -> Iterator[Json]:
         yield {"type": "response.created", "response": self._response}
         yield {"type": "response.in_progress", "response": self._response}
 
@@ -105,7 +103,7 @@ class ResponsesReply(BlockReply):
             self._take_scores()
         part = self._part(block)
         if kind == "function":
-            yield self._event(name, block, name=self._callee(block).name, arguments=block.text)
+            yield self._event(name, block, name=self._tool(block).name, arguments=block.text)
         elif kind == "custom":
             yield self._event(name, block, input=block.text)
         elif not block.call:
@@ -139,15 +137,15 @@ class ResponsesReply(BlockReply):
         self._block_scores += scores
         return scores
 
-    def _callee(self, block: Block) -> Callee:
+    def _tool(self, block: Block) -> ClientTool:
         assert block.call and block.call.name is not None
-        return self._toolbox.find(block.call.name)
+        return self.body.toolbox.find(block.call.name)
 
     def _kind(self, block: Block) -> str:
-        return self._callee(block).kind if block.call else block.kind
+        return self._tool(block).kind if block.call else block.kind
 
     def _item_id(self, block: Block) -> str:
-        return f"{_ID_PREFIXES[self._kind(block)]}_{self._request_id}_{block.index}"
+        return f"{_ID_PREFIXES[self._kind(block)]}_{self.request.id}_{block.index}"
 
     def _event(self, kind: str, block: Block, **fields: object) -> Json:
         place: Json = {"item_id": self._item_id(block), "output_index": block.index}
@@ -163,20 +161,20 @@ class ResponsesReply(BlockReply):
     def _item(self, block: Block, status: str, content: list[Json]) -> Json:
         item = {"id": self._item_id(block), "status": status}
         if call := block.call:
-            return {**item, "call_id": call.id, **_called(self._callee(block), block.text)}
+            return {**item, "call_id": call.id, **_called(self._tool(block), block.text)}
         if block.kind == "reasoning":
             return {**item, "type": "reasoning", "summary": [], "content": content}
         return {**item, "type": "message", "role": "assistant", "content": content}
 
 
-def _called(callee: Callee, text: str) -> Json:
-    if callee.kind == "tool_search":
+def _called(tool: ClientTool, text: str) -> Json:
+    if tool.kind == "tool_search":
         try:
             arguments = msgspec.json.decode(text or "{}")
         except msgspec.DecodeError:
             arguments = text
         return {"type": "tool_search_call", "execution": "client", "arguments": arguments}
-    named = {"name": callee.name} | ({"namespace": callee.namespace} if callee.namespace else {})
-    if callee.kind == "custom":
+    named = {"name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
+    if tool.kind == "custom":
         return {"type": "custom_tool_call", **named, "input": text}
     return {"type": "function_call", **named, "arguments": text}

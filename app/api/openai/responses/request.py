@@ -5,21 +5,21 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, model_validator
 
+from stopline.app.api.chat.content import template_message
+from stopline.app.api.chat.reasoning import ReasoningFields
+from stopline.app.api.chat.tools import Toolbox
 from stopline.app.api.http.middleware import Arrival
-from stopline.app.api.openai.content import template_message
-from stopline.app.api.openai.formats import TextOptions
-from stopline.app.api.openai.options import Options
-from stopline.app.api.openai.reasoning import ReasoningFields
 from stopline.app.api.openai.responses.items import History, Item, ToolsItem, UpdateItem
-from stopline.app.api.openai.responses.tools import Tool, ToolChoice, add_tools, choice_fields
-from stopline.app.api.openai.tools import Toolbox
+from stopline.app.api.openai.responses.tools import Tool, ToolChoice, choice_fields
 from stopline.app.api.schema.fields import Words
+from stopline.app.api.schema.formats import TextOptions
+from stopline.app.api.schema.options import GenerationBody
 from stopline.app.api.schema.validation import Count, Items, NeutralValues, PositiveCount, Tools
 from stopline.deployments.messages import ChatPrompt, Request
 from stopline.deployments.messages.config import Limits
 
 
-class ResponsesRequest(Options, ReasoningFields):
+class ResponsesRequest(GenerationBody, ReasoningFields):
     input: str | Annotated[Items[Item], Field(min_length=1)]
     instructions: str | None = None
     max_output_tokens: PositiveCount | None = None
@@ -34,14 +34,14 @@ class ResponsesRequest(Options, ReasoningFields):
     top_logprobs: Count = 0
     metadata: Any = None
 
-    bookkeeping = Options.bookkeeping | {
+    bookkeeping = GenerationBody.bookkeeping | {
         "client_metadata",
         "max_tool_calls",
         "stream_options",
         "storage_routing",
     }
     unsupported: ClassVar[NeutralValues] = {
-        **Options.unsupported,
+        **GenerationBody.unsupported,
         "background": (False,),
         "background_options": (),
         "context_management": (),
@@ -59,12 +59,9 @@ class ResponsesRequest(Options, ReasoningFields):
 
     @cached_property
     def toolbox(self) -> Toolbox:
-        toolbox = Toolbox()
-        add_tools(toolbox, self.tools)
-        for item in () if isinstance(self.input, str) else self.input:
-            if isinstance(item, ToolsItem):
-                add_tools(toolbox, item.tools)
-        return toolbox
+        items = () if isinstance(self.input, str) else self.input
+        found = [tool for item in items if isinstance(item, ToolsItem) for tool in item.tools]
+        return Toolbox([*self.tools, *found])
 
     def to_request(self, arrived: Arrival, limits: Limits) -> Request:
         messages = self._messages(limits)
@@ -78,7 +75,7 @@ class ResponsesRequest(Options, ReasoningFields):
         return self.finish_request(
             arrived,
             limits,
-            self.text.format.formats("text.format") if self.text and self.text.format else {},
+            {"text.format": self.text.format if self.text else None},
             prompts=[prompt],
             max_tokens=self.max_output_tokens,
             sampling=self.make_sampling(logprobs=self.top_logprobs if is_scored else None),

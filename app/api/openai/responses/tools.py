@@ -1,15 +1,11 @@
 """The kinds of tool that the Responses API has."""
 
-from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from stopline.app.api.openai.conversation import HostedTool
-from stopline.app.api.openai.tools import FreeForm, Function, Toolbox, ToolMode, leave_out_hosted
+from stopline.app.api.chat.tools import ClientTool, FreeForm, Function, HostedTool, Toolbox, ToolMode
 from stopline.app.api.schema.validation import ByType, Strict, Tools
-
-SEARCH = "tool_search"
 
 
 class FunctionTool(Function):
@@ -26,6 +22,14 @@ class Namespace(Strict):
     description: str = ""
     tools: Tools[Annotated[FunctionTool | CustomTool | HostedTool, ByType(default="function")]]
 
+    def offered(self) -> list[ClientTool]:
+        """Templates have no place for a namespace's description, so its first tool carries it."""
+        tools = [tool._replace(namespace=self.name) for each in self.tools for tool in each.offered()]
+        if self.description and tools:
+            description = f"{tools[0].description or ''}\n\nOn all {self.name} tools: {self.description}"
+            tools[0] = tools[0]._replace(description=description.lstrip())
+        return tools
+
 
 class ToolSearch(Strict):
     """Run by the client, it is a function whose result is more tools."""
@@ -35,32 +39,13 @@ class ToolSearch(Strict):
     description: str | None = None
     parameters: dict[str, Any] | None = None
 
+    def offered(self) -> list[ClientTool]:
+        if self.execution != "client":
+            return HostedTool(type=self.type).offered()
+        return [ClientTool(self.type, self.description, self.parameters, kind=self.type)]
+
 
 Tool = Annotated[FunctionTool | CustomTool | Namespace | ToolSearch | HostedTool, ByType()]
-
-
-def add_tools(toolbox: Toolbox, tools: Iterable[Tool], namespace: str | None = None) -> None:
-    for tool in tools:
-        if isinstance(tool, FunctionTool):
-            toolbox.add(tool, namespace)
-        elif isinstance(tool, CustomTool):
-            toolbox.add(tool.as_function(), namespace, "custom")
-        elif isinstance(tool, Namespace):
-            add_tools(toolbox, _introduced(tool), tool.name)
-        elif isinstance(tool, ToolSearch) and tool.execution == "client":
-            search = Function(name=SEARCH, description=tool.description, parameters=tool.parameters)
-            toolbox.add(search, kind="tool_search")
-        else:
-            leave_out_hosted(tool.type)
-
-
-def _introduced(namespace: Namespace) -> list[Tool]:
-    """Templates have no place for a namespace's description, so its first tool carries it."""
-    tools: list[Tool] = list(namespace.tools)
-    if namespace.description and tools and isinstance(first := tools[0], FunctionTool | CustomTool):
-        description = f"{first.description or ''}\n\nOn all {namespace.name} tools: {namespace.description}"
-        tools[0] = first.model_copy(update={"description": description.lstrip()})
-    return tools
 
 
 class NamedTool(Strict):

@@ -7,8 +7,7 @@ from functools import partial
 
 import msgspec
 
-from stopline.app.api.schema.early_checks import check_early
-from stopline.app.api.schema.fields import in_senders_words, senders_words
+from stopline.app.api.generation.refusals import check_early, in_senders_words
 from stopline.app.api.triton.models.base import InferContext, Response, Responses, TritonModel
 from stopline.app.api.triton.models.batch import InputBatch
 from stopline.app.api.triton.models.inputs import GenerationInputs
@@ -21,9 +20,8 @@ from stopline.deployments.messages import Delta, Request
 def _respond(batch: InputBatch[GenerationInputs], context: InferContext, *, answers_ids: bool) -> Responses:
     service, options = context.service, batch.rows[0]
     requests = make_requests(batch, context.arrival, service.settings, can_stream=context.can_stream)
-    with senders_words(batch.sent_names):
-        for request in requests:
-            check_early(request, service)
+    for request in requests:
+        check_early(request, service, batch.sent_names)
     # With Triton's defaults `end_id` replaces the model's ends, so the stop stage takes it for a request's.
     eos_ids = service.model.eos_token_ids if service.settings.triton_defaults else ()
     as_ids = answers_ids and options.input_ids is not None

@@ -5,8 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from stopline.app.api.openai.formats import ResponseFormat
 from stopline.app.api.schema.fields import LogitBias, SharedFields, Words
+from stopline.app.api.schema.formats import ResponseFormat
 from stopline.app.api.schema.validation import Count, Int, Items, PositiveCount, Seed, TopK, Whole
 from stopline.app.api.triton.models.specs import ModelInputs, Wire, named
 from stopline.deployments.messages.errors import RequestError

@@ -4,7 +4,7 @@ from typing import Any
 
 from stopline.app.api.http.body import parse_embedded
 from stopline.app.api.http.middleware import Arrival
-from stopline.app.api.openai.formats import only_format
+from stopline.app.api.schema.formats import only_format, read_formats
 from stopline.app.api.triton.models import word_lists
 from stopline.app.api.triton.models.batch import InputBatch
 from stopline.app.api.triton.models.inputs import GenerationInputs, word_bias
@@ -139,7 +139,7 @@ def _read_word_list(name: str, values: list[Any]) -> tuple[list[str], tuple[tupl
 
 
 def _output_format(row: GenerationInputs, settings: Settings) -> OutputFormat | None:
-    formats = row.response_format.formats("response_format") if row.response_format else {}
+    formats = read_formats({"response_format": row.response_format})
     if guide := _guide(row, settings):
         formats["guided_decoding_guide_type"] = guide
     return only_format(formats)

@@ -10,10 +10,11 @@ async function shrink(bitmap) {
   const scale = Math.min(1, MAX_SIDE / Math.max(bitmap.width, bitmap.height));
   const [width, height] = [bitmap.width, bitmap.height].map((side) => Math.ceil(side * scale));
   const canvas = new OffscreenCanvas(width, height);
-  const pen = Object.assign(canvas.getContext("2d"), { fillStyle: "white", imageSmoothingQuality: "high" });
-  pen.fillRect(0, 0, width, height);
+  const pen = Object.assign(canvas.getContext("2d"), { imageSmoothingQuality: "high" });
   pen.drawImage(bitmap, 0, 0, width, height);
-  return canvas.convertToBlob({ type: "image/jpeg", quality: 0.9 });
+  // Any one backdrop would hide what has its colour, so the server chooses it.
+  const isOpaque = pen.getImageData(0, 0, width, height).data.every((value, index) => index % 4 < 3 || value === 255);
+  return canvas.convertToBlob({ type: isOpaque ? "image/jpeg" : "image/webp", quality: 0.9 });
 }
 
 export async function readPicture(file) {

@@ -1,13 +1,13 @@
 """A request's tools as the plain functions that a model knows, and its calls as the client's tools again."""
 
 from collections.abc import Iterable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 from msgspec.structs import replace
 from pydantic import Field
 
+from stopline.app.api.chat.free_form import KEY, TextArgument
 from stopline.app.api.http.body import parse_embedded
-from stopline.app.api.openai.free_form import KEY, TextArgument
 from stopline.app.api.schema.validation import Strict
 from stopline.deployments.messages import ToolCallDelta
 from stopline.deployments.messages.config import Limits
@@ -20,11 +20,40 @@ ToolKind = Literal["function", "custom", "tool_search"]
 _OFFERED_UNASKED = ("web_search", "tool_search", "image_generation", "local_shell", "advisor")
 
 
+class ClientTool(NamedTuple):
+    """A tool as its client knows it, with the function that stands for it before the model."""
+
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+    kind: ToolKind = "function"
+    namespace: str | None = None
+
+    def for_template(self, name: str) -> dict[str, Any]:
+        fields = {
+            "description": self.description,
+            "parameters": self.parameters,
+            "strict": self.strict or None,
+        }
+        given = {key: value for key, value in fields.items() if value is not None}
+        return {"type": "function", "function": {"name": name, **given}}
+
+
+class ToolDefinition(Protocol):
+    """An entry of any API's `tools`."""
+
+    def offered(self) -> list[ClientTool]: ...
+
+
 class Function(Strict):
     name: str = Field(min_length=1)
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
+
+    def offered(self) -> list[ClientTool]:
+        return [ClientTool(self.name, self.description, self.parameters, self.strict)]
 
 
 class TextFormat(Strict):
@@ -43,7 +72,7 @@ class FreeForm(Strict):
     description: str | None = None
     format: TextFormat | None = None
 
-    def as_function(self) -> Function:
+    def offered(self) -> list[ClientTool]:
         text = {"type": "string", "description": "The tool's whole input, as plain text."}
         grammar = self.format and (self.format.grammar or self.format)
         if grammar and grammar.definition and grammar.syntax == "regex":
@@ -57,70 +86,68 @@ class FreeForm(Strict):
             "required": [KEY],
             "additionalProperties": False,
         }
-        return Function(
-            name=self.name, description=self.description, parameters=schema, strict="pattern" in text
-        )
+        return [ClientTool(self.name, self.description, schema, "pattern" in text, "custom")]
 
 
-class Callee(NamedTuple):
-    """A tool as its client knows it."""
+class HostedTool(Strict, extra="allow"):
+    """A tool that its provider would run."""
 
-    name: str
-    namespace: str | None = None
-    kind: ToolKind = "function"
+    type: str
+    name: str = ""
+
+    def offered(self) -> list[ClientTool]:
+        """Agents offer some such tools unasked. Any other is one that the answer was meant to rest on."""
+        kind = self.type[:64]
+        if not kind.startswith(_OFFERED_UNASKED):
+            message = f"tools has a tool of the type {kind!r}, which is not supported: offer a function"
+            raise RequestError(message, "tools")
+        warn(f"the tool {kind!r} is left out, since this server hosts no tools")
+        return []
 
 
 class Toolbox:
-    def __init__(self) -> None:
-        self._functions: dict[str, Function] = {}  # these two by the name that the model sees
-        self._callees: dict[str, Callee] = {}
-        self._names: dict[tuple[str, str | None], str] = {}
+    """A request's tools by the names that the model sees. A later tool of a name replaces the earlier."""
 
-    def add(self, function: Function, namespace: str | None = None, kind: ToolKind = "function") -> None:
-        """A later tool of the same name replaces the earlier."""
-        callee = Callee(function.name, namespace, kind)
-        name = self.name_of(function.name, namespace)
-        if self._callees.setdefault(name, callee)[:2] != callee[:2]:
-            name = f"{name}_{len(self._callees)}"
-        self._functions[name], self._callees[name], self._names[callee[:2]] = function, callee, name
+    def __init__(self, definitions: Iterable[ToolDefinition]) -> None:
+        self._tools: dict[str, ClientTool] = {}
+        self._names: dict[tuple[str, str | None], str] = {}
+        for tool in (tool for definition in definitions for tool in definition.offered()):
+            name, key = self.name_of(tool.name, tool.namespace), (tool.name, tool.namespace)
+            if name in self._tools and key not in self._names:
+                name = f"{name}_{len(self._tools)}"
+            self._tools[name], self._names[key] = tool, name
 
     def name_of(self, name: str, namespace: str | None = None) -> str:
-        """What the model calls the tool, even one that is no longer offered."""
+        """What the model calls the tool, even one that is not offered."""
         joined = f"{namespace.rstrip('_')}__{name}" if namespace else name
         return self._names.get((name, namespace), joined)
 
-    def find(self, name: str) -> Callee:
+    def find(self, name: str) -> ClientTool:
         """The tool that the model means, which may have left the namespace out."""
-        if callee := self._callees.get(name):
-            return callee
-        namesakes = [callee for callee in self._callees.values() if callee.name == name]
-        return namesakes[0] if len(namesakes) == 1 else Callee(name)
+        if tool := self._tools.get(name):
+            return tool
+        namesakes = [tool for tool in self._tools.values() if tool.name == name]
+        return namesakes[0] if len(namesakes) == 1 else ClientTool(name)
 
     def prompt_fields(
         self, mode: ToolMode, *, forced: str | None = None, allowed: list[str] | None = None
     ) -> dict[str, Any]:
         """The fields of a `ChatPrompt` that say which tools there are, and which may be called."""
         forced = None if forced is None else self._chosen(forced)
-        kept = self._functions if allowed is None else {self._chosen(name) for name in set(allowed)}
-        tools = [_for_template(name, each) for name, each in self._functions.items() if name in kept]
+        kept = self._tools if allowed is None else {self._chosen(name) for name in set(allowed)}
+        tools = [tool.for_template(name) for name, tool in self._tools.items() if name in kept]
         if mode == "required" and not tools:
             raise RequestError("tool_choice requires a call, but there are no tools", "tool_choice")
         return {"tools": tools, "tool_choice": mode, "forced_tool": forced}
 
     def _chosen(self, name: str) -> str:
-        if (offered := self.name_of(*self.find(name)[:2])) not in self._functions:
+        tool = self.find(name)
+        if (offered := self.name_of(tool.name, tool.namespace)) not in self._tools:
             raise RequestError(f"tool_choice names {name[:64]!r}, which is not in tools", "tool_choice")
         return offered
 
 
-def _for_template(name: str, function: Function) -> dict[str, Any]:
-    described = {"description": function.description, "parameters": function.parameters}
-    described = {key: value for key, value in described.items() if value is not None}
-    strictness = {"strict": True} if function.strict else {}
-    return {"type": "function", "function": {"name": name, **described, **strictness}}
-
-
-class CallWriter:
+class CallUnwrapper:
     """Follows one answer's calls, and gives a free-form tool its text in place of JSON."""
 
     def __init__(self, toolbox: Toolbox) -> None:
@@ -138,14 +165,6 @@ class CallWriter:
             text = self._texts.get(call.index)
             unwrapped.append(replace(call, arguments=text.feed(call.arguments)) if text else call)
         return unwrapped
-
-
-def leave_out_hosted(kind: str) -> None:
-    """Agents offer some such tools unasked. Any other is one that the answer was meant to rest on."""
-    if not kind.startswith(_OFFERED_UNASKED):
-        message = f"tools has a tool of the type {kind[:64]!r}, which is not supported: offer a function"
-        raise RequestError(message, "tools")
-    warn(f"the tool {kind[:64]!r} is left out, since this server hosts no tools")
 
 
 def template_call(call_id: str, name: str, arguments: dict[str, Any] | str) -> dict[str, Any]:

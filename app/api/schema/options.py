@@ -1,27 +1,15 @@
 """The generation options of every API that descends from OpenAI's."""
 
-from collections.abc import AsyncGenerator
-from contextlib import suppress
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
-from msgspec.structs import replace
 from pydantic import Field
-from starlette.requests import Request as HttpRequest
 
-from stopline.app.api.http.body import parse_json, read_body, run_sized
-from stopline.app.api.http.middleware import Arrival, arrival
-from stopline.app.api.openai.formats import Formats, StructuredOutputs, only_format
-from stopline.app.api.registry import ModelRegistry
-from stopline.app.api.schema.early_checks import check_early
-from stopline.app.api.schema.fields import LogitBias, SharedFields, in_senders_words, senders_words
-from stopline.app.api.schema.validation import Body, Items, NeutralValues, Seed, TopK, parse, warn_unknown
-from stopline.app.ingress.service import Service
-from stopline.deployments.messages import ChatPrompt, Delta, Prompt, Request, Sampling
+from stopline.app.api.http.middleware import Arrival
+from stopline.app.api.schema.fields import LogitBias, SharedFields
+from stopline.app.api.schema.formats import ResponseFormat, StructuredOutputs, only_format, read_formats
+from stopline.app.api.schema.validation import Body, Items, NeutralValues, Seed, TopK
+from stopline.deployments.messages import Request, Sampling
 from stopline.deployments.messages.config import Limits
-from stopline.deployments.messages.errors import RequestError
-from stopline.deployments.messages.parts import without_images
-
-OptionsType = TypeVar("OptionsType", bound="Options")
 
 
 class CacheOptions(Body):
@@ -31,7 +19,7 @@ class CacheOptions(Body):
     bookkeeping = frozenset({"mode", "ttl", "comparison_response_id"})
 
 
-class Options(SharedFields):
+class GenerationBody(SharedFields):
     model: str | None = None
     """Any of the model's names."""
     stream: bool = False
@@ -86,10 +74,6 @@ class Options(SharedFields):
     def to_request(self, arrived: Arrival, limits: Limits) -> Request:
         raise NotImplementedError
 
-    def generate(self, service: Service, request: Request) -> AsyncGenerator[Delta, None]:
-        """The deltas of the `request` that this body made."""
-        return in_senders_words(service.generate(request), self.sent_names)
-
     def make_sampling(self, **more: Any) -> Sampling:
         return super().make_sampling(
             temperature=0.0 if self._is_greedy else self.temperature,
@@ -102,15 +86,17 @@ class Options(SharedFields):
             **more,
         )
 
-    def finish_request(self, arrived: Arrival, limits: Limits, formats: Formats, **more: Any) -> Request:
-        """`formats` are those that the API's own fields ask for."""
+    def finish_request(
+        self, arrived: Arrival, limits: Limits, own_formats: dict[str, ResponseFormat | None], **more: Any
+    ) -> Request:
+        """`own_formats` are the API's own fields for a format, by name."""
         guided = StructuredOutputs.model_construct(
             json_=self.guided_json,
             regex=self.guided_regex,
             choice=self.guided_choice,
             grammar=self.guided_grammar,
         )
-        formats = formats | guided.formats("guided_", limits)
+        formats = read_formats(own_formats) | guided.formats("guided_", limits)
         if self.structured_outputs:
             formats |= self.structured_outputs.formats("structured_outputs.", limits)
         if self.prompt_cache_options and self.prompt_cache_options.prewarm:
@@ -118,37 +104,3 @@ class Options(SharedFields):
         if self._is_greedy:
             more["unsent_sampling"] = tuple(each for each in self.unsent_sampling if each != "temperature")
         return self.make_request(arrived, stream=self.stream, output_format=only_format(formats), **more)
-
-
-def translate(
-    kind: type[OptionsType], fields: dict[str, Any], arrived: Arrival, fleet: ModelRegistry
-) -> tuple[OptionsType, Request, Service]:
-    body = parse(kind, fields)
-    service = fleet.find(body.model)
-    warn_unknown(body.unknown_fields)
-    request = body.to_request(arrived, service.settings)
-    if not service.model.takes_images:
-        prompts = [without_images(each) if isinstance(each, ChatPrompt) else each for each in request.prompts]
-        request = replace(request, prompts=prompts)
-    with senders_words(body.sent_names):
-        check_early(request, service)
-    return body, request, service
-
-
-async def count_prompt(service: Service, request: Request, prompt: Prompt) -> int:
-    """For a stream that states the size of a prompt before its answer has ended."""
-    with suppress(RequestError):  # generating refuses it too, and in the words of an unstreamed reply
-        count = len(await service.tokenize(prompt))
-        if (kept := request.truncate_prompt_tokens) == -1:
-            kept = max(1, service.model.max_seq_len - (request.max_tokens or 1))
-        return min(count, kept or count)
-    return 0
-
-
-async def read_generation(
-    http: HttpRequest, kind: type[OptionsType], fleet: ModelRegistry
-) -> tuple[OptionsType, Request, Service]:
-    data = await read_body(http, fleet.settings)
-    return await run_sized(
-        len(data), lambda: translate(kind, parse_json(data, fleet.settings), arrival(http), fleet)
-    )

@@ -26,17 +26,17 @@ class ResponseFormat(JsonSchema):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
-    def formats(self, field: str) -> Formats:
+    def read(self, field: str) -> OutputFormat | None:
         schema = (self.json_schema or self).schema_
         if self.type == "text":
             if schema is not None:
                 warn(f"{field} has the type 'text', so its schema is not used")
-            return {}
+            return None
         if schema is not None:
-            return {field: OutputFormat("json_schema", schema)}
+            return OutputFormat("json_schema", schema)
         if self.type == "json_schema":
             raise RequestError(f"{field} has the type 'json_schema' but no schema", field)
-        return {field: OutputFormat("json_object")}
+        return OutputFormat("json_object")
 
 
 class TextOptions(Body):
@@ -72,6 +72,10 @@ class StructuredOutputs(Body):
             "grammar": self.grammar and OutputFormat("grammar", self.grammar),
         }
         return {prefix + name: value for name, value in asked.items() if isinstance(value, OutputFormat)}
+
+
+def read_formats(fields: dict[str, ResponseFormat | None]) -> Formats:
+    return {field: asked for field, each in fields.items() if each and (asked := each.read(field))}
 
 
 def only_format(formats: Formats) -> OutputFormat | None:

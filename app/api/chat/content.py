@@ -1,7 +1,7 @@
 """A message's content as the text that a chat template takes, with any images between.
 
 Clients send their whole history every time, so whatever is refused in it is refused for good. A part that
-cannot be shown therefore becomes a note, unless the user sent it since the model's last reply.
+cannot be shown therefore becomes a note, unless it is in the user's newest message.
 """
 
 import re
@@ -74,19 +74,15 @@ Content = str | Items[Annotated[Part, BeforeValidator(_wrap_text)]]
 Shown = str | list[str | ImagePart]
 
 
-def show(part: Part, field: str, *, is_new: bool = False) -> str:
+def show(part: Part, role: str, field: str, is_new: bool) -> str | ImagePart:
+    """Only users and tools send images."""
+    if part.type in _IMAGES and role in ("user", "tool"):
+        return ImagePart(url=part.read_url(), kind=part.type, field=field, is_new=is_new)
     if (text := part.read()) is not None:
         return text
-    kind = part.type[:40]
-    if kind in ("text", "input_text", "output_text"):
+    if part.type in ("text", "input_text", "output_text"):
         raise RequestError(f"{field}.text is required", f"{field}.text")
-    return leave_out(kind, field, is_new)
-
-
-def show_any(part: Part, field: str, *, is_new: bool = False) -> str | ImagePart:
-    if part.type in _IMAGES:
-        return ImagePart(url=part.read_url(), kind=part.type, field=field, is_new=is_new)
-    return show(part, field, is_new=is_new)
+    return leave_out(part.type[:40], field, is_new)
 
 
 def join(pieces: Iterable[str | ImagePart]) -> Shown:
@@ -95,29 +91,23 @@ def join(pieces: Iterable[str | ImagePart]) -> Shown:
     return "\n".join(texts) if len(texts) == len(shown) else shown
 
 
-def newest_turn(roles: Sequence[str], is_continued: bool = False) -> int:
-    """The place at which the messages begin that the model has yet to answer."""
+def new_messages(roles: Sequence[str], is_continued: bool = False) -> set[int]:
+    """The places of the user's last message and of system messages, unless the model has answered them.
+
+    An earlier message that got no answer is history: a client may go on from a refusal without removing it.
+    """
     answered = roles[:-1] if is_continued else roles
-    return max((place + 1 for place, role in enumerate(answered) if role == "assistant"), default=0)
+    start = max((place + 1 for place, role in enumerate(answered) if role == "assistant"), default=0)
+    users = [place for place in range(start, len(roles)) if roles[place] == "user"]
+    systems = [place for place in range(start, len(roles)) if roles[place] in ("system", "developer")]
+    return {*users[-1:], *systems}
 
 
-def text_of(content: Content, field: str, *, is_new: bool = False) -> str:
+def content_of(role: str, content: Content, field: str, is_new: bool = False) -> Shown:
     if isinstance(content, str):
         return content
-    return "\n".join(
-        show(part, f"{field}[{place}]", is_new=is_new)
-        for place, part in enumerate(content)
-        if not part.is_thought
-    )
-
-
-def content_of(role: str, content: Content, field: str, *, is_new: bool = False) -> Shown:
-    """Only users and tools send images. What a tool returns is not the user's to take back."""
-    is_new = is_new and role not in ("assistant", "tool")
-    if isinstance(content, str) or role not in ("user", "tool"):
-        return text_of(content, field, is_new=is_new)
-    parts = ((part, f"{field}[{place}]") for place, part in enumerate(content) if not part.is_thought)
-    return join(show_any(*each, is_new=is_new) for each in parts)
+    parts = ((place, part) for place, part in enumerate(content) if not part.is_thought)
+    return join(show(part, role, f"{field}[{place}]", is_new) for place, part in parts)
 
 
 def reasoning_of(content: Content) -> str:

@@ -1,14 +1,16 @@
 """An answer as a run of blocks: reasoning, text and tool calls. Anthropic's API and Responses show it so."""
 
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from itertools import chain
+from typing import Literal
 
+from stopline.app.api.generation.reply import BaseReply, Json
+from stopline.app.api.generation.translation import BodyType
 from stopline.app.api.http.responses import event
+from stopline.app.ingress.service import Service
 from stopline.deployments.messages import Delta, Finish, Request, ToolCallDelta
 
-Json = dict[str, Any]
 BlockKind = Literal["reasoning", "text", "call"]
 
 
@@ -24,14 +26,16 @@ class Block:
         return "".join(self.parts)
 
 
-class BlockReply:
+class BlockReply(BaseReply[BodyType]):
     """Opens, grows and closes one block at a time. A subclass gives the events for each of these."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, body: BodyType, request: Request, service: Service) -> None:
+        super().__init__(body, request, service)
         self.blocks: list[Block] = []
         self.is_prewarming = request.max_tokens == 0
+        self._has_started = False
 
-    def started(self, first: Delta) -> Iterator[Json]:
+    def started(self) -> Iterator[Json]:
         raise NotImplementedError
 
     def opened(self, block: Block) -> Iterator[Json]:
@@ -68,14 +72,10 @@ class BlockReply:
                 yield from self.closed(self.blocks[-1], delta.finish.reason == "length")
             yield from self.finished(delta.finish)
 
-    async def events(self, deltas: AsyncGenerator[Delta, None]) -> AsyncGenerator[bytes, None]:
-        is_first = True
-        async with aclosing(deltas):
-            async for delta in deltas:
-                if is_first:
-                    is_first = False
-                    yield b"".join(map(self.encode, self.started(delta)))
-                yield b"".join(map(self.encode, self.feed(delta)))
+    def write(self, delta: Delta) -> bytes:
+        opening = () if self._has_started else self.started()
+        self._has_started = True
+        return b"".join(map(self.encode, chain(opening, self.feed(delta))))
 
     def _add(self, kind: BlockKind, part: str, new_call: ToolCallDelta | None = None) -> Iterator[Json]:
         if new_call or not self.blocks or self.blocks[-1].kind != kind:

@@ -1,0 +1,1 @@
+"""What chat, Responses and Messages share: content, tools and reasoning."""
