@@ -36,14 +36,13 @@ from transformers import AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from benchmarks.tiny_configs import MAX_SEQ_LEN, VOCAB_SIZE, save_random_model
-from stopline.deployments.engine.pytorch import site
 from stopline.deployments.engine.pytorch.backend import PyTorchBackend
 from stopline.deployments.engine.pytorch.config import PyTorchConfig, PyTorchSpec
-from stopline.deployments.engine.pytorch.general import model as general  # noqa: F401 (before the forks)
-from stopline.deployments.engine.pytorch.native.library import load_library
-from stopline.deployments.engine.pytorch.ranks import Ranks
-from stopline.deployments.engine.pytorch.runner import load_model
-from stopline.deployments.engine.scheduling.batch import Model
+from stopline.deployments.engine.pytorch.kernels.cpu.library import load_library
+from stopline.deployments.engine.pytorch.models.base import Model
+from stopline.deployments.engine.pytorch.runner import Runner, load_model
+from stopline.deployments.engine.pytorch.runtime import context
+from stopline.deployments.engine.pytorch.runtime.ranks import Ranks
 from stopline.deployments.messages import QueueKey, Sampling, SequenceRequest
 from stopline.deployments.messages.config import ModelConfig
 from stopline.deployments.messages.errors import StartupError, one_line
@@ -172,10 +171,10 @@ def judge(model_type: str, folder: Path, num_ranks: int) -> tuple[str, str]:
         ends[1 - rank].close()
         ranks = PipeRanks(rank, ends[rank])
     try:
-        with mock.patch.object(site, "join_ranks", lambda comm: ranks):
+        with mock.patch.object(context, "join_ranks", lambda comm: ranks):
             model = load_model(spec)
         if ranks.rank > 0:
-            model.follow()
+            Runner(model).follow()
     except StartupError as error:
         return "refused", re.sub(r"^.*?cannot serve \S+: |, by .*", "", str(error))
     finally:

@@ -16,16 +16,22 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
 from stopline.deployments.engine.pytorch.backend import PyTorchBackend
 from stopline.deployments.engine.pytorch.config import PyTorchConfig, PyTorchSpec
+from stopline.deployments.engine.pytorch.loading import network
+from stopline.deployments.engine.pytorch.loading.pretrained import build_skeleton
+from stopline.deployments.engine.pytorch.models.base import Model
+from stopline.deployments.engine.pytorch.network.checkpoint import LazyTensor
 from stopline.deployments.engine.pytorch.runner import Runner, load_model
-from stopline.deployments.engine.pytorch.weights import Cut
 from stopline.deployments.messages import Sampling, SequenceRequest
 from stopline.deployments.messages.config import ModelConfig
 
@@ -42,19 +48,26 @@ SHAPES = {
 }
 
 
-class RandomWeights:
-    def __contains__(self, name: str) -> bool:
-        return True
+@contextmanager
+def random_checkpoint(shape: str) -> Iterator[str]:
+    """The folder of a model whose weights are drawn as they are read, and so take no disk."""
 
-    def dtype(self, name: str) -> torch.dtype:
-        return torch.bfloat16
-
-    def read(self, name: str, cuts: Sequence[Cut]) -> torch.Tensor:
+    def draw(size: torch.Size) -> torch.Tensor:
         """Overlapping windows of one random vector, which is far quicker than drawing every weight."""
-        shape = [cut.size for cut in cuts]
-        if len(shape) == 1:
-            return torch.ones(shape)
-        return (torch.randn(sum(shape)) * 0.02).bfloat16().as_strided(shape, (1, 1))
+        if len(size) == 1:
+            return torch.ones(size)
+        return (torch.randn(sum(size)) * 0.02).bfloat16().as_strided(size, (1, 1))
+
+    def open_tensors(folder: Path) -> dict[str, LazyTensor]:
+        return {
+            name: LazyTensor(each.shape, torch.bfloat16, partial(draw, each.shape))
+            for name, each in build_skeleton(folder).named_parameters()
+        }
+
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(network, "open_tensors", open_tensors):
+        Path(folder, "config.json").write_text(json.dumps(make_config(shape)))
+        Path(folder, "model.safetensors").touch()
+        yield folder
 
 
 async def generate(
@@ -91,7 +104,7 @@ def measure_bare_torch() -> int:
     return int(subprocess.check_output([sys.executable, "-c", code]))
 
 
-async def report(model: Runner, spec: PyTorchSpec, arguments: argparse.Namespace) -> None:
+async def report(model: Model, spec: PyTorchSpec, arguments: argparse.Namespace) -> None:
     backend = PyTorchBackend(model, spec)
     draw = random.Random(0)
     results = []
@@ -148,18 +161,17 @@ def main() -> None:
         prefix_caching=False,
     )
     world = MPI.COMM_WORLD
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(make_config(arguments.shape)))
+    with nullcontext(arguments.model) if arguments.model else random_checkpoint(arguments.shape) as name:
         spec = PyTorchSpec(
-            model=ModelConfig(model=arguments.model or folder),
+            model=ModelConfig(model=name),
             engine=engine,
             max_seq_len=arguments.prompt_tokens + arguments.output_tokens,
             link_path="",
         )
         started = time.perf_counter()
-        model = load_model(spec, world, None if arguments.model else RandomWeights())
+        model = load_model(spec, world)
         if world.rank > 0:
-            model.follow()
+            Runner(model).follow()
             return
         print(f"{model.description}; loaded in {time.perf_counter() - started:.1f} s")
         asyncio.run(report(model, spec, arguments))

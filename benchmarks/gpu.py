@@ -26,7 +26,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.engine import RandomWeights, generate, make_config, measure_bandwidth
+from benchmarks.engine import generate, make_config, measure_bandwidth, random_checkpoint
 from stopline.deployments.engine.pytorch.backend import PyTorchBackend
 from stopline.deployments.engine.pytorch.config import PyTorchConfig, PyTorchSpec
 from stopline.deployments.engine.pytorch.runner import load_model
@@ -56,7 +56,6 @@ SMOKE = Workload("tiny", 2, 4, 4, 2, 20)
 
 def measure_engine(workload: Workload, profiles: bool) -> dict[str, float]:
     bandwidth = measure_bandwidth(_DEVICE)
-    config = make_config(workload.shape)
     engine = PyTorchConfig(
         engine="pytorch",
         device=_DEVICE,
@@ -66,16 +65,15 @@ def measure_engine(workload: Workload, profiles: bool) -> dict[str, float]:
     )
     max_seq_len = workload.long_prompt_tokens + workload.output_tokens
     started = time.perf_counter()
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config))
+    with random_checkpoint(workload.shape) as folder:
         spec = PyTorchSpec(
             model=ModelConfig(model=folder), engine=engine, max_seq_len=max_seq_len, link_path=""
         )
-        model = load_model(spec, weights=RandomWeights())
+        model = load_model(spec)
     print(f"{model.description}; loaded in {time.perf_counter() - started:.0f} s", flush=True)
     backend = PyTorchBackend(model, spec)
     # A step reads only its own tokens' rows of the embedding table.
-    weight_bytes = model.weight_bytes - model.model.network.module.get_input_embeddings().weight.nbytes
+    weight_bytes = model.weight_bytes - model.network.module.get_input_embeddings().weight.nbytes
 
     def run(count: int, length: int) -> tuple[float, float, float]:
         """The whole time, a decode step's, and what that step's bytes need."""

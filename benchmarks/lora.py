@@ -25,8 +25,8 @@ from stopline.deployments.engine.backend import Backend
 from stopline.deployments.engine.lora.files import CONFIG, WEIGHTS
 from stopline.deployments.engine.pytorch.backend import open_backend
 from stopline.deployments.engine.pytorch.config import PyTorchConfig, PyTorchSpec
+from stopline.deployments.engine.pytorch.network.checkpoint import open_tensors
 from stopline.deployments.engine.pytorch.runner import load_model
-from stopline.deployments.engine.pytorch.weights import find_tensors
 from stopline.deployments.messages import Adapter, Sampling, SequenceRequest
 from stopline.deployments.messages.cache_seed import mix_seed
 from stopline.deployments.messages.config import ModelConfig
@@ -39,7 +39,7 @@ Round = Callable[[], Awaitable[float]]  # gives tokens a second
 
 def write_adapter(model: Path, folder: Path, rank: int) -> None:
     tensors = {}
-    for name, entry in find_tensors(model).items():
+    for name, entry in open_tensors(model).items():
         if len(entry.shape) == 2 and any(part.isdecimal() for part in name.split(".")):
             is_conv1d = ".c_" in name  # GPT-2 stores its matrices transposed
             outputs, inputs = reversed(entry.shape) if is_conv1d else entry.shape

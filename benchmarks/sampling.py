@@ -11,8 +11,9 @@ from llguidance import LLMatcher
 
 from stopline.deployments.engine.pytorch.backend import PyTorchBackend
 from stopline.deployments.engine.pytorch.config import PyTorchConfig, PyTorchSpec
+from stopline.deployments.engine.pytorch.models.base import Model
 from stopline.deployments.engine.pytorch.runner import load_model
-from stopline.deployments.engine.scheduling.batch import Chunk, Model
+from stopline.deployments.engine.scheduling.batch import Chunk
 from stopline.deployments.messages import Sampling, SequenceRequest
 from stopline.deployments.messages.config import ModelConfig
 from stopline.deployments.model.tokenizer.loading import load_tokenizer
@@ -31,22 +32,21 @@ STORY = {
 }
 
 
-class TimedModel:
+class StepTimer:
+    """Times a model's last step."""
+
     def __init__(self, model: Model) -> None:
-        self._model = model
         self.forward_s = 0.0
+        self._forward, model.forward = model.forward, self._time  # type: ignore[method-assign]
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._model, name)
-
-    def forward(self, chunks: list[Chunk]) -> torch.Tensor:
+    def _time(self, chunks: list[Chunk]) -> torch.Tensor:
         start = time.perf_counter()
-        logits = self._model.forward(chunks)
+        logits = self._forward(chunks)
         self.forward_s = time.perf_counter() - start
         return logits
 
 
-async def run(backend: PyTorchBackend, model: TimedModel, requests: list[SequenceRequest]) -> list[float]:
+async def run(backend: PyTorchBackend, timer: StepTimer, requests: list[SequenceRequest]) -> list[float]:
     """For each step that made tokens, its time outside the model as a share of its time inside."""
     for sequence_id, request in enumerate(requests):
         backend.submit(sequence_id, request)
@@ -56,7 +56,7 @@ async def run(backend: PyTorchBackend, model: TimedModel, requests: list[Sequenc
         start = time.perf_counter()
         step = await backend.step()
         if step.outputs:
-            shares.append((time.perf_counter() - start) / model.forward_s - 1)
+            shares.append((time.perf_counter() - start) / timer.forward_s - 1)
         for output in step.outputs:
             if output.failure:
                 raise RuntimeError(output.failure.message)
@@ -80,7 +80,8 @@ async def main(name: str) -> None:
         )
 
     tokenizer = load_tokenizer(ModelConfig(model=name))
-    model = TimedModel(load_model(make_spec()))
+    model = load_model(make_spec())
+    timer = StepTimer(model)
     backend = PyTorchBackend(model, make_spec())
     cases: dict[str, dict[str, Any]] = {
         "greedy": {"temperature": 0},
@@ -95,7 +96,7 @@ async def main(name: str) -> None:
     }
     print(f"{model.description}\nScheduling and sampling, as a share of the model's step, at batch 1 and 16:")
     for label, fields in cases.items():
-        runs = [await run(backend, model, [make_request(PROSE, 24, **fields)] * size) for size in (1, 16)]
+        runs = [await run(backend, timer, [make_request(PROSE, 24, **fields)] * size) for size in (1, 16)]
         print(f"  {label:<16}", *(f"{statistics.median(shares):6.1%}" for shares in runs))
 
     print("Speed with prompt_lookup_tokens=8 over speed without, greedy, at batch 1:")
@@ -106,7 +107,7 @@ async def main(name: str) -> None:
         for _ in range(3):
             marks = [time.perf_counter()]
             for each in (plain, speculating):
-                await run(each, model, [make_request(text, 56, temperature=0)])
+                await run(each, timer, [make_request(text, 56, temperature=0)])
                 marks.append(time.perf_counter())
             ratios.append((marks[1] - marks[0]) / (marks[2] - marks[1]))
         print(f"  {label:<16} {statistics.median(ratios):5.2f}x")

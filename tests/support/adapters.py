@@ -7,7 +7,6 @@ from pathlib import Path
 import torch
 
 from stopline.deployments.engine.lora.files import read_files
-from stopline.deployments.engine.pytorch.lora.store import RankLoader
 from stopline.deployments.messages import Adapter
 from tests.support.tiny_models import predict_steps, run_steps
 
@@ -49,7 +48,7 @@ def predict_mixes(models):
 def load_adapter(runner, folder):
     """Returns its digest."""
     adapter = describe(Path(folder))
-    asyncio.run(RankLoader(runner.give).load(adapter))
+    asyncio.run(runner.load(adapter))
     return adapter.digest
 
 
@@ -57,5 +56,5 @@ def run_mixes(runner, folders):
     digests = {index: load_adapter(runner, folder) for index, folder in enumerate(folders)}
     logits = torch.cat([run_steps(runner, [digests.get(each, "") for each in mix]) for mix in _MIXES])
     for digest in digests.values():
-        RankLoader(runner.give).drop(digest)
+        runner.drop(digest)
     return logits

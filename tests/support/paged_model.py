@@ -9,12 +9,13 @@ import torch
 
 from stopline.deployments.engine.pytorch.backend import PyTorchBackend
 from stopline.deployments.engine.pytorch.config import PyTorchConfig, PyTorchSpec
+from stopline.deployments.engine.pytorch.models.base import Model
 from stopline.deployments.engine.scheduling.batch import NO_STATE, Capacity
 from stopline.deployments.messages import Admission, Failure, Sampling, SequenceRequest
 from stopline.deployments.messages.config import ModelConfig
 
 
-class PagedModel:
+class PagedModel(Model):
     """ "Layers" over a paged cache. Logits hash all that a token reads, so one wrong slot changes them.
 
     Two layers see the whole context. `extras`, which go to `Capacity`, add one for each window and a state.
@@ -60,9 +61,6 @@ class PagedModel:
                     self._logits(self._read(self._hidden, chunk, position), *near, state[: position + 1])
                 )
         return torch.stack(rows) if rows else torch.empty(0, self.vocab_size)
-
-    def close(self):
-        pass
 
     def _advance_state(self, chunk):
         if not self._states:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
-from stopline.deployments.engine.pytorch.quantized.coded import Coded, Kind
+from stopline.deployments.engine.pytorch.quantized.matrix import CodeType, QuantizedMatrix
 from tests.support.tiny_models import MAX_SEQ_LEN, VOCAB_SIZE, predict_steps, save_model
 
 # Two ranks split the MLP's 96 inputs in the middle of a group.
@@ -184,11 +184,11 @@ def save_quantized(case, folder):
 def random_matrix(kind, num_outputs, groups):
     torch.manual_seed(0)
     codes = torch.randint(2**kind.num_bits, (num_outputs, len(groups)), dtype=torch.uint8)
-    if kind == Kind.E4M3:
+    if kind == CodeType.E4M3:
         codes[codes & 127 == 127] = 0  # not a number
     scales = torch.rand(num_outputs, int(groups.max()) + 1) / 2**kind.num_bits
-    zeros = torch.randint(2**kind.num_bits, scales.shape).float() if kind <= Kind.UINT8 else None
-    return Coded(kind, codes, scales, zeros, groups)
+    zeros = torch.randint(2**kind.num_bits, scales.shape).float() if kind <= CodeType.UINT8 else None
+    return QuantizedMatrix(kind, codes, scales, zeros, groups)
 
 
 def describe(folder, description):

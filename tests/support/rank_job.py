@@ -10,8 +10,10 @@ from unittest import mock
 import torch
 from mpi4py import MPI
 
-from stopline.deployments.engine.pytorch import runner, site
-from stopline.deployments.engine.pytorch.ranks import TorchRanks
+from stopline.deployments.engine.pytorch import runner
+from stopline.deployments.engine.pytorch.runner import Runner
+from stopline.deployments.engine.pytorch.runtime import context
+from stopline.deployments.engine.pytorch.runtime.ranks import TorchRanks
 from stopline.deployments.messages.errors import StartupError
 from tests.support.adapters import run_mixes
 from tests.support.tiny_models import make_spec, run_steps
@@ -24,13 +26,13 @@ def generate(folder):
 
     spec = make_spec(folder, MAX_SEQ_LEN, **ENGINE)
     model = runner.load_model(spec, WORLD)
-    module = model.model.network.module
+    module = model.network.module
     holders = {getattr(each, "packed", each) for each in module.modules()}
     packed = sum(
         each.matrix.num_outputs * each.matrix.num_inputs for each in holders if hasattr(each, "matrix")
     )
     return {
-        "answers": serve(model, spec) if WORLD.rank == 0 else model.follow(),
+        "answers": serve(model, spec) if WORLD.rank == 0 else Runner(model).follow(),
         "weight_bytes": WORLD.gather(model.weight_bytes),
         "held_bytes": WORLD.gather(2 * (packed + sum(each.numel() for each in module.parameters()))),
     }
@@ -42,7 +44,7 @@ def chat_about_pictures(folder):
 
     spec = make_spec(folder, MAX_SEQ_LEN, **ENGINE)
     model = runner.load_model(spec, WORLD)
-    return serve_chats(model, spec) if WORLD.rank == 0 else model.follow()
+    return serve_chats(model, spec) if WORLD.rank == 0 else Runner(model).follow()
 
 
 def run(
@@ -52,11 +54,11 @@ def run(
         return chat_about_pictures(model)
     if generates:
         return generate(model)
-    join = (lambda comm: TorchRanks(comm, collectives)) if collectives else site.join_ranks
+    join = (lambda comm: TorchRanks(comm, collectives)) if collectives else context.join_ranks
     try:
         with (
             mock.patch.dict(os.environ, CC=compilers[WORLD.rank]),
-            mock.patch.object(site, "join_ranks", join),
+            mock.patch.object(context, "join_ranks", join),
         ):
             model = runner.load_model(make_spec(model, **engine), WORLD)
     except StartupError as error:
@@ -65,10 +67,11 @@ def run(
     started_s = time.process_time()
     if WORLD.rank == 0:
         time.sleep(idle_s)
-        logits = None if idle_s else run_mixes(model, adapters) if adapters else run_steps(model)
-        model.close()
+        leader = Runner(model)
+        logits = None if idle_s else run_mixes(leader, adapters) if adapters else run_steps(leader)
+        leader.close()
     else:
-        model.follow()
+        Runner(model).follow()
     return {
         "cpu_s": WORLD.gather(time.process_time() - started_s),
         "logits": logits,

@@ -5,7 +5,7 @@ from mpi4py import MPI
 from stopline.deployments.engine.mpi import worker
 from stopline.deployments.engine.pytorch.backend import open_backend
 from stopline.deployments.engine.pytorch.config import PyTorchSpec
-from stopline.deployments.engine.pytorch.runner import load_model
+from stopline.deployments.engine.pytorch.runner import Runner, load_model
 from stopline.deployments.messages.errors import StartupError
 
 
@@ -16,7 +16,7 @@ def main() -> None:
         worker.serve(spec, lambda: open_backend(load_model(spec, world), spec))
         return
     try:
-        load_model(spec, world).follow()
+        Runner(load_model(spec, world)).follow()
     except StartupError:
         return  # rank 0 has the same error, and reports it
     except Exception as error:

@@ -11,15 +11,12 @@ import torch
 from stopline.deployments.engine.backend import Backend
 from stopline.deployments.engine.logits.rules import RuleFactory, Rules
 from stopline.deployments.engine.lora.gate import AdapterGate
-from stopline.deployments.engine.pytorch.background import Background
 from stopline.deployments.engine.pytorch.config import PyTorchSpec
 from stopline.deployments.engine.pytorch.images.store import ImageStore
-from stopline.deployments.engine.pytorch.lora.store import RankLoader
-from stopline.deployments.engine.pytorch.memory import count_batch_tokens
-from stopline.deployments.engine.pytorch.overlap import OverlappedSteps
+from stopline.deployments.engine.pytorch.models.base import Model
 from stopline.deployments.engine.pytorch.runner import Runner
-from stopline.deployments.engine.pytorch.steps import QueuedSampler, Steps
-from stopline.deployments.engine.scheduling.batch import Model
+from stopline.deployments.engine.pytorch.runtime.background import Background
+from stopline.deployments.engine.pytorch.steps import Steps
 from stopline.deployments.engine.scheduling.prompt_lookup import PromptLookup
 from stopline.deployments.engine.scheduling.scheduler import Scheduler
 from stopline.deployments.engine.scheduling.sequence import Sequence
@@ -32,8 +29,7 @@ logger = logging.getLogger(__name__)
 
 def _can_afford_tables(model: Model) -> bool:
     """Grammars need about 1 KiB for each token of the vocabulary. Beside a small model that would count."""
-    held = getattr(model, "weight_bytes", 0) + getattr(model, "block_bytes", 0) * model.capacity.num_blocks
-    return held > 2**30
+    return model.weight_bytes + model.block_bytes * model.capacity.num_blocks > 2**30
 
 
 class PyTorchBackend:
@@ -43,21 +39,16 @@ class PyTorchBackend:
         self.scheduler = Scheduler(
             capacity=model.capacity,
             max_batch_size=engine.max_batch_size,
-            max_batch_tokens=max(count_batch_tokens(engine), model.capacity.min_batch_tokens),
+            max_batch_tokens=max(engine.batch_tokens, model.capacity.min_batch_tokens),
             order=FairQueue(),
             prefix_caching=engine.prefix_caching,
             propose=PromptLookup(engine.prompt_lookup_tokens) if engine.prompt_lookup_tokens else None,
-            drafter=getattr(model, "drafter", None),
+            drafter=model.drafter,
         )
-        sampler: QueuedSampler | None = getattr(model, "sampler", None)
-        self._steps = (
-            OverlappedSteps(model, self.scheduler, sampler)
-            if sampler and not self.scheduler.makes_drafts
-            else Steps(model, self.scheduler, sampler)
-        )
+        self._runner = Runner(model)
+        self._steps = Steps(self._runner, self.scheduler, model.sampler)
         if engine.prompt_lookup_tokens and model.capacity.num_states:
             logger.warning("prompt_lookup_tokens is ignored: a recurrent state cannot forget a wrong guess.")
-        self._model = model
         self.max_seq_len = min(spec.max_seq_len, model.capacity.num_blocks * model.capacity.block_size)
         self._rule_factory = RuleFactory(spec.model, model.vocab_size)
         if _can_afford_tables(model):
@@ -68,7 +59,9 @@ class PyTorchBackend:
         self._building: dict[int, asyncio.Future[Rules | None]] = {}
         self._refusals: dict[int, Output] = {}  # from builds, for the next step to report
         self._has_news = asyncio.Event()
-        self._images = ImageStore(model, engine.image_cache_memory, lambda: self.has_work, self._has_news.set)
+        self._images = ImageStore(
+            model.encode_image, engine.image_cache_memory, lambda: self.has_work, self._has_news.set
+        )
 
     @property
     def has_work(self) -> bool:
@@ -107,7 +100,7 @@ class PyTorchBackend:
     def close(self) -> None:
         self._builders.shutdown(wait=False, cancel_futures=True)
         self._images.close()
-        self._model.close()
+        self._runner.close()
 
     async def _build(self, sequence: Sequence) -> Rules | None:
         """The slow parts of a request, which are made beside the steps."""
@@ -144,6 +137,6 @@ class PyTorchBackend:
         self._has_news.set()
 
 
-def open_backend(runner: Runner, spec: PyTorchSpec) -> Backend:
-    backend = PyTorchBackend(runner, spec)
-    return AdapterGate(backend, RankLoader(runner.give), spec.engine) if spec.engine.has_adapters else backend
+def open_backend(model: Model, spec: PyTorchSpec) -> Backend:
+    backend = PyTorchBackend(model, spec)
+    return AdapterGate(backend, Runner(model), spec.engine) if model.adapters else backend

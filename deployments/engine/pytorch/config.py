@@ -7,6 +7,8 @@ from pydantic import ByteSize, Field
 from stopline.deployments.engine.backend import GroupSpec
 from stopline.deployments.messages.config import EngineConfig, ModelConfig
 
+_DEFAULT_BATCH_TOKENS = {"cpu": 256, "cuda": 8192}
+
 
 class PyTorchConfig(EngineConfig):
     quantization: Literal["none", "int8", "int4"] = "none"
@@ -21,6 +23,11 @@ class PyTorchConfig(EngineConfig):
     """A hub id or folder of a small model with the same tokenizer, which guesses the next tokens."""
     draft_tokens: int = Field(6, ge=1, le=16)
     """Most tokens that `draft_model` guesses for a sequence in one step."""
+
+    @property
+    def batch_tokens(self) -> int:
+        """`max_batch_tokens`, or the device's default."""
+        return self.max_batch_tokens or _DEFAULT_BATCH_TOKENS[self.device]
 
     @property
     def max_draft_tokens(self) -> int:

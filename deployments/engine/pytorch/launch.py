@@ -3,13 +3,12 @@
 import os
 
 from stopline.deployments.engine.pytorch.config import PyTorchConfig
-from stopline.deployments.engine.pytorch.general.requirement import check_transformers
-from stopline.deployments.engine.pytorch.precision import overflows_float16
-from stopline.deployments.engine.pytorch.quantized.scheme import read_scheme
+from stopline.deployments.engine.pytorch.support.requirements import check_transformers, overflows_float16
+from stopline.deployments.engine.pytorch.support.scheme import read_scheme
 from stopline.deployments.messages import ModelInfo
 from stopline.deployments.messages.config import ModelConfig
 from stopline.deployments.messages.errors import StartupError
-from stopline.deployments.model.files.locating import fingerprint_weights, locate, read_json, takes_images
+from stopline.deployments.model.files.locating import locate, read_json, takes_images
 from stopline.deployments.model.tokenizer.vocabulary import load_vocabulary
 
 # Ranks may share their cores with the rest of the graph, so a thread that waits must soon make way.
@@ -49,10 +48,10 @@ def _check_draft(target: ModelConfig, draft: ModelConfig) -> None:
             )
 
 
-def fetch_weights(model: ModelConfig, engine: PyTorchConfig) -> str:
+def fetch_weights(model: ModelConfig, engine: PyTorchConfig) -> None:
     if draft := engine.describe_draft(model):
         locate(draft, weights=True)
-    return f"{fingerprint_weights(locate(model, weights=True))}/{engine.dtype}/{engine.quantization}"
+    locate(model, weights=True)
 
 
 def command(python: str, engine: PyTorchConfig) -> list[str]:

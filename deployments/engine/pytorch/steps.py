@@ -1,58 +1,65 @@
-"""The order in which a step's parts run: schedule, run the model, sample, record."""
+"""The order in which a step's parts run: schedule, run the model, sample, record.
 
-from collections.abc import Container
-from typing import Protocol
+A GPU is kept busy by queuing each step before the last one's tokens have come back.
+
+    host     plan n+1, queue model n+1 | read n | advance rules, queue sampling n+1 | send n
+    device   model n, sampling n                | model n+1                         | sampling n+1
+
+Only the model runs ahead. Sampling is queued once the last token is known, so grammars and penalties are
+exact. The price is one wasted token for a sequence that turns out to have ended. The device runs steps in
+order, so its blocks can be given away at once.
+"""
+
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from stopline.deployments.engine.pytorch.sampler import is_open, sample
-from stopline.deployments.engine.scheduling.batch import Model
+from stopline.deployments.engine.pytorch.runner import Runner
+from stopline.deployments.engine.pytorch.sampling.host import is_open, sample
 from stopline.deployments.engine.scheduling.scheduler import Scheduler, Work
 from stopline.deployments.messages import Output
 
-
-class Pending(Protocol):
-    """Draws that the host has yet to read. Meanwhile each sequence ends in a placeholder, a negative id."""
-
-    @property
-    def last_ids(self) -> list[int]:
-        """The sequences that end here, whatever is drawn."""
-
-    def forget(self, sequence_id: int) -> None: ...
-
-    def collect(self) -> list[Output]:
-        """Waits for the draws, and puts them in place of the placeholders."""
-
-
-class QueuedSampler(Protocol):
-    """The `sampler` of a model that can look up placeholders in its chunks."""
-
-    def launch(self, batch: list[Work], logits: Tensor, ended: Container[int] = ()) -> Pending: ...
+if TYPE_CHECKING:
+    from stopline.deployments.engine.pytorch.sampling.device import DeviceSampler, Draws  # brings in Triton
 
 
 class Steps:
-    """Each step is over before the next is planned."""
-
-    def __init__(self, model: Model, scheduler: Scheduler, sampler: QueuedSampler | None) -> None:
-        self._model = model
+    def __init__(self, runner: Runner, scheduler: Scheduler, sampler: "DeviceSampler | None") -> None:
+        self._runner = runner
         self._scheduler = scheduler
         self._sampler = sampler
+        self._pending: Draws | None = None
 
     @property
     def has_work(self) -> bool:
-        return self._scheduler.has_work
+        return self._scheduler.has_work or self._pending is not None
 
     def abort(self, sequence_id: int) -> None:
         self._scheduler.remove(sequence_id)
+        if self._pending is not None:
+            self._pending.forget(sequence_id)
 
     def run(self) -> list[Output]:
+        """Runs a step. Where steps overlap, the outputs are those of the one before."""
         batch = self._scheduler.schedule()
-        if not batch:
+        logits = self._runner.forward([work.as_chunk() for work in batch]) if batch else None
+        # With drafts, the next step depends on how many of their tokens are accepted.
+        if self._sampler and not self._scheduler.makes_drafts:
+            return self._overlap(self._sampler, batch, logits)
+        if logits is None:
             return []
-        logits = self._model.forward([work.as_chunk() for work in batch])
         outputs = self._sampler.launch(batch, logits).collect() if self._sampler else sample(batch, logits)
         self._scheduler.record(batch)
         for output in outputs:
             if not is_open(output):
                 self._scheduler.remove(output.sequence)
+        return outputs
+
+    def _overlap(self, sampler: "DeviceSampler", batch: list[Work], logits: Tensor | None) -> list[Output]:
+        self._scheduler.record(batch)
+        outputs = [] if self._pending is None else self._pending.collect()
+        ended = {output.sequence for output in outputs if not is_open(output)}
+        self._pending = None if logits is None else sampler.launch(batch, logits, ended)
+        for sequence_id in ended.union(self._pending.last_ids if self._pending else ()):
+            self._scheduler.remove(sequence_id)
         return outputs

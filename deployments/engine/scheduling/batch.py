@@ -1,13 +1,6 @@
 """The seam between the scheduler, which handles no tensors, and the model, which knows no requests."""
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Protocol
-
 from msgspec import Struct
-
-if TYPE_CHECKING:
-    import torch
-
 
 BLOCK_SIZE = 16
 NO_STATE = -1  # as the slot to read: the zeros from which a sequence starts
@@ -45,17 +38,6 @@ class Chunk(Struct, frozen=True, array_like=True):
         return self.window_blocks.get(window or 0, self.blocks)
 
 
-def group_states(chunks: Iterable[Chunk]) -> dict[int, list[tuple[int, int, int]]]:
-    """By the chunks' length: each one's first row in the step, and the slots that it reads and writes."""
-    by_length: dict[int, list[tuple[int, int, int]]] = {}
-    row = 0
-    for chunk in chunks:
-        assert chunk.state is not None
-        by_length.setdefault(len(chunk.token_ids), []).append((row, *chunk.state))
-        row += len(chunk.token_ids)
-    return by_length
-
-
 class Capacity(Struct, frozen=True):
     """What a model's cache holds, for the scheduler to allot."""
 
@@ -70,23 +52,3 @@ class Capacity(Struct, frozen=True):
     def count(self, window: int | None) -> int:
         """The blocks of a layer that has this window."""
         return self.window_blocks.get(window or 0, self.num_blocks)
-
-
-class Model(Protocol):
-    """A model split over the ranks. Each rank has one, and all must be given the same steps."""
-
-    description: str
-    vocab_size: int
-    capacity: Capacity
-    weight_bytes: int  # on this rank
-    block_bytes: int  # on this rank, in all layers
-
-    def forward(self, chunks: list[Chunk]) -> "torch.Tensor":
-        """Runs one step. On rank 0, returns float32 logits, `[sum of num_logits, vocab_size]`.
-
-        Each layer stores all chunks' keys and values before it attends, so a chunk may read blocks that
-        another chunk of the same step fills. The caller may overwrite the logits until its next call.
-        """
-
-    def close(self) -> None:
-        """Ends the steps."""

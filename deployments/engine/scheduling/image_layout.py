@@ -10,7 +10,7 @@ from stopline.deployments.messages import PromptImage
 
 
 @dataclass(frozen=True, eq=False)
-class Encoded:
+class EncodedImage:
     """What the model made of a picture. Places and positions count from its first token."""
 
     length: int
@@ -21,8 +21,8 @@ class Encoded:
     shift: int  # what it adds to the positions of all later tokens
 
 
-class Layout:
-    def __init__(self, images: Sequence[PromptImage] = (), encoded: Sequence[Encoded] = ()) -> None:
+class ImageLayout:
+    def __init__(self, images: Sequence[PromptImage] = (), encoded: Sequence[EncodedImage] = ()) -> None:
         self._images = images
         self._encoded = encoded
         self._ends = [image.offset + image.length for image in images]
@@ -72,7 +72,7 @@ class Layout:
             index += 1
 
 
-class _NoImages(Layout):
+class _NoImages(ImageLayout):
     """The same answers at less cost, since the scheduler asks for every sequence in every step."""
 
     def fit(self, start: int, end: int) -> int:
@@ -85,4 +85,4 @@ class _NoImages(Layout):
         return []
 
 
-NO_IMAGES: Layout = _NoImages()
+NO_IMAGES: ImageLayout = _NoImages()

@@ -15,10 +15,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from stopline.deployments.engine.logits.edits import Edits
-from stopline.deployments.engine.pytorch.attention import AttentionLayer, Scoring
-from stopline.deployments.engine.pytorch.cuda.kernels import attention, experts, layers, pages, sampling
-from stopline.deployments.engine.pytorch.quantized.coded import Coded, Kind
+from stopline.deployments.engine.pytorch.kernels.attention import AttentionLayer, Scoring
+from stopline.deployments.engine.pytorch.kernels.cuda import attention, experts, layers, pages, sampling
 from stopline.deployments.engine.pytorch.quantized.gpu import GpuProduct
+from stopline.deployments.engine.pytorch.quantized.matrix import CodeType, QuantizedMatrix
 from stopline.deployments.messages import Sampling
 
 CAPABILITIES = (80, 90)
@@ -65,10 +65,10 @@ def launch_layers(dtype, token_counts):
 def launch_packed(dtype, kinds, count):
     """As a linear layer for integers, and as experts for floats."""
     for kind in kinds:
-        scales, is_linear = torch.ones(256, 4), kind <= Kind.UINT8
+        scales, is_linear = torch.ones(256, 4), kind <= CodeType.UINT8
         codes, groups = torch.zeros(256, 512, dtype=torch.uint8), torch.arange(512) // 128
         matrix, x = (
-            Coded(kind, codes, scales, scales if is_linear else None, groups).pack(),
+            QuantizedMatrix(kind, codes, scales, scales if is_linear else None, groups).pack(),
             torch.zeros(count, 512, dtype=dtype),
         )
         if is_linear:
@@ -107,7 +107,7 @@ def list_launches(is_thorough):
                     )
         yield f"layers, {dtype}", lambda dtype=dtype: launch_layers(dtype, [1, 512])
         for count in (1, 512):
-            yield f"quantized, {dtype}", lambda a=(dtype, Kind, count): launch_packed(*a)
+            yield f"quantized, {dtype}", lambda a=(dtype, CodeType, count): launch_packed(*a)
     yield "sampling", lambda: launch_sampling(128256)
 
 

@@ -1,18 +1,21 @@
 """Tiny models on the Triton path. The interpreter's time goes by the number of layers and heads."""
 
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 from benchmarks.architectures import load_reference, measure_error
 from benchmarks.tiny_configs import MAX_SEQ_LEN, save_random_model
 from stopline.deployments.engine.pytorch.backend import PyTorchBackend
-from stopline.deployments.engine.pytorch.cuda import loading
+from stopline.deployments.engine.pytorch.loading import startup
+from stopline.deployments.engine.pytorch.loading.cuda import check
+from stopline.deployments.engine.pytorch.models.cuda import model as cuda_model
 from stopline.deployments.engine.pytorch.runner import load_model
 from tests.support import tiny_models
 from tests.support.cuda import DEVICE, ON_GPU
 from tests.support.cuda.watching import TapeRecorder
 from tests.support.paged_model import generate, make_request
 
+CHECKS = [(check, "check_attention"), (check, "check_sampling"), (startup, "check_against_plain")]
 _ENGINE = {"gpu_path": "triton", "dtype": "float32", "max_batch_size": 4, "max_batch_tokens": 24}
 
 
@@ -27,17 +30,16 @@ def make_spec(folder, **engine):
 
 
 def load(spec, recorder=TapeRecorder):
-    with mock.patch.object(loading, "InterpretedRecorder", recorder):
+    with mock.patch.object(cuda_model, "InterpretedRecorder", recorder):
         return load_model(spec)
 
 
 @contextmanager
 def skipping_checks():
     """Interpreted, they take longer than the tests, which prove more."""
-    names = ("check_attention", "check_sampling", "check_against_plain")
-    with mock.patch.multiple(
-        loading, **{name: getattr(loading, name) if ON_GPU else mock.Mock() for name in names}
-    ):
+    with ExitStack() as stack:
+        for owner, name in [] if ON_GPU else CHECKS:
+            stack.enter_context(mock.patch.object(owner, name))
         yield
 
 

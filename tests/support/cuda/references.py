@@ -8,11 +8,11 @@ import torch
 
 from stopline.deployments.engine.logits.draw import draw
 from stopline.deployments.engine.logits.edits import Edits
-from stopline.deployments.engine.pytorch.attention import AttentionLayer, Scoring
-from stopline.deployments.engine.pytorch.cuda.cache import DeviceCache
-from stopline.deployments.engine.pytorch.cuda.kernels import experts, layers, sampling
-from stopline.deployments.engine.pytorch.cuda.layout import Shape
-from stopline.deployments.engine.pytorch.cuda.transfer import Buffer
+from stopline.deployments.engine.pytorch.cache.cuda import DeviceCache
+from stopline.deployments.engine.pytorch.cache.layout import Shape
+from stopline.deployments.engine.pytorch.kernels.attention import AttentionLayer, Scoring
+from stopline.deployments.engine.pytorch.kernels.cuda import experts, layers, sampling
+from stopline.deployments.engine.pytorch.runtime.transfer import TransferBuffer
 from stopline.deployments.engine.scheduling.batch import BLOCK_SIZE, Capacity, Chunk
 from stopline.deployments.messages import Sampling
 from tests.support.cuda import DEVICE
@@ -129,7 +129,9 @@ def check_attention(layer, seed, dtype, fp8=False, longest=150):
                 joined.transpose(0, 1), (0, 0, 0, shape.tokens - len(joined)), value=1
             )
             inputs.append(padded.to(DEVICE).transpose(0, 1))
-        attend = cache.begin_step(shape, *Buffer(DEVICE).upload(*cache.lay_out(chunks, shape, is_eager)))
+        attend = cache.begin_step(
+            shape, *TransferBuffer(DEVICE).upload(*cache.lay_out(chunks, shape, is_eager))
+        )
         output = attend(0, *inputs)
         expected = [
             attend_plainly(layer, queries[index][start:end], kept_keys[index][:end], kept_values[index][:end])
@@ -202,7 +204,7 @@ def check_edits(seed, vocab_size):
             else:
                 (edits.allow_only if kind == 3 else edits.ban)(token_ids)
     found = logits.to(DEVICE, copy=True)
-    sampling.edit(found, *Buffer(DEVICE).upload(sampling.pack_edits(edits_by_row)))
+    sampling.edit(found, *TransferBuffer(DEVICE).upload(sampling.pack_edits(edits_by_row)))
     for row, edits in edits_by_row.items():
         edits.apply(logits[row])
     torch.testing.assert_close(found.cpu(), logits)
@@ -211,7 +213,7 @@ def check_edits(seed, vocab_size):
 def draw_on_device(logits, samplings, positions):
     token_ids = torch.zeros(len(logits), dtype=torch.int32, device=DEVICE)
     packed = sampling.pack_draws(range(len(logits)), samplings, positions, logits.shape[1])
-    sampling.draw(logits.to(DEVICE), *Buffer(DEVICE).upload(packed), token_ids)
+    sampling.draw(logits.to(DEVICE), *TransferBuffer(DEVICE).upload(packed), token_ids)
     return token_ids.tolist()
 
 

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.runtime.interpreter import InterpretedFunction
 
-from stopline.deployments.engine.pytorch.cuda.transfer import Buffer, Download
+from stopline.deployments.engine.pytorch.runtime.transfer import Download, TransferBuffer
 
 aten = torch.ops.aten
 _INDEXING = (aten.index.Tensor, aten.index_put_.default, aten.index_put.default)
@@ -51,7 +51,7 @@ class Watcher(TorchDispatchMode):
     def watching(self):
         calls = [
             (InterpretedFunction, "run", self.launch),
-            (Buffer, "fill", partial(self._call, "uploads")),
+            (TransferBuffer, "fill", partial(self._call, "uploads")),
             (Download, "wait", partial(self._call, "reads")),
             *((torch.Tensor, name, partial(self._call, name)) for name in ("tolist", "numpy", "cpu")),
         ]

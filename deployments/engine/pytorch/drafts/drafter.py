@@ -15,8 +15,9 @@ from msgspec import structs
 from torch import Tensor
 
 from stopline.deployments.engine.logits.draw import NO_TOKEN, draw, is_random
-from stopline.deployments.engine.pytorch.drafts.pacing import Pacer, Plan
-from stopline.deployments.engine.scheduling.batch import Chunk, Model
+from stopline.deployments.engine.pytorch.drafts.pacing import DraftPlan, Pacer
+from stopline.deployments.engine.pytorch.models.base import Model
+from stopline.deployments.engine.scheduling.batch import Chunk
 from stopline.deployments.engine.scheduling.scheduler import Extend, Work
 from stopline.deployments.engine.scheduling.sequence import Sequence
 
@@ -102,7 +103,7 @@ class ModelDrafter:
             _fix_noise(sequence)
         return progress
 
-    def _will_pay(self, attempt: _Attempt, plan: Plan) -> bool:
+    def _will_pay(self, attempt: _Attempt, plan: DraftPlan) -> bool:
         work = attempt.work
         num_left = min(work.sequence.max_length, self._max_length - self._max_tokens) - work.end - 1
         catching_up_s = (work.start - attempt.progress.num_computed) * self._pacer.draft_time.row_s
@@ -121,7 +122,7 @@ class ModelDrafter:
             budget -= num_missing
         return ready
 
-    def _guess(self, attempts: list[_Attempt], plan: Plan, extend: Extend, num_rows: int) -> None:
+    def _guess(self, attempts: list[_Attempt], plan: DraftPlan, extend: Extend, num_rows: int) -> None:
         pacer = self._pacer
         for length in range(self._max_tokens):
             chances = [each.chance for each in attempts]

@@ -36,7 +36,7 @@ class StepTime:
         self.row_s *= surprise ** (_TIME_WEIGHT * (1 - share))
 
 
-class Plan(NamedTuple):
+class DraftPlan(NamedTuple):
     rate: float  # tokens a second with drafts, which is the price of time
     saving_s: float  # on each token of one sequence
 
@@ -49,7 +49,7 @@ class Pacer:
         self._acceptance = _FIRST_ACCEPTANCE  # of a draft's first token
         self._by_grade = [(grade + 1) / (_NUM_GRADES + 0.5) for grade in range(_NUM_GRADES)]
 
-    def plan(self, batch_size: int) -> Plan | None:
+    def plan(self, batch_size: int) -> DraftPlan | None:
         """For a step in which so many sequences decode. None if drafts would not make them faster."""
         plain_s = best_s = self.target_time(batch_size)
         num_tokens = 1.0
@@ -58,7 +58,7 @@ class Pacer:
             step_s = self.target_time(batch_size * (1 + length)) + length * self.draft_time(batch_size)
             best_s = min(best_s, step_s / num_tokens)
         if best_s * _LEAST_SPEEDUP < plain_s:
-            return Plan(batch_size / best_s, (plain_s - best_s) / batch_size)
+            return DraftPlan(batch_size / best_s, (plain_s - best_s) / batch_size)
         self._acceptance += _ACCEPTANCE_DOUBT * max(0, _FIRST_ACCEPTANCE - self._acceptance)
         self.draft_time.floor_s *= 1 - _TIME_DOUBT
         self.draft_time.row_s *= 1 - _TIME_DOUBT
@@ -68,11 +68,11 @@ class Pacer:
         """That a token is accepted if those before it are, given the draft model's probability for it."""
         return self._by_grade[_grade(confidence)]
 
-    def is_worth_checking(self, plan: Plan, chance: float, num_rows: int) -> bool:
+    def is_worth_checking(self, plan: DraftPlan, chance: float, num_rows: int) -> bool:
         """Whether a token with this chance should join a step that has so many rows."""
         return chance > self._price_row(plan, num_rows)
 
-    def is_worth_drafting(self, plan: Plan, chances: list[float], num_rows: int) -> bool:
+    def is_worth_drafting(self, plan: DraftPlan, chances: list[float], num_rows: int) -> bool:
         """Whether to lengthen drafts that each have this chance of being right so far."""
         gain = sum(max(0, each * self._acceptance - self._price_row(plan, num_rows)) for each in chances)
         return gain > plan.rate * self.draft_time(len(chances))
@@ -83,7 +83,7 @@ class Pacer:
         if is_first:
             self._acceptance += _ACCEPTANCE_WEIGHT * (was_right - self._acceptance)
 
-    def _price_row(self, plan: Plan, num_rows: int) -> float:
+    def _price_row(self, plan: DraftPlan, num_rows: int) -> float:
         return plan.rate * (self.target_time(num_rows + 1) - self.target_time(num_rows))
 
 

@@ -10,15 +10,17 @@ import torch
 from PIL.Image import Image
 
 from stopline.deployments.engine.pytorch.images.features import Form, flatten
-from stopline.deployments.engine.scheduling.image_layout import Encoded
+from stopline.deployments.engine.scheduling.image_layout import EncodedImage
 from stopline.deployments.messages import PromptImage
 from stopline.deployments.messages.errors import RequestError, ServingError
 from stopline.deployments.model.images.decoding import BadImage, decode
-from stopline.deployments.model.images.processor import Processor
+from stopline.deployments.model.images.processor import ImageTextProcessor
 
 
-class Encoder:
-    def __init__(self, tower: Any, processor: Processor, device: torch.device, dtype: torch.dtype) -> None:
+class ImageEncoder:
+    def __init__(
+        self, tower: Any, processor: ImageTextProcessor, device: torch.device, dtype: torch.dtype
+    ) -> None:
         self.processor = processor
         self.max_run: int | None = None  # set if a picture's tokens see each other, and so share a step
         self.max_length = sys.maxsize  # of a picture that the GPU has room for
@@ -30,7 +32,7 @@ class Encoder:
             torch.cuda.synchronize(device)  # the tower's weights were copied on theirs
             self._stream = torch.cuda.Stream(device)
 
-    def __call__(self, image: PromptImage) -> Encoded:
+    def __call__(self, image: PromptImage) -> EncodedImage:
         if image.length > self.max_length:
             raise RequestError(
                 f"An image has {image.length} tokens, and the GPU has room to encode {self.max_length}: "
@@ -40,7 +42,9 @@ class Encoder:
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)  # each thread has its own
         try:
-            _, encoded = self.encode(self.process(decode(image.data)))
+            _, encoded = self.encode(self.process(decode(image.data, image.length)))
+            if encoded.length != image.length:  # shrinking took a side across one of the processor's steps
+                _, encoded = self.encode(self.process(decode(image.data)))
         except BadImage as error:
             raise RequestError(f"An image {error}.", "messages") from None
         except torch.OutOfMemoryError:
@@ -60,12 +64,12 @@ class Encoder:
         """The text after the picture shows where positions go on."""
         return self.processor.run(f"{self.processor.placeholder} and", picture, return_tensors="pt")
 
-    def encode(self, inputs: Mapping[str, Any]) -> tuple[Form, Encoded]:
+    def encode(self, inputs: Mapping[str, Any]) -> tuple[Form, EncodedImage]:
         """`inputs` are the processor's, for one picture with text after it."""
         with torch.no_grad(), torch.cuda.stream(self._stream) if self._stream is not None else nullcontext():
             return self._encode(inputs)
 
-    def _encode(self, inputs: Mapping[str, Any]) -> tuple[Form, Encoded]:
+    def _encode(self, inputs: Mapping[str, Any]) -> tuple[Form, EncodedImage]:
         places = (inputs["input_ids"][0] == self.processor.slot_id).nonzero()[:, 0]
         first, end = int(places[0]), int(places[-1]) + 1
         slots = (places - first).tolist()
@@ -79,7 +83,7 @@ class Encoder:
             positions, shift = (axes[:, first:end] - first).tolist(), int(axes[0, -1]) + 1 - axes.shape[1]
         features = rows.to("cpu", self._dtype).view(torch.uint8).numpy().tobytes()
         runs = find_runs(slots) if self.max_run is not None else []
-        return form, Encoded(end - first, slots, features, runs, positions, shift)
+        return form, EncodedImage(end - first, slots, features, runs, positions, shift)
 
     def _move(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from PIL import Image
 
-from stopline.deployments.engine.pytorch.images.encoder import Encoder
+from stopline.deployments.engine.pytorch.images.encoder import ImageEncoder
 from stopline.deployments.messages.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ _ASPECT_RATIOS = (1, 4 / 3, 3)  # a processor that cuts tiles may make the most 
 _MARGIN = 1.25  # for other shapes
 
 
-def reserve_memory(encoder: Encoder, max_seq_len: int, most_bytes: int) -> int:
+def reserve_memory(encoder: ImageEncoder, max_seq_len: int, most_bytes: int) -> int:
     """What the largest picture takes. If that is over `most_bytes`, the encoder gets a `max_length`."""
     num_pixels, is_limited = float(_MOST_PIXELS), False
     while num_pixels >= _FEWEST_PIXELS:
@@ -49,7 +49,7 @@ def _count(inputs: Mapping[str, Any]) -> int:
     return inputs["input_ids"].shape[1]
 
 
-def _measure(encoder: Encoder, inputs: Mapping[str, Any]) -> float:
+def _measure(encoder: ImageEncoder, inputs: Mapping[str, Any]) -> float:
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_reserved()

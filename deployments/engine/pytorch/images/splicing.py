@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stopline.deployments.engine.pytorch.general.network import Network
 from stopline.deployments.engine.pytorch.images.features import Form
+from stopline.deployments.engine.pytorch.network.network import Network
 from stopline.deployments.engine.scheduling.batch import Chunk
 
 

@@ -6,14 +6,13 @@ from collections.abc import Callable
 from functools import partial
 from weakref import WeakValueDictionary
 
-from stopline.deployments.engine.pytorch.background import Background
-from stopline.deployments.engine.scheduling.batch import Model
-from stopline.deployments.engine.scheduling.image_layout import Encoded, Layout
+from stopline.deployments.engine.pytorch.runtime.background import Background
+from stopline.deployments.engine.scheduling.image_layout import EncodedImage, ImageLayout
 from stopline.deployments.fleet.fairness import FairSemaphore
 from stopline.deployments.messages import PromptImage, SequenceRequest
 from stopline.deployments.messages.errors import RequestError
 
-Encode = Callable[[PromptImage], Encoded]  # raises `ServingError`
+Encode = Callable[[PromptImage], EncodedImage]  # raises `ServingError`
 _Key = tuple[bytes, bytes]  # with the cache seed, so that timing tells no tenant of another's pictures
 
 _HEARTBEAT_S = 0.25
@@ -21,7 +20,7 @@ _POLL_S = 0.02
 
 
 def refusing(reason: str) -> Encode:
-    def refuse(image: PromptImage) -> Encoded:
+    def refuse(image: PromptImage) -> EncodedImage:
         raise RequestError(f"The PyTorch engine cannot show images to this model: {reason}", "messages")
 
     return refuse
@@ -31,36 +30,40 @@ class ImageStore:
     """A sequence holds its pictures until it ends, so a preempted one never needs the encoder."""
 
     def __init__(
-        self, model: Model, max_bytes: int, has_work: Callable[[], bool], on_progress: Callable[[], None]
+        self,
+        encode: Encode | None,
+        max_bytes: int,
+        has_work: Callable[[], bool],
+        on_progress: Callable[[], None],
     ) -> None:
-        self._encode: Encode = getattr(model, "encode_image", None) or refusing(
-            "it was loaded for text only."
-        )
+        self._encode = encode or refusing("it was loaded for text only.")
         self._max_bytes = max_bytes
         self._has_work = has_work
         self._on_progress = on_progress
-        self._recent: OrderedDict[_Key, Encoded] = OrderedDict()  # least recently used first
+        self._recent: OrderedDict[_Key, EncodedImage] = OrderedDict()  # least recently used first
         self._recent_bytes = 0
-        self._alive: WeakValueDictionary[_Key, Encoded] = WeakValueDictionary()  # and those that are held
-        self._running: dict[_Key, asyncio.Future[Encoded]] = {}
-        self._turnstile = FairSemaphore(1)
+        self._alive: WeakValueDictionary[_Key, EncodedImage] = (
+            WeakValueDictionary()
+        )  # and those that are held
+        self._running: dict[_Key, asyncio.Future[EncodedImage]] = {}
+        self._encoder_slot = FairSemaphore(1)
         self._thread = Background(1, thread_name_prefix="images")
 
-    async def lay_out(self, request: SequenceRequest) -> Layout:
-        return Layout(request.images, [await self._get(image, request) for image in request.images])
+    async def lay_out(self, request: SequenceRequest) -> ImageLayout:
+        return ImageLayout(request.images, [await self._get(image, request) for image in request.images])
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
-    async def _get(self, image: PromptImage, request: SequenceRequest) -> Encoded:
+    async def _get(self, image: PromptImage, request: SequenceRequest) -> EncodedImage:
         key = (request.cache_seed, image.digest)
         if (encoded := self._alive.get(key)) is None:
-            async with self._turnstile.enter(request.queue_key):
+            async with self._encoder_slot.enter(request.queue_key):
                 encoded = self._alive.get(key) or await self._make(key, image)
         self._keep(key, encoded)
         return encoded
 
-    async def _make(self, key: _Key, image: PromptImage) -> Encoded:
+    async def _make(self, key: _Key, image: PromptImage) -> EncodedImage:
         while self._has_work() and self._is_overfull():  # the encoder must not run far ahead of the model
             await asyncio.sleep(_POLL_S)
         if (running := self._running.get(key)) is None:
@@ -71,13 +74,13 @@ class ImageStore:
             self._on_progress()
         return running.result()
 
-    def _finish(self, key: _Key, running: "asyncio.Future[Encoded]") -> None:
+    def _finish(self, key: _Key, running: "asyncio.Future[EncodedImage]") -> None:
         """Even if its client has left, which may well try again."""
         del self._running[key]
         if not running.cancelled() and running.exception() is None:
             self._keep(key, running.result())
 
-    def _keep(self, key: _Key, encoded: Encoded) -> None:
+    def _keep(self, key: _Key, encoded: EncodedImage) -> None:
         if key not in self._recent:
             self._recent[key] = self._alive[key] = encoded
             self._recent_bytes += len(encoded.features)

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from stopline.deployments.engine.pytorch.general.kernels import Kernels
-from stopline.deployments.engine.pytorch.general.placing import walk_text_modules
-from stopline.deployments.engine.pytorch.quantized.deferred import Deferred
+from stopline.deployments.engine.pytorch.layers.plain import Kernels
+from stopline.deployments.engine.pytorch.network.placing import walk_text_modules
+from stopline.deployments.engine.pytorch.quantized.tensor import QuantizedTensor
 
 
 def copy_tower(model: Any, kernels: Kernels) -> Any:
@@ -22,7 +22,7 @@ def copy_tower(model: Any, kernels: Kernels) -> Any:
         module = pending.pop()
         pending += [child for child in module.children() if id(child) not in copies]
         for parameter in module.parameters(recurse=False):
-            values = parameter.widen() if isinstance(parameter, Deferred) else parameter.data
+            values = parameter.widen() if isinstance(parameter, QuantizedTensor) else parameter.data
             copies[id(parameter)] = nn.Parameter(kernels.keep(values), requires_grad=False)
         for buffer in module.buffers(recurse=False):
             copies[id(buffer)] = kernels.keep(buffer)
@@ -40,10 +40,6 @@ def empty_towers(model: Any, kernels: Kernels) -> None:
     for module in set(model.modules()) - in_use:
         for name, _ in list(module.named_parameters(recurse=False)):
             module.register_parameter(name, nothing)
-
-
-def count_bytes(tower: nn.Module | None) -> int:
-    return sum(each.nbytes for each in tower.parameters()) if tower else 0
 
 
 def _is_for_sound(module: nn.Module) -> bool:

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from stopline.deployments.engine.lora.layout import strip_prefixes
 from stopline.deployments.engine.lora.updates import Target, Update
-from stopline.deployments.engine.pytorch.cuda.transfer import Buffer
-from stopline.deployments.engine.pytorch.general.network import Network
-from stopline.deployments.engine.pytorch.general.placing import walk_text_modules
-from stopline.deployments.engine.scheduling.batch import NO_STATE, Chunk, Model
+from stopline.deployments.engine.pytorch.network.network import Network
+from stopline.deployments.engine.pytorch.network.placing import walk_text_modules
+from stopline.deployments.engine.pytorch.runtime.transfer import TransferBuffer
+from stopline.deployments.engine.scheduling.batch import NO_STATE, Chunk
 
 _PROBE_TOKENS, _PROBE_LOGITS = 7, 3
 
@@ -32,9 +32,9 @@ class _Rows(NamedTuple):
 class LayerAdapters:
     """An `Adaptable`, for any `Model` that runs a `Network` eagerly when a chunk has an adapter."""
 
-    def __init__(self, model: Model, network: Network) -> None:
+    def __init__(self, network: Network, forward: Callable[[list[Chunk]], Tensor]) -> None:
         """Every rank calls this, before the first step."""
-        self._model = model
+        self._forward = forward
         self._network = network
         table = network.module.get_input_embeddings()
         self._paths: dict[str, str] = {}
@@ -58,9 +58,9 @@ class LayerAdapters:
             if self.targets[path].is_embedding:
                 scale *= float(getattr(self._modules[path], "embed_scale", 1))
             elif (split := network.splits.get(self._paths[path])) and split.kind == "inputs":
-                down = split.cut.take(down, 1)
+                down = split.shard.take(down, 1)
             elif split:
-                up = split.cut.take(up, 0)
+                up = split.shard.take(up, 0)
             first, second = (
                 half.T.to(network.device, network.dtype, copy=True, memory_format=torch.contiguous_format)
                 for half in (down, up.float() * scale)
@@ -71,7 +71,7 @@ class LayerAdapters:
     def forward(self, chunks: list[Chunk], adapters: Sequence[Packed | None]) -> Tensor:
         present = {chunk.adapter: each for chunk, each in zip(chunks, adapters, strict=True) if each}
         with self._hooked(set().union(*present.values()), partial(self._add_updates, chunks, present, {})):
-            return self._model.forward(chunks)
+            return self._forward(chunks)
 
     def _add_updates(
         self,
@@ -117,7 +117,7 @@ class LayerAdapters:
                 by_digest[owner].append(row)
         indices = [row for rows in by_digest.values() for row in rows]
         counts = [len(rows) for rows in by_digest.values()]
-        [[on_device]] = Buffer(self._network.device).upload([np.array(indices, np.int64)])
+        [[on_device]] = TransferBuffer(self._network.device).upload([np.array(indices, np.int64)])
         return _Rows(on_device, counts)
 
     def _probe(self) -> dict[str, set[int]]:
@@ -128,9 +128,9 @@ class LayerAdapters:
             is_plain = len(inputs) == 1 and isinstance(output, Tensor)
             heights.setdefault(path, set()).add(output.shape[:-1].numel() if is_plain else 0)
 
-        state = (NO_STATE, 0) if self._model.capacity.num_states else None
+        state = (NO_STATE, 0) if self._network.states else None
         with self._hooked(self._modules, note):
-            self._model.forward([Chunk([0] * _PROBE_TOKENS, 0, [0], _PROBE_LOGITS, state=state, adapter="-")])
+            self._forward([Chunk([0] * _PROBE_TOKENS, 0, [0], _PROBE_LOGITS, state=state, adapter="-")])
         return heights
 
     def _measure(self, path: str) -> Target:
@@ -140,8 +140,8 @@ class LayerAdapters:
         if (split := self._network.splits.get(self._paths[path])) is None:
             return Target(module.out_features, module.in_features)
         if split.kind == "inputs":
-            return Target(module.out_features, split.cut.full_size)
-        return Target(split.cut.full_size, module.in_features)
+            return Target(module.out_features, split.shard.full_size)
+        return Target(split.shard.full_size, module.in_features)
 
     @contextmanager
     def _hooked(self, paths: Iterable[str], hook: Hook) -> Iterator[None]:

@@ -1,1 +1,1 @@
-"""Quantized checkpoints. `scheme` imports no torch; `checkpoint` is the door for the general model."""
+"""Quantized checkpoints, whose weights stay packed from their files to the kernels."""

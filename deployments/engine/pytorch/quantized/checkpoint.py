@@ -1,39 +1,38 @@
-"""Presents a quantized checkpoint to the general model as one of floats."""
+"""Presents a quantized checkpoint to the loader as one of floats."""
 
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import cast
 
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from stopline.deployments.engine.pytorch.general.kernels import Kernels
-from stopline.deployments.engine.pytorch.general.placing import walk_text_modules
-from stopline.deployments.engine.pytorch.general.tensors import Checkpoint, Stored, find_main_dtype
-from stopline.deployments.engine.pytorch.memory import show_bytes
-from stopline.deployments.engine.pytorch.quantized.deferred import Deferred, Tally
-from stopline.deployments.engine.pytorch.quantized.formats import Finder
+from stopline.deployments.engine.pytorch.layers.plain import Kernels
+from stopline.deployments.engine.pytorch.network.checkpoint import Checkpoint, LazyTensor, find_main_dtype
+from stopline.deployments.engine.pytorch.network.placing import walk_text_modules
+from stopline.deployments.engine.pytorch.quantized.formats import MatrixFinder
 from stopline.deployments.engine.pytorch.quantized.kernels import PackingKernels
-from stopline.deployments.engine.pytorch.quantized.scheme import Scheme
-from stopline.deployments.engine.pytorch.weights import Cut
+from stopline.deployments.engine.pytorch.quantized.tensor import QuantizedTensor, WidenedCount
+from stopline.deployments.engine.pytorch.runtime.memory import show_bytes
+from stopline.deployments.engine.pytorch.runtime.shard import Shard
+from stopline.deployments.engine.pytorch.support.scheme import Scheme
 
 logger = logging.getLogger(__name__)
 
 
 class QuantizedCheckpoint(Checkpoint):
-    """Its tensors are those that a checkpoint of floats would have. The quantized ones are `Deferred`."""
+    """Its tensors are those that a checkpoint of floats would have, some of them `QuantizedTensor`."""
 
     _kernels: PackingKernels
 
-    def __init__(self, scheme: Scheme, tensors: Mapping[str, Stored], skeleton: nn.Module) -> None:
-        finder = Finder(scheme, tensors)
+    def __init__(self, scheme: Scheme, tensors: Mapping[str, LazyTensor], skeleton: nn.Module) -> None:
+        finder = MatrixFinder(scheme, tensors)
         self._matrices = finder.find()
         self._method = scheme.method
-        self._tally = Tally()
-        self._deferred: dict[str, Stored] = {}
+        self._widened = WidenedCount()
+        self._quantized: dict[str, LazyTensor] = {}
         dtype = find_main_dtype(finder.rest)
         # GPT-2's layers hold their inputs first. AWQ and GPTQ store them like any other.
         turned = {
@@ -42,33 +41,33 @@ class QuantizedCheckpoint(Checkpoint):
         for name, (stack, _) in self._matrices.items():
             if scheme.method in ("awq", "gptq") and _ending(name) in turned:
                 stack = replace(stack, is_transposed=True)
-            read = partial(Deferred, stack, self._tally, torch.float32, "cpu")
-            self._deferred[name] = Stored(torch.Size(stack.tensor_shape), dtype, read)
-        super().__init__(finder.rest | self._deferred)
+            read = partial(QuantizedTensor, stack, self._widened, torch.float32, "cpu")
+            self._quantized[name] = LazyTensor(torch.Size(stack.tensor_shape), dtype, read)
+        super().__init__(finder.rest | self._quantized)
         if unapplied := scheme.list_unapplied():
             logger.warning("Only weights are quantized here: the checkpoint's %s is not applied.", unapplied)
 
     def adapt(self, kernels: Kernels) -> Kernels:
-        self._kernels = PackingKernels(kernels, self._method, self._tally)
-        return cast(Kernels, self._kernels)
+        self._kernels = PackingKernels(kernels, self._method, self._widened)
+        return self._kernels
 
     def estimate_saving(self, num_ranks: int) -> int:
         savings = (
-            self._deferred[name].shape.numel() * (self._kernels.bytes_per_weight - matrix.num_bits / 8)
+            self._quantized[name].shape.numel() * (self._kernels.bytes_per_weight - matrix.num_bits / 8)
             for name, matrix in self._matrices.items()
         )
         return int(sum(savings) / num_ranks) if self._kernels.can_pack else 0
 
-    def select(self, share_experts: Callable[[int], Cut]) -> dict[str, Stored]:
+    def select(self, share_experts: Callable[[int], Shard]) -> dict[str, LazyTensor]:
         """Other ranks' quantized experts need no zeros in their place, since stacking reads none."""
-        return super().select(share_experts) | self._deferred
+        return super().select(share_experts) | self._quantized
 
     def settle(self, model: nn.Module) -> None:
         """Widens the weights that are in no linear layer and no experts, such as a table of embeddings."""
-        wide: dict[Deferred, nn.Parameter] = {}  # so that tied weights stay tied
+        wide: dict[QuantizedTensor, nn.Parameter] = {}  # so that tied weights stay tied
         for _, module in walk_text_modules(model):
             for name, parameter in list(module.named_parameters(recurse=False)):
-                if isinstance(parameter, Deferred):
+                if isinstance(parameter, QuantizedTensor):
                     if parameter not in wide:
                         wide[parameter] = nn.Parameter(parameter.widen(), requires_grad=False)
                     module.register_parameter(name, wide[parameter])

@@ -1,4 +1,4 @@
-"""Packed weights on the kernel of `native/coded.c`."""
+"""Packed weights on the kernel of `kernels/cpu/quantized.c`."""
 
 import ctypes
 from typing import cast
@@ -7,29 +7,29 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from stopline.deployments.engine.pytorch.native.bindings import CodedMatrix, Library, Matrix
-from stopline.deployments.engine.pytorch.native.linear import address, multiply
-from stopline.deployments.engine.pytorch.quantized.coded import Words
+from stopline.deployments.engine.pytorch.kernels.cpu.bindings import Codes, Library, Matrix
+from stopline.deployments.engine.pytorch.kernels.cpu.linear import address, multiply
 from stopline.deployments.engine.pytorch.quantized.linear import Product, QuantizedLinear, count_bytes
+from stopline.deployments.engine.pytorch.quantized.matrix import PackedMatrix
 
 
 class CpuProduct(Product):
     """In float32."""
 
-    def __init__(self, library: Library, matrix: Words) -> None:
+    def __init__(self, library: Library, matrix: PackedMatrix) -> None:
         super().__init__()
         self._library = library
         self._tensors = [
             None if each is None else _split_panels(each, library.panel_size)
             for each in (matrix.words, matrix.scales, matrix.zeros)
         ] + [matrix.order]
-        coded = CodedMatrix(
+        codes = Codes(
             *map(address, self._tensors),
             *(matrix.kind, matrix.num_inputs if matrix.order is None else len(matrix.order)),
             *(len(matrix.words), len(matrix.scales), matrix.group_size),
         )
         self.matrix = Matrix(
-            num_outputs=matrix.words.shape[1], num_inputs=matrix.num_inputs, coded=ctypes.pointer(coded)
+            num_outputs=matrix.words.shape[1], num_inputs=matrix.num_inputs, codes=ctypes.pointer(codes)
         )
         self.num_bytes = count_bytes(*self._tensors)
 

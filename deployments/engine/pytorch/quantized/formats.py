@@ -1,4 +1,4 @@
-"""Finds each format's matrices among a checkpoint's tensors, and reads them as `Coded`."""
+"""Finds each format's matrices among a checkpoint's tensors, and reads them as `QuantizedMatrix`."""
 
 import math
 import re
@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stopline.deployments.engine.pytorch.general.tensors import Stored
-from stopline.deployments.engine.pytorch.quantized.coded import Coded, Kind
-from stopline.deployments.engine.pytorch.quantized.deferred import Stack
-from stopline.deployments.engine.pytorch.quantized.scheme import Scheme
+from stopline.deployments.engine.pytorch.network.checkpoint import LazyTensor
+from stopline.deployments.engine.pytorch.quantized.matrix import CodeType, QuantizedMatrix
+from stopline.deployments.engine.pytorch.quantized.tensor import MatrixStack
+from stopline.deployments.engine.pytorch.support.scheme import Scheme
 from stopline.deployments.messages.errors import one_line
 
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble that holds each of a word's outputs
@@ -26,22 +26,22 @@ _LEFT_OVER = re.compile(
 )
 
 
-class Matrix(NamedTuple):
-    stack: Stack
+class StoredMatrix(NamedTuple):
+    stack: MatrixStack
     num_bits: float  # for each weight once it is packed, with its share of the scales
 
 
-class Finder:
+class MatrixFinder:
     """Takes the quantized matrices' tensors out of `rest`. Raises `StartupError` for any that do not fit."""
 
-    def __init__(self, scheme: Scheme, tensors: Mapping[str, Stored]) -> None:
+    def __init__(self, scheme: Scheme, tensors: Mapping[str, LazyTensor]) -> None:
         self.rest = {name: tensor for name, tensor in tensors.items() if not _UNUSED.search(name)}
         self._scheme = scheme
         self._block = scheme.options.get("weight_block_size")
         if scheme.method == "compressed-tensors":
             self._block, self._widths = _read_compressed_config(scheme)
 
-    def find(self) -> dict[str, Matrix]:
+    def find(self) -> dict[str, StoredMatrix]:
         """By the name that each would have in a checkpoint of floats."""
         found = dict(self._find())
         for name, tensor in self.rest.items():
@@ -51,7 +51,7 @@ class Finder:
                 raise self._scheme.refusal(f"the tensor {name} of {_show(tensor)}")
         return found
 
-    def _find(self) -> Iterator[tuple[str, Matrix]]:
+    def _find(self) -> Iterator[tuple[str, StoredMatrix]]:
         method = self._scheme.method
         for name, tensor in list(self.rest.items()):
             module = name.rpartition(".")[0]
@@ -67,7 +67,7 @@ class Finder:
                 if scale := next((each for each in scales if each in self.rest), None):
                     yield name, self._bytes(name, scale)
 
-    def _take(self, name: str, *shape: int | None, dtype: torch.dtype | None = None) -> Stored:
+    def _take(self, name: str, *shape: int | None, dtype: torch.dtype | None = None) -> LazyTensor:
         """None in `shape` stands for any size."""
         if (tensor := self.rest.pop(name, None)) is None:
             raise self._scheme.refusal(f"no tensor {name}")
@@ -84,31 +84,33 @@ class Finder:
             raise self._scheme.refusal(f"{num_groups} scales for {num_inputs} values of {name}")
         return int(size)
 
-    def _read_groups(self, name: str, stored: Stored, num_groups: int) -> Tensor:
+    def _read_groups(self, name: str, stored: LazyTensor, num_groups: int) -> Tensor:
         groups = stored.read().long()
         if groups.min() < 0 or groups.max() >= num_groups:
             raise self._scheme.refusal(f"groups in {name} that have no scales")
         return groups
 
-    def _awq(self, module: str) -> Matrix:
+    def _awq(self, module: str) -> StoredMatrix:
         scales = self._take(f"{module}.scales", None, None)
         num_groups, num_outputs = scales.shape
         words = self._take(f"{module}.qweight", None, num_outputs // 8, dtype=torch.int32)
         zeros = self._take(f"{module}.qzeros", num_groups, num_outputs // 8, dtype=torch.int32)
         size = self._group_size(module, words.shape[0], num_groups)
 
-        def unpack(stored: Stored) -> Tensor:
+        def unpack(stored: LazyTensor) -> Tensor:
             return (
                 _nibbles(stored.read().view(torch.uint8)).unflatten(1, (-1, 8))[..., _AWQ_ORDER].flatten(1).T
             )
 
-        def read() -> Coded:
+        def read() -> QuantizedMatrix:
             groups = _in_order(words.shape[0], size)
-            return Coded(Kind.UINT4, unpack(words), scales.read().T.float(), unpack(zeros).float(), groups)
+            return QuantizedMatrix(
+                CodeType.UINT4, unpack(words), scales.read().T.float(), unpack(zeros).float(), groups
+            )
 
         return _matrix(read, num_outputs, words.shape[0], 4 + 64 / size)
 
-    def _gptq(self, module: str) -> Matrix:
+    def _gptq(self, module: str) -> StoredMatrix:
         """The width is read from the shapes, since `dynamic` may give each layer its own."""
         options, scales = self._scheme.options, self._take(f"{module}.scales", None, None)
         num_groups, num_outputs = scales.shape
@@ -128,17 +130,19 @@ class Finder:
             read_groups = partial(_in_order, num_inputs, size)
         is_v2 = "gptq_v2" in (options.get("checkpoint_format"), options.get("format"))
 
-        def read() -> Coded:
+        def read() -> QuantizedMatrix:
             # The first version stores each zero less one.
             points = (_unpack(zeros.read(), num_bits, num_outputs) + (not is_v2)) & (2**num_bits - 1)
             codes, groups = _unpack(words.read().T, num_bits, num_inputs), read_groups()
-            return Coded(_integers(num_bits), codes, scales.read().T.float(), points.T.float(), groups)
+            return QuantizedMatrix(
+                _integers(num_bits), codes, scales.read().T.float(), points.T.float(), groups
+            )
 
         return _matrix(
             read, num_outputs, num_inputs, _integers(num_bits).num_bits + 64 * num_groups / num_inputs
         )
 
-    def _packed(self, module: str) -> Matrix:
+    def _packed(self, module: str) -> StoredMatrix:
         """compressed-tensors' integers in 32-bit words."""
         num_outputs, num_inputs = self._take(f"{module}.weight_shape", 2).read().tolist()
         words = self._take(f"{module}.weight_packed", num_outputs, None)
@@ -161,31 +165,33 @@ class Finder:
             read_zeros,
         )
 
-    def _fp4(self, module: str) -> Matrix:
+    def _fp4(self, module: str) -> StoredMatrix:
         """compressed-tensors' MXFP4 and NVFP4."""
         pairs = self._take(f"{module}.weight_packed", None, None, dtype=torch.uint8)
         shape = pairs.shape[0], pairs.shape[1] * 2
         name = f"{module}.weight"
-        return self._scaled(name, f"{name}_scale", Kind.E2M1, shape, lambda: _nibbles(pairs.read()))
+        return self._scaled(name, f"{name}_scale", CodeType.E2M1, shape, lambda: _nibbles(pairs.read()))
 
-    def _bytes(self, name: str, scale_name: str) -> Matrix:
+    def _bytes(self, name: str, scale_name: str) -> StoredMatrix:
         stored = self._take(name)
         if stored.dtype == torch.int8:
             read = lambda: stored.read().view(torch.uint8) ^ 128  # noqa: E731
-            return self._scaled(name, scale_name, Kind.UINT8, stored.shape, read, lambda z: z.float() + 128)
+            return self._scaled(
+                name, scale_name, CodeType.UINT8, stored.shape, read, lambda z: z.float() + 128
+            )
         return self._scaled(
-            name, scale_name, Kind.E4M3, stored.shape, lambda: stored.read().view(torch.uint8)
+            name, scale_name, CodeType.E4M3, stored.shape, lambda: stored.read().view(torch.uint8)
         )
 
     def _scaled(
         self,
         name: str,
         scale_name: str,
-        kind: Kind,
+        kind: CodeType,
         shape: tuple[int, ...],
         read_codes: Callable[[], Tensor],
         read_zeros: Callable[[Tensor], Tensor] | None = None,
-    ) -> Matrix:
+    ) -> StoredMatrix:
         """With a scale for the tensor, or for each channel, group or block. It may be a stack of matrices."""
         *count, num_outputs, num_inputs = shape
         scales = self._take(scale_name)
@@ -205,7 +211,7 @@ class Finder:
         def spread(values: Tensor, index: Any) -> Tensor:
             return values.reshape(*count, *grid)[index].repeat_interleave(height, 0)[:num_outputs]
 
-        def read(index: Any = ...) -> Coded:
+        def read(index: Any = ...) -> QuantizedMatrix:
             factors, points = spread(_read_scales(scales), index), None
             if overall:
                 factors = factors / overall.read().float()
@@ -216,24 +222,26 @@ class Finder:
                 groups = self._read_groups(f"{name}_g_idx", order, grid[1])
             else:
                 groups = _in_order(num_inputs, width)
-            return Coded(kind, read_codes()[index], factors, points, groups)
+            return QuantizedMatrix(kind, read_codes()[index], factors, points, groups)
 
         return _matrix(
             read, num_outputs, num_inputs, kind.num_bits + (64 if read_zeros else 32) / width, *count
         )
 
-    def _mxfp4(self, name: str) -> Matrix:
+    def _mxfp4(self, name: str) -> StoredMatrix:
         """gpt-oss's experts, which the model holds with their inputs first."""
         pairs = self._take(f"{name}_blocks", None, None, None, 16, dtype=torch.uint8)
         count, num_outputs, num_groups, _ = pairs.shape
         scales = self._take(f"{name}_scales", count, num_outputs, num_groups, dtype=torch.uint8)
 
-        def read(index: int) -> Coded:
+        def read(index: int) -> QuantizedMatrix:
             codes, groups = _nibbles(pairs.read()[index].flatten(1)), _in_order(num_groups * 32, 32)
-            return Coded(Kind.E2M1, codes, _read_scales(scales, index), None, groups)
+            return QuantizedMatrix(CodeType.E2M1, codes, _read_scales(scales, index), None, groups)
 
         stack, num_bits = _matrix(read, num_outputs, num_groups * 32, 5, count)
-        return Matrix(Stack(stack.reads, stack.shape, is_single=False, is_transposed=True), num_bits)
+        return StoredMatrix(
+            MatrixStack(stack.reads, stack.shape, is_single=False, is_transposed=True), num_bits
+        )
 
 
 def _read_compressed_config(scheme: Scheme) -> tuple[list[int] | None, set[int]]:
@@ -259,13 +267,15 @@ def _read_compressed_config(scheme: Scheme) -> tuple[list[int] | None, set[int]]
     return list(blocks.pop()) if blocks else None, widths
 
 
-def _matrix(read: Callable[..., Coded], outputs: int, inputs: int, num_bits: float, count: int = 0) -> Matrix:
+def _matrix(
+    read: Callable[..., QuantizedMatrix], outputs: int, inputs: int, num_bits: float, count: int = 0
+) -> StoredMatrix:
     """With a `count`, `read` takes a matrix's place in the stack."""
     reads = [partial(_as_list, read, index) for index in range(count)] or [partial(_as_list, read)]
-    return Matrix(Stack(reads, (outputs, inputs), is_single=not count), num_bits)
+    return StoredMatrix(MatrixStack(reads, (outputs, inputs), is_single=not count), num_bits)
 
 
-def _as_list(read: Callable[..., Coded], *index: int) -> list[Coded]:
+def _as_list(read: Callable[..., QuantizedMatrix], *index: int) -> list[QuantizedMatrix]:
     return [read(*index)]
 
 
@@ -273,8 +283,8 @@ def _in_order(num_inputs: int, group_size: int) -> Tensor:
     return torch.arange(num_inputs) // group_size
 
 
-def _integers(num_bits: int) -> Kind:
-    return Kind.UINT4 if num_bits <= 4 else Kind.UINT8
+def _integers(num_bits: int) -> CodeType:
+    return CodeType.UINT4 if num_bits <= 4 else CodeType.UINT8
 
 
 def _nibbles(pairs: Tensor) -> Tensor:
@@ -289,11 +299,11 @@ def _unpack(words: Tensor, num_bits: int, count: int) -> Tensor:
     return signed.view(torch.uint8) + 2 ** (num_bits - 1)
 
 
-def _read_scales(scales: Stored, index: Any = ...) -> Tensor:
+def _read_scales(scales: LazyTensor, index: Any = ...) -> Tensor:
     """A plain byte is a power of two's exponent."""
     values = scales.read()[index].float()
     return torch.exp2(values - 127) if scales.dtype == torch.uint8 else values
 
 
-def _show(tensor: Stored) -> str:
+def _show(tensor: LazyTensor) -> str:
     return f"shape {list(tensor.shape)} in {str(tensor.dtype).removeprefix('torch.')}"

@@ -7,9 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stopline.deployments.engine.pytorch.cuda.kernels.experts import Routing
-from stopline.deployments.engine.pytorch.quantized.coded import Words
+from stopline.deployments.engine.pytorch.kernels.cuda.experts import Routing, find_tile
 from stopline.deployments.engine.pytorch.quantized.linear import Product, count_bytes, reorder
+from stopline.deployments.engine.pytorch.quantized.matrix import PackedMatrix
+from stopline.deployments.engine.pytorch.runtime.memory import narrow
 
 _MOST_DEPTH = 64
 # A program waits for each small tile in turn, so only many at once can keep the memory busy.
@@ -21,14 +22,14 @@ _INTERPRETED_SPLITS = 2
 class GpuProduct(Product):
     """Through one matrix or through each row's own expert."""
 
-    def __init__(self, device: torch.device, *matrices: Words) -> None:
+    def __init__(self, device: torch.device, *matrices: PackedMatrix) -> None:
         """Several matrices must have one form, and their inputs in order."""
         super().__init__()
         first = matrices[0]
         self._num_bits, self._group_size = first.kind.num_bits, first.group_size
         self._order = None if first.order is None else first.order.to(device)
         self._words = torch.stack([each.words for each in matrices]).contiguous().to(device)
-        self._scales = _narrow(torch.stack([each.scales for each in matrices])).contiguous().to(device)
+        self._scales = narrow(torch.stack([each.scales for each in matrices])).contiguous().to(device)
         zeros = [each.zeros for each in matrices if each.zeros is not None]
         self._zeros = torch.stack(zeros).contiguous().to(device, torch.uint8) if zeros else None
         self.num_bytes = count_bytes(self._words, self._scales, self._zeros, self._order)
@@ -62,16 +63,6 @@ class GpuProduct(Product):
         return output.sum(0).to(x.dtype) if num_splits > 1 else output[0]
 
 
-def _narrow(scales: Tensor) -> Tensor:
-    """Most were saved in 16 bits or fewer."""
-    exact = (
-        scales.to(dtype)
-        for dtype in (torch.bfloat16, torch.float16)
-        if scales.equal(scales.to(dtype).float())
-    )
-    return next(exact, scales)
-
-
 @triton.jit
 def _small_float(codes, BITS: tl.constexpr):
     """E2M1 or E4M3. A subnormal is read as if it were normal, and then moved into place."""
@@ -95,17 +86,10 @@ def _multiply_packed(
         expert = 0
         pairs = (tile * ROWS + tl.arange(0, ROWS)).to(tl.int64)
         is_row = pairs < num_pairs
-    else:  # each expert's pairs fill whole tiles
-        experts = tl.arange(0, EXPERT_BLOCK)
-        starts = tl.load(bounds + experts, experts < EXPERTS, 0)
-        num_tiles = tl.cdiv(tl.load(bounds + experts + 1, experts < EXPERTS, 0) - starts, ROWS).to(tl.int32)
-        is_before = tl.cumsum(num_tiles, 0) <= tile
-        expert = tl.sum(is_before.to(tl.int32)).to(tl.int64)
+    else:
+        expert, pairs, is_row = find_tile(order, bounds, tile, EXPERTS, EXPERT_BLOCK, ROWS)
         if expert >= EXPERTS:
             return
-        rows = tl.load(bounds + expert) + (tile - tl.sum(num_tiles * is_before)) * ROWS + tl.arange(0, ROWS)
-        is_row = rows < tl.load(bounds + expert + 1)
-        pairs = tl.load(order + rows, is_row, 0)
 
     PER_WORD: tl.constexpr = 32 // BITS
     columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]

@@ -1,4 +1,4 @@
-"""The general model's kernels for a quantized checkpoint, and the account of what stayed packed."""
+"""The layers for a quantized checkpoint, and the account of what stayed packed."""
 
 import logging
 from collections.abc import Callable
@@ -9,13 +9,13 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from stopline.deployments.engine.pytorch.general.cpu import CpuKernels, NativeKernels
-from stopline.deployments.engine.pytorch.general.kernels import Kernels
-from stopline.deployments.engine.pytorch.memory import show_bytes
-from stopline.deployments.engine.pytorch.quantized.coded import Coded, Kind, Words
+from stopline.deployments.engine.pytorch.layers.cpu import CpuKernels, unstack_experts
+from stopline.deployments.engine.pytorch.layers.plain import Kernels
 from stopline.deployments.engine.pytorch.quantized.cpu import CpuProduct
-from stopline.deployments.engine.pytorch.quantized.deferred import Deferred, Tally
 from stopline.deployments.engine.pytorch.quantized.linear import Product, QuantizedLinear
+from stopline.deployments.engine.pytorch.quantized.matrix import CodeType, PackedMatrix, QuantizedMatrix
+from stopline.deployments.engine.pytorch.quantized.tensor import QuantizedTensor, WidenedCount
+from stopline.deployments.engine.pytorch.runtime.memory import show_bytes
 from stopline.deployments.messages.errors import one_line
 
 logger = logging.getLogger(__name__)
@@ -24,23 +24,25 @@ _TRIAL_ROWS = (1, 21)
 _TRIAL_OUTPUTS = 160
 
 
-class PackingKernels:
-    """Another `Kernels`, but for the weights that are still `Deferred` when they get here."""
+class PackingKernels(Kernels):
+    """Another `Kernels`, but for the weights that are still `QuantizedTensor` when they get here."""
 
-    def __init__(self, inner: Kernels, method: str, tally: Tally) -> None:
-        self._inner, self._method, self._tally = inner, method, tally
+    def __init__(self, inner: Kernels, method: str, widened: WidenedCount) -> None:
+        super().__init__(inner.device, inner.weight_dtype, inner.dtype)
+        self.name, self.library = inner.name, inner.library
+        self.experts_implementation = inner.experts_implementation
+        self.bytes_per_weight = inner.bytes_per_weight
+        self.bytes_per_table_weight = inner.bytes_per_table_weight
+        self._inner, self._method, self._widened = inner, method, widened
         self._make_product: Callable[..., Product] | None = None
-        self._trusted: dict[tuple[Kind, int, bool], bool] = {}
+        self._trusted: dict[tuple[CodeType, int, bool], bool] = {}
         self._num_weights = self._num_bytes = 0
-        if isinstance(inner, NativeKernels):
+        if inner.library:
             self._make_product = partial(CpuProduct, inner.library)
         elif not isinstance(inner, CpuKernels) and find_spec("triton"):
             from stopline.deployments.engine.pytorch.quantized.gpu import GpuProduct
 
             self._make_product = partial(GpuProduct, inner.device)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._inner, name)
 
     @property
     def can_pack(self) -> bool:
@@ -52,17 +54,16 @@ class PackingKernels:
 
     @property
     def widened_bytes(self) -> int:
-        return int(self._tally.num_widened * self.bytes_per_weight)
+        return int(self._widened.num_widened * self.bytes_per_weight)
 
-    @property
-    def remark(self) -> str:
+    def describe_weights(self) -> str:
         parts = [f"packed in {show_bytes(self._num_bytes)}"] if self._num_bytes else []
         if self.widened_bytes:
             parts.append(f"widened to {show_bytes(self.widened_bytes)}")
         return f", a rank's {self._method} weights {' and '.join(parts)}" if parts else ""
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> nn.Module:
-        if not isinstance(weight, Deferred):
+        if not isinstance(weight, QuantizedTensor):
             return self._inner.linear(weight, bias)
         if self.can_pack and (matrices := weight.read_matrices()):
             packed = [self._pack(part) for part in next(matrices)]
@@ -73,52 +74,60 @@ class PackingKernels:
         return self._inner.linear(weight.widen(), bias)
 
     def head(self, weight: Tensor, bias: Tensor | None) -> nn.Module:
-        return self.linear(weight, bias) if isinstance(weight, Deferred) else self._inner.head(weight, bias)
+        return (
+            self.linear(weight, bias)
+            if isinstance(weight, QuantizedTensor)
+            else self._inner.head(weight, bias)
+        )
 
     def embedding(self, module: nn.Embedding, weight: Tensor, tied: nn.Module | None) -> nn.Embedding:
-        return self._inner.embedding(module, weight.widen() if isinstance(weight, Deferred) else weight, tied)
+        return self._inner.embedding(
+            module, weight.widen() if isinstance(weight, QuantizedTensor) else weight, tied
+        )
 
     def experts(self, module: Any) -> None:
-        if isinstance(self._inner, CpuKernels):  # which makes a `linear` of each
-            CpuKernels.experts(cast(CpuKernels, self), module)
+        if isinstance(self._inner, CpuKernels):
+            unstack_experts(module, self)
             return
         names = ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
         packed = [self._pack_alike(getattr(module, name), module.is_transposed) for name in names]
         if not all(packed):
             self._inner.experts(module)
             return
-        from stopline.deployments.engine.pytorch.cuda.experts import run_experts
+        from stopline.deployments.engine.pytorch.layers.cuda import run_experts
 
         for name, matrices in zip(names, packed, strict=True):
             delattr(module, name)
             module.add_module(name, self._keep(*matrices))
         module.forward = partial(run_experts, module)
 
-    def _pack(self, matrix: Coded) -> Words | None:
+    def _pack(self, matrix: QuantizedMatrix) -> PackedMatrix | None:
         """None if that would save nothing, as with groups of a few inputs."""
         words = matrix.pack()
         is_smaller = words.words.nbytes + words.scales.nbytes < matrix.codes.numel() * self.dtype.itemsize
         return words if is_smaller and self._trusts(matrix, words) else None
 
-    def _pack_alike(self, experts: Tensor, is_transposed: bool) -> list[Words]:
+    def _pack_alike(self, experts: Tensor, is_transposed: bool) -> list[PackedMatrix]:
         """Empty unless one launch can serve them all, which GPTQ's act-order rules out."""
-        if not (self.can_pack and isinstance(experts, Deferred)):
+        if not (self.can_pack and isinstance(experts, QuantizedTensor)):
             return []
         packed = []
-        for first, *others in cast(Deferred, experts.mT if is_transposed else experts).read_matrices() or ():
+        for first, *others in (
+            cast(QuantizedTensor, experts.mT if is_transposed else experts).read_matrices() or ()
+        ):
             if others or not (words := self._pack(first)) or words.order is not None:
                 return []
             packed.append(words)
         return packed if len({(each.kind, each.group_size) for each in packed}) == 1 else []
 
-    def _keep(self, *matrices: Words) -> Product:
+    def _keep(self, *matrices: PackedMatrix) -> Product:
         assert self._make_product is not None
         product = self._make_product(*matrices)
         self._num_weights += sum(each.num_inputs * each.words.shape[1] for each in matrices)
         self._num_bytes += product.num_bytes
         return product
 
-    def _trusts(self, matrix: Coded, words: Words) -> bool:
+    def _trusts(self, matrix: QuantizedMatrix, words: PackedMatrix) -> bool:
         """The start-up check would run this kernel on both of its sides. So each form has a trial here."""
         form = words.kind, words.group_size, words.order is None
         if form not in self._trusted:
@@ -128,7 +137,7 @@ class PackingKernels:
             self._trusted[form] = not problem
         return self._trusted[form]
 
-    def _try(self, matrix: Coded) -> str | None:
+    def _try(self, matrix: QuantizedMatrix) -> str | None:
         assert self._make_product is not None
         wide, generator = matrix.widen(), torch.Generator().manual_seed(0)
         tolerance = max(1e-4, 2 * torch.finfo(self.dtype).eps)

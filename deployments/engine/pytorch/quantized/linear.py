@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from stopline.deployments.engine.pytorch.quantized.deferred import Deferred
+from stopline.deployments.engine.pytorch.quantized.tensor import QuantizedTensor
 
 
 class Product(nn.Module):
@@ -18,7 +18,7 @@ class Product(nn.Module):
 class QuantizedLinear(nn.Module):
     """It has the attributes of `nn.Linear`, since a few models read them."""
 
-    def __init__(self, parts: list[Product], source: Deferred, bias: Tensor | None) -> None:
+    def __init__(self, parts: list[Product], source: QuantizedTensor, bias: Tensor | None) -> None:
         """The outputs of the `parts` lie side by side. `source` has the dtype of the arithmetic."""
         super().__init__()
         self.out_features, self.in_features = source.shape

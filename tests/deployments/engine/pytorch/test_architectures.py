@@ -15,8 +15,8 @@ from benchmarks.tiny_configs import MAX_SEQ_LEN, save_random_model
 from stopline.deployments.engine.mpi import mpirun
 from stopline.deployments.engine.pytorch import launch
 from stopline.deployments.engine.pytorch.config import PyTorchConfig
-from stopline.deployments.engine.pytorch.fused.architectures import ARCHITECTURES
-from stopline.deployments.engine.pytorch.runner import load_model
+from stopline.deployments.engine.pytorch.runner import Runner, load_model
+from stopline.deployments.engine.pytorch.support.architectures import ARCHITECTURES
 from stopline.deployments.engine.scheduling.batch import NO_STATE, Chunk
 from tests.support.adapters import load_adapter, predict_mixes, run_mixes, save_adapter
 from tests.support.image_chats import CHATS, NUM_TOKENS, assert_same
@@ -165,7 +165,9 @@ def test_two_ranks(results, references, case, route):
 def test_adapters_on_one_rank(folder, adapted, monkeypatch, case, route):
     monkeypatch.setenv("CC", COMPILERS[route])
     folders, reference = adapted[case]
-    assert_same_logits(run_mixes(load_model(make_spec(folder / case, lora_root="any")), folders), reference)
+    assert_same_logits(
+        run_mixes(Runner(load_model(make_spec(folder / case, lora_root="any"))), folders), reference
+    )
 
 
 @pytest.mark.parametrize(("case", "route"), ADAPTED)
@@ -179,7 +181,7 @@ def test_adapters_on_two_ranks(results, adapted, case, route):
 )
 def test_adapters_on_layers_with_state(folder, kinds, kind, targets):
     model = save_adapter(folder / kind, folder / f"{kind} 0", target_modules=targets)
-    runner = load_model(make_spec(folder / kind, lora_root="any"))
+    runner = Runner(load_model(make_spec(folder / kind, lora_root="any")))
     digests, ids = ["", load_adapter(runner, folder / f"{kind} 0")], list(range(3, 15))
     for spans in [[(0, 5), (0, 5)], [(5, 8), (5, 11)], [(8, 9), (11, 12)]]:
         chunks = [
@@ -219,7 +221,7 @@ def test_each_kind_on_one_rank(folder, kinds, load_kind, kind):
     ],
 )
 def test_the_cache_has_only_what_each_layer_needs(load_kind, kind, layers):
-    model = load_kind(kind).model
+    model = load_kind(kind)
     assert [(each.window, each.num_kv_heads, each.key_size) for each in model.network.layers] == layers
     assert set(model.capacity.window_blocks) == {window for window, _, _ in layers if window}
     assert bool(model.capacity.num_states) == (kind == "recurrent state")
@@ -227,7 +229,7 @@ def test_the_cache_has_only_what_each_layer_needs(load_kind, kind, layers):
 
 def test_llama_4_runs_only_the_experts_that_a_token_chose(load_kind):
     model, calls = load_kind(LLAMA_4), []
-    mixture = model.model.network.module.model.layers[0].feed_forward
+    mixture = model.network.module.model.layers[0].feed_forward
     with ExitStack() as stack:
         for expert in mixture.experts.ups:
             stack.enter_context(expert.register_forward_pre_hook(lambda _, rows: calls.append(len(rows[0]))))
@@ -237,7 +239,7 @@ def test_llama_4_runs_only_the_experts_that_a_token_chose(load_kind):
 
 def count_mixer_calls(model, chunks):
     """The sequences and tokens of each call of the first layer's mixer."""
-    calls, mixer = [], model.model.network.module.backbone.layers[0].mixer
+    calls, mixer = [], model.network.module.backbone.layers[0].mixer
     with mixer.in_proj.register_forward_pre_hook(lambda _, rows: calls.append(rows[0].shape[:2])):
         return model.forward(chunks).clone(), calls
 

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from stopline.deployments.engine.pytorch import attention
-from stopline.deployments.engine.pytorch.attention import AttentionLayer, Scoring, TorchCache
+from stopline.deployments.engine.pytorch.cache import plain
+from stopline.deployments.engine.pytorch.cache.plain import TorchCache
+from stopline.deployments.engine.pytorch.kernels.attention import AttentionLayer, Scoring
 from stopline.deployments.engine.scheduling.batch import Capacity, Chunk
 
 PROMPT = [Chunk([0] * 100, 0, list(range(7)), 1)]
@@ -26,14 +27,14 @@ def attend_to_steps(window):
 @pytest.mark.parametrize("window", [None, 40])
 def test_one_calls_memory_is_bounded_whatever_the_step(monkeypatch, window):
     expected = attend_to_steps(window)
-    attend, sizes = attention._attend, []
+    attend, sizes = plain._attend, []
 
     def measure(query, keys, values, visible, scoring):
         sizes.append((keys.shape[:2].numel(), visible.numel()))
         return attend(query, keys, values, visible, scoring)
 
-    monkeypatch.setattr(attention, "_attend", measure)
-    monkeypatch.setattr(attention, "_CALL_SLOTS", 300)
-    monkeypatch.setattr(attention, "_CALL_SCORES", 1500)
+    monkeypatch.setattr(plain, "_attend", measure)
+    monkeypatch.setattr(plain, "_CALL_SLOTS", 300)
+    monkeypatch.setattr(plain, "_CALL_SCORES", 1500)
     torch.testing.assert_close(attend_to_steps(window), expected)
     assert all(slots <= 300 and scores <= 1500 for slots, scores in sizes)

@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from stopline.deployments.engine.pytorch.background import Background
+from stopline.deployments.engine.pytorch.runtime.background import Background
 
 
 def test_a_jobs_thread_ends_with_it_and_its_error_comes_back():

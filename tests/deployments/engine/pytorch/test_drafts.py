@@ -3,6 +3,7 @@
 import math
 import random
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch
 from stopline.deployments.engine.pytorch import launch
 from stopline.deployments.engine.pytorch.backend import PyTorchBackend
 from stopline.deployments.engine.pytorch.drafts.drafter import ModelDrafter
+from stopline.deployments.engine.pytorch.loading import network
 from stopline.deployments.engine.pytorch.runner import load_model
 from stopline.deployments.messages.errors import StartupError
 from tests.support import tiny_models
@@ -120,7 +122,7 @@ async def test_the_draft_model_stays_within_its_own_context():
 
 
 @pytest.mark.parametrize(("case", "vocab_size"), [("gemma3", tiny_models.VOCAB_SIZE + 9), ("gpt2", 50)])
-async def test_any_two_architectures_share_the_memory_of_the_cache(tmp_path, case, vocab_size):
+async def test_any_two_architectures_share_the_memory_of_the_cache(tmp_path, monkeypatch, case, vocab_size):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     tiny_models.save_checkpoint("llama", tmp_path / "target")
@@ -129,12 +131,14 @@ async def test_any_two_architectures_share_the_memory_of_the_cache(tmp_path, cas
     AutoModelForCausalLM.from_config(config).to(torch.bfloat16).save_pretrained(tmp_path / "draft")
     request = make_request(tiny_models.SEQUENCES[0][:20], 20, temperature=1, seed=1)
     answers, sizes = [], []
+    monkeypatch.setattr(network, "open_tensors", opened := mock.Mock(wraps=network.open_tensors))
     for draft in ({}, {"draft_model": str(tmp_path / "draft")}):
         spec = tiny_models.make_spec(tmp_path / "target", kv_cache_memory="1MiB", **draft)
         model = load_model(spec)
         answers += await generate(PyTorchBackend(model, spec), request)
         sizes.append(model.capacity.num_blocks)
     assert answers[0].token_ids == answers[1].token_ids
+    assert [call.args[0].name for call in opened.call_args_list] == ["target", "draft", "target"]  # once each
     assert model.drafter and sizes[1] < sizes[0]
 
 

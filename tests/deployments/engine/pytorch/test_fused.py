@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from stopline.deployments.engine.pytorch.fused.architectures import ARCHITECTURES
 from stopline.deployments.engine.pytorch.runner import load_model
+from stopline.deployments.engine.pytorch.support.architectures import ARCHITECTURES
 from tests.support.tiny_models import CASES, make_spec, run_steps, save_checkpoint
 
 

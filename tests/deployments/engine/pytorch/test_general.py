@@ -5,8 +5,9 @@ import torch
 from transformers.models.granite import modeling_granite as granite
 
 from benchmarks.tiny_configs import MAX_SEQ_LEN, save_random_model
-from stopline.deployments.engine.pytorch.general import check, versions
+from stopline.deployments.engine.pytorch.loading import check
 from stopline.deployments.engine.pytorch.runner import load_model
+from stopline.deployments.engine.pytorch.support import transformers_compat
 from stopline.deployments.messages.errors import StartupError
 from tests.support.tiny_models import make_spec
 
@@ -54,7 +55,7 @@ def test_the_start_up_check_allows_for_a_models_own_sensitivity_to_rounding(fold
 
 
 def test_an_old_transformers_is_named(folder, monkeypatch):
-    monkeypatch.setattr(versions, "version", lambda name: "4.57.3")
+    monkeypatch.setattr(transformers_compat, "version", lambda name: "4.57.3")
     with pytest.raises(StartupError, match=r"needs transformers 5 .* 4\.57\.3"):
         load_model(make_spec(folder))
 

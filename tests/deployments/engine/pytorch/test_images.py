@@ -11,9 +11,10 @@ import torch
 from msgspec.structs import replace
 
 from stopline.deployments.engine.pytorch.backend import PyTorchBackend
-from stopline.deployments.engine.pytorch.general import network
 from stopline.deployments.engine.pytorch.images import profiling
 from stopline.deployments.engine.pytorch.images.splicing import Splicer
+from stopline.deployments.engine.pytorch.models.fused.stack import FusedStack
+from stopline.deployments.engine.pytorch.network import network
 from stopline.deployments.engine.pytorch.runner import load_model
 from stopline.deployments.messages.config import ModelConfig
 from stopline.deployments.messages.errors import RequestError, StartupError
@@ -203,6 +204,17 @@ async def test_a_model_that_we_do_not_match_serves_text_and_refuses_images(serve
         and "cannot show images" in failure.message
         and "disagree" in failure.message
     )
+
+
+async def test_a_fused_model_that_fails_only_with_an_image_gives_way_to_the_layers(
+    serve, monkeypatch, caplog
+):
+    served = serve("idefics3")
+    monkeypatch.setattr(FusedStack, "_splice_images", lambda self, chunks, batch, addends: addends)
+    spec = make_spec(served.folder, MAX_SEQ_LEN, **ENGINE)
+    backend = PyTorchBackend(load_model(spec), spec)
+    assert "fused" not in backend.description and "since with an image" in caplog.text
+    assert_same(await run_together(backend, served.requests[:2]), served.expected[:2])
 
 
 async def test_masks_are_read_from_sdpa_too_which_a_gpu_takes_in_16_bits(serve, monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 
 from stopline.deployments.engine.pytorch import launch
 from stopline.deployments.engine.pytorch.config import PyTorchConfig
-from stopline.deployments.engine.pytorch.general import versions
+from stopline.deployments.engine.pytorch.support import transformers_compat
 from stopline.deployments.messages import ModelInfo
 from stopline.deployments.messages.config import ModelConfig
 from stopline.deployments.messages.errors import StartupError
@@ -21,7 +21,7 @@ LLAMA = {
 
 def check(folder, config, **engine):
     (folder / "config.json").write_text(json.dumps(LLAMA | config))
-    info = ModelInfo(identity="", revision=None, max_seq_len=4096, vocab_size=10, eos_token_ids=())
+    info = ModelInfo(identity="", max_seq_len=4096, vocab_size=10, eos_token_ids=())
     launch.check(ModelConfig(model=str(folder)), PyTorchConfig(**engine), info)
 
 
@@ -45,7 +45,7 @@ def test_an_architecture_that_transformers_has_passes(tmp_path):
 
 
 def test_transformers_4_is_enough_for_the_llama_shaped_families_on_cpu(tmp_path, monkeypatch):
-    monkeypatch.setattr(versions, "version", lambda name: "4.57.3")
+    monkeypatch.setattr(transformers_compat, "version", lambda name: "4.57.3")
     check(tmp_path, {}, device="cpu")
     check(tmp_path, {"model_type": "mixtral"}, rank_python="/another/python")
     for config, engine in (({"model_type": "mixtral"}, {}), ({}, {"device": "cuda"})):

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from stopline.deployments.engine.pytorch import memory
+from stopline.deployments.engine.pytorch.cache import planning
 from stopline.deployments.engine.pytorch.config import PyTorchConfig
+from stopline.deployments.engine.pytorch.runtime import memory
 from stopline.deployments.messages.errors import StartupError
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
@@ -10,8 +11,10 @@ KIB, MIB, GIB = 2**10, 2**20, 2**30
 
 def count_blocks(max_seq_len, free=64 * GIB, device="cpu", **settings):
     engine = PyTorchConfig(device=device, **settings)
-    step_bytes = memory.estimate_step_bytes(engine, max_seq_len, 120 * KIB)
-    return memory.plan_cache(engine, max_seq_len, memory.Needs({None: MIB}), step_bytes, free).num_blocks
+    step_bytes = planning.estimate_step_bytes(engine, max_seq_len, 120 * KIB)
+    return planning.plan_cache(
+        engine, max_seq_len, planning.CacheCost({None: MIB}), step_bytes, free
+    ).num_blocks
 
 
 @pytest.mark.parametrize(
@@ -57,18 +60,18 @@ def test_a_containers_limit_is_shared_by_its_ranks(tmp_path, monkeypatch):
 
 
 def test_layers_with_a_window_need_room_for_no_more():
-    needs = memory.Needs({None: MIB, 1024: 5 * MIB})
-    tight = memory.plan_cache(
+    needs = planning.CacheCost({None: MIB, 1024: 5 * MIB})
+    tight = planning.plan_cache(
         PyTorchConfig(device="cpu", kv_cache_memory=8597 * MIB), 131072, needs, 0, 64 * GIB
     )
     assert (tight.num_blocks, tight.window_blocks) == (8192, {1024: 64 + 1 + 16})  # a window, and one step
     engine = PyTorchConfig(device="cpu", kv_cache_memory="20GiB", max_batch_size=4)
-    ample = memory.plan_cache(engine, 131072, needs, 0, 64 * GIB)
+    ample = planning.plan_cache(engine, 131072, needs, 0, 64 * GIB)
     assert ample.window_blocks == {1024: 2 * 4 * 65 + 16}
     assert needs.measure(ample) == 20 * GIB
 
 
 def test_a_long_context_leaves_state_slots_for_a_batch():
-    needs = memory.Needs({None: MIB}, state_bytes=20 * MIB)
-    capacity = memory.plan_cache(PyTorchConfig(device="cpu"), 131072, needs, 0, 64 * GIB)
+    needs = planning.CacheCost({None: MIB}, state_bytes=20 * MIB)
+    capacity = planning.plan_cache(PyTorchConfig(device="cpu"), 131072, needs, 0, 64 * GIB)
     assert (capacity.num_blocks, capacity.num_states) == (8192, 128)

@@ -11,15 +11,15 @@ import pytest
 import torch
 
 from stopline.deployments.engine.pytorch import runner
-from stopline.deployments.engine.pytorch.native import library as libraries
-from stopline.deployments.engine.pytorch.native.library import (
+from stopline.deployments.engine.pytorch.kernels.cpu import library as libraries
+from stopline.deployments.engine.pytorch.kernels.cpu.library import (
     PORTABLE,
     build_library,
     list_instruction_sets,
     load_library,
 )
-from stopline.deployments.engine.pytorch.native.linear import Arena, PackedLinear
-from stopline.deployments.engine.pytorch.native.probe import find_difference
+from stopline.deployments.engine.pytorch.kernels.cpu.linear import Arena, PackedLinear
+from stopline.deployments.engine.pytorch.kernels.cpu.probe import find_difference
 from stopline.deployments.engine.scheduling.batch import Chunk
 from tests.support import tiny_models
 from tests.support.tiny_models import SEQUENCES, make_spec, run_steps, save_checkpoint

@@ -7,11 +7,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from stopline.deployments.engine.pytorch import launch
-from stopline.deployments.engine.pytorch.fused.architectures import ARCHITECTURES
-from stopline.deployments.engine.pytorch.native.library import load_library
-from stopline.deployments.engine.pytorch.quantized.coded import Kind
+from stopline.deployments.engine.pytorch.kernels.cpu.library import load_library
 from stopline.deployments.engine.pytorch.quantized.cpu import CpuProduct
+from stopline.deployments.engine.pytorch.quantized.matrix import CodeType
 from stopline.deployments.engine.pytorch.runner import load_model
+from stopline.deployments.engine.pytorch.support.architectures import ARCHITECTURES
 from stopline.deployments.messages.errors import StartupError
 from tests.support.quantized import CASES, describe, random_matrix, save_quantized
 from tests.support.tiny_models import make_spec, run_steps
@@ -107,7 +107,7 @@ def test_tensors_that_do_not_fit_are_refused(tmp_path, case, ending, change, mes
         load(tmp_path)
 
 
-@pytest.mark.parametrize("kind", Kind)
+@pytest.mark.parametrize("kind", CodeType)
 def test_the_cpu_kernel_on_every_code_and_odd_sizes(kind):
     """A row's result is the same to the bit beside any others."""
     for groups in (torch.arange(300) // 48, torch.arange(20, 321) // 160, torch.randperm(90) // 32):

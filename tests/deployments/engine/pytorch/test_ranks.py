@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from stopline.deployments.engine.pytorch import ranks
+from stopline.deployments.engine.pytorch.runtime import ranks
 from stopline.deployments.messages.errors import StartupError
 
 

@@ -9,12 +9,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, Gemma3Config, Gemma3ForConditionalGeneration
 
-from stopline.deployments.engine.pytorch import memory, site
-from stopline.deployments.engine.pytorch.fused.architectures import ARCHITECTURES, Architecture
-from stopline.deployments.engine.pytorch.general import model as general
-from stopline.deployments.engine.pytorch.general.kernels import Kernels
-from stopline.deployments.engine.pytorch.general.network import load_network
-from stopline.deployments.engine.pytorch.runner import load_model
+from stopline.deployments.engine.pytorch.kernels.cpu.linear import PackedLinear
+from stopline.deployments.engine.pytorch.layers.plain import Kernels
+from stopline.deployments.engine.pytorch.loading import startup
+from stopline.deployments.engine.pytorch.runner import Runner, load_model
+from stopline.deployments.engine.pytorch.runtime import context
+from stopline.deployments.engine.pytorch.support.architectures import ARCHITECTURES, Architecture
 from stopline.deployments.engine.scheduling.batch import BLOCK_SIZE, Chunk
 from stopline.deployments.messages.errors import StartupError
 from tests.support.adapters import load_adapter, save_adapter
@@ -57,6 +57,17 @@ def test_int8_stays_near(tmp_path, case):
     reference = save_checkpoint(case, tmp_path)
     error = run_steps(load_model(make_spec(tmp_path, quantization="int8"))) - reference
     assert 0 < error.std() < 0.05 * reference.std()
+
+
+@pytest.mark.parametrize("quantization", ["none", "int8", "int4"])
+def test_weight_bytes_are_those_that_the_kernels_read(tmp_path, quantization):
+    sizes = {"vocab_size": 2048, "hidden_size": 192, "intermediate_size": 256, "num_key_value_heads": 6}
+    save_checkpoint("llama", tmp_path, **sizes)
+    model = load_model(make_spec(tmp_path, quantization=quantization))
+    modules, count = list(model.network.module.modules()), model.network.kernels.library.packed_bytes
+    packed = [each for each in modules if isinstance(each, PackedLinear)]
+    assert not any("weight" in vars(each) for each in packed)  # which would be a second copy, in float32
+    assert model.weight_bytes == pytest.approx(sum(count(each.matrix) for each in packed), rel=0.01)
 
 
 def test_int8_without_a_compiler_is_refused(tmp_path, monkeypatch):
@@ -154,7 +165,7 @@ def test_a_truncated_file(tmp_path):
 
 def test_weights_that_do_not_fit(tmp_path, any_kernels, monkeypatch):
     save_checkpoint("llama", tmp_path)
-    monkeypatch.setattr(memory, "free_bytes", lambda device, num_local_ranks: 1000)
+    monkeypatch.setattr(context, "free_bytes", lambda device, num_local_ranks: 1000)
     with pytest.raises(StartupError, match="A rank's weights take"):
         load_model(make_spec(tmp_path))
 
@@ -164,7 +175,7 @@ def test_a_fused_model_that_disagrees_with_transformers_is_not_used(tmp_path, mo
     assert "fused" in assert_serves(tmp_path, reference).description
     monkeypatch.setitem(ARCHITECTURES, "llama", Architecture(interleaves_rotary=True))
     assert "fused" not in assert_serves(tmp_path, reference).description
-    assert "The fused model is not used" in caplog.text and "plain forward disagree" in caplog.text
+    assert "The fused kernels are not used" in caplog.text and "plain forward disagree" in caplog.text
 
 
 @pytest.mark.parametrize("case", ["llama", "llama-biased", "gemma3", "gpt2"])
@@ -177,14 +188,11 @@ def test_a_loaded_model_does_not_follow_its_files(tmp_path, any_kernels, case):
 
 
 @pytest.mark.parametrize("case", ["llama-biased", "gemma2", "gpt2"])
-def test_16_bit_arithmetic_as_on_a_gpu_stays_near(tmp_path, case):
+def test_16_bit_arithmetic_as_on_a_gpu_stays_near(tmp_path, monkeypatch, case):
     reference = save_checkpoint(case, tmp_path)
-    place = site.claim_site(make_spec(tmp_path), None, needs_weights=True)
-    with torch.no_grad():
-        network = load_network(place, None, lambda _, dtype: Kernels(place.device, dtype, dtype))
-        model = general.GeneralModel(place, network)
-        general.check_against_plain(model, network, 128)
-        logits = run_steps(model)
+    monkeypatch.setattr(startup, "choose_kernels", lambda rank, dtype: Kernels(rank.device, dtype, dtype))
+    model = load_model(make_spec(tmp_path))
+    logits, network = run_steps(model), model.network
     assert {parameter.dtype for parameter in network.module.parameters()} == {torch.bfloat16}
     assert logits.dtype == torch.float32
     assert 0 < (logits - reference).std() < 0.05 * reference.std()
@@ -202,7 +210,7 @@ def test_on_cuda(tmp_path, case):
 def test_an_adapter_that_overflows_spoils_no_block_for_its_next_holder(tmp_path, any_kernels):
     reference = save_checkpoint("llama", tmp_path)
     save_adapter(tmp_path, tmp_path / "adapter", spread=1e30)
-    model = load_model(make_spec(tmp_path, lora_root=str(tmp_path)))
+    model = Runner(load_model(make_spec(tmp_path, lora_root=str(tmp_path))))
     digest = load_adapter(model, tmp_path / "adapter")
     chunks = [Chunk([3] * BLOCK_SIZE, 0, [block], 1, adapter=digest) for block in range(10)]
     assert model.forward(chunks).isnan().all()

@@ -10,12 +10,12 @@ from unittest import mock
 import pytest
 import torch
 
-from stopline.deployments.engine.pytorch.cuda.cache import DeviceCache
-from stopline.deployments.engine.pytorch.cuda.graphs import list_shapes
-from stopline.deployments.engine.pytorch.cuda.kernels import attention, pages, sampling
-from stopline.deployments.engine.pytorch.cuda.kernels.sampling import BROKEN_ROW, MASKED_ROW
-from stopline.deployments.engine.pytorch.cuda.layout import Shape
-from stopline.deployments.engine.pytorch.cuda.transfer import Buffer
+from stopline.deployments.engine.pytorch.cache.cuda import DeviceCache
+from stopline.deployments.engine.pytorch.cache.layout import Shape
+from stopline.deployments.engine.pytorch.kernels.cuda import attention, pages, sampling
+from stopline.deployments.engine.pytorch.kernels.cuda.sampling import BROKEN_ROW, MASKED_ROW
+from stopline.deployments.engine.pytorch.models.cuda.graphs import list_shapes
+from stopline.deployments.engine.pytorch.runtime.transfer import TransferBuffer
 from stopline.deployments.engine.scheduling.batch import BLOCK_SIZE, Capacity, Chunk
 from stopline.deployments.messages import Sampling
 from tests.support.cuda import DEVICE, DTYPES, ON_GPU, references
@@ -51,7 +51,9 @@ def test_a_turn_whose_context_is_split_beside_a_draft():
     spans, shape = [(200, 203), (length - 140, length)], Shape.for_any(192, 2, 2)
     chunks = [Chunk([0] * (end - start), start, blocks, 1) for start, end in spans]
     rows = [row for span in spans for row in range(*span)]
-    attend = cache.begin_step(shape, *Buffer(DEVICE).upload(*cache.lay_out(chunks, shape, is_eager=False)))
+    attend = cache.begin_step(
+        shape, *TransferBuffer(DEVICE).upload(*cache.lay_out(chunks, shape, is_eager=False))
+    )
     found = attend(0, *(each[rows + [0] * (192 - len(rows))].to(DEVICE) for each in (query, key, value)))
     expected = references.attend_plainly(layer, query, key, value)[rows]
     torch.testing.assert_close(found[: len(rows)].cpu().double(), expected, atol=2e-5, rtol=0)
@@ -72,7 +74,7 @@ def test_a_short_turn_after_a_long_prefix_has_work_for_all_of_an_h100(
     monkeypatch.setattr(attention, "_merge", mock.MagicMock())
     monkeypatch.setattr(pages, "_write", mock.MagicMock())
     tensors = [torch.empty(shape.tokens, count, 128, dtype=torch.bfloat16, device=meta) for count in heads]
-    laid_out = Buffer(torch.device("cpu")).upload(*cache.lay_out(chunks, shape, is_eager=False))
+    laid_out = TransferBuffer(torch.device("cpu")).upload(*cache.lay_out(chunks, shape, is_eager=False))
     cache.begin_step(shape, *laid_out)(0, *tensors, tensors[1])
 
     _, num_kv_heads, num_splits = kernel.__getitem__.call_args_list[0].args[0]

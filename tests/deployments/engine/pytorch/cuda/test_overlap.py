@@ -11,7 +11,7 @@ import torch
 from tests.support.cuda import DEVICE
 from tests.support.paged_model import Answer, PagedModel, advance, generate, make_backend, make_request
 
-from stopline.deployments.engine.pytorch.cuda.sampler import DeviceSampler  # isort: skip (it needs Triton)
+from stopline.deployments.engine.pytorch.sampling.device import DeviceSampler  # isort: skip (it needs Triton)
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

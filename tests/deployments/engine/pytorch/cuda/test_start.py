@@ -7,14 +7,18 @@ from unittest import mock
 import pytest
 import torch
 
-from stopline.deployments.engine.pytorch.cuda import cache, flash, fusions, loading, profiling
-from stopline.deployments.engine.pytorch.cuda.check import check_attention
-from stopline.deployments.engine.pytorch.cuda.choice import takes_triton_path
-from stopline.deployments.engine.pytorch.cuda.graphs import list_shapes
-from stopline.deployments.engine.pytorch.cuda.kernels import sampling
-from stopline.deployments.engine.pytorch.cuda.layout import Shape
-from stopline.deployments.engine.pytorch.ranks import Ranks
-from stopline.deployments.engine.pytorch.site import Site
+from stopline.deployments.engine.pytorch.cache import cuda
+from stopline.deployments.engine.pytorch.cache.layout import Shape
+from stopline.deployments.engine.pytorch.kernels.cuda import flash, sampling
+from stopline.deployments.engine.pytorch.loading import startup
+from stopline.deployments.engine.pytorch.loading.cuda import check, profiling
+from stopline.deployments.engine.pytorch.loading.cuda.check import check_attention
+from stopline.deployments.engine.pytorch.loading.cuda.choice import takes_triton_path
+from stopline.deployments.engine.pytorch.loading.network import choose_dtype
+from stopline.deployments.engine.pytorch.models.cuda import fusions
+from stopline.deployments.engine.pytorch.models.cuda.graphs import CudaRecorder, list_shapes
+from stopline.deployments.engine.pytorch.runtime.context import RankContext
+from stopline.deployments.engine.pytorch.runtime.ranks import Ranks
 from stopline.deployments.engine.scheduling.batch import BLOCK_SIZE, Capacity, Chunk
 from stopline.deployments.messages.errors import StartupError
 from tests.support.cuda import DEVICE, models, references
@@ -32,7 +36,7 @@ def choose(folder, monkeypatch):
     def choose(capability=(9, 0), **engine):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
         spec = models.make_spec(folder, **{"device": "cuda", "gpu_path": "auto", **engine})
-        return takes_triton_path(Site(spec, folder, Ranks(), torch.device("cuda"), 0))
+        return takes_triton_path(RankContext(spec, folder, Ranks(), torch.device("cuda"), 0))
 
     monkeypatch.setattr("triton.runtime.driver", mock.Mock())
     return choose
@@ -62,17 +66,17 @@ def test_a_setting_that_needs_the_triton_path_is_never_ignored(choose, engine):
 
 
 def test_a_kernel_that_fails_ends_the_start(folder, monkeypatch):
-    monkeypatch.setattr(loading, "check_attention", mock.Mock())
+    monkeypatch.setattr(check, "check_attention", mock.Mock())
     monkeypatch.setattr(sampling, "edit", mock.Mock())
     with pytest.raises(StartupError, match=r"sampling kernels .* disagree\. Try gpu_path=plain\.$"):
         models.load(models.make_spec(folder))
 
 
 def test_the_check_notices_attention_that_is_a_little_off(monkeypatch):
-    def attend(layer, *rest, right=cache.attend_whole):
+    def attend(layer, *rest, right=cuda.attend_whole):
         right(layer._replace(scoring=layer.scoring._replace(window=140)), *rest)
 
-    monkeypatch.setattr(cache, "attend_whole", attend)
+    monkeypatch.setattr(cuda, "attend_whole", attend)
     with pytest.raises(StartupError, match="attention kernel is off"):
         check_attention([references.make_layer((1, 1))], torch.float16, torch.float16, DEVICE)
 
@@ -83,10 +87,10 @@ def test_fusions_that_change_the_logits_are_dropped(folder, monkeypatch, caplog)
         "forward",
         lambda self, index, x: x[..., :1].expand(*x.shape[:-1], self._sizes[index]),
     )
-    with mock.patch.multiple(loading, check_attention=mock.Mock(), check_sampling=mock.Mock()):
-        model = models.load(models.make_spec(folder, cuda_graphs=False, kv_cache_memory="1MiB")).model
-    assert model.fusions is None
-    assert "Only attention runs on Triton" in caplog.text
+    with mock.patch.multiple(check, check_attention=mock.Mock(), check_sampling=mock.Mock()):
+        model = models.load(models.make_spec(folder, cuda_graphs=False, kv_cache_memory="1MiB"))
+    assert not model.is_fused
+    assert "The fused kernels are not used" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -101,19 +105,19 @@ def test_only_a_norm_that_the_kernel_matches_is_fused_and_only_meanwhile(module,
 
 
 def test_a_model_that_waits_for_the_device_runs_eagerly(folder, caplog):
-    def load_network(*arguments, load=loading.load_network):
+    def load_network(*arguments, load=startup.load_network):
         network = load(*arguments)
         network.module.lm_head.register_forward_hook(
             lambda _, inputs, logits: logits + 0 * logits.sum().item()
         )
         return network
 
-    with models.skipping_checks(), mock.patch.object(loading, "load_network", load_network):
+    with models.skipping_checks(), mock.patch.object(startup, "load_network", load_network):
         model = models.load(models.make_spec(folder))
     assert "Could not capture a CUDA graph" in caplog.text
     assert "no graphs" in model.description
     with torch.no_grad():
-        expected = model.model.network.run_plainly([4, 5])
+        expected = model.network.run_plainly([4, 5])
     torch.testing.assert_close(model.forward([Chunk([4, 5], 0, [0], 2)]), expected, atol=1e-4, rtol=0)
 
 
@@ -133,11 +137,9 @@ def test_a_full_batch_with_drafts_has_a_graph():
     assert any(each.holds(shape) for each in list_shapes(64, 8192, draft_tokens=6))
 
 
-def test_each_recorder_has_its_own_stream(folder):
-    site = Site(models.make_spec(folder), folder, Ranks(), torch.device("cuda"), 0)
+def test_each_recorder_has_its_own_stream():
     with mock.patch.multiple(torch.cuda, Stream=object, graph_pool_handle=object):
-        make_recorder = loading._choose_recorder(site)
-        assert make_recorder()._stream is not make_recorder()._stream
+        assert CudaRecorder()._stream is not CudaRecorder()._stream
 
 
 @pytest.mark.parametrize(
@@ -147,8 +149,8 @@ def test_each_recorder_has_its_own_stream(folder):
 def test_a_float32_checkpoint_takes_bfloat16_on_a_gpu_that_has_it(monkeypatch, device, capability, dtype):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     for asked, expected in (("auto", dtype), ("float32", torch.float32)):
-        site = Site(models.make_spec("unused", dtype=asked), None, Ranks(), torch.device(device), 0)
-        assert site.choose_dtype(torch.float32) == expected
+        context = RankContext(models.make_spec("unused", dtype=asked), None, Ranks(), torch.device(device), 0)
+        assert choose_dtype(context, torch.float32, {}) == expected
 
 
 def test_a_model_with_state_is_also_profiled_on_many_prompts_of_one_length():
@@ -169,7 +171,7 @@ def test_the_profiled_step_is_as_large_as_the_scheduler_can_make_one(num_sequenc
 def test_the_cache_gets_what_is_free_while_the_largest_step_holds_its_memory(folder):
     spec = models.make_spec(folder, max_batch_size=2)
     with models.skipping_checks():
-        model = models.load(spec).model
+        model = models.load(spec)
     model.allocate(Capacity(num_blocks=4))
     driver = SimpleNamespace(free=0)
 

@@ -9,10 +9,10 @@ import torch
 
 from benchmarks.architectures import PipeRanks
 from stopline.deployments.engine.logits import rules
-from stopline.deployments.engine.pytorch import site
 from stopline.deployments.engine.pytorch.backend import PyTorchBackend
-from stopline.deployments.engine.pytorch.cuda.graphs import InterpretedRecorder
-from stopline.deployments.engine.pytorch.runner import load_model
+from stopline.deployments.engine.pytorch.models.cuda.graphs import InterpretedRecorder
+from stopline.deployments.engine.pytorch.runner import Runner, load_model
+from stopline.deployments.engine.pytorch.runtime import context
 from stopline.deployments.engine.scheduling.batch import Chunk
 from stopline.deployments.model.tokenizer.vocabulary import Vocabulary
 from tests.support.adapters import load_adapter, save_adapter
@@ -67,7 +67,7 @@ def vocabulary(monkeypatch):
 
 
 async def test_a_dense_model_gives_transformers_logprobs_while_steps_overlap(dense, spec):
-    with mock.patch.object(dense.model, "forward", wraps=dense.model.forward) as forward:
+    with mock.patch.object(dense, "forward", wraps=dense.forward) as forward:
         assert await models.measure_answers(dense, spec) < 1e-4
     assert "no graphs" not in dense.description
     assert all(chunk.token_ids[0] < 0 for chunk in forward.call_args.args[0])  # planned before it was read
@@ -100,7 +100,7 @@ async def test_two_ranks_learn_each_draw_from_a_sum(tmp_path):
         ends[1 - rank].close()
         with (
             models.skipping_checks(),
-            mock.patch.object(site, "join_ranks", lambda _: PipeRanks(rank, ends[rank])),
+            mock.patch.object(context, "join_ranks", lambda _: PipeRanks(rank, ends[rank])),
         ):
             model = models.load(spec, InterpretedRecorder)
         model.sampler.rehearse(torch.arange(4.0)[None], 1)  # as the profiling run does on every rank
@@ -108,13 +108,13 @@ async def test_two_ranks_learn_each_draw_from_a_sum(tmp_path):
 
     def follow():
         torch.set_num_threads(1)  # nor do OpenMP's threads
-        load(1).follow()
+        Runner(load(1)).follow()
 
     follower = multiprocessing.get_context("fork").Process(target=follow, daemon=True)
     follower.start()
     model = load(0)
     assert await models.measure_answers(model, spec) < 1e-4
-    model.close()
+    Runner(model).close()
     follower.join()
     assert follower.exitcode == 0
 
@@ -141,7 +141,7 @@ async def test_a_decode_step_has_two_uploads_and_one_read_whatever_the_batch(
     dense, spec, monkeypatch, batch_size, has_graphs
 ):
     if not has_graphs:
-        monkeypatch.setattr(dense.model, "graphs", {})
+        monkeypatch.setattr(dense, "graphs", {})
     backend, answers = PyTorchBackend(dense, spec), [Answer() for _ in range(batch_size)]
     for index in range(batch_size):
         backend.submit(index, make_request([3 + index], 100, **MIXED[index]))
@@ -161,13 +161,15 @@ def test_a_token_may_read_the_block_that_another_completes_in_the_same_step(dens
     dense.forward([Chunk(ids[:15], 0, [2], 0)])
     logits = dense.forward([Chunk(ids[16:], 16, [2, 1], 1), Chunk(ids[15:16], 15, [2], 1)])
     with torch.no_grad():
-        torch.testing.assert_close(logits, dense.model.network.run_plainly(ids)[[16, 15]], atol=1e-4, rtol=0)
+        torch.testing.assert_close(logits, dense.network.run_plainly(ids)[[16, 15]], atol=1e-4, rtol=0)
 
 
 def test_a_step_with_an_adapter_leaves_the_graphs_and_matches_peft(spec, tmp_path):
     peft_model = save_adapter(spec.model.model, tmp_path / "tuned", target_modules="all-linear")
     with models.skipping_checks():
-        model = models.load(models.make_spec(spec.model.model, lora_root=str(tmp_path), max_batch_size=2))
+        model = Runner(
+            models.load(models.make_spec(spec.model.model, lora_root=str(tmp_path), max_batch_size=2))
+        )
     digest, ids = load_adapter(model, tmp_path / "tuned"), [4, 9, 7]
     with torch.no_grad():
         tuned = peft_model(torch.tensor([ids])).logits[0]

@@ -1,1 +1,0 @@
-"""The general model: any of transformers' causal LMs, behind its attention interface."""

@@ -1,0 +1,1 @@
+"""The arithmetic that is not torch's: C for CPUs and Triton for GPUs."""

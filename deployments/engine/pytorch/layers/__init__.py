@@ -1,0 +1,1 @@
+"""What takes the place of transformers' linear layers, embeddings and experts on each device."""

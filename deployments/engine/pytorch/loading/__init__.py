@@ -1,0 +1,1 @@
+"""From a checkpoint to a `Model` that has passed its checks. `startup` has the sequence."""

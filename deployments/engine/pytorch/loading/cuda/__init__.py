@@ -1,0 +1,1 @@
+"""What only the Triton path does at start."""
