@@ -2,7 +2,6 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Awaitable
 
 from stopline.deployments.messages import Delta, Job, ScoredToken
 
@@ -15,7 +14,7 @@ class Backlog:
 
     def __init__(self, job: Job) -> None:
         self.deltas: dict[int, Delta] = {}
-        self._waiter: asyncio.Future[None] | None = None
+        self.has_news = asyncio.Event()
         self._n = job.n
         is_shared = job.n > 1 and job.sampling.prompt_logprobs is not None
         self._unbegun = set(range(len(job.prompts) * job.n) if is_shared else ())
@@ -34,15 +33,7 @@ class Backlog:
                 self._unbegun.discard(each.index)
                 each.prompt_logprobs = scores
                 each.merge_into(self.deltas)
-        self.wake()
+        self.has_news.set()
 
     def pop(self) -> Delta:
         return self.deltas.pop(next(iter(self.deltas)))
-
-    def wait(self) -> Awaitable[None]:
-        self._waiter = asyncio.get_running_loop().create_future()
-        return self._waiter
-
-    def wake(self) -> None:
-        if self._waiter is not None and not self._waiter.done():
-            self._waiter.set_result(None)

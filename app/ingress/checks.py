@@ -15,21 +15,15 @@ VIOLATION = "schema_violation"
 _FindViolation = Callable[[dict[str, Any], str], Awaitable[str | None]]
 
 
-class Checker:
-    def __init__(self, job: Job, threads: FairThreadPool) -> None:
-        find = partial(threads.run, job.queue_key, run_in_worker, find_violation)
-        self._answers = [_Answer(prompt, find) for prompt in job.prompts for _ in range(job.n)]
-
-    @classmethod
-    def of(cls, job: Job, threads: FairThreadPool) -> "Checker | None":
-        return cls(job, threads) if any(prompt.checks for prompt in job.prompts) else None
-
-    async def feed(self, delta: Delta) -> None:
-        """Raises `RequestError` for a delta that would show a wrong value to be complete."""
-        await self._answers[delta.index].feed(delta)
+def make_checkers(job: Job, threads: FairThreadPool) -> list["SchemaChecker"]:
+    """One for each choice, or none if the job has nothing to check."""
+    if not any(prompt.checks for prompt in job.prompts):
+        return []
+    find = partial(threads.run, job.queue_key, run_in_worker, find_violation)
+    return [SchemaChecker(prompt, find) for prompt in job.prompts for _ in range(job.n)]
 
 
-class _Answer:
+class SchemaChecker:
     def __init__(self, prompt: PreparedPrompt, find: _FindViolation) -> None:
         self._find = find
         self._prompt = prompt
@@ -38,6 +32,7 @@ class _Answer:
         self._arguments: list[str] = []
 
     async def feed(self, delta: Delta) -> None:
+        """Raises `RequestError` for a delta that would show a wrong value to be complete."""
         self._text.append(delta.text)
         for call in delta.tool_calls:
             if call.name is not None:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from stopline.app.graph.settings import Settings
 from stopline.app.ingress.backlog import Backlog
 from stopline.app.ingress.billing import Bill
-from stopline.app.ingress.checks import Checker
+from stopline.app.ingress.checks import make_checkers
 from stopline.app.ingress.tenants import Ledger
 from stopline.app.ingress.tracing import trace_request
 from stopline.deployments.messages import Delta, Job, ModelInfo, Prompt, Request, Token
@@ -85,17 +85,18 @@ class Pipeline:
             tracing = trace_request(self._tracer, request, name) if self._tracer else nullcontext()
             with tracing as span, self._admit():
                 job = await self._prepare(replace(request, trace=span.headers) if span else request)
-                backlog, checker = Backlog(job), Checker.of(job, self._checks)
+                backlog, checkers = Backlog(job), make_checkers(job, self._checks)
                 answering = asyncio.create_task(self._answer(job, backlog))
-                answering.add_done_callback(lambda _: backlog.wake())
+                answering.add_done_callback(lambda _: backlog.has_news.set())
                 try:
                     while backlog.deltas or not answering.done():
                         if not backlog.deltas:
-                            await backlog.wait()
+                            backlog.has_news.clear()
+                            await backlog.has_news.wait()
                             continue
                         delta = backlog.pop()
-                        if checker:
-                            await checker.feed(delta)
+                        if checkers:
+                            await checkers[delta.index].feed(delta)
                         if span:
                             span.record(delta)
                         yield delta

@@ -1,4 +1,4 @@
-"""Keeps apart, in every prefix cache and in routing, prompts whose ids are equal and whose KV must not be."""
+"""Separates, in every prefix cache and in routing, prompts whose ids are equal and whose KV must not be."""
 
 import hashlib
 

@@ -6,6 +6,7 @@ from contextlib import aclosing
 
 import pytest
 
+from stopline.deployments.engine import replica
 from stopline.deployments.messages import Beams, OutputFormat, Request, Sampling, Stops, TextPrompt
 from stopline.deployments.messages.errors import ReplicaLostError, ServingError
 from stopline.deployments.observability import metrics
@@ -46,7 +47,8 @@ def break_engine_after(service, num_steps, times=1, **replacement):
 
 
 @both_ways
-async def test_a_stop_frees_the_engine(service, stream):
+async def test_a_stop_frees_the_engine(service, stream, monkeypatch):
+    monkeypatch.setattr(replica, "_SETTLE_S", 0.05)
     request = make_request(ENDLESS, stops=Stops(strings=("tock tick",)), stream=stream)
     [choice] = await answer(service, request)
     assert (choice.text, choice.finish.completion_tokens) == (" tick ", 3)
@@ -105,17 +107,6 @@ def essence(choices):
         (c.text, c.token_ids, c.finish.reason, c.finish.completion_tokens, len(c.logprobs or ()))
         for c in choices
     ]
-
-
-@both_ways
-@hard_to_resume
-async def test_an_answer_resumes_as_if_nothing_had_happened(service, stream, fields):
-    request = make_request(ENDLESS, max_tokens=14, stream=stream, **fields)
-    undisturbed = await answer(service, request)
-    await service.group.wait_until_idle()
-    break_engine_after(service, 2, times=2)
-    assert essence(await answer(service, request)) == essence(undisturbed)
-    assert service.meter.values[metrics.RESUMES]
 
 
 async def test_a_beam_search_is_one_engine_call(service):
@@ -189,12 +180,20 @@ def kill_postprocessor_after(service, num_deltas, times=1):
 
 @both_ways
 @hard_to_resume
-async def test_an_answer_outlives_its_postprocessors(service, stream, fields):
+async def test_an_answer_is_the_same_in_each_placement_and_after_any_failure(service, stream, fields):
     request = make_request(ENDLESS, max_tokens=14, stream=stream, **fields)
-    undisturbed = await answer(service, request)
+    service.place("colocated")
+    undisturbed = essence(await answer(service, request))
+    await service.group.wait_until_idle()
+
+    service.place("split")
+    break_engine_after(service, 2, times=2)
+    assert essence(await answer(service, request)) == undisturbed
+    assert service.meter.values[metrics.RESUMES]
+
     service.group.step_s = 0.004
     kill_postprocessor_after(service, 3, times=2)
-    assert essence(await answer(service, request)) == essence(undisturbed)
+    assert essence(await answer(service, request)) == undisturbed
     await service.group.wait_until_idle()
 
 
@@ -227,12 +226,3 @@ async def test_a_draining_server_lets_open_requests_finish_and_no_other_in(servi
         await answer(service, make_request("3"))
     assert (await asking)[0].text == " tick tock" * 10
     assert (service.stop_admitting(), await service.is_ready()) == (0, False)
-
-
-@both_ways
-@hard_to_resume
-async def test_both_placements_answer_alike(service, stream, fields):
-    request = make_request(ENDLESS, max_tokens=14, stream=stream, **fields)
-    split = await answer(service, request)
-    service.place("colocated")
-    assert essence(await answer(service, request)) == essence(split)

@@ -241,11 +241,16 @@ async def test_requests_share_a_pass_and_are_counted(both):
     assert (sum(meter.values[metrics.POOLED_INPUTS]), sum(meter.values[metrics.PROMPT_TOKENS])) == (4, 12)
 
 
-async def test_a_request_outlives_its_group(both):
-    expected, group = await vectors(both), both.embedder.group
-    group.close()
-    group.submitted.clear()
-    asking = asyncio.create_task(vectors(both))
-    await eventually(lambda: group.submitted)
-    both.embedder.break_engine()
-    np.testing.assert_allclose(await asking, expected, atol=1e-6)
+async def test_a_request_outlives_its_group_and_repeats_no_finished_input(scorer):
+    texts = ["a dog", "the cat sat"]
+    with local_pooler(scorer, max_batch_size=1) as service:
+        async with serving(service) as api:
+            expected = await scores(api, texts)
+            service.group.step_s = 60  # after the first input
+            asking = asyncio.create_task(scores(api, texts))
+            subscriptions = service.postprocessor._inbox._subscriptions.values()
+            await eventually(lambda: any(each.num_rows for each in subscriptions))
+            service.break_engine()
+            assert await asking == pytest.approx(expected)
+    assert (len(service.group.submitted), service.meter.values[metrics.RESUMES]) == (1, [1])
+    assert not service.meter.values[metrics.FIRST_TOKEN]
