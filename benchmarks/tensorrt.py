@@ -49,7 +49,7 @@ def measure_bare(settings: Settings, rounds: list[Round]) -> list[Timing]:
     """Ids in and ids out. Runs in a process of its own, whose end frees the GPUs."""
     from tensorrt_llm import SamplingParams
 
-    from stopline.deployments.engine.tensorrt.engine import start_llm
+    from stopline.deployments.engine.tensorrt.llm.client import start_llm
 
     model, engine = settings.part(ModelConfig), settings.backend_part()
     info, tokenizer = inspect_model(model), load_tokenizer(model)

@@ -13,13 +13,15 @@ from stopline.app.graph.settings import Settings
 from stopline.deployments.engine.mpi import group
 from stopline.deployments.engine.mpi.mpirun import Hosts
 from stopline.deployments.engine.selection import count_local_gpus
-from stopline.deployments.engine.tensorrt import arguments, launch
+from stopline.deployments.engine.tensorrt import launch
 from stopline.deployments.engine.tensorrt.config import TensorRTConfig
+from stopline.deployments.engine.tensorrt.llm import arguments
+from stopline.deployments.engine.tensorrt.versions import Release
 from stopline.deployments.messages import ModelInfo
 from stopline.deployments.messages.config import ModelConfig
 from stopline.deployments.messages.errors import StartupError
 
-_ASSUMED_RELEASE = "1.2"
+_ASSUMED_RELEASE = Release("1.2.1")
 
 
 def dry_run(args: Mapping[str, Any]) -> int:
@@ -47,6 +49,6 @@ def _describe(settings: Settings, info: ModelInfo, folder: Path) -> str:
         except StartupError as error:
             release, note = _ASSUMED_RELEASE, f"is assumed: {error}"
         arguments.check_settings(engine, release, info.max_seq_len)
-        lines.append(f"\n# The arguments of LLM. TensorRT-LLM {release} {note}")
+        lines.append(f"\n# The arguments of LLM. TensorRT-LLM {release.version} {note}")
         lines.append(json.dumps(arguments.build_arguments(spec, release), indent=2))
     return "\n".join(lines) + "\n"

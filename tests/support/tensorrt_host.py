@@ -13,7 +13,7 @@ from tensorrt_llm.llmapi.executor import Executor  # noqa: E402
 from tensorrt_llm.llmapi.request import Request as LibraryRequest  # noqa: E402
 
 from stopline.deployments.engine.tensorrt.backend import open_backend  # noqa: E402
-from stopline.deployments.engine.tensorrt.processor import Processor  # noqa: E402
+from stopline.deployments.engine.tensorrt.sampling.processor import RulesProcessor  # noqa: E402
 
 __all__ = ["NEWEST", "OLDEST", "RELEASES", "Executor", "Host", "LibraryRequest", "gpu", "library"]
 
@@ -26,7 +26,8 @@ class Host:
 
     def __init__(self, spec, driver):
         self.backend, self._driver = open_backend(spec), driver
-        self.library = getattr(self.backend, "_backend", self.backend)._engine._llm
+        self.client = getattr(self.backend, "_backend", self.backend)._shared.library
+        self.library = self.client._llm
         self.calls = self.library.calls
         self.calls.clear()
         self._stepping = asyncio.create_task(self._step_forever())
@@ -41,7 +42,7 @@ class Host:
     @property
     def steered(self):
         """For each call to the library so far, whether it had the processor."""
-        return [isinstance(parameters.logits_processor, Processor) for _, parameters in self.calls]
+        return [isinstance(parameters.logits_processor, RulesProcessor) for _, parameters in self.calls]
 
     def submit(self, sequences):
         for sequence_id, request in sequences.items():

@@ -6,7 +6,7 @@ So a whole batch's edits can be sent to a GPU in one copy, or one row's be appli
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -89,6 +89,23 @@ class Edits:
         if self.allowed is not None:
             is_allowed = np.unpackbits(self.allowed, count=len(logits), bitorder="little")
             logits.masked_fill_(place(is_allowed == 0), -math.inf)
+
+
+class Rule(Protocol):
+    """Follows one answer, and edits the logits of its next token."""
+
+    def apply(self, edits: Edits) -> None:
+        """Adds its edits of the next token's logits. Calling it again does the same."""
+
+    def advance(self, token_id: int) -> None:
+        """Takes the token that was chosen."""
+
+
+class Constraint(Rule, Protocol):
+    """A rule on the answer proper, which waits while the model reasons."""
+
+    def restart(self) -> None:
+        """Forgets the tokens so far: they turned out to open the reasoning."""
 
 
 def pack_bits(token_ids: TokenIds, vocab_size: int) -> np.ndarray:

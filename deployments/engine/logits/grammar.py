@@ -9,7 +9,7 @@ from stopline.deployments.engine.logits.edits import Edits, pack_bits
 from stopline.deployments.messages.errors import RequestError
 from stopline.deployments.model.tokenizer.vocabulary import Vocabulary
 
-_MAX_DICTATED_TOKENS, _MAX_DICTATED_BYTES = 16, 512
+_MAX_FORCED_TOKENS, _MAX_FORCED_BYTES = 16, 512
 _ANCHOR = "\x02"  # merges with nothing, and takes the space that some tokenizers put before a text
 
 
@@ -35,14 +35,14 @@ class _TokenTable:
         self._longest = max(map(len, self._ids))
 
     def __call__(self, text: bytes) -> list[int]:
-        """Splits text that the grammar dictates as the model would, since it may use no other tokens for it.
+        """Splits text that the grammar forces as the model would, since it may use no other tokens for it.
 
         llguidance asks again at every step and allows only the first token, so a long text's end is left off.
         """
-        text = text[:_MAX_DICTATED_BYTES]
+        text = text[:_MAX_FORCED_BYTES]
         longest = self._split_greedily(text)
         if longest and not self._is_beyond_encoder(self.tokens[longest[0]]):
-            return self._encode(text)[:_MAX_DICTATED_TOKENS] or longest
+            return self._encode(text)[:_MAX_FORCED_TOKENS] or longest
         return longest
 
     def _is_beyond_encoder(self, piece: bytes) -> bool:
@@ -68,7 +68,7 @@ class _TokenTable:
     def _split_greedily(self, text: bytes) -> list[int]:
         token_ids: list[int] = []
         start = 0
-        while start < len(text) and len(token_ids) < _MAX_DICTATED_TOKENS:
+        while start < len(text) and len(token_ids) < _MAX_FORCED_TOKENS:
             piece = text[start : start + self._longest]
             while len(piece) > 1 and piece not in self._ids:
                 piece = piece[:-1]

@@ -5,10 +5,9 @@ from codecs import utf_8_decode
 from collections import defaultdict, deque
 from collections.abc import Sequence
 
-from stopline.deployments.engine.logits.edits import Edits
+from stopline.deployments.engine.logits.edits import Constraint, Edits
 from stopline.deployments.engine.logits.grammar import Grammar
 from stopline.deployments.engine.logits.pieces import PieceIndex
-from stopline.deployments.engine.logits.rule import Constraint
 from stopline.deployments.messages import SequenceRequest
 from stopline.deployments.messages.dialect import MARKER, Markers
 from stopline.deployments.model.dialect.reading.tracker import Kind, Phase, Tracker
@@ -26,7 +25,7 @@ class MarkerTokens:
     def __init__(self, markers: Markers, vocabulary: Vocabulary, index: PieceIndex, vocab_size: int) -> None:
         self.vocabulary = vocabulary
         self._index = index
-        self._is_framed = bool(markers.answer_opens)
+        self._has_answer_markers = bool(markers.answer_opens)
         self.reasoning_openers = self._openers([markers.reasoning_open], may_overshoot=True)
         self.answer_openers = self._openers(markers.answer_opens, may_overshoot=False)
         closer = markers.reasoning_close.encode()
@@ -60,7 +59,7 @@ class MarkerTokens:
                 for each, (before, after) in self._completing(marker, size).items():
                     ids += [each] * (not before.strip() and (may_overshoot or not after.strip()))
                 for end in range(size + 1, len(marker)):
-                    if self._is_framed or MARKER.search(marker[:end].decode(errors="ignore")):
+                    if self._has_answer_markers or MARKER.search(marker[:end].decode(errors="ignore")):
                         ids += self._index.spelling(marker[size:end])
                         ids += [] if size else self._index.spelling(b" " + marker[:end])
         return dict(table)

@@ -1,9 +1,11 @@
 """Turns a request into the rules that edit its logits."""
 
+import contextlib
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, lru_cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,16 +13,15 @@ from llguidance import LLMatcher, LLTokenizer
 
 from stopline.deployments.engine.logits.bad_words import BadWords, WordList
 from stopline.deployments.engine.logits.bans import AllowedTokens, BadTokenSequences, MinTokens
-from stopline.deployments.engine.logits.edits import Edits
+from stopline.deployments.engine.logits.edits import Constraint, Edits, Rule
 from stopline.deployments.engine.logits.grammar import Grammar, compile_grammar, make_tokenizer
 from stopline.deployments.engine.logits.penalties import CountPenalty, LogitBias, RepetitionPenalty
 from stopline.deployments.engine.logits.pieces import PieceIndex
 from stopline.deployments.engine.logits.reasoning import MarkerTokens, ReasoningGate
-from stopline.deployments.engine.logits.rule import Constraint, Rule
 from stopline.deployments.messages import Failure, SequenceRequest
 from stopline.deployments.messages.config import ModelConfig
 from stopline.deployments.messages.dialect import Markers
-from stopline.deployments.messages.errors import RequestError
+from stopline.deployments.messages.errors import RequestError, StartupError
 from stopline.deployments.model.tokenizer.vocabulary import Vocabulary, load_vocabulary
 
 _VALID_UTF8 = LLMatcher.grammar_from_regex("(?s:.*)")
@@ -95,32 +96,12 @@ class _Same:
         return isinstance(other, _Same) and other.value is self.value
 
 
-class _Tables:
-    """What rules need to know of the vocabulary, each part made when it is first needed."""
-
-    def __init__(self, model: ModelConfig, vocab_size: int) -> None:
-        self._model = model
-        self._vocab_size = vocab_size
-
-    @cached_property
-    def vocabulary(self) -> Vocabulary:
-        return load_vocabulary(self._model, with_encoder=True)
-
-    @cached_property
-    def index(self) -> PieceIndex:
-        return PieceIndex(self.vocabulary.pieces[: self._vocab_size])
-
-    @cached_property
-    def tokenizer(self) -> LLTokenizer:
-        return make_tokenizer(self.vocabulary, self._vocab_size)
-
-
 class RuleFactory:
     """Thread-safe. Tenants share no grammar or word list, since a hit shows in the time taken."""
 
     def __init__(self, model: ModelConfig, vocab_size: int) -> None:
         self._vocab_size = vocab_size
-        self._tables = _Tables(model, vocab_size)
+        self._model = model
         self._tables_lock = threading.Lock()
         self._grammars: OrderedDict[tuple[str, ...], LLMatcher] = OrderedDict()  # least recently used first
         self._grammars_lock = threading.Lock()
@@ -128,11 +109,26 @@ class RuleFactory:
         self._allow = lru_cache(_NUM_CACHED)(self._allow_afresh)
         self._find_markers = lru_cache(_NUM_CACHED)(self._find_markers_afresh)
         self._list_words = lru_cache(_NUM_CACHED)(self._list_words_afresh)
+        if Path(model.tokenizer or model.model).expanduser().is_dir():  # it may change under a running group
+            with contextlib.suppress(StartupError):  # which recurs for the requests that need a vocabulary
+                _ = self._vocabulary
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return load_vocabulary(self._model, with_encoder=True)
+
+    @cached_property
+    def _index(self) -> PieceIndex:
+        return PieceIndex(self._vocabulary.pieces[: self._vocab_size])
+
+    @cached_property
+    def _tokenizer(self) -> LLTokenizer:
+        return make_tokenizer(self._vocabulary, self._vocab_size)
 
     def prepare(self) -> None:
         """Makes the tables now. Otherwise the first grammar does, and stops other threads meanwhile."""
         with self._tables_lock:
-            _ = self._tables.tokenizer, self._tables.index
+            _ = self._tokenizer, self._index
 
     def is_slow(self, request: SequenceRequest) -> bool:
         """As `is_slow_to_build`, but a grammar that is compiled already is quick."""
@@ -215,7 +211,7 @@ class RuleFactory:
 
     def _find_markers_afresh(self, markers: Markers) -> MarkerTokens:
         with self._tables_lock:
-            vocabulary, index = self._tables.vocabulary, self._tables.index
+            vocabulary, index = self._vocabulary, self._index
         return MarkerTokens(markers, vocabulary, index, self._vocab_size)
 
     def _allow_afresh(self, token_ids: _Same) -> AllowedTokens:
@@ -226,7 +222,7 @@ class RuleFactory:
         key = (tenant, grammar, prefix)
         if (compiled := self._grammars.get(key)) is None:
             with self._tables_lock:
-                tokenizer = self._tables.tokenizer
+                tokenizer = self._tokenizer
             compiled = compile_grammar(tokenizer, grammar, prefix)
         with self._grammars_lock:
             self._grammars[key] = compiled
@@ -239,5 +235,5 @@ class RuleFactory:
         self, tenant: str, words: tuple[str, ...], ending_ids: tuple[int, ...], skip_special_tokens: bool
     ) -> WordList:
         with self._tables_lock:
-            vocabulary, index = self._tables.vocabulary, self._tables.index
+            vocabulary, index = self._vocabulary, self._index
         return WordList(words, vocabulary, index, ending_ids, skip_special_tokens)

@@ -22,7 +22,7 @@ _PREFIXES = re.compile(r"^((model|language_model|transformer)\.)+")
 _Size = Annotated[int, msgspec.Meta(ge=0)]
 
 
-class Stored(msgspec.Struct):
+class TensorEntry(msgspec.Struct):
     """A tensor's entry in a safetensors file."""
 
     dtype: str
@@ -33,15 +33,15 @@ class Stored(msgspec.Struct):
 class Pair(NamedTuple):
     """Adds `scale * up @ down` to a module's weight. An embedding's inputs are its token ids."""
 
-    down: Stored  # [rank, inputs]
-    up: Stored  # [outputs, rank]
+    down: TensorEntry  # [rank, inputs]
+    up: TensorEntry  # [outputs, rank]
     scale: float
     is_embedding: bool
 
 
-class Layout(NamedTuple):
+class AdapterLayout(NamedTuple):
     pairs: dict[str, Pair]  # by the module's path
-    copies: dict[str, Stored]  # PEFT saves the base's embedding and head beside updates to them
+    copies: dict[str, TensorEntry]  # PEFT saves the base's embedding and head beside updates to them
 
 
 def strip_prefixes(path: str) -> str:
@@ -49,10 +49,10 @@ def strip_prefixes(path: str) -> str:
     return _PREFIXES.sub("", path)
 
 
-def read_layout(files: Files) -> Layout:
+def read_layout(files: Files) -> AdapterLayout:
     matcher = Matcher(parse_config(files.config))
-    layout = Layout({}, {})
-    halves: defaultdict[tuple[str, bool], dict[str, Stored]] = defaultdict(dict)
+    layout = AdapterLayout({}, {})
+    halves: defaultdict[tuple[str, bool], dict[str, TensorEntry]] = defaultdict(dict)
     for name, stored in _list_tensors(files).items():
         name = name.removeprefix(_WRAPPER)
         if half := _HALF.fullmatch(name):
@@ -77,7 +77,7 @@ def read_layout(files: Files) -> Layout:
     return layout
 
 
-def _list_tensors(files: Files) -> dict[str, Stored]:
+def _list_tensors(files: Files) -> dict[str, TensorEntry]:
     """safetensors' own reader wants a file or copies every tensor, and either way would need torch."""
     content = files.weights.data
     start = 8 + int.from_bytes(content[:8], "little")
@@ -86,7 +86,7 @@ def _list_tensors(files: Files) -> dict[str, Stored]:
             raise ValueError("its header is too long")
         header = msgspec.json.decode(content[8:start], type=dict[str, Any])
         header.pop("__metadata__", None)
-        tensors = msgspec.convert(header, dict[str, Stored])
+        tensors = msgspec.convert(header, dict[str, TensorEntry])
     except (ValueError, RecursionError, msgspec.MsgspecError) as error:
         raise AdapterError(f"its {WEIGHTS} is not a safetensors file: {one_line(error)}") from None
     filled = start

@@ -9,7 +9,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from stopline.deployments.engine.lora.files import AdapterError, Files
-from stopline.deployments.engine.lora.layout import Stored, read_layout, strip_prefixes
+from stopline.deployments.engine.lora.layout import TensorEntry, read_layout, strip_prefixes
 from stopline.deployments.model.files.locating import list_weight_files
 
 _DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
@@ -56,7 +56,7 @@ def read_updates(files: Files, targets: Mapping[str, Target], base: Path) -> dic
     return updates
 
 
-def _view(files: Files, stored: Stored) -> Tensor:
+def _view(files: Files, stored: TensorEntry) -> Tensor:
     part = files.weights[slice(*stored.data_offsets)]
     return torch.frombuffer(part, dtype=_DTYPES[stored.dtype]).view(stored.shape)
 

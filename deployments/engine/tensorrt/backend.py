@@ -9,15 +9,19 @@ from pathlib import Path
 
 from stopline.deployments.engine.backend import Backend
 from stopline.deployments.engine.lora.gate import AdapterGate
-from stopline.deployments.engine.tensorrt.adapters import LibraryLoader
 from stopline.deployments.engine.tensorrt.config import TensorRTSpec
-from stopline.deployments.engine.tensorrt.engine import Engine, LibraryRequestError
-from stopline.deployments.engine.tensorrt.gate import Gate
-from stopline.deployments.engine.tensorrt.generation import Generation, Shared
-from stopline.deployments.engine.tensorrt.processor import Processor, Site
-from stopline.deployments.engine.tensorrt.reports import Mailbox
-from stopline.deployments.engine.tensorrt.support import describe
-from stopline.deployments.engine.tensorrt.warm_up import warm_up
+from stopline.deployments.engine.tensorrt.llm.client import LibraryClient, LibraryRequestError
+from stopline.deployments.engine.tensorrt.llm.warm_up import warm_up
+from stopline.deployments.engine.tensorrt.lora import LibraryLoader
+from stopline.deployments.engine.tensorrt.requests.gate import Gate
+from stopline.deployments.engine.tensorrt.requests.generation import Generation, Shared
+from stopline.deployments.engine.tensorrt.sampling.processor import (
+    ProcessorConfig,
+    RulesProcessor,
+    get_rule_factory,
+)
+from stopline.deployments.engine.tensorrt.sampling.reports import ReportReceiver
+from stopline.deployments.engine.tensorrt.sampling.support import describe
 from stopline.deployments.fleet.fairness import FairSemaphore
 from stopline.deployments.messages import (
     EngineStats,
@@ -38,22 +42,16 @@ _WARM_UP = SequenceRequest(
 )
 
 
-class TensorRtBackend:
-    def __init__(self, spec: TensorRTSpec) -> None:
-        """Call it inside the event loop that will use it. No watchdog runs until it has returned."""
-        self._config = config = spec.engine
-        self._engine = engine = Engine(spec)
-        self._mailbox = Mailbox(str(Path(spec.link_path).with_name("reports")))
-        reporting_rank = None if config.has_attention_dp else config.num_ranks - config.tensor_parallel_size
-        site = Site(spec.model, spec.vocab_size, self._mailbox.path, reporting_rank)
-        with ThreadPoolExecutor(1) as outside_the_loop:  # where the library lets a caller block
-            self._shared = outside_the_loop.submit(self._warm_up, site).result()
+class TensorRTBackend:
+    def __init__(self, shared: Shared) -> None:
+        self._shared, library = shared, shared.library
         self.description = (
-            f"TensorRT-LLM {engine.version} on {config.num_ranks} GPU(s), {engine.kv_blocks_total} KV blocks,"
-            f" sequences of up to {engine.max_seq_len} tokens; {describe(engine.native, engine.obstacle)}"
+            f"TensorRT-LLM {library.release.version} on {library.config.num_ranks} GPU(s), "
+            f"{library.kv_blocks_total} KV blocks, sequences of up to {library.max_seq_len} tokens; "
+            f"{describe(library.native, library.obstacle)}"
         )
-        self.max_seq_len = engine.max_seq_len
-        self._turnstile = FairSemaphore(engine.num_places)
+        self.max_seq_len = library.max_seq_len
+        self._places = FairSemaphore(library.num_places)
 
         self._sequences: dict[int, tuple[Generation, asyncio.Task[None]]] = {}
         self._outputs: list[Output] = []
@@ -62,18 +60,9 @@ class TensorRtBackend:
         self._looks_busy = False  # to the replica, going by the last step
 
         self._loop = asyncio.get_running_loop()
-        self._loop.add_reader(self._mailbox, self._mailbox.collect)  # a full socket would block the ranks
+        self._loop.add_reader(shared.receiver, shared.receiver.collect)  # a full socket would block the ranks
         self._is_closed = threading.Event()
         threading.Thread(target=self._watch_batches, daemon=True).start()
-
-    def _warm_up(self, site: Site) -> Shared:
-        self._engine.native = warm_up(self._engine)
-        with self._mailbox.open_run() as run:
-            if self._engine.obstacle is None:
-                self._engine.generate([0], 2, logits_processor=Processor(site, run, _WARM_UP)).result()
-            is_overlapped = self._mailbox.count_first_calls(run) > 1
-        self._engine.measure_memory()  # again, with all that the warm-up has taken
-        return Shared(self._engine, site, self._mailbox, Gate(self._engine), is_overlapped)
 
     def submit(self, sequence_id: int, request: SequenceRequest) -> None:
         generation = Generation(self._shared, request, partial(self._emit, sequence_id))
@@ -101,8 +90,8 @@ class TensorRtBackend:
         stats = EngineStats(
             running=running,
             waiting=len(self._sequences) - running,
-            kv_blocks_used=self._engine.kv_blocks_used if self._sequences else 0,
-            kv_blocks_total=self._engine.kv_blocks_total,
+            kv_blocks_used=self._shared.library.kv_blocks_used if self._sequences else 0,
+            kv_blocks_total=self._shared.library.kv_blocks_total,
         )
         return Step(outputs, stats)
 
@@ -110,9 +99,9 @@ class TensorRtBackend:
         self._is_closed.set()
         for _, task in self._sequences.values():
             task.cancel()
-        self._loop.remove_reader(self._mailbox)
-        self._mailbox.close()
-        self._engine.shut_down(self._config.shutdown_timeout_s / 2)
+        self._loop.remove_reader(self._shared.receiver)
+        self._shared.receiver.close()
+        self._shared.library.shut_down()
 
     def _emit(self, sequence_id: int, output: Output) -> None:
         output.sequence = sequence_id
@@ -124,7 +113,7 @@ class TensorRtBackend:
     async def _run(self, sequence_id: int, generation: Generation, queue_key: QueueKey) -> None:
         try:
             try:
-                async with self._turnstile.enter(queue_key):
+                async with self._places.enter(queue_key):
                     await generation.run()
             except ServingError as error:
                 self._emit(sequence_id, Output(0, [], failure=error.failure))
@@ -138,18 +127,37 @@ class TensorRtBackend:
 
     def _watch_batches(self) -> None:
         """A long prompt brings no token for many batches. The library's statistics show that they run."""
-        while not self._is_closed.wait(min(0.5, self._config.stall_timeout_s / 4)):
+        library = self._shared.library
+        while not self._is_closed.wait(min(0.5, library.config.stall_timeout_s / 4)):
             try:
-                if self._sequences and self._engine.refresh_stats():
+                if self._sequences and library.refresh_stats():
                     self._loop.call_soon_threadsafe(self._has_news.set)
             except Exception as error:  # tokens still count as progress
                 logger.warning("No statistics from TensorRT-LLM: %s", one_line(error))
 
 
 def open_backend(spec: TensorRTSpec) -> Backend:
-    backend = TensorRtBackend(spec)
-    if not spec.engine.has_adapters:
-        return backend
-    with ThreadPoolExecutor(1) as outside_the_loop:
-        loader = outside_the_loop.submit(LibraryLoader, backend._engine, backend._shared.gate, spec).result()
-    return AdapterGate(backend, loader, spec.engine)
+    """Call it inside the event loop that will use it. No watchdog runs until it has returned."""
+    library = LibraryClient(spec)
+    with ThreadPoolExecutor(1) as outside_the_loop:  # where the library lets a caller block
+        shared = outside_the_loop.submit(_prepare, library, spec).result()
+        if not spec.engine.has_adapters:
+            return TensorRTBackend(shared)
+        loader = outside_the_loop.submit(LibraryLoader, library, shared.gate, spec).result()
+    return AdapterGate(TensorRTBackend(shared), loader, spec.engine)
+
+
+def _prepare(library: LibraryClient, spec: TensorRTSpec) -> Shared:
+    library.native = warm_up(library)
+    receiver, engine = ReportReceiver(str(Path(spec.link_path).with_name("reports"))), spec.engine
+    reporting_rank = None if engine.has_attention_dp else engine.num_ranks - engine.tensor_parallel_size
+    config = ProcessorConfig(spec.model, spec.vocab_size, receiver.path, reporting_rank)
+    with receiver.open_run() as run:
+        if library.obstacle is None:
+            library.generate([0], 2, logits_processor=RulesProcessor(config, run, _WARM_UP)).result()
+        is_overlapped = receiver.count_first_calls(run) > 1
+    library.measure_memory()  # again, with all that the warm-up has taken
+    if not library.cache_tokens:
+        logger.warning("TensorRT-LLM gives no cache size, so each request reserves all its max_tokens")
+    rule_factory = get_rule_factory(spec.model, spec.vocab_size)
+    return Shared(library, rule_factory, config, receiver, Gate(library), is_overlapped)

@@ -6,12 +6,11 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from packaging.version import Version
-
 from stopline.deployments.engine.mpi.mpirun import rank_environment, rank_python
 from stopline.deployments.engine.mpi.worker import FOLDER_VARIABLE
-from stopline.deployments.engine.tensorrt.arguments import check_settings
 from stopline.deployments.engine.tensorrt.config import TensorRTConfig
+from stopline.deployments.engine.tensorrt.llm.arguments import check_settings
+from stopline.deployments.engine.tensorrt.versions import Release
 from stopline.deployments.messages import ModelInfo
 from stopline.deployments.messages.config import EngineConfig, ModelConfig
 from stopline.deployments.messages.errors import StartupError
@@ -76,13 +75,7 @@ def environment(engine: TensorRTConfig) -> dict[str, str]:
     return {name: os.environ.get(name, value) for name, value in _DEFAULTS.items()}
 
 
-def find_release(version: str) -> str:
-    if not (1, 2, 1) <= (numbers := Version(version).release) < (1, 4):
-        raise StartupError(f"TensorRT-LLM {version} is not supported: install 1.2.1 or a 1.3 release")
-    return f"1.{numbers[1]}"
-
-
-def find_installed_release(engine: EngineConfig) -> str:
+def find_installed_release(engine: EngineConfig) -> Release:
     python = rank_python(engine)
     try:
         probe = subprocess.run(
@@ -101,4 +94,4 @@ def find_installed_release(engine: EngineConfig) -> str:
         raise StartupError(f"the ranks need more packages: {python} -m pip install {' '.join(missing)}")
     if not has_stopline:
         raise StartupError(f"the ranks need Stopline too: {python} -m pip install --no-deps .")
-    return find_release(versions["tensorrt_llm"])
+    return Release(versions["tensorrt_llm"])

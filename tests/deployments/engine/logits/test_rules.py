@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import shutil
 
 import jsonschema
 import pytest
@@ -20,6 +21,7 @@ from stopline.deployments.messages.config import ModelConfig
 from stopline.deployments.messages.errors import RequestError
 from stopline.deployments.model.tokenizer.vocabulary import Vocabulary
 from tests.support.paged_model import make_request
+from tests.support.reciter import PIECES as RECITER_PIECES
 
 SPECIALS = ["</s>", "<|end|>", "<aside>", "<tool_call>"]
 WORDS = ["cat", " cat", "category", "ca", "at", "tc", "a t", "猫", "猫a", '{"', '":', "true", "\n\n"]
@@ -76,6 +78,14 @@ def test_plain_requests_have_no_rules_and_id_rules_need_no_vocabulary():
     assert banned(factory.build(by_ids)) == {0, 4}
     assert not is_slow_to_build(plain)
     assert not is_slow_to_build(by_ids)
+
+
+def test_a_folders_vocabulary_is_the_one_that_it_had_at_the_start(reciter, tmp_path):
+    folder = shutil.copytree(reciter, tmp_path / "model")
+    factory = RuleFactory(ModelConfig(model=str(folder)), len(RECITER_PIECES))
+    shutil.rmtree(folder)
+    edits = factory.build(make_request([1], bad_words=("tick",))).describe()
+    assert edits.forbids(RECITER_PIECES.index("▁tick"))
 
 
 @pytest.mark.parametrize(

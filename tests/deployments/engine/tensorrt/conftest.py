@@ -51,8 +51,8 @@ def batches(monkeypatch):
 async def start(reciter, monkeypatch):
     drivers = []
     ours = "stopline.deployments.engine.tensorrt"
-    monkeypatch.setattr(f"{ours}.engine._count_gpu_bytes", lambda: gpu.GPU_BYTES)
-    monkeypatch.setattr(f"{ours}.warm_up._MAX_DISCARDED", 8)  # for speed
+    monkeypatch.setattr(f"{ours}.llm.client._count_gpu_bytes", lambda: gpu.GPU_BYTES)
+    monkeypatch.setattr(f"{ours}.llm.warm_up._MAX_DISCARDED", 8)  # for speed
 
     def start(version=OLDEST, model=reciter, max_seq_len=512, **settings):
         monkeypatch.setattr(library, "__version__", version)

@@ -8,8 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from stopline.deployments.engine.lora.files import CONFIG, WEIGHTS
-from stopline.deployments.engine.tensorrt.arguments import check_settings
 from stopline.deployments.engine.tensorrt.config import TensorRTConfig
+from stopline.deployments.engine.tensorrt.llm.arguments import check_settings
+from stopline.deployments.engine.tensorrt.versions import Release
 from stopline.deployments.messages.errors import StartupError
 from tests.support.adapters import describe, save_adapter
 from tests.support.sequences import recite, spell
@@ -79,20 +80,20 @@ async def test_a_model_whose_layers_ignore_adapters_does_not_start(start, root, 
 )
 def test_settings_that_rule_adapters_out(settings, cause):
     with pytest.raises(StartupError, match=cause):
-        check_settings(TensorRTConfig(lora_root="any", **settings), "1.2", 512)
+        check_settings(TensorRTConfig(lora_root="any", **settings), Release(OLDEST), 512)
 
 
-async def test_a_fused_projection_is_taken_apart(start, root, models):
-    apart, fused = (shutil.copytree(root / "plain", root / name) for name in ("apart", "fused"))
+async def test_a_fused_projection_is_split(start, root, models):
+    split, fused = (shutil.copytree(root / "plain", root / name) for name in ("split", "fused"))
     tensors = load_file(root / "plain" / WEIGHTS)
     name = "base_model.model.model.layers.0.mlp.{}_proj.lora_{}.weight".format
     tensors[name("up", "A")] = tensors[name("gate", "A")].clone()
-    save_file(tensors, apart / WEIGHTS)
+    save_file(tensors, split / WEIGHTS)
     tensors[name("gate_up", "A")] = [tensors.pop(name(each, "A")) for each in ("gate", "up")].pop()
     tensors[name("gate_up", "B")] = torch.cat([tensors.pop(name(each, "B")) for each in ("gate", "up")])
     save_file(tensors, fused / WEIGHTS)
     (fused / CONFIG).write_text(json.dumps({"r": 4}))
-    requests = [recite("1", 3, sampling={"logprobs": 2}, adapter=describe(each)) for each in (apart, fused)]
+    requests = [recite("1", 3, sampling={"logprobs": 2}, adapter=describe(each)) for each in (split, fused)]
     first, second = await start(lora_root=str(root)).run_all(*requests)
     assert first.logprobs == second.logprobs
 

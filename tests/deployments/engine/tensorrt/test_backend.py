@@ -214,13 +214,14 @@ async def test_an_error_of_one_request_leaves_the_engine_serving(start):
     assert neighbour.token_ids == OAKS
 
 
-async def test_an_engine_that_fails_everything_breaks_the_group_and_blames_no_request(start, fault):
-    driver = start()
+@pytest.mark.parametrize("grammar", [None, "start: /.+/"])
+async def test_an_engine_that_fails_everything_breaks_the_group_and_blames_no_request(start, fault, grammar):
+    driver = start(prompt_lookup_tokens=2)  # where a grammar's own failure is a refusal
     fault("fail")
-    [answer] = driver.submit(recite("1"))
-    await driver.until(lambda: driver.breakage)
-    assert "CUDA error" in driver.breakage
+    [answer] = driver.submit(recite("1", grammar=grammar))
+    await driver.until(lambda: driver.breakage or answer.is_over)
     assert not answer.outputs
+    assert "CUDA error" in driver.breakage
 
 
 async def test_an_abort_reaches_the_library_and_frees_a_queued_sequences_turn(start):
@@ -245,7 +246,7 @@ async def test_a_long_prompt_shows_progress_before_its_first_token(start, fault)
 async def test_a_hung_engine_shows_no_progress_however_many_clients_give_up(start, fault):
     driver = start(stall_timeout_s=0.04)
     await asyncio.sleep(0.05)
-    driver.engine.backend._engine.refresh_stats()  # the warm-up's
+    driver.engine.client.refresh_stats()  # the warm-up's
     fault("hang")
     for _ in range(5):
         answers = driver.submit(recite("1"), PENALIZED)
@@ -256,8 +257,8 @@ async def test_a_hung_engine_shows_no_progress_however_many_clients_give_up(star
 
 
 async def test_closing_gives_up_on_a_shutdown_that_hangs(start, fault):
-    engine = start().engine.backend._engine
+    client = start().engine.client
     fault("hang")
     began = time.monotonic()
-    engine.shut_down(0.1)
+    client.shut_down()
     assert 0.1 <= time.monotonic() - began < 10

@@ -45,6 +45,13 @@ async def test_64_chats_that_may_each_fill_the_context_run_together(start, versi
     assert max(batches) == 64
 
 
+async def test_answers_are_not_sliced_while_the_cache_is_idle(start):
+    driver = start(max_batch_size=256, **cache_of(8192))
+    answers = await driver.run_all(*[recite("6", 100)] * 4)
+    assert [len(each.token_ids) for each in answers] == [100] * 4
+    assert len(driver.engine.calls) == 4
+
+
 @pytest.mark.parametrize("version", [OLDEST, NEWEST])
 async def test_an_answer_is_the_same_however_often_it_is_paused_or_taken_up_again(
     start, version, monkeypatch

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from stopline.deployments.engine.tensorrt.guide import Guide, read_tokenizer
+from stopline.deployments.engine.tensorrt.sampling.guided import GuidedDecoding, read_tokenizer
 from stopline.deployments.messages import ChatPrompt, OutputFormat
 from stopline.deployments.messages.config import StopConfig
 from stopline.deployments.postprocess.planner import Planner
@@ -27,7 +27,7 @@ class Turn:
             Planner(model.vocabulary, StopConfig()).plan(model.prepare(prompt, **fields)).pending()[0]
         )
         spec = SimpleNamespace(model=model.config, vocab_size=model.info.vocab_size)
-        guide = Guide(read_tokenizer(spec, *model.vocabulary.encode("</s>")))
+        guide = GuidedDecoding(read_tokenizer(spec, *model.vocabulary.encode("</s>")))
         self._matcher = guide.compile(guide.write(self._request))
         assert not self._matcher.is_error(), self._matcher.get_error()
 
@@ -37,7 +37,7 @@ class Turn:
             if not matcher.compute_logit_bias()[token_id]:
                 return False
             if token_id in self._request.ending_ids:
-                return matcher.is_accepting()  # as `Native` asks
+                return matcher.is_accepting()  # as `NativeSampling` asks
             matcher.consume_token(token_id)
         raise AssertionError("no ending id")
 

@@ -7,15 +7,16 @@ import sys
 import pytest
 
 from stopline.deployments.engine.tensorrt import launch
-from stopline.deployments.engine.tensorrt.arguments import build_arguments, check_settings
 from stopline.deployments.engine.tensorrt.config import TensorRTConfig, TensorRTSpec
-from stopline.deployments.engine.tensorrt.launch import find_release
+from stopline.deployments.engine.tensorrt.llm.arguments import build_arguments, check_settings
+from stopline.deployments.engine.tensorrt.versions import Release
 from stopline.deployments.messages import ModelInfo
 from stopline.deployments.messages.config import ModelConfig
 from stopline.deployments.messages.errors import StartupError
 from tests.support.reciter import PIECES
 
-INFO = ModelInfo(identity="", revision=None, max_seq_len=512, vocab_size=10, eos_token_ids=())
+OLD, NEW = Release("1.2.1"), Release("1.3.0")
+INFO = ModelInfo(identity="", max_seq_len=512, vocab_size=10, eos_token_ids=())
 
 
 @pytest.fixture
@@ -40,7 +41,7 @@ def arguments_for(model, max_seq_len=512, **settings):
     spec = TensorRTSpec(
         model=model, engine=engine, max_seq_len=max_seq_len, vocab_size=len(PIECES), link_path=""
     )
-    return build_arguments(spec, "1.3")
+    return build_arguments(spec, NEW)
 
 
 def test_a_missing_package_names_the_extra(bare_python):
@@ -115,16 +116,16 @@ def test_kv_cache_memory_becomes_a_number_of_tokens(tmp_path, config, settings, 
 
 
 @pytest.mark.parametrize(
-    ("version", "release"),
-    [("1.2.1", "1.2"), ("1.2.2.post1", "1.2"), ("1.3.0rc15", "1.3"), ("1.3.1+local", "1.3")],
+    ("version", "is_1_2"),
+    [("1.2.1", True), ("1.2.2.post1", True), ("1.3.0rc15", False), ("1.3.1+local", False)],
 )
-def test_versions_belong_to_a_release(version, release):
-    assert find_release(version) == release
+def test_versions_belong_to_a_release(version, is_1_2):
+    assert Release(version).runs_prebuilt_engines == is_1_2
 
 
 @pytest.mark.parametrize("version", ["0.21.0", "1.2.0", "1.4.0rc1", "1.30.0", "2.3.0"])
 def test_other_versions_are_refused(version):
-    assert version in complaint(find_release, version)
+    assert version in complaint(Release, version)
 
 
 @pytest.mark.parametrize(
@@ -149,7 +150,7 @@ def test_other_versions_are_refused(version):
     ],
 )
 def test_settings_that_cannot_work_are_refused(settings, expected):
-    assert expected in complaint(check_settings, TensorRTConfig(**settings), "1.2", 512)
+    assert expected in complaint(check_settings, TensorRTConfig(**settings), OLD, 512)
 
 
 def test_a_prebuilt_engine_must_fit_the_settings(tmp_path):
@@ -159,10 +160,10 @@ def test_a_prebuilt_engine_must_fit_the_settings(tmp_path):
     single = TensorRTConfig(tensorrt_engine_dir=str(tmp_path))
     double = single.model_copy(update={"tensor_parallel_size": 2})
 
-    assert "tensor_parallel_size=2" in complaint(check_settings, single, "1.2", 256)
-    assert "max_seq_len=256" in complaint(check_settings, double, "1.2", 512)
-    assert "runs no prebuilt engines" in complaint(check_settings, double, "1.3", 256)
-    check_settings(double, "1.2", 256)
+    assert "tensor_parallel_size=2" in complaint(check_settings, single, OLD, 256)
+    assert "max_seq_len=256" in complaint(check_settings, double, OLD, 512)
+    assert "runs no prebuilt engines" in complaint(check_settings, double, NEW, 256)
+    check_settings(double, OLD, 256)
     arguments = arguments_for("a/model-that-is-never-fetched", tensorrt_engine_dir=str(tmp_path))
     assert (arguments["model"], arguments["max_batch_size"]) == (str(tmp_path), 8)
 
@@ -235,7 +236,7 @@ def test_a_default_is_not_passed_since_it_would_override_the_models(reciter):
 
 def test_the_pass_through_can_undo_nothing_that_we_depend_on(reciter):
     for name in arguments_for(reciter).keys() - {"cuda_graph_config", "guided_decoding_backend"}:
-        assert "cannot set" in complaint(check_settings, TensorRTConfig(tensorrt_args={name: 1}), "1.2", 512)
+        assert "cannot set" in complaint(check_settings, TensorRTConfig(tensorrt_args={name: 1}), OLD, 512)
 
 
 def test_further_arguments_may_come_from_an_options_file(reciter, tmp_path):

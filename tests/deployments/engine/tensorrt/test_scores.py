@@ -67,14 +67,14 @@ async def test_an_aborted_request_has_left_before_the_other_kind_comes(start, mo
     assert not any(is_mixed)
 
 
-async def test_a_prompt_with_too_many_logits_is_dictated(start, monkeypatch):
-    monkeypatch.setattr("stopline.deployments.engine.tensorrt.scores._MAX_PROMPT_LOGITS", 10_000)
+async def test_a_prompt_with_too_many_logits_is_scored_by_the_processor(start, monkeypatch):
+    monkeypatch.setattr("stopline.deployments.engine.tensorrt.requests.gate._MAX_PROMPT_LOGITS", 10_000)
     driver = start()
     assert_scored(await driver.run(SCORED))
     assert driver.engine.steered == [True, False]
 
 
-async def test_a_prompt_whose_logits_would_not_fit_the_gpu_is_dictated(start, monkeypatch):
+async def test_a_prompt_whose_logits_would_not_fit_the_gpu_is_scored_by_the_processor(start, monkeypatch):
     monkeypatch.setattr(gpu, "GPU_BYTES", 2**20)
     driver = start()
     assert_scored(await driver.run(SCORED))

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from stopline.deployments.engine.tensorrt.config import TensorRTConfig
-from stopline.deployments.engine.tensorrt.support import find_obstacle
+from stopline.deployments.engine.tensorrt.sampling.support import find_obstacle
 from stopline.deployments.messages import LogitEdits, Reasoning, Sampling, SequenceRequest
 from tests.support.reciter import END_OF_TURN, EOS, PIECES, RUNNER_UP, SCRIPTS
 from tests.support.sequences import ids, recite, spell

@@ -6,7 +6,7 @@ from .version import __version__
 
 __all__ = ["LLM", "SamplingParams", "__version__"]
 
-if "OMPI_COMM_WORLD_SIZE" in os.environ:
+if "TLLM_SPAWN_PROXY_PROCESS" in os.environ:  # under the launcher, whose task starts an MPI of its own
     from mpi4py import MPI
 
     MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED)  # so importing on only some ranks blocks

@@ -10,15 +10,15 @@ import torch
 from msgspec.structs import replace
 
 from stopline.deployments.engine.logits.rules import RuleFactory
-from stopline.deployments.engine.tensorrt.engine import Engine, GuidedDecodingParams
-from stopline.deployments.engine.tensorrt.support import PENALTIES, list_fields
+from stopline.deployments.engine.tensorrt.llm.client import GuidedDecodingParams, LibraryClient
+from stopline.deployments.engine.tensorrt.sampling.support import PENALTIES, list_fields
 from stopline.deployments.messages import Sampling, SequenceRequest
 
 _MAX_BAD_IDS = 256  # the library goes through them in Python at every step
 
 
-class Native:
-    def __init__(self, request: SequenceRequest, engine: Engine, factory: RuleFactory) -> None:
+class NativeSampling:
+    def __init__(self, request: SequenceRequest, library: LibraryClient, factory: RuleFactory) -> None:
         """Slow for a new grammar or list of words."""
         self._request, sampling, fields = request, request.sampling, list_fields(request)
         extra: dict[str, Any] = {n: getattr(sampling, n) for n in (*PENALTIES, "min_p") if n in fields}
@@ -33,20 +33,20 @@ class Native:
         bare = replace(request, grammar=None)
         shifts = Sampling(logit_bias=sampling.logit_bias, allowed_token_ids=sampling.allowed_token_ids)
         if fields and (rules := factory.build(replace(bare, sampling=shifts, reasoning=None))):
-            rules.apply(extra.setdefault("embedding_bias", torch.zeros(engine.vocab_size)))
+            rules.apply(extra.setdefault("embedding_bias", torch.zeros(library.vocab_size)))
 
         bans = Sampling(bad_words=sampling.bad_words, bad_token_sequences=sampling.bad_token_sequences)
         self._bans = factory.build(replace(bare, sampling=bans)) if fields else None
         is_plain = not (
             request.output_ids or request.reasoning or request.grammar or shifts.allowed_token_ids
         )
-        if self._bans and is_plain and "bad_token_ids" in engine.native:
+        if self._bans and is_plain and "bad_token_ids" in library.native:
             token_ids = [int(each) for ids in self._bans.describe().banned for each in ids[:_MAX_BAD_IDS]]
             extra["bad_token_ids"] = token_ids[:_MAX_BAD_IDS]
 
         self._matcher = None
-        if request.grammar is not None and engine.guide and (grammar := engine.guide.write(request)):
-            self._matcher = engine.guide.compile(grammar, request.queue_key.tenant).deep_copy()
+        if request.grammar is not None and library.guided and (grammar := library.guided.write(request)):
+            self._matcher = library.guided.compile(grammar, request.queue_key.tenant).deep_copy()
             extra["guided_decoding"] = GuidedDecodingParams(grammar=grammar)
         self.lacks_grammar = request.grammar is not None and (not self._matcher or self._matcher.is_error())
 

@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from stopline.deployments.engine.tensorrt.cache_size import count_token_bytes
 from stopline.deployments.engine.tensorrt.config import TensorRTConfig, TensorRTSpec
-from stopline.deployments.engine.tensorrt.guide import read_tokenizer
+from stopline.deployments.engine.tensorrt.llm.cache_size import count_token_bytes
+from stopline.deployments.engine.tensorrt.sampling.guided import read_tokenizer
+from stopline.deployments.engine.tensorrt.versions import Release
 from stopline.deployments.messages.errors import StartupError
 from stopline.deployments.model.files.locating import locate, locate_tokenizer, read_json
 
@@ -45,7 +46,7 @@ def _is_changed(engine: TensorRTConfig, setting: str) -> bool:
     return bool(getattr(engine, setting) != TensorRTConfig.model_fields[setting].default)
 
 
-def check_settings(engine: TensorRTConfig, release: str, max_seq_len: int) -> None:
+def check_settings(engine: TensorRTConfig, release: Release, max_seq_len: int) -> None:
     if engine.chunked_prefill and (engine.max_batch_tokens or _TOKENS_PER_BLOCK) < _TOKENS_PER_BLOCK:
         raise StartupError(f"max_batch_tokens must be at least {_TOKENS_PER_BLOCK} on TensorRT-LLM")
     if engine.prompt_lookup_tokens and engine.speculative_config is not None:
@@ -58,7 +59,7 @@ def check_settings(engine: TensorRTConfig, release: str, max_seq_len: int) -> No
         raise StartupError("expert_parallel_size must divide tensor_parallel_size")
     _check_pass_through(engine)
     if engine.pauses_requests and not engine.prebuilt_folder:
-        if release == "1.2":
+        if release.cuts_paused_requests:
             raise StartupError(
                 "remove MAX_UTILIZATION: TensorRT-LLM 1.2 cuts a paused request to 2048 tokens"
             )
@@ -85,32 +86,34 @@ def _check_pass_through(engine: TensorRTConfig) -> None:
             raise StartupError(f"tensorrt_args cannot set {name} beside the setting {_OPTIONAL[name]}")
 
 
-def _check_adapters(engine: TensorRTConfig, release: str) -> None:
+def _check_adapters(engine: TensorRTConfig, release: Release) -> None:
     wants_graphs = engine.tensorrt_args.get("cuda_graph_config") is not None
     obstacles = {
         "tensorrt_engine_dir": engine.prebuilt_folder,
         "attention_data_parallel": engine.has_attention_dp,
         "a group on several nodes": engine.ranks_per_node not in (None, engine.num_ranks),
-        "speculation before 1.3": engine.is_speculative and release == "1.2",
-        "cuda_graph_config before 1.3": wants_graphs and release == "1.2",
+        "speculation before 1.3": engine.is_speculative and not release.has_lora_in_speculation,
+        "cuda_graph_config before 1.3": wants_graphs and not release.has_lora_in_graphs,
     }
     if name := next((name for name, is_there in obstacles.items() if is_there), None):
         raise StartupError(f"TensorRT-LLM cannot combine LoRA adapters with {name}")
 
 
-def _lora_arguments(engine: TensorRTConfig, release: str) -> dict[str, Any]:
+def _lora_arguments(engine: TensorRTConfig, release: Release) -> dict[str, Any]:
     count = engine.max_loras if engine.lora_root else min(engine.max_loras, len(engine.lora_adapters))
     lora = {"max_lora_rank": engine.max_lora_rank, "max_loras": count, "max_cpu_loras": 2 * count}
     arguments: dict[str, Any] = {
         "lora_config": {**lora, "lora_target_modules": list(_LORA_MODULES)},
         "peft_cache_config": {"max_adapter_size": engine.max_lora_rank},
     }
-    return arguments | ({"cuda_graph_config": None} if release == "1.2" else {})  # they leave adapters out
+    return arguments if release.has_lora_in_graphs else arguments | {"cuda_graph_config": None}
 
 
-def _check_prebuilt(folder: Path, engine: TensorRTConfig, release: str, max_seq_len: int) -> None:
-    if release != "1.2":
-        raise StartupError(f"TensorRT-LLM {release} runs no prebuilt engines: remove tensorrt_engine_dir")
+def _check_prebuilt(folder: Path, engine: TensorRTConfig, release: Release, max_seq_len: int) -> None:
+    if not release.runs_prebuilt_engines:
+        raise StartupError(
+            f"TensorRT-LLM {release.version} runs no prebuilt engines: remove tensorrt_engine_dir"
+        )
     for name in ("dtype", "kv_cache_memory", "kv_cache_dtype", "prompt_lookup_tokens"):
         if _is_changed(engine, name):
             raise StartupError(f"{name} does not apply to a prebuilt engine: remove it")
@@ -125,7 +128,7 @@ def _check_prebuilt(folder: Path, engine: TensorRTConfig, release: str, max_seq_
         raise StartupError(f"the prebuilt engine takes {built} tokens: set max_seq_len={built} or less")
 
 
-def build_arguments(spec: TensorRTSpec, release: str) -> dict[str, Any]:
+def build_arguments(spec: TensorRTSpec, release: Release) -> dict[str, Any]:
     """Plain data, as in `trtllm-serve`'s options file."""
     engine = spec.engine
     whole_prompt = 0 if engine.chunked_prefill else spec.max_seq_len
@@ -156,8 +159,9 @@ def build_arguments(spec: TensorRTSpec, release: str) -> dict[str, Any]:
         if engine.tensorrt_args.get("guided_decoding_backend", True) and read_tokenizer(spec):
             arguments |= {"guided_decoding_backend": "llguidance", "skip_tokenizer_init": False}
             arguments["tokenizer"] = str(locate_tokenizer(spec.model))
-        if release == "1.2" and any(key.startswith(("mamba_", "linear_conv_")) for key in config):
-            arguments["kv_cache_config"]["enable_block_reuse"] = False  # 1.3 knows this of a hybrid itself
+        is_hybrid = any(key.startswith(("mamba_", "linear_conv_")) for key in config)
+        if is_hybrid and not release.knows_hybrid_models:
+            arguments["kv_cache_config"]["enable_block_reuse"] = False
     if engine.prompt_lookup_tokens:
         arguments["speculative_config"] = {
             "decoding_type": "NGram",

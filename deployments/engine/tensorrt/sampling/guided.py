@@ -1,6 +1,6 @@
 """Our grammars, as the library's guided decoding takes them. Both are llguidance.
 
-The library's structural tags need xgrammar. Here the same frame of reasoning and markers is written in Lark.
+The library's structural tags need xgrammar. Here the reasoning and the markers are written in Lark.
 """
 
 import json
@@ -28,7 +28,7 @@ def read_tokenizer(spec: TensorRTSpec, eos_id: int = 0) -> LLTokenizer | None:
         return None
 
 
-class Guide:
+class GuidedDecoding:
     def __init__(self, tokenizer: LLTokenizer) -> None:
         self._tokenizer = tokenizer
         special_ids = filter(tokenizer.is_special_token, range(tokenizer.vocab_size))
@@ -48,12 +48,12 @@ class Guide:
         rules = {"start": "answer", "answer": f"%lark {{\n{request.grammar}\n}}"}
         if request.reasoning and not request.reasoning.is_past:
             gap = _SPACE if request.strips_leading_space else ""
-            rules |= self._frame(request.reasoning, gap, rules, request.queue_key.tenant)
+            rules |= self._surround(request.reasoning, gap, rules, request.queue_key.tenant)
         if others := [f"<[{each}]>" for each in request.ending_ids if each != eos_id]:
             rules["start"] += f" ({' | '.join(others)})?"
         return self._options + _write(rules)
 
-    def _frame(self, reasoning: Reasoning, gap: str, bare: dict[str, str], tenant: str) -> dict[str, str]:
+    def _surround(self, reasoning: Reasoning, gap: str, bare: dict[str, str], tenant: str) -> dict[str, str]:
         """Rules that put the reasoning, and the markers that open an answer, before the `bare` answer."""
         markers = reasoning.markers
         closer, thought = self._spell(markers.reasoning_close), f"thought {gap}"

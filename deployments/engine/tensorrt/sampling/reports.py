@@ -42,7 +42,7 @@ def send_report(path: str, report: Report) -> None:
         _sender().sendto(msgspec.msgpack.encode(report), path)
 
 
-class Mailbox:
+class ReportReceiver:
     def __init__(self, path: str) -> None:
         self.path = path
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)

@@ -45,7 +45,7 @@ def list_fields(request: SequenceRequest) -> list[str]:
     return request.logit_edits + [name for name, is_used in others.items() if is_used]
 
 
-def find_foreign(request: SequenceRequest, native: frozenset[str]) -> str | None:
+def find_unsupported(request: SequenceRequest, native: frozenset[str]) -> str | None:
     """The first field that the library cannot serve. `native` is those that it honours in general."""
     sampling, fields = request.sampling, list_fields(request)
     if is_greedy(sampling) and "greedy logprobs" in native:

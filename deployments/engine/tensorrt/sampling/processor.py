@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from stopline.deployments.engine.logits.draw import NO_TOKEN, draw
 from stopline.deployments.engine.logits.rules import RuleFactory, Rules, no_token_failure
 from stopline.deployments.engine.logits.scores import look_up
-from stopline.deployments.engine.tensorrt.reports import Report, send_report
+from stopline.deployments.engine.tensorrt.sampling.reports import Report, send_report
 from stopline.deployments.messages import Failure, SequenceRequest
 from stopline.deployments.messages.config import ModelConfig
 from stopline.deployments.messages.errors import ServingError
@@ -29,23 +29,23 @@ get_rule_factory = cache(RuleFactory)
 
 
 @dataclass(frozen=True)
-class Site:
+class ProcessorConfig:
     """What all the processors of a group have in common."""
 
     model: ModelConfig
     vocab_size: int
-    mailbox_path: str
+    receiver_path: str
     reporting_rank: int | None  # None if each rank has sequences of its own
 
 
 @dataclass
-class Tracker:
+class TrackingProcessor:
     """A processor that edits nothing, and reports each call.
 
     When the library resumes a request that it has paused, it skips one call, and starts its grammar again.
     """
 
-    site: Site
+    config: ProcessorConfig
     run: int
     request: SequenceRequest
     # Each chunk of a prompt brings a call with the same ids, and under overlap so does the step after them.
@@ -63,8 +63,8 @@ class Tracker:
         report = self._last = self._locate(len(token_ids[0]) - len(self.request.prompt_ids), last)
         if not report.is_lost:
             self._edit(logits, stream_ptr, report, last)
-        if self.site.reporting_rank in (None, int(os.environ.get("OMPI_COMM_WORLD_RANK", "0"))):
-            send_report(self.site.mailbox_path, report)
+        if self.config.reporting_rank in (None, int(os.environ.get("OMPI_COMM_WORLD_RANK", "0"))):
+            send_report(self.config.receiver_path, report)
 
     def _locate(self, num_seen: int, last: Report | None) -> Report:
         start = len(self.request.output_ids)
@@ -84,8 +84,8 @@ class Tracker:
 
 
 @dataclass
-class Processor(Tracker):
-    script: list[int] | None = None  # the tokens to score, in place of a draw
+class RulesProcessor(TrackingProcessor):
+    forced_ids: list[int] | None = None  # the tokens to score, in place of a draw
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -100,7 +100,7 @@ class Processor(Tracker):
         with stream or contextlib.nullcontext():
             try:
                 if report.failure is None:
-                    self._choose(logits[0, 0, : self.site.vocab_size].float(), report, last)
+                    self._choose(logits[0, 0, : self.config.vocab_size].float(), report, last)
             except ServingError as error:
                 report.failure = error.failure
             except Exception as error:
@@ -110,7 +110,7 @@ class Processor(Tracker):
 
     def _choose(self, scores: torch.Tensor, report: Report, last: Report | None) -> None:
         if last is None:
-            self._rules = get_rule_factory(self.site.model, self.site.vocab_size).build(self.request)
+            self._rules = get_rule_factory(self.config.model, self.config.vocab_size).build(self.request)
         elif self._rules and report.position > last.position:
             self._rules.advance(last.token_id)
         if self._rules and self._rules.is_complete:
@@ -123,7 +123,9 @@ class Processor(Tracker):
         if self._rules:
             self._rules.apply(scores)
         position = report.position
-        token_id = self.script[position] if self.script else int(draw(scores[None], [sampling], [position]))
+        token_id = (
+            self.forced_ids[position] if self.forced_ids else int(draw(scores[None], [sampling], [position]))
+        )
         if token_id == NO_TOKEN:
             raise ServingError.from_failure(no_token_failure(scores))
         report.token_id = token_id

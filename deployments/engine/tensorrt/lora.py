@@ -2,7 +2,7 @@
 
 The library reads a folder. It knows no `alpha_pattern`, passes over the embedding, the head and any module
 that it does not have, and may read the folder again at any time. So it gets a private copy, with the
-scales multiplied in and fused projections apart, and only of modules on which a trial has shown it to work.
+scales multiplied in and fused projections split, and only of modules on which a trial has shown it to work.
 """
 
 import asyncio
@@ -21,30 +21,29 @@ from stopline.deployments.engine.lora.files import CONFIG, WEIGHTS, AdapterError
 from stopline.deployments.engine.lora.gate import SpentError, read_exactly
 from stopline.deployments.engine.lora.updates import Target, Update, read_updates
 from stopline.deployments.engine.tensorrt.config import TensorRTSpec
-from stopline.deployments.engine.tensorrt.engine import Engine, LibraryRequestError, LoRARequest
-from stopline.deployments.engine.tensorrt.gate import Gate
+from stopline.deployments.engine.tensorrt.llm.client import LibraryClient, LibraryRequestError, LoRARequest
+from stopline.deployments.engine.tensorrt.requests.gate import Gate
 from stopline.deployments.messages import Adapter
 from stopline.deployments.messages.errors import RequestError, StartupError, one_line
 from stopline.deployments.model.files.locating import locate, read_json
 
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
-_FREES_GPU_COPIES = "1.3.0rc15"
 _HOST_COPIES = 4  # times `lora_memory`
 
 
 class LibraryLoader:
     """A `Loader`."""
 
-    def __init__(self, engine: Engine, gate: Gate, spec: TensorRTSpec) -> None:
+    def __init__(self, library: LibraryClient, gate: Gate, spec: TensorRTSpec) -> None:
         """It blocks, so call it outside the event loop."""
-        self._engine = engine
+        self._library = library
         self._gate = gate
         self._config = spec.engine
         # The library keeps all that it has ever read: on the host, and in earlier releases on the GPU too.
         self._kept: dict[str, int] = {}  # bytes, by digest
         self._max_kept = _HOST_COPIES * spec.engine.lora_memory
-        if engine.is_before(_FREES_GPU_COPIES):
-            on_gpu = engine.spare_bytes // 2 if engine.spare_bytes else spec.engine.lora_memory
+        if not library.release.frees_adapters_from_gpu:
+            on_gpu = library.spare_bytes // 2 if library.spare_bytes else spec.engine.lora_memory
             self._max_kept = min(self._max_kept, on_gpu)
         self._base = locate(spec.model, weights=False)
         self._folder = Path(spec.link_path).with_name("adapters")
@@ -56,8 +55,8 @@ class LibraryLoader:
                 self._targets |= targets
         if not self._targets:
             raise StartupError(
-                f"TensorRT-LLM {engine.version} does not apply LoRA adapters to this model with these "
-                "settings: remove lora_adapters and lora_root, or set engine=pytorch"
+                f"TensorRT-LLM {library.release.version} does not apply LoRA adapters to this model "
+                "with these settings: remove lora_adapters and lora_root, or set engine=pytorch"
             )
 
     async def load(self, adapter: Adapter) -> None:
@@ -108,7 +107,7 @@ class LibraryLoader:
         rank = max(len(update.down) for update in updates.values())
         (folder / CONFIG).write_text(json.dumps({"peft_type": "LORA", "r": rank, "lora_alpha": 1}))
         number = int(adapter.digest[:15], 16)  # the library takes a number that it knows for the same weights
-        self._engine.lora_requests[adapter.digest] = LoRARequest(adapter.digest, number, str(folder))
+        self._library.lora_requests[adapter.digest] = LoRARequest(adapter.digest, number, str(folder))
 
     def _is_applied(self, digest: str, targets: Mapping[str, Target]) -> bool:
         """Whether loud noise in these modules changes what the model says."""
@@ -122,7 +121,7 @@ class LibraryLoader:
         self._write(trial, updates)
         self.drop(digest)
         try:
-            results = [self._engine.generate([0, 1, 0], 8, adapter=each).result() for each in (trial, None)]
+            results = [self._library.generate([0, 1, 0], 8, adapter=each).result() for each in (trial, None)]
         except (RequestError, LibraryRequestError):
             return False
         return bool(results[0].outputs[0].token_ids != results[1].outputs[0].token_ids)

@@ -10,15 +10,19 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from stopline.deployments.engine.logits.rules import is_slow_to_build
-from stopline.deployments.engine.tensorrt.engine import GREEDY, Engine, LibraryRequestError
-from stopline.deployments.engine.tensorrt.gate import Gate
-from stopline.deployments.engine.tensorrt.native import Native
-from stopline.deployments.engine.tensorrt.processor import Processor, Site, Tracker, get_rule_factory
-from stopline.deployments.engine.tensorrt.reports import Mailbox, Report
-from stopline.deployments.engine.tensorrt.scores import read_entry, score_prompt
-from stopline.deployments.engine.tensorrt.slices import size_slice
-from stopline.deployments.engine.tensorrt.support import find_foreign, refusal
+from stopline.deployments.engine.logits.rules import RuleFactory, is_slow_to_build
+from stopline.deployments.engine.tensorrt.llm.client import GREEDY, LibraryClient, LibraryRequestError
+from stopline.deployments.engine.tensorrt.requests.gate import Gate
+from stopline.deployments.engine.tensorrt.requests.native import NativeSampling
+from stopline.deployments.engine.tensorrt.requests.slices import size_slice
+from stopline.deployments.engine.tensorrt.sampling.logprobs import read_entry
+from stopline.deployments.engine.tensorrt.sampling.processor import (
+    ProcessorConfig,
+    RulesProcessor,
+    TrackingProcessor,
+)
+from stopline.deployments.engine.tensorrt.sampling.reports import Report, ReportReceiver
+from stopline.deployments.engine.tensorrt.sampling.support import find_unsupported, refusal
 from stopline.deployments.messages import Admission, Logprob, Output, Sampling, SequenceRequest
 from stopline.deployments.messages.errors import RequestError, ServingError
 
@@ -29,9 +33,10 @@ _MAX_GUESSES = 4  # at the number of a prompt's chunks; after them comes a singl
 class Shared:
     """What all the sequences of a backend use."""
 
-    engine: Engine
-    site: Site
-    mailbox: Mailbox
+    library: LibraryClient
+    rule_factory: RuleFactory
+    processor_config: ProcessorConfig
+    receiver: ReportReceiver
     gate: Gate
     is_overlapped: bool
     usual_end: int | None = None  # the ending id that came last
@@ -44,36 +49,38 @@ class Generation:
             raise RequestError(
                 "images are not available on TensorRT-LLM: set engine=pytorch on the server", "messages"
             )
-        self._shared, self._engine, self._request, self._emit = shared, shared.engine, request, emit
+        self._shared, self._library, self._request, self._emit = shared, shared.library, request, emit
         self._output_ids = list(request.output_ids)
         self._submitted_at = time.monotonic()
         self._salt = request.cache_seed.hex() or None
         self._prompt_logprobs: list[Logprob] | None = None
-        self._native: Native | None = None
+        self._native: NativeSampling | None = None
         self._num_chunks = 1
         self._is_tracked = self._is_finished = self.has_output = False
-        self._engine.check_length(len(request.prompt_ids) + len(request.output_ids))
-        self._foreign = find_foreign(request, self._engine.native)
-        if self._foreign:
-            self._turn_to_processor(self._foreign)
+        self._library.check_length(len(request.prompt_ids) + len(request.output_ids))
+        self._unsupported = find_unsupported(request, self._library.native)
+        if self._unsupported:
+            self._turn_to_processor(self._unsupported)
 
     def _turn_to_processor(self, field: str) -> None:
-        if self._engine.obstacle:
-            raise refusal(field, self._engine.obstacle)
+        if self._library.obstacle:
+            raise refusal(field, self._library.obstacle)
         self._native = None
 
-    async def run(self, script: list[int] | None = None) -> None:
+    async def run(self, forced_ids: list[int] | None = None) -> None:
         """Emits every output but a failure, which it raises. Cancelling it aborts the library's request."""
-        request, site = self._request, self._shared.site
+        request = self._request
         if request.sampling.prompt_logprobs is not None:
             self._prompt_logprobs = await self._score_prompt(request.sampling.prompt_logprobs)
         if len(self._output_ids) >= request.max_tokens:
             self._is_finished = True
             self._send([], 0)
-        elif not (self._foreign or script):
-            parts = request, self._engine, get_rule_factory(site.model, site.vocab_size)
+        elif not (self._unsupported or forced_ids):
+            parts = request, self._library, self._shared.rule_factory
             is_slow = is_slow_to_build(request)
-            self._native = await asyncio.to_thread(Native, *parts) if is_slow else Native(*parts)
+            self._native = (
+                await asyncio.to_thread(NativeSampling, *parts) if is_slow else NativeSampling(*parts)
+            )
             if self._native.lacks_grammar:
                 self._turn_to_processor("grammar")
         num_fruitless = 0
@@ -84,18 +91,19 @@ class Generation:
             if self._native and request.grammar and num_made:  # the library's grammar cannot go on from here
                 self._turn_to_processor("grammar")
             try:
-                with self._shared.mailbox.open_run() as run:
-                    await self._extend(run, num_fruitless, script)
+                with self._shared.receiver.open_run() as run:
+                    await self._extend(run, num_fruitless, forced_ids)
             except LibraryRequestError:  # a grammar can outgrow the library's limits at any token
                 if not (self._native and request.grammar):
                     raise
+                await self._shared.gate.probe()  # raises if the fault is the engine's
                 self._turn_to_processor("grammar")
             num_fruitless = 0 if len(self._output_ids) > num_made else num_fruitless + 1
 
     async def _score_prompt(self, num_top: int) -> list[Logprob]:
-        """Where one pass is ruled out, the processor dictates the prompt, a token at each step."""
+        """Where one pass is ruled out, the processor forces the prompt, a token at each step."""
         prompt_ids, adapter, salt = self._request.prompt_ids, self._request.adapter, secrets.token_hex(16)
-        logprobs = await score_prompt(self._engine, self._shared.gate, prompt_ids, num_top, salt, adapter)
+        logprobs = await self._shared.gate.score(prompt_ids, num_top, salt, adapter)
         if logprobs is not None:
             self._salt = salt  # so that the answer reuses these blocks
             return logprobs
@@ -103,15 +111,16 @@ class Generation:
         outputs: list[Output] = []
         start = SequenceRequest(prompt_ids=prompt_ids[:1], max_tokens=len(prompt_ids) - 1, adapter=adapter)
         start = replace(start, sampling=Sampling(logprobs=num_top), cache_seed=self._request.cache_seed)
-        await Generation(self._shared, start, outputs.append).run(script=prompt_ids[1:])
+        await Generation(self._shared, start, outputs.append).run(forced_ids=prompt_ids[1:])
         return [logprob for output in outputs for logprob in output.logprobs or ()]
 
-    async def _extend(self, run: int, num_fruitless: int, script: list[int] | None) -> None:
+    async def _extend(self, run: int, num_fruitless: int, forced_ids: list[int] | None) -> None:
         """Goes on from the tokens so far, until the end of a slice or a token that has to be made again."""
-        shared, engine, request, native = self._shared, self._engine, self._request, self._native
+        shared, library, request, native = self._shared, self._library, self._request, self._native
         start, token_ids = len(self._output_ids), request.prompt_ids + self._output_ids
-        room = min(request.max_tokens - start, engine.max_seq_len - len(token_ids))
-        count = 1 if num_fruitless == _MAX_GUESSES else size_slice(engine, native, len(token_ids), room)
+        room = min(request.max_tokens - start, library.max_seq_len - len(token_ids))
+        count = size_slice(library, native, len(token_ids), room, shared.gate.num_tokens)
+        count = 1 if num_fruitless == _MAX_GUESSES else count
         guess = 1 if num_fruitless < 2 else self._num_chunks  # at the second try, most of it is cached
         num_chunks = guess if shared.is_overlapped and count > 1 else math.inf
         # The library gets one ending id, since more cost it time at every step. The others end in an abort.
@@ -119,11 +128,18 @@ class Generation:
         sampling, extra = (request.sampling, dict(native.parameters)) if native else (GREEDY, {})
         is_guided = "guided_decoding" in extra
         async with shared.gate.admit(len(token_ids) + count, needs_its_row=is_guided or not native) as ticket:
-            self._is_tracked = not native or (is_guided and ticket.may_be_paused and not engine.obstacle)
+            self._is_tracked = not native or (is_guided and ticket.may_be_paused and not library.obstacle)
             if self._is_tracked:
-                parts = shared.site, run, replace(request, output_ids=list(self._output_ids)), num_chunks
-                extra["logits_processor"] = Tracker(*parts) if native else Processor(*parts, script)
-            result = engine.generate(
+                parts = (
+                    shared.processor_config,
+                    run,
+                    replace(request, output_ids=list(self._output_ids)),
+                    num_chunks,
+                )
+                extra["logits_processor"] = (
+                    TrackingProcessor(*parts) if native else RulesProcessor(*parts, forced_ids)
+                )
+            result = library.generate(
                 token_ids, count, sampling, end_id, self._salt, True, request.adapter, **extra
             )
             try:
@@ -131,7 +147,7 @@ class Generation:
                     shared.gate.end_prefill(ticket)
                     if self._is_tracked and len(self._output_ids) == start:
                         # By the first token, the processor has had each chunk's call and the one after.
-                        self._num_chunks = max(1, shared.mailbox.count_first_calls(run) - 1)
+                        self._num_chunks = max(1, shared.receiver.count_first_calls(run) - 1)
                         if num_chunks not in (self._num_chunks, math.inf):
                             return
                     # A call that ends short of its count has met the library's own limit.
@@ -167,7 +183,7 @@ class Generation:
     def _accept(self, run: int, token_id: int, entry: Any) -> Report | None:
         """Appends a token to the answer, unless it cannot stand."""
         request, position = self._request, len(self._output_ids)
-        report = self._shared.mailbox.take(run, position) if self._is_tracked else None
+        report = self._shared.receiver.take(run, position) if self._is_tracked else None
         if self._is_tracked and (report is None or report.is_lost):  # the library has paused the request
             return None
         if self._native is None:

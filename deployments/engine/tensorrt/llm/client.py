@@ -7,21 +7,27 @@ from typing import Any
 
 import tensorrt_llm
 import torch
-from packaging.version import Version
 from tensorrt_llm.executor.request import LoRARequest
 from tensorrt_llm.llmapi import GuidedDecodingParams
 from tensorrt_llm.llmapi import RequestError as LibraryRequestError
 from tensorrt_llm.llmapi.llm_args import DecodingBaseConfig, update_llm_args_with_extra_dict
 
-from stopline.deployments.engine.tensorrt.arguments import build_arguments
 from stopline.deployments.engine.tensorrt.config import TensorRTSpec
-from stopline.deployments.engine.tensorrt.guide import Guide, read_tokenizer
-from stopline.deployments.engine.tensorrt.launch import find_release
-from stopline.deployments.engine.tensorrt.support import find_obstacle, is_greedy
+from stopline.deployments.engine.tensorrt.llm.arguments import build_arguments
+from stopline.deployments.engine.tensorrt.sampling.guided import GuidedDecoding, read_tokenizer
+from stopline.deployments.engine.tensorrt.sampling.support import find_obstacle, is_greedy
+from stopline.deployments.engine.tensorrt.versions import Release
 from stopline.deployments.messages import Adapter, Sampling
 from stopline.deployments.messages.errors import CONTEXT_OVERFLOW, RequestError, StartupError, one_line
 
-__all__ = ["GREEDY", "Engine", "GuidedDecodingParams", "LibraryRequestError", "LoRARequest", "start_llm"]
+__all__ = [
+    "GREEDY",
+    "GuidedDecodingParams",
+    "LibraryClient",
+    "LibraryRequestError",
+    "LoRARequest",
+    "start_llm",
+]
 
 GREEDY = Sampling(temperature=0)
 _STATS_WAIT_S = 0.5
@@ -30,7 +36,7 @@ _MAX_TEMPERATURE = 1e6  # as good as uniform, yet finite in single precision
 
 
 def start_llm(spec: TensorRTSpec) -> Any:
-    arguments = deepcopy(build_arguments(spec, find_release(tensorrt_llm.__version__)))
+    arguments = deepcopy(build_arguments(spec, Release(tensorrt_llm.__version__)))
     llm_class = tensorrt_llm.LLM
     if spec.engine.prebuilt_folder is not None:
         from tensorrt_llm._tensorrt_engine import LLM as PrebuiltLLM
@@ -49,15 +55,14 @@ def _count_gpu_bytes() -> int:
     return torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else 0
 
 
-class Engine:
+class LibraryClient:
     def __init__(self, spec: TensorRTSpec) -> None:
-        self.version = tensorrt_llm.__version__
-        self.release = find_release(self.version)
+        self.release = Release(tensorrt_llm.__version__)
         self.config, self.vocab_size, self.max_seq_len = spec.engine, spec.vocab_size, spec.max_seq_len
         self._llm = llm = start_llm(spec)
         # The library's tokenizer raises if asked for its truth.
         tokenizer = None if llm.tokenizer is None else read_tokenizer(spec, llm.tokenizer.eos_token_id)
-        self.guide = Guide(tokenizer) if tokenizer else None
+        self.guided = GuidedDecoding(tokenizer) if tokenizer else None
         self.obstacle = find_obstacle(spec.engine)
         self.native: frozenset[str] = frozenset()  # the fields that it honours, once `warm_up` has seen
         self.lora_requests: dict[str, Any] = {}  # by digest
@@ -66,13 +71,9 @@ class Engine:
         self._num_caches = self.config.num_ranks if self.config.has_attention_dp else 1
         num_batches = max(self._num_caches, self.config.pipeline_parallel_size)
         self.num_places = num_batches * self.config.max_batch_size * 9 // 8
-        # 1.3 has a cache manager that pauses requests under any policy, and chooses it inside the ranks.
-        self.may_pause = self.release != "1.2" or self.config.pauses_requests
+        self.may_pause = self.release.pauses_under_any_policy or self.config.pauses_requests
         self.kv_blocks_used = self.kv_blocks_total = 0
         self.cache_tokens = self.spare_bytes = 0  # stay 0 if the library does not tell
-
-    def is_before(self, version: str) -> bool:
-        return Version(self.version) < Version(version)
 
     def check_length(self, length: int) -> None:
         if length >= self.max_seq_len:
@@ -111,10 +112,6 @@ class Engine:
         except (TypeError, ValueError, LibraryRequestError) as error:
             raise RequestError(f"TensorRT-LLM refused the request: {one_line(error)}") from error
 
-    async def probe(self, adapter: Adapter | None = None) -> None:
-        """The smallest request. Only a broken engine fails it. By its end, any aborted earlier has gone."""
-        await self.generate([0], 1, adapter=adapter).aresult()
-
     def measure_memory(self) -> None:
         """Call it after a lone short request. The library sizes its cache, and tells only its log."""
         tries = (self._llm.get_stats(timeout=_STATS_WAIT_S) for _ in range(_STATS_TRIES))
@@ -144,7 +141,7 @@ class Engine:
             (each.get("inflightBatchingStats") or {}).get("numScheduledRequests") for each in iterations
         )
 
-    def shut_down(self, timeout_s: float) -> None:
+    def shut_down(self) -> None:
         thread = threading.Thread(target=self._llm.shutdown, daemon=True)  # it hangs if a rank has
         thread.start()
-        thread.join(timeout_s)
+        thread.join(self.config.shutdown_timeout_s / 2)

@@ -1,0 +1,1 @@
+"""The library's `LLM`: its arguments, its start, and what it turns out to honour."""
