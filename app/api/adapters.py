@@ -1,18 +1,14 @@
-"""A LoRA adapter as a model of its own."""
+"""Gives each name in a LoRA catalog a `Service`, so that the APIs see an adapter as one more model."""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from functools import lru_cache
-from pathlib import PurePosixPath
-from typing import Any
+from functools import lru_cache, partial
 
 from msgspec.structs import replace
 
 from stopline.app.ingress.service import Service
 from stopline.deployments.engine.lora.catalog import Catalog
-from stopline.deployments.messages import Delta, Request
-from stopline.deployments.messages.errors import RequestError
-from stopline.deployments.messages.pooling import PoolingRequest, Vectors
+from stopline.deployments.messages import Delta, ModelInfo, Prompt, Request, Token
 
 _NUM_KEPT = 4096
 
@@ -27,18 +23,27 @@ class AdaptedService:
         self._catalog = catalog
         self._name = name
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._base, name)
+    @property
+    def model(self) -> ModelInfo:
+        return self._base.model
+
+    async def attach(self, request: Request) -> Request:
+        """Pins the request to the adapter's files as they are, unless it is pinned."""
+        return replace(request, adapter=request.adapter or await self._catalog.describe(self._name))
 
     async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
-        adapter = await self._catalog.describe(self._name)
-        async with aclosing(self._base.generate(replace(request, adapter=adapter))) as deltas:
+        async with aclosing(self._base.generate(await self.attach(request))) as deltas:
             async for delta in deltas:
                 yield delta
 
-    async def pool(self, request: PoolingRequest) -> Vectors:
-        """The base's refusal would name it, and the caller's key may be for the adapter alone."""
-        raise RequestError(f"model {self._name!r} is an adapter, and only generates text", "model")
+    async def tokenize(self, prompt: Prompt) -> list[Token]:
+        return await self._base.tokenize(prompt)
+
+    async def detokenize(self, token_ids: list[int], skip_special_tokens: bool = True) -> str:
+        return await self._base.detokenize(token_ids, skip_special_tokens)
+
+    async def is_ready(self) -> bool:
+        return await self._base.is_ready()
 
 
 class Adapters:
@@ -47,8 +52,4 @@ class Adapters:
     def __init__(self, base: Service) -> None:
         self.catalog = Catalog(base.settings)
         self.service = lru_cache(_NUM_KEPT)(lambda name: AdaptedService(base, self.catalog, name))
-        self._model = PurePosixPath(base.settings.model).name
-
-    def is_base_of(self, name: str) -> bool:
-        """By the last part of the path, since the trainer may have had a copy of the model elsewhere."""
-        return PurePosixPath(self.catalog.base_model(name) or "").name == self._model
+        self.is_base_of = partial(self.catalog.is_trained_on, model=base.settings.model)

@@ -17,11 +17,9 @@ async def max_tokens(sample: Sample) -> str:
 
 
 async def answer_alone(sample: Sample) -> str:
-    prompt_ids = (await sample.client.call("/tokenize", {"prompt": sample.prompt}))["tokens"]
-    before, after = [
-        (await sample.client.call("/detokenize", {"tokens": ids, "skip_special_tokens": True}))["prompt"]
-        for ids in (prompt_ids, prompt_ids + sample.token_ids)
-    ]
+    prompt_ids = await sample.client.tokenize(sample.prompt)
+    before = await sample.client.detokenize(prompt_ids, skip_special_tokens=True)
+    after = await sample.client.detokenize(prompt_ids + sample.token_ids, skip_special_tokens=True)
     expect(sample.text, after[len(before) :].rstrip("\ufffd"), "the text that the tokens add to the prompt")
     await sample.expect(sample.whole(), prompt=prompt_ids)
     return "no prompt, and the leading space kept"
@@ -33,13 +31,13 @@ async def echo(sample: Sample) -> str:
 
 
 async def one_bos(sample: Sample) -> str:
-    bodies = [{"prompt": sample.prompt, "add_special_tokens": adds} for adds in (True, False)]
-    framed, bare = [(await sample.client.call("/tokenize", body))["tokens"] for body in bodies]
-    if framed[:1] == bare[:1]:
+    whole = await sample.client.tokenize(sample.prompt, add_special_tokens=True)
+    bare = await sample.client.tokenize(sample.prompt, add_special_tokens=False)
+    if whole[:1] == bare[:1]:
         raise SkippedError("the tokenizer adds no BOS")
-    bos = (await sample.client.call("/detokenize", {"tokens": framed[:1]}))["prompt"]
-    seen = (await sample.client.call("/tokenize", {"prompt": bos + sample.prompt}))["tokens"]
-    expect(seen.count(framed[0]), 1, f"BOS tokens in a prompt that starts with {bos}")
+    bos = await sample.client.detokenize(whole[:1])
+    seen = await sample.client.tokenize(bos + sample.prompt)
+    expect(seen.count(whole[0]), 1, f"BOS tokens in a prompt that starts with {bos}")
     return bos
 
 
@@ -66,7 +64,7 @@ async def models_own_end(sample: Sample) -> str:
     if answer.finish_reason == "length":
         raise SkippedError("the model was still talking after 128 tokens")
     expect((answer.finish_reason, answer.stop_reason), ("stop", None), "the reasons at the model's own end")
-    end = (await sample.client.call("/detokenize", {"tokens": answer.token_ids[-1:]}))["prompt"]
+    end = await sample.client.detokenize(answer.token_ids[-1:])
     if (end and end in answer.text) or answer.text[:1].isspace():
         raise FailedError(f"the answer shows its ending token {end!r}, or starts with space: {answer.text!r}")
     count = len(answer.token_ids) + 4
@@ -84,8 +82,8 @@ def _first_match(sample: Sample, stops: list[str], is_kept: bool = False) -> Ans
 
 
 async def stop_strings(sample: Sample) -> str:
-    seam, text = sample.seam(), sample.text
-    stops = [text[seam - 2 : seam + 2], text[seam + 1], text[seam - 2 : seam], text[-3:]]
+    boundary, text = sample.boundary(), sample.text
+    stops = [text[boundary - 2 : boundary + 2], text[boundary + 1], text[boundary - 2 : boundary], text[-3:]]
     for stop in stops:
         await sample.expect(_first_match(sample, [stop]), stop=stop)
     await sample.expect(_first_match(sample, stops[:1], True), stop=stops[0], include_stop_str_in_output=True)
@@ -93,8 +91,8 @@ async def stop_strings(sample: Sample) -> str:
 
 
 async def first_stop_wins(sample: Sample) -> str:
-    seam, text = sample.seam(), sample.text
-    stops = [text[: seam + 2], text[seam : seam + 1], text[seam - 2 : seam + 1]]
+    boundary, text = sample.boundary(), sample.text
+    stops = [text[: boundary + 2], text[boundary : boundary + 1], text[boundary - 2 : boundary + 1]]
     await sample.expect(expected := _first_match(sample, stops), stop=stops)
     return f"{expected.stop_reason!r} of {stops}"
 
@@ -106,7 +104,7 @@ async def no_false_stop(sample: Sample) -> str:
 
 
 async def stop_regex(sample: Sample) -> str:
-    size = sample.seam() + 1
+    size = sample.boundary() + 1
     pattern = f"(?s).{{{size}}}"
     await sample.expect(
         sample.ending_at(size, size, pattern), stop_regex=pattern, include_stop_str_in_output=True

@@ -49,6 +49,13 @@ class Answer:
             if choice.get("finish_reason"):
                 self.finish_reason, self.stop_reason = choice["finish_reason"], choice.get("stop_reason")
 
+    def add_line(self, line: bytes) -> None:
+        """Of a stream."""
+        if line.startswith(b"data: {"):
+            if "error" in (event := json.loads(line[6:])):
+                raise FailedError(f"the stream ended in an error: {event['error']}")
+            self.add(event)
+
 
 class Client:
     def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
@@ -66,6 +73,12 @@ class Client:
     async def call(self, path: str, body: Body | None = None) -> Any:
         return json.loads(await (await self.open(path, body)).read())
 
+    async def tokenize(self, prompt: str, **fields: Any) -> list[int]:
+        return list((await self.call("/tokenize", {"prompt": prompt, **fields}))["tokens"])
+
+    async def detokenize(self, token_ids: list[int], **fields: Any) -> str:
+        return str((await self.call("/detokenize", {"tokens": token_ids, **fields}))["prompt"])
+
     async def ask(self, body: Body, path: str = COMPLETIONS) -> Answer:
         answer = Answer(reply=await self.call(path, body))
         answer.add(answer.reply)
@@ -75,8 +88,5 @@ class Client:
         answer, streaming = Answer(), {"stream": True, "stream_options": {"include_usage": True}}
         response = await self.open(COMPLETIONS, body | streaming)
         for line in (await response.read()).splitlines():
-            if line.startswith(b"data: {"):
-                if "error" in (event := json.loads(line[6:])):
-                    raise FailedError(f"the stream ended in an error: {event['error']}")
-                answer.add(event)
+            answer.add_line(line)
         return answer

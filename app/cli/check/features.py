@@ -28,8 +28,8 @@ async def seeds(sample: Sample) -> str:
 
 
 async def bad_words(sample: Sample) -> str:
-    seam = sample.seam()
-    words = [sample.text[seam - 2 : seam + 2], sample.text[seam : seam + 2]]
+    boundary = sample.boundary()
+    words = [sample.text[boundary - 2 : boundary + 2], sample.text[boundary : boundary + 2]]
     for word in words:
         text = (await sample.client.ask(sample.body(bad_words=[word]))).text
         if word in text:
@@ -44,7 +44,7 @@ async def penalties(sample: Sample) -> str:
     expect(
         (await sample.client.ask(sample.body(**fields))).token_ids, sample.token_ids[:1] * 3, f"with {fields}"
     )
-    once = (await sample.client.call("/tokenize", {"prompt": sample.prompt}))["tokens"]
+    once = await sample.client.tokenize(sample.prompt)
     prompt_ids = once + sample.token_ids[:1] + once[-3:]
     bodies = [sample.body(prompt=prompt_ids, max_tokens=1, repetition_penalty=each) for each in (1, 50)]
     plain, penalized = [(await sample.client.ask(body)).token_ids for body in bodies]
@@ -99,9 +99,7 @@ async def logprobs(sample: Sample) -> str:
 
 
 async def prompt_logprobs(sample: Sample) -> str:
-    token_ids = (await sample.client.call("/tokenize", {"prompt": sample.prompt}))[
-        "tokens"
-    ] + sample.token_ids
+    token_ids = await sample.client.tokenize(sample.prompt) + sample.token_ids
     answer = await sample.client.ask(sample.body(prompt=token_ids, echo=True, logprobs=0, max_tokens=0))
     scores = answer.reply["choices"][0]["logprobs"]["token_logprobs"]
     expect(len(scores), len(token_ids), "the number of a prompt's logprobs")

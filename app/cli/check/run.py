@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 from collections import Counter
 from collections.abc import Awaitable, Callable
 
@@ -10,9 +11,9 @@ import aiohttp
 from stopline.app.cli.check import boundaries, features
 from stopline.app.cli.check.cancellation import cancellation
 from stopline.app.cli.check.client import Client, FailedError, SkippedError, StatusError
-from stopline.app.cli.check.mixes import random_mixes
+from stopline.app.cli.check.mixes import no_max_tokens, random_mixes
 from stopline.app.cli.check.sample import PROMPTS, Sample, take_sample
-from stopline.app.graph.settings import API_KEY_VARIABLE, read_api_key
+from stopline.app.graph.settings import API_KEY_VARIABLE
 from stopline.deployments.messages.errors import StartupError, one_line
 
 Check = Callable[[Sample], Awaitable[str]]
@@ -55,7 +56,8 @@ def check(url: str, model: str | None, prompt: str | None) -> int:
 
 
 async def run_checks(url: str, model: str | None, prompts: tuple[str, ...]) -> int:
-    headers = {"Authorization": f"Bearer {key}"} if (key := read_api_key()) else {}
+    key = os.environ.get(API_KEY_VARIABLE, "").strip()
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
     async with aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(_TIMEOUT_S)) as session:
         sample = await _begin(Client(session, url), url, model, prompts)
         print(f"\n| {'Check':<20} | Result | Detail |\n|{'-' * 22}|--------|--------|")
@@ -111,7 +113,11 @@ async def _mixed_batch(sample: Sample) -> str:
     return f"{sum(result == 'ok' for result, _ in results)} of the checks above, all at once"
 
 
-_TOGETHER: dict[str, Check] = {"mixed batch": _mixed_batch, "random mixes": random_mixes}
+_TOGETHER: dict[str, Check] = {
+    "mixed batch": _mixed_batch,
+    "random mixes": random_mixes,
+    "no max_tokens": no_max_tokens,
+}
 CHECKS = _BOUNDARIES | _OPTIONAL | _TOGETHER | {"cancellation": cancellation}
 
 

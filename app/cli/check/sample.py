@@ -42,7 +42,7 @@ class Sample:
         num_tokens = next(count for count, text in enumerate(self.texts) if len(text) >= end)
         return Answer(self.text[:keep], "stop", reason, num_tokens)
 
-    def seam(self) -> int:
+    def boundary(self) -> int:
         """A place in the text between two tokens, with two characters on each side."""
         places = [len(text) for text in self.texts[2:] if 2 <= len(text) <= len(self.text) - 2]
         if not places:

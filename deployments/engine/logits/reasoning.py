@@ -10,7 +10,7 @@ from stopline.deployments.engine.logits.grammar import Grammar
 from stopline.deployments.engine.logits.pieces import PieceIndex
 from stopline.deployments.messages import SequenceRequest
 from stopline.deployments.messages.dialect import MARKER, Markers
-from stopline.deployments.model.dialect.reading.tracker import Kind, Phase, Tracker
+from stopline.deployments.model.dialect.reading.tracker import Phase, ReasoningTracker, SpanKind
 from stopline.deployments.model.tokenizer.vocabulary import Vocabulary
 
 # Models leave a blank line after a marker. Where the answer drops it, a grammar need not allow it.
@@ -81,7 +81,7 @@ class ReasoningGate:
         self._tokens = tokens
         self._constraints = constraints
         self._grammar = grammar
-        self._tracker = Tracker(reasoning, request.strips_leading_space)
+        self._tracker = ReasoningTracker(reasoning, request.strips_leading_space)
         self._hidden_ids = tokens.vocabulary.special_ids if request.skip_special_tokens else frozenset()
         # An answer that has to fit a grammar may not end before it has begun.
         self._premature_ids = () if grammar is None else request.ending_ids
@@ -131,7 +131,7 @@ class ReasoningGate:
             self._gap = 0
             for constraint in self._constraints:
                 constraint.advance(token_id)
-        if was is not Phase.ANSWER and kinds - {Kind.REASONING, Kind.ANSWER}:
+        if was is not Phase.ANSWER and kinds - {SpanKind.REASONING, SpanKind.ANSWER}:
             self._gap = self._max_gap
             for constraint in self._constraints:
                 constraint.restart()

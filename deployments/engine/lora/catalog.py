@@ -68,12 +68,13 @@ class Catalog:
                 yield name
             yield from self.list_root(f"{name}/")
 
-    def base_model(self, name: str) -> str | None:
-        """What an adapter in the root says that it was trained on."""
+    def is_trained_on(self, name: str, model: str) -> bool:
+        """Of an adapter in the root. By the path's last part, since the trainer may have had its own copy."""
         with contextlib.suppress(AdapterError):
             if folder := self._find_in_root(name):
-                return parse_config(read_config(folder)).base_model_name_or_path
-        return None
+                base = parse_config(read_config(folder)).base_model_name_or_path
+                return Path(base or "").name == Path(model).name
+        return False
 
     async def describe(self, name: str) -> Adapter:
         """Reads the files only if they have changed. Raises `RequestError`."""

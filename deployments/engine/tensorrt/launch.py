@@ -14,7 +14,7 @@ from stopline.deployments.engine.tensorrt.versions import Release
 from stopline.deployments.messages import ModelInfo
 from stopline.deployments.messages.config import EngineConfig, ModelConfig
 from stopline.deployments.messages.errors import StartupError
-from stopline.deployments.model.files.locating import fingerprint_files, fingerprint_weights, locate
+from stopline.deployments.model.files.locating import locate
 
 _LAUNCHER = "trtllm-llmapi-launch"
 _PROBE_TIMEOUT_S = 30
@@ -53,11 +53,8 @@ def check(model: ModelConfig, engine: TensorRTConfig, info: ModelInfo) -> None:
     check_settings(engine, release, info.max_seq_len)
 
 
-def fetch_weights(model: ModelConfig, engine: TensorRTConfig) -> str:
-    prebuilt = engine.prebuilt_folder  # has the weights inside it
-    folder = locate(model, weights=prebuilt is None)
-    files = fingerprint_files(sorted(prebuilt.glob("*.engine"))) if prebuilt else fingerprint_weights(folder)
-    return f"{files}/{engine.dtype}"
+def fetch_weights(model: ModelConfig, engine: TensorRTConfig) -> None:
+    locate(model, weights=engine.prebuilt_folder is None)  # a prebuilt engine has them inside it
 
 
 def command(python: str, engine: TensorRTConfig) -> list[str]:

@@ -1,6 +1,8 @@
 """`stopline check` on the real pipeline, and on the same with one promise broken at a time."""
 
 import asyncio
+import contextlib
+import dataclasses
 import re
 
 import pytest
@@ -8,6 +10,7 @@ from msgspec.structs import replace
 from starlette.responses import PlainTextResponse
 from starlette.routing import Route
 
+from stopline.app.api.generation import translation
 from stopline.app.cli.check import cancellation, mixes, run
 from stopline.app.cli.main import main
 from stopline.deployments.messages import Stops
@@ -34,11 +37,24 @@ async def server(reciter):
             yield api
 
 
+@pytest.fixture(scope="module")
+def samples():
+    return []
+
+
 @pytest.fixture
-def check(server, capsys, monkeypatch):
+def check(server, capsys, monkeypatch, samples):
     """`await check(*names)` runs those checks, or all, and gives the exit status and the table's rows."""
 
+    take_sample = run.take_sample
+
+    async def take_once(client, *rest):
+        if not samples:
+            samples.append(await take_sample(client, *rest))
+        return dataclasses.replace(samples[0], client=client)
+
     async def check(*names):
+        monkeypatch.setattr(run, "take_sample", take_once)
         if names:
             monkeypatch.setattr(run, "CHECKS", {name: run.CHECKS[name] for name in names})
         status = await asyncio.to_thread(main, ["check", f" 127.0.0.1:{server.port}/v1/ ", "--prompt", "1"])
@@ -88,7 +104,8 @@ async def test_a_sound_server_passes_every_check(check):
 
 
 @pytest.mark.parametrize("name", FAULTS)
-async def test_a_broken_rule_fails_its_check(check, tamper, name):
+async def test_a_broken_rule_fails_its_check(check, tamper, monkeypatch, name):
+    monkeypatch.setattr(translation, "check_early", lambda *_: None)  # it comes before the tampering
     tamper(FAULTS[name])
     status, rows = await check(name, "one BOS")
     assert (status, rows[name][0], rows["one BOS"][0]) == (1, "FAIL", "ok")
@@ -121,6 +138,27 @@ async def test_random_mixes_tell_a_neighbours_logits_from_rounding(
     monkeypatch.setattr(mixes, "_NUM_MIXES", 1)
     monkeypatch.setattr(group, "_on_step", disturb)
     assert (await check("random mixes"))[1]["random mixes"][0] == result
+
+
+@pytest.mark.parametrize(
+    ("is_held_back", "result"), [(lambda limit: limit is None, "FAIL"), (lambda _: True, "ok")]
+)
+async def test_requests_without_max_tokens_must_run_together_as_others_do(
+    check, server, monkeypatch, is_held_back, result
+):
+    generate, places = server.service.generate, asyncio.Semaphore(2)
+
+    async def few_at_a_time(request):
+        async with (
+            places if is_held_back(request.max_tokens) else contextlib.nullcontext(),
+            contextlib.aclosing(generate(request)) as deltas,
+        ):
+            async for delta in deltas:
+                yield delta
+
+    monkeypatch.setattr(mixes, "_STREAM_TOKENS", 48)
+    monkeypatch.setattr(server.service, "generate", few_at_a_time)
+    assert (await check("no max_tokens"))[1]["no max_tokens"][0] == result
 
 
 async def test_an_engine_that_ignores_aborts_fails(check, server, monkeypatch):

@@ -168,15 +168,12 @@ def test_a_prebuilt_engine_must_fit_the_settings(tmp_path):
     assert (arguments["model"], arguments["max_batch_size"]) == (str(tmp_path), 8)
 
 
-def test_prebuilt_engines_in_the_home_folder_are_told_apart_and_need_no_weights(tmp_path, monkeypatch):
+def test_prebuilt_engines_may_be_in_the_home_folder_and_need_no_weights(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "config.json").write_text("{}")
-    model, engine = ModelConfig(model=str(tmp_path)), TensorRTConfig(tensorrt_engine_dir="~")
-    fingerprints = set()
-    for content in ("one build", "another"):
-        (tmp_path / "rank0.engine").write_text(content)
-        fingerprints.add(launch.fetch_weights(model, engine))
-    assert len(fingerprints) == 2
+    engine = TensorRTConfig(tensorrt_engine_dir="~")
+    launch.fetch_weights(ModelConfig(model=str(tmp_path)), engine)
+    assert engine.prebuilt_folder == tmp_path
 
 
 def test_settings_become_arguments(reciter):
