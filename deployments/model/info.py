@@ -79,9 +79,8 @@ def _read_sampling_defaults(generation: dict[str, Any]) -> dict[str, int | float
         ) from None
     if values.pop("do_sample") is False:
         values["temperature"] = 0.0
-    return {
-        name: max(value, 0) for name, value in values.items() if value is not None
-    }  # a top_k of -1 is none
+    # A top_k of -1 is none.
+    return {name: max(value, 0) for name, value in values.items() if value is not None}
 
 
 def _choose_max_seq_len(setting: int | None, context_length: int | None) -> int:

@@ -116,7 +116,7 @@ class PoolingPreparer:
         if not isinstance(prompt, TextPrompt):
             raise RequestError("this model takes plain text: send prompt, not messages", "messages")
         truncation = Truncation(_MOST_TO_TOKENIZE)
-        (encoded,) = self._plain[prompt.add_special_tokens].frame([prompt.text], None, "", truncation)
+        (encoded,) = self._plain[prompt.add_special_tokens].encode([prompt.text], None, "", truncation)
         if encoded.length > _MOST_TO_TOKENIZE:
             raise RequestError(f"prompt has more than {_MOST_TO_TOKENIZE} tokens", "prompt")
         names = self._tokenizer.convert_ids_to_tokens(encoded.token_ids)
@@ -150,12 +150,12 @@ class PoolingPreparer:
         num_unpooled = template.count_prompt(prompt) if prompt and not self._pooler.pools_prompt else 0
         texts = [self._shorten(text, params.max_document_tokens, truncation) for text in inputs]
         query = params.query and self._shorten(params.query, params.max_query_tokens, truncation)
-        return template.frame(texts, query, prompt, truncation, params.role), num_unpooled
+        return template.encode(texts, query, prompt, truncation, params.role), num_unpooled
 
-    def _shorten(self, text: Any, most: int | None, truncation: Truncation) -> str:
-        return (
-            text if not most or most > truncation.limit else self._encoder.shorten(text, truncation.to(most))
-        )
+    def _shorten(self, text: str, most: int | None, truncation: Truncation) -> str:
+        if not most or most > truncation.limit:
+            return text
+        return self._encoder.shorten(text, truncation.to(most))
 
     def _take_ids(self, inputs: list[list[int]], truncation: Truncation) -> Iterator[EncodedInput]:
         for index, token_ids in enumerate(inputs):

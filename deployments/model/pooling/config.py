@@ -231,6 +231,3 @@ def _score_activation(model: Json, overall: Json) -> str:
         or model.get("sbert_ce_default_activation_function")
         or "torch.nn.Sigmoid"
     )
-
-
-read_recipe = read_pooler_config

@@ -14,7 +14,7 @@ Items = TypeVar("Items", str, list[int])
 
 _SLICE = 64  # texts tokenized at a time, so that a refusal comes before most of the work
 _CHARACTERS_PER_TOKEN = 8  # more than nearly any text has
-_TOKENS_CHANGED_BY_A_CUT = 64
+_TOKENS_CHANGED_BY_CLIPPING = 64
 _PROBES = ("0", "1 2 3 4")
 
 
@@ -57,8 +57,6 @@ class InputTemplate(Protocol):
         role: str | None = None,
     ) -> Iterator[EncodedInput]: ...
 
-    frame = encode
-
     def find_edges(self) -> tuple[list[int], list[int]]:
         """The ids before and after a single text."""
 
@@ -76,7 +74,7 @@ class TextEncoder:
 
     def clip(self, text: str, truncation: Truncation) -> str:
         """The text, or a part of it that has all the tokens that truncation keeps, and more."""
-        enough = truncation.limit + _TOKENS_CHANGED_BY_A_CUT
+        enough = truncation.limit + _TOKENS_CHANGED_BY_CLIPPING
         size = enough * _CHARACTERS_PER_TOKEN
         while size < len(text) and len(self.encode([truncation.to(size).apply(text)])[0]) <= enough:
             size *= 4
@@ -158,8 +156,6 @@ class PlainInputTemplate:
                     *special.fill(_truncate_pair(parts, room)), length, is_first_whole and clipped == whole
                 )
 
-    frame = encode
-
     def find_edges(self) -> tuple[list[int], list[int]]:
         (opening, _), (ending, _) = self._single.gaps
         return opening, ending
@@ -202,8 +198,6 @@ class ChatInputTemplate:
                 inner = ids[len(opening) : len(ids) - len(ending)]
                 kept = ids if len(ids) <= truncation.limit else opening + room.apply(inner) + ending
                 yield EncodedInput(kept, [], len(ids), first == query and clipped == whole)
-
-    frame = encode
 
     def find_edges(self) -> tuple[list[int], list[int]]:
         return self._compare([(text, None) for text in _PROBES], "", None)
@@ -266,6 +260,3 @@ def _truncate_pair(parts: list[list[int]], room: Truncation) -> list[list[int]]:
         return _truncate_pair([second, first], room)[::-1]
     first = room.to(max(room.limit // 2, room.limit - len(second))).apply(first)
     return [first, room.to(room.limit - len(first)).apply(second)]
-
-
-Framed, Words, make_framing = EncodedInput, TextEncoder, choose_input_template

@@ -23,7 +23,7 @@ def prepare_truncated(
     share = context // _ANSWER_SHARE
     room = share if max_tokens is None else min(share, max_tokens)
 
-    def cut(start: int) -> ChatPrompt:
+    def keep_from(start: int) -> ChatPrompt:
         kept = [
             each for p, each in enumerate(messages) if p >= start or p == question or roles[p] == "system"
         ]
@@ -38,11 +38,15 @@ def prepare_truncated(
             return None
         return prepared if prepared.max_tokens >= room else None
 
-    if whole := fitted(prompt):
+    with collecting() as warnings:  # what is only tried warns no one
+        whole = fitted(prompt)
+    if whole:
+        for each in warnings:
+            warn(each)
         return whole
-    with collecting():  # what is only tried warns no one
-        first = bisect_left(starts[:-1], True, key=lambda start: fitted(cut(start)) is not None)
-    shorter = cut(starts[first]) if starts else prompt
+    with collecting():
+        first = bisect_left(starts[:-1], True, key=lambda start: fitted(keep_from(start)) is not None)
+    shorter = keep_from(starts[first]) if starts else prompt
     if num_dropped := len(messages) - len(shorter.messages):
         warn(f"truncation left out the oldest {num_dropped} of {len(messages)} messages")
     return prepare(shorter)

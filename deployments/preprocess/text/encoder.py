@@ -6,7 +6,7 @@ from stopline.deployments.model.tokenizer.vocabulary import Vocabulary
 from stopline.deployments.preprocess.workers.cancellation import raise_if_cancelled
 
 _CHUNK_CHARS = 2**16
-_MAX_TOKENS_ADDED_BY_A_CUT = 64
+_MAX_TOKENS_ADDED_BY_A_SPLIT = 64
 
 
 class TooManyTokens(Exception):
@@ -49,7 +49,7 @@ class PromptEncoder:
         while True:
             end = text[-num_chars:]
             ids = self._encode_with_start(end) if start else self.encode(end)
-            if len(end) == len(text) or len(ids) > count + _MAX_TOKENS_ADDED_BY_A_CUT:
+            if len(end) == len(text) or len(ids) > count + _MAX_TOKENS_ADDED_BY_A_SPLIT:
                 break
             num_chars *= 2
         if len(ids) <= count:
@@ -76,7 +76,7 @@ class PromptEncoder:
             return
         count = 0
         for offset in range(0, len(text), _CHUNK_CHARS):
-            count += len(self.encode(text[offset : offset + _CHUNK_CHARS])) - _MAX_TOKENS_ADDED_BY_A_CUT
+            count += len(self.encode(text[offset : offset + _CHUNK_CHARS])) - _MAX_TOKENS_ADDED_BY_A_SPLIT
             if count > limit:
                 raise TooManyTokens(f"more than {count} tokens ({len(text)} characters)")
 

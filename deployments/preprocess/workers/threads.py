@@ -25,6 +25,3 @@ class FairThreadPool:
             with cancellable_context() as context:
                 loop = asyncio.get_running_loop()
                 return await loop.run_in_executor(self._threads, context.run, work, *arguments)
-
-
-Lane = FairThreadPool

@@ -39,9 +39,9 @@ def test_a_worker_that_died_while_idle_is_passed_over():
 
 
 async def test_a_slow_call_holds_up_no_other_and_ends_with_its_caller():
-    lane, worker = FairThreadPool("test"), psutil.Process(run_in_worker(os.getpid))
-    slow = asyncio.create_task(lane.run(QueueKey(), run_in_worker, time.sleep, 60))
-    while await lane.run(QueueKey(), run_in_worker, os.getpid) == worker.pid:
+    threads, worker = FairThreadPool("test"), psutil.Process(run_in_worker(os.getpid))
+    slow = asyncio.create_task(threads.run(QueueKey(), run_in_worker, time.sleep, 60))
+    while await threads.run(QueueKey(), run_in_worker, os.getpid) == worker.pid:
         pass
     slow.cancel()
     await eventually(lambda: not worker.is_running())

@@ -144,11 +144,8 @@ def _derive_pairs(renderer: CallRenderer, one: str) -> Pairs:
     two = renderer.pattern({KEY: VALUE, _OTHER_KEY: VALUE})
     between = re.split(f"{KEY}|{_OTHER_KEY}", two.partition(VALUE)[2])[0]
     before_key = common_suffix(before, between)
-    if before_key and unicodedata.category(before_key[0]) in (
-        "Pe",
-        "Pf",
-    ):  # a bracket that closes what came before
-        before_key = before_key[1:]
+    if before_key and unicodedata.category(before_key[0]) in ("Pe", "Pf"):
+        before_key = before_key[1:]  # a bracket that closes what came before
     after_string = common_prefix(between.removesuffix(before_key), after)
     closing = after.removeprefix(after_string)
 

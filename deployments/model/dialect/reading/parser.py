@@ -19,19 +19,14 @@ class CallParser:
 
     def __init__(self, calls: Calls, tenant: str = "") -> None:
         self.num_complete_calls = 0
+        self.in_call = False  # a call has been announced, and the text so far ends within its arguments
         self._settings = calls
         self._syntaxes = [compile_syntax(each, tuple(calls.types), tenant) for each in calls.syntaxes]
         self._stream = Stream()
         self._num_calls = 0
-        self._is_unfinished = False  # the last call's arguments
         self._content: list[str] = []
         self._calls: list[tuple[int, str | None, list[str]]] = []  # index, name if new, and arguments
         self._reading = self._read()
-
-    @property
-    def in_call(self) -> bool:
-        """A call has been announced, and the text so far ends within its arguments."""
-        return self._is_unfinished
 
     def feed(self, text: str) -> tuple[str, list[ToolCallDelta]]:
         self._stream.extend(text)
@@ -75,9 +70,8 @@ class CallParser:
     def _close(self, syntax: SyntaxPatterns, is_certain: bool) -> Reading[_Opened | None]:
         """Skips what follows a call, up to the next call or to content."""
         stream = self._stream
-        closings = [
-            closing for each in (syntax, *self._syntaxes) for closing in each.closings
-        ]  # models mix them
+        # Models mix them.
+        closings = [closing for each in (syntax, *self._syntaxes) for closing in each.closings]
         while (yield from stream.has_more()):
             if syntax.next_call:
                 if found := (yield from stream.match(syntax.next_call)):
@@ -120,7 +114,7 @@ class CallParser:
             if is_whole:
                 self._complete()
         if (yield from self._stream.has_more()):  # a malformed call: the model has gone on
-            self._is_unfinished = False
+            self.in_call = False
         return is_call
 
     def _read_rest(self, patterns: SyntaxPatterns) -> Reading[None]:
@@ -165,7 +159,7 @@ class CallParser:
     def _announce(self, name: str) -> None:
         self._calls.append((self._num_calls, name, []))
         self._num_calls += 1
-        self._is_unfinished = True
+        self.in_call = True
 
     def _add(self, arguments: str) -> None:
         if arguments:
@@ -175,4 +169,4 @@ class CallParser:
 
     def _complete(self) -> None:
         self.num_complete_calls += 1
-        self._is_unfinished = False
+        self.in_call = False
