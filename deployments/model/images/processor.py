@@ -11,15 +11,16 @@ from stopline.deployments.messages.errors import StartupError, one_line
 from stopline.deployments.model.files.locating import locate, read_json
 from stopline.deployments.model.images.decoding import BadImage, Size
 from stopline.deployments.model.tokenizer.loading import load_tokenizer
+from stopline.deployments.model.transformers_compat import has_transformers_5, transformers_version
 
 
 class ImageTextProcessor:
     def __init__(self, config: ModelConfig) -> None:
         """Raises `StartupError`."""
+        if not has_transformers_5():
+            raise StartupError(f"that needs transformers 5, not {transformers_version()}")
         import transformers
 
-        if int(transformers.__version__.partition(".")[0]) < 5:
-            raise StartupError(f"that needs transformers 5, not {transformers.__version__}")
         folder = locate(config, weights=False)
         try:
             architecture = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -110,6 +111,3 @@ def _without_video(kind: Any) -> Any:
     # Loading logs the processor, whose own `repr` needs every part to be real.
     members = {"check_argument_for_proper_class": check, "__repr__": object.__repr__}
     return type(kind.__name__, (kind,), members)
-
-
-Processor = ImageTextProcessor

@@ -33,6 +33,7 @@ from stopline.deployments.model.dialect.learning.probe import (
 from stopline.deployments.model.dialect.learning.proof import prove
 from stopline.deployments.model.dialect.writing import write_calls
 from stopline.deployments.model.tokenizer.loading import AnyTokenizer
+from stopline.deployments.model.transformers_compat import read_response_template
 
 
 def learn_dialect(
@@ -44,13 +45,11 @@ def learn_dialect(
     if not tokenizer.chat_template:
         return Dialect()
     added_tokens = dict.fromkeys([*sorted(special_tokens), *tokenizer.get_added_vocab()])
-    response_template = getattr(tokenizer, "response_template", None) or tokenizer.init_kwargs.get(
-        "response_template", {}
-    )
+    response_template, has_parser = read_response_template(tokenizer)
     prober = Prober(tokenizer.apply_chat_template)
     adapt(prober)
 
-    own_markers = shipped.read_markers(response_template or {})
+    own_markers = shipped.read_markers(response_template)
     layout = learn_layout(
         prober, own_markers or conventions.guess_markers(str(tokenizer.chat_template), added_tokens)
     )
@@ -79,10 +78,12 @@ def learn_dialect(
             dialect, syntaxes=syntaxes, syntax_source=source, refusal="", call_tokens=tuple(sorted(tokens))
         )
 
-    own = _check_shipped(tokenizer, shipped.read_syntax(response_template or {}))
+    own = shipped.read_syntax(response_template)
+    if own and has_parser and not _is_parsed_alike(tokenizer, own):
+        own = None
     try:
         if "calls" not in dialect.takes:
-            if "tool_calls" in (response_template or {}).get("fields", {}):
+            if "tool_calls" in response_template.get("fields", {}):
                 raise Unreadable("its response_template spells calls in a way that we cannot follow")
             return with_syntax(*_choose_unwritten(prober, dialect))
         renderer = CallRenderer(prober, layout, {*endings, *eos_tokens})
@@ -107,14 +108,12 @@ def _choose_unwritten(prober: Prober, dialect: Dialect) -> tuple[Any, ...]:
     return "ours", *conventions.OURS
 
 
-def _check_shipped(tokenizer: AnyTokenizer, syntax: CallSyntax | None) -> CallSyntax | None:
-    """The syntax, if transformers' parser, where the library has one, reads a call that is written by it."""
-    if syntax is None or not getattr(tokenizer, "response_template", None):
-        return syntax
+def _is_parsed_alike(tokenizer: AnyTokenizer, syntax: CallSyntax) -> bool:
+    """Whether transformers' own parser reads a call that is written by the syntax."""
     try:
         message = tokenizer.parse_response(write_calls(syntax, [(NAMES[0], ARGUMENTS)]), prefix="")
         [call] = message["tool_calls"]
         function = call.get("function", call)
     except Exception:  # its template is a program too
-        return None
-    return syntax if (function.get("name"), function.get("arguments")) == (NAMES[0], ARGUMENTS) else None
+        return False
+    return (function.get("name"), function.get("arguments")) == (NAMES[0], ARGUMENTS)
