@@ -1,7 +1,6 @@
 """Finds a model's files, in a folder or on the hub. Imports neither torch nor transformers."""
 
 import fnmatch
-import hashlib
 import json
 import re
 from collections.abc import Iterable
@@ -10,7 +9,6 @@ from typing import Any
 
 from stopline.deployments.messages.config import ModelConfig
 from stopline.deployments.messages.errors import StartupError, one_line
-from stopline.deployments.model.files.digests import digest_files
 from stopline.deployments.model.files.hub import Snapshot, open_snapshot
 
 # sentence-transformers takes the first of these that says anything.
@@ -140,16 +138,6 @@ def takes_images(config: ModelConfig, folder: Path) -> bool:
     has_processor = any((folder / name).is_file() for name in _PROCESSOR_FILES)
     has_tower = isinstance(read_json(folder / "config.json").get("vision_config"), dict)
     return has_processor and has_tower and not config.language_model_only
-
-
-def fingerprint_weights(folder: Path) -> str:
-    return fingerprint_files([folder / name for name in _weight_names(folder)])
-
-
-def fingerprint_files(paths: list[Path]) -> str:
-    """Tells checkpoints apart by samples, without reading them whole."""
-    digests = digest_files(dict.fromkeys(map(str, paths), True))
-    return hashlib.sha256(" ".join(digests.values()).encode()).hexdigest()[:16]
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -2,7 +2,6 @@ import hashlib
 import http.server
 import json
 import re
-import shutil
 import threading
 import time
 from types import SimpleNamespace
@@ -16,11 +15,7 @@ from stopline.app.graph.settings import Settings
 from stopline.deployments.messages.config import ModelConfig
 from stopline.deployments.messages.errors import StartupError
 from stopline.deployments.model.files import hub
-from stopline.deployments.model.files.locating import (
-    fingerprint_weights,
-    locate,
-    locate_tokenizer,
-)
+from stopline.deployments.model.files.locating import locate, locate_tokenizer
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COMMIT = "c0ffee" + "0" * 34
@@ -259,12 +254,3 @@ def test_incomplete_folders(tmp_path):
     (tmp_path / "config.json").write_text("{}")
     with pytest.raises(StartupError, match="must be safetensors"):
         locate(config, weights=True)
-
-
-def test_fingerprint_is_equal_for_copies_only(tmp_path):
-    (first := tmp_path / "first").mkdir()
-    (first / "model.safetensors").write_bytes(bytes(2**21))
-    second = shutil.copytree(first, tmp_path / "second")
-    assert fingerprint_weights(first) == fingerprint_weights(second)
-    (second / "model.safetensors").write_bytes(bytes(2**20) + b"\1" * 2**20)
-    assert fingerprint_weights(first) != fingerprint_weights(second)

@@ -111,6 +111,3 @@ def _find_beginning(text: str, marker: str) -> int:
     while start >= 0 and not marker.startswith(text[start:]):
         start = text.find(marker[0], start + 1)
     return len(text) if start < 0 else start
-
-
-Kind, Tracker = SpanKind, ReasoningTracker
