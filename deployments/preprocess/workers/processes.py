@@ -67,7 +67,7 @@ class _WorkerProcess:
                         os.setpriority(os.PRIO_PGRP, self.process.pid, _SLOW_NICENESS)
             return json.loads(self._connection.recv_bytes())
         except (EOFError, OSError):
-            if (status := self.process.wait()) > 0:
+            if (status := self.process.wait() or 0) > 0:  # a signal makes it negative
                 raise RuntimeError(f"a worker process ended with the status {status}") from None
             raise TooCostly from None
 

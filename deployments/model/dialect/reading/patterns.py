@@ -37,7 +37,7 @@ class SyntaxPatterns:
     def __init__(self, syntax: CallSyntax, names: tuple[str, ...]) -> None:
         """Where nothing else shows that a call has begun, its name must be one of `names`."""
         self.syntax = syntax
-        self.pairs = syntax.pairs and PairPatterns(syntax.pairs, syntax.closing)
+        self.pairs = PairPatterns(syntax.pairs, syntax.closing) if syntax.pairs else None
         body = self.pairs.ahead if self.pairs else SPACE + r"(?=\{)"
         if syntax.envelope:
             body = rf"{SPACE}\[?+{body}"  # models put calls in a list, whatever their template does
