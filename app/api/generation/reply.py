@@ -52,7 +52,8 @@ class BaseReply(Generic[BodyType]):
 
     @property
     def fingerprint(self) -> str | None:
-        return self.service.model.fingerprint or None
+        base, adapter = self.service.model.fingerprint, self.request.adapter
+        return f"{base}_{adapter.digest[:16]}" if adapter else base or None
 
     async def respond(self) -> Response:
         if self.request.stream:

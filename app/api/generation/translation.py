@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 from starlette.requests import Request as HttpRequest
 
+from stopline.app.api.adapters import AdaptedService
 from stopline.app.api.generation.refusals import check_early
 from stopline.app.api.http.body import parse_json, read_body, run_sized
 from stopline.app.api.http.middleware import Arrival, arrival
@@ -36,6 +37,9 @@ async def read_generation(
     http: HttpRequest, kind: type[BodyType], models: ModelRegistry
 ) -> tuple[BodyType, Request, Service]:
     data = await read_body(http, models.settings)
-    return await run_sized(
+    body, request, service = await run_sized(
         len(data), lambda: translate(kind, parse_json(data, models.settings), arrival(http), models)
     )
+    if isinstance(service, AdaptedService):  # a reply's head names the adapter's files
+        request = await service.attach(request)
+    return body, request, service

@@ -71,7 +71,7 @@ Tools = Annotated[list[Item], Field(fail_fast=True, max_length=MAX_TOOLS)]
 
 @dataclass(frozen=True)
 class ByType:
-    """Annotates a union of objects that their `type` tells apart. A member with any `str` takes the rest."""
+    """Annotates a union of objects that differ by `type`. A member with any `str` takes the rest."""
 
     default: str | None = None
 

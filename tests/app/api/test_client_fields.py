@@ -51,6 +51,47 @@ async def test_messages_takes_a_format_under_the_betas_name(scripted):
     assert scripted.service.requests[0].output_format.value == {"type": "null"}
 
 
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        pytest.param(
+            RESPONSES,
+            {"instructions": "Code.", "tools": [], "tool_choice": "auto", "parallel_tool_calls": False}
+            | {"reasoning": None, "store": False, "stream": True, "prompt_cache_key": "a"}
+            | {"include": ["reasoning.encrypted_content"], "client_metadata": {"a": "b"}},
+            id="Codex",
+        ),
+        pytest.param(RESPONSES, {"include": [], "tools": []}, id="OpenAI Agents SDK"),
+        pytest.param(CHAT, {"response_format": {"type": "json_object"}, "user": "a"}, id="Vercel AI SDK"),
+        pytest.param(CHAT, {"stream": False, "n": 1, "max_completion_tokens": 9}, id="LangChain chat"),
+        pytest.param(
+            COMPLETIONS,
+            {"prompt": ["a"], "temperature": 0.7, "top_p": 1, "frequency_penalty": 0, "presence_penalty": 0}
+            | {"n": 1, "seed": None, "logprobs": None, "max_tokens": 256},
+            id="LangChain completions",
+        ),
+        pytest.param(
+            COMPLETIONS,
+            {
+                "prompt": [[1]],
+                "max_tokens": 256,
+                "max_new_tokens": 16,
+                "num_beams": 1,
+                "stop": [],
+                "seed": 1234,
+            },
+            id="lm-eval",
+        ),
+    ],
+)
+async def test_what_clients_send_by_default_is_served_without_a_warning(scripted, path, fields):
+    if path == COMPLETIONS:
+        reply = await scripted.http.post(path, json=fields)
+    else:
+        reply = await chat(scripted, path, said("a"), **fields)
+    assert reply.status_code == 200 and "warning" not in reply.headers
+
+
 async def test_trl_gets_the_ids_that_it_asks_for_by_default(api):
     async def tokenize(**prompt):
         return (await api.http.post("/tokenize", json=prompt)).json()["tokens"]
@@ -171,9 +212,10 @@ async def test_kserves_client_can_read_the_health_routes(scripted):
         assert bodies == [{"live": True}, {"ready": ready}, {"name": "ensemble", "ready": ready}]
 
 
-async def test_triton_does_not_claim_to_load_files_that_it_does_not_serve(scripted, tmp_path):
+async def test_triton_refuses_to_load_files_that_it_does_not_serve(scripted, tmp_path):
     config = tmp_path / "config.json"
     config.write_text("{}")
+    (tmp_path / "rank0.engine").touch()
     pin = Pin()
     pin.add_engines(str(tmp_path))
     scripted.service.model = pin.attach(scripted.service.model)

@@ -10,8 +10,8 @@ from stopline.deployments.messages.errors import ServingError
 from tests.support.api import HANG, ScriptedService, said
 
 
-async def collect(fleet, request):
-    return [chunk async for chunk in handle.stream(fleet, request)]
+async def collect(models, request):
+    return [chunk async for chunk in handle.stream(models, request)]
 
 
 @pytest.mark.parametrize(

@@ -3,15 +3,29 @@ import pytest
 from tests.support.triton import HttpClient, grpc_client
 
 
+@pytest.fixture(scope="module")
+async def shared_service(reciter):
+    from tests.support.local import local_service
+
+    with local_service(reciter) as service:
+        yield service
+
+
 @pytest.fixture
-async def http(service):
-    async with HttpClient(service) as client:
+def served(request):
+    """A test that asks for `service`, to change or inspect it, has its own. The others share one."""
+    return request.getfixturevalue("service" if "service" in request.fixturenames else "shared_service")
+
+
+@pytest.fixture
+async def http(served):
+    async with HttpClient(served) as client:
         yield client
 
 
 @pytest.fixture
-async def rpc(service):
-    async with grpc_client(service) as client:
+async def rpc(served):
+    async with grpc_client(served) as client:
         yield client
 
 

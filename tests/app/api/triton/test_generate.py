@@ -164,11 +164,11 @@ async def test_with_triton_defaults_the_models_own_end_id_is_still_no_stop_reaso
         ({"id": {}}, "id"),
     ],
 )
-async def test_a_bad_request_is_refused_before_any_event(http, service, fields, complaint):
+async def test_a_bad_request_is_refused_before_any_event(http, served, fields, complaint):
     reply = await http.generate(route="generate_stream", **{"text_input": "1", "stream": True, **fields})
     assert reply.status_code == 400
     assert complaint in reply.json()["error"]
-    await service.group.wait_until_idle()
+    await served.group.wait_until_idle()
 
 
 async def test_neutral_values_pass_and_unknown_fields_are_named(http):

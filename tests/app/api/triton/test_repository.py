@@ -90,6 +90,7 @@ async def test_a_server_that_is_not_ready(http, rpc, service):
     assert not await rpc.is_server_ready()
 
 
+@pytest.mark.usefixtures("service")
 async def test_both_transports_report_the_same_counts(http, rpc):
     await http.generate(text_input=["1", "2"])
     await http.generate(text_input="1", top_p=2)
