@@ -4,11 +4,14 @@ Its lexer is greedy and never goes back. So all the text between two tokens or v
 "\\n" and "\\n</a>" both possible, "\\n<b>" could not be written as "\\n" and "<b>".
 """
 
+import functools
 import itertools
 import json
 import re
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from llguidance import LLMatcher, LLTokenizer
 
 from stopline.deployments.messages.dialect import SLOT
 
@@ -89,3 +92,22 @@ def without(text: str) -> str:
 
 def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def json_rule(schema: dict[str, Any]) -> str:
+    return "%json " + json.dumps(schema | {"x-guidance": json_spacing()})
+
+
+@functools.cache
+def json_spacing() -> dict[str, Any]:
+    """Given free white space a small model pads until `max_tokens`, so allow one space or one indented line.
+
+    The llguidance that TensorRT-LLM pins lets that pattern repeat. There the spacing is fixed instead.
+    """
+    bounded = {"whitespace_pattern": r" |\n[ \t]{0,24}"}
+    probe = LLMatcher(
+        LLTokenizer("byte"), LLMatcher.grammar_from_json_schema({"x-guidance": bounded}), log_level=0
+    )
+    if probe.validate_tokens(list(b"[  ")) < 3:
+        return bounded
+    return {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

@@ -8,7 +8,7 @@ from llguidance import regex_to_lark
 
 from stopline.deployments.messages.dialect import Pairs
 from stopline.deployments.model.dialect.writing import write_value
-from stopline.deployments.preprocess.calls.lark import ANY_TEXT, Lark, Part, Terminal, without
+from stopline.deployments.preprocess.calls.lark import ANY_TEXT, Lark, Part, Terminal, json_rule, without
 from stopline.deployments.preprocess.calls.schema import Schema, ToolSchema
 from stopline.deployments.preprocess.schemas.tidy import Note, children
 
@@ -33,13 +33,10 @@ _ANY: Schema = {}
 
 
 class PairRules:
-    def __init__(
-        self, lark: Lark, pairs: Pairs, schema: ToolSchema, json_rule: Callable[[Schema], str]
-    ) -> None:
+    def __init__(self, lark: Lark, pairs: Pairs, schema: ToolSchema) -> None:
         self._lark = lark
         self._pairs = pairs
         self._schema = schema
-        self._json_rule = json_rule
         self._rules: dict[int, str] = {}  # by the schema's identity
 
     def arguments(self) -> str:
@@ -97,7 +94,7 @@ class PairRules:
             rules.append(f"{_SINGLE_QUOTED} {closing}")
         if alternatives:
             is_whole = isinstance(schema, dict) and alternatives == self._schema.alternatives(schema)
-            value = self._json_rule(self._schema.standalone(schema if is_whole else {"anyOf": alternatives}))
+            value = json_rule(self._schema.standalone(schema if is_whole else {"anyOf": alternatives}))
             rules.append(f"{lark.rule([value])} {closing}")
         for each in alternatives:  # Python's spelling, where the template has it
             for constant, spelled in zip((True, False, None), pairs.constants, strict=True):
@@ -139,7 +136,7 @@ class PairRules:
             return [f'"[" {self._quoted_items(schema)} "]"']
         if schema["type"] == "null":
             return ['"null"', lark.spell(pairs.constants[2])]
-        return [lark.rule([self._json_rule(self._schema.standalone(schema))])]
+        return [lark.rule([json_rule(self._schema.standalone(schema))])]
 
     def _quoted_pair(self, separator: str, key: Part, schema: Any) -> str:
         return self._lark.rule([f"{self._lark.spell(separator, key, ':')} {self._quoted_value(schema)}"])

@@ -1,9 +1,18 @@
 """The grammar of a turn with calls."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 from stopline.deployments.messages.dialect import MARKER, SLOT, CallSyntax, Dialect, Pairs, split_units
-from stopline.deployments.preprocess.calls.lark import ANY_TEXT, Lark, Part, Terminal, fill, literal, without
+from stopline.deployments.preprocess.calls.lark import (
+    ANY_TEXT,
+    Lark,
+    Part,
+    Terminal,
+    fill,
+    json_rule,
+    literal,
+    without,
+)
 from stopline.deployments.preprocess.calls.pairs import PairRules
 from stopline.deployments.preprocess.calls.schema import Schema, ToolSchema
 
@@ -14,19 +23,11 @@ _SPACE = Terminal(r"/[ \n]{0,8}/")
 class CallRules:
     """Its methods add rules to `lark`, and return what to put in a rule of one's own."""
 
-    def __init__(
-        self,
-        lark: Lark,
-        dialect: Dialect,
-        schemas: Mapping[str, Schema],
-        may_repeat: bool,
-        json_rule: Callable[[Schema], str],
-    ) -> None:
+    def __init__(self, lark: Lark, dialect: Dialect, schemas: Mapping[str, Schema], may_repeat: bool) -> None:
         self._lark = lark
         self._dialect = dialect
         self._schemas = schemas
         self._may_repeat = may_repeat
-        self._json_rule = json_rule
         self._arguments: dict[tuple[str, Pairs | None], str] = {}
         self._asked = [each for each in dialect.syntaxes if not each.is_tolerated]
 
@@ -91,9 +92,9 @@ class CallRules:
         if (name, pairs) not in self._arguments:
             schema = self._schemas[name]
             self._arguments[name, pairs] = (
-                PairRules(self._lark, pairs, ToolSchema(schema), self._json_rule).arguments()
+                PairRules(self._lark, pairs, ToolSchema(schema)).arguments()
                 if pairs
-                else self._lark.rule([self._json_rule(schema)])
+                else self._lark.rule([json_rule(schema)])
             )
         return self._arguments[name, pairs]
 

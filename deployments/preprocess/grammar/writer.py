@@ -1,18 +1,17 @@
 """Writes output formats and tool calls in llguidance's Lark, and refuses what it cannot compile."""
 
 import functools
-import json
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import msgspec
-from llguidance import LLMatcher, LLTokenizer, regex_to_lark
+from llguidance import regex_to_lark
 
 from stopline.deployments.messages import ChatPrompt, OutputFormat
 from stopline.deployments.messages.dialect import MARKER, Dialect
 from stopline.deployments.messages.errors import RequestError
 from stopline.deployments.model.tokenizer.vocabulary import Vocabulary
-from stopline.deployments.preprocess.calls.lark import Lark, literal
+from stopline.deployments.preprocess.calls.lark import Lark, json_rule, literal
 from stopline.deployments.preprocess.calls.rules import CallRules
 from stopline.deployments.preprocess.grammar.trial import to_lark
 from stopline.deployments.preprocess.workers.processes import run_in_worker
@@ -61,7 +60,7 @@ class GrammarWriter:
                 f"tool_choice names {chat.forced_tool!r}, which is not in tools", "tool_choice"
             )
         lark, may_repeat = Lark(self._tokens), chat.parallel_tool_calls and chat.forced_tool is None
-        rules = CallRules(lark, self._dialect, schemas, may_repeat, _json_rule)
+        rules = CallRules(lark, self._dialect, schemas, may_repeat)
         if chat.tool_choice == "required":
             start = f"{_LEAD} {rules.calls()}"
         elif answer is None:
@@ -87,31 +86,12 @@ def _answer_rules(output_format: OutputFormat) -> str:
     schema = _OBJECT if kind == "json_object" else value
     if not isinstance(schema, dict):
         raise RequestError("the JSON schema in response_format must be an object", "response_format")
-    return f"answer: {_LEAD} value\nvalue: {_json_rule(schema)}"
+    return f"answer: {_LEAD} value\nvalue: {json_rule(schema)}"
 
 
 def _arguments_schema(parameters: dict[str, Any] | None) -> dict[str, Any]:
     """Arguments are always an object. A function that declares no parameters takes none."""
     return _OBJECT | (parameters or {"additionalProperties": False})
-
-
-def _json_rule(schema: dict[str, Any]) -> str:
-    return "%json " + json.dumps(schema | {"x-guidance": json_spacing()})
-
-
-@functools.cache
-def json_spacing() -> dict[str, Any]:
-    """Given free white space a small model pads until `max_tokens`, so allow one space or one indented line.
-
-    The llguidance that TensorRT-LLM pins lets that pattern repeat. There the spacing is fixed instead.
-    """
-    bounded = {"whitespace_pattern": r" |\n[ \t]{0,24}"}
-    probe = LLMatcher(
-        LLTokenizer("byte"), LLMatcher.grammar_from_json_schema({"x-guidance": bounded}), log_level=0
-    )
-    if probe.validate_tokens(list(b"[  ")) < 3:
-        return bounded
-    return {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 @functools.lru_cache(maxsize=256)

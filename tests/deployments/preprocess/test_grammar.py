@@ -11,7 +11,8 @@ from stopline.deployments.messages import ChatPrompt, OutputFormat
 from stopline.deployments.messages.dialect import Dialect
 from stopline.deployments.messages.errors import RequestError
 from stopline.deployments.model.tokenizer.vocabulary import Vocabulary
-from stopline.deployments.preprocess.grammar.writer import GrammarWriter, json_spacing
+from stopline.deployments.preprocess.calls.lark import json_spacing
+from stopline.deployments.preprocess.grammar.writer import GrammarWriter
 from tests.support.answers import calls_in
 
 MARKERS = ["<|python_tag|>", "<tool_call>", "</tool_call>"]
