@@ -128,7 +128,7 @@ async def soak(cluster: Cluster, options: argparse.Namespace) -> bool:
         endless = {"prompt": "6", "max_tokens": 1000, "temperature": 0}
         last = asyncio.gather(*(stream(session, url, endless) for _ in range(options.clients)))
         await asyncio.sleep(1)
-        await asyncio.to_thread(lambda: (drain("default", 600), cluster.clear()))
+        await asyncio.to_thread(lambda: (drain(), cluster.clear()))
         tally.update("drained" if reply.text == " tick tock" * 500 else "WRONG" for reply in await last)
 
     print(dict(tally))

@@ -29,10 +29,10 @@ def build(args: Mapping[str, Any]) -> "Application":
 def add_triton_servicer(servicer: Any, server: Any) -> None:
     """Name this in Serve's `grpc_servicer_functions` to serve Triton's gRPC protocol on HTTP's host."""
     from stopline.app.api.triton.grpc.servicer import add_servicer
-    from stopline.app.cli import internals
+    from stopline.deployments.serving import ray_compat
 
     add_servicer(servicer, server)
-    internals.follow_http_host(server)
+    ray_compat.follow_http_host(server)
 
 
 def proxy_middleware() -> list[Any]:

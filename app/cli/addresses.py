@@ -6,6 +6,7 @@ import socket
 from dataclasses import dataclass, replace
 
 from stopline.deployments.messages.errors import StartupError
+from stopline.deployments.serving.ray_compat import join_address
 
 _OWN_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
@@ -16,7 +17,7 @@ class Addresses:
     port: int
     grpc_port: int
 
-    def claim(self) -> "Addresses":
+    def resolve(self) -> "Addresses":
         """The same with a numeric host, once both ports have been found free. Raises `StartupError`."""
         if self.port == self.grpc_port:
             raise StartupError(f"--port and --grpc-port are both {self.port}: change one")
@@ -51,7 +52,3 @@ class Addresses:
     @property
     def grpc(self) -> str:
         return join_address(self.host, self.grpc_port)
-
-
-def join_address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -19,8 +19,8 @@ from typing import IO, Any
 
 import psutil
 
-from stopline.deployments.engine.mpi.mpirun import rank_environment, tethered
-from stopline.deployments.messages.config import EngineConfig
+from stopline.deployments.engine.mpi.mpirun import python_path, with_watchdog
+from stopline.deployments.engine.mpi.watchdog import is_alive
 from stopline.deployments.messages.errors import StartupError
 
 _DEATH_TIMEOUT_S = 10
@@ -33,16 +33,15 @@ class Child:
         self, module: str, folder: Path, environment: Mapping[str, str], output: IO[str] | int | None
     ) -> None:
         self.pipe, theirs = multiprocessing.Pipe()
-        # The child finds our code as a rank does.
-        import_path = filter(None, rank_environment(EngineConfig())["PYTHONPATH"].split(os.pathsep))
+        command = [sys.executable, "-m", module, str(theirs.fileno())]
         with theirs:
             self.process = subprocess.Popen(
-                tethered(sys.executable, [sys.executable, "-m", module, str(theirs.fileno())], remove=folder),
+                with_watchdog(sys.executable, command, remove=folder),
                 cwd=folder,
                 env={
                     **os.environ,
                     **environment,
-                    "PYTHONPATH": os.pathsep.join(map(os.path.abspath, import_path)),
+                    "PYTHONPATH": python_path(),
                     "PYTHONUNBUFFERED": "1",
                     "TMPDIR": str(folder),
                 },
@@ -69,12 +68,10 @@ class Child:
 
     def kill(self) -> None:
         """Returns once the child and all that it started are gone."""
-        doomed: set[psutil.Process] = set()
+        left: set[psutil.Process] = set()
         deadline = time.monotonic() + _DEATH_TIMEOUT_S
-        while time.monotonic() < deadline and (
-            doomed := set(filter(_is_alive, doomed | self._find_family()))
-        ):
-            for process in doomed:
+        while time.monotonic() < deadline and (left := set(filter(is_alive, left | self._find_family()))):
+            for process in left:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
             time.sleep(0.02)
@@ -92,12 +89,6 @@ class Child:
                     if process not in descendants:
                         descendants.update(process.children(recursive=True))
         return session | descendants
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 def run_as_child(work: Callable[[Connection], None]) -> None:

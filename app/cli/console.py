@@ -12,6 +12,8 @@ from stopline.app.cli.addresses import Addresses
 from stopline.app.graph.settings import API_KEY_VARIABLE
 from stopline.app.ingress.service import CheckedModel, FailedModel
 
+DRAINING = "Letting open requests finish. Ctrl-C again stops at once."
+
 # Ray puts a worker's name before each line that it relays; Serve's format ends its own prefix with " -- ".
 _STAGE_LINE = re.compile(r"\(ServeReplica:[^:]+:(?P<stage>\w+) pid=\d+\)\S* (?P<text>.*)")
 _PROBLEM = re.compile(r"(?:WARNING|ERROR|CRITICAL) .*? -- (?P<message>.*)")

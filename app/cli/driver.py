@@ -13,10 +13,10 @@ from ray import cloudpickle, serve
 
 from stopline.app.cli.addresses import Addresses
 from stopline.app.cli.child import run_as_child
-from stopline.app.cli.internals import confirm_narrow
-from stopline.app.cli.local_ray import no_cloud_lookup, worker_environment
+from stopline.app.cli.local_ray import no_cloud_lookup
 from stopline.app.graph.draining import drain
 from stopline.deployments.messages.errors import StartupError
+from stopline.deployments.serving.ray_compat import confirm_narrow
 
 _APPLICATION = "default"
 _OBJECT_STORE_BYTES = 512 * 2**20  # only large prompts pass through it
@@ -24,9 +24,8 @@ _TIMED_OUT = re.compile(r"timed? ?out|failed to start ?up|unable to connect", re
 
 
 def drive(pipe: Connection) -> None:
-    """Answers three messages in turn: the addresses, the graph, and how long a drain may take."""
-    addresses, directory = pipe.recv()
-    os.environ.update(worker_environment(directory))
+    """Answers three messages in turn: the addresses, the graph, and the order to drain."""
+    addresses = pipe.recv()
     with no_cloud_lookup() as variables:
         os.environ.update(variables)
         with explaining_timeouts():
@@ -36,7 +35,8 @@ def drive(pipe: Connection) -> None:
         if addresses.is_loopback:
             confirm_narrow(addresses.grpc_port, psutil.Process())
         pipe.send(None)
-        drain(_APPLICATION, pipe.recv())
+        pipe.recv()
+        drain()
         serve.delete(_APPLICATION)
         pipe.send(None)
 

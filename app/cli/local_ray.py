@@ -1,4 +1,4 @@
-"""Starts a Ray cluster that keeps to this machine."""
+"""The variables under which a Ray cluster keeps to this machine, for `stopline serve` and `serve run`."""
 
 import json
 import os
@@ -8,10 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from stopline.app.cli import internals
 from stopline.app.graph.settings import MAX_CALL_BYTES
-from stopline.deployments.engine.mpi.mpirun import rank_environment
-from stopline.deployments.messages.config import EngineConfig
+from stopline.deployments.engine.mpi.mpirun import python_path
+from stopline.deployments.serving import ray_compat
 
 DEFAULTS = {"placement": "colocated"}  # on one machine, further processes only add hops
 
@@ -53,18 +52,25 @@ def no_cloud_lookup() -> Iterator[dict[str, str]]:
         yield {"HOME": folder}
 
 
-def grpc_limit(max_body_size: int) -> dict[str, str]:
-    return {internals.GRPC_LIMIT_VARIABLE: str(min(max_body_size, 2**31 - 1))}
+def ray_environment(
+    max_body_size: int | None, directory: str | None = None, next_hook: str | None = None
+) -> dict[str, str]:
+    """This process's variables, with those that keep a new Ray and its workers on loopback.
 
-
-def worker_environment(directory: str | None = None, next_hook: str | None = None) -> dict[str, str]:
-    """Variables under which workers keep gRPC on loopback, and run in `directory` with the present home."""
-    setup = {"directory": directory, "home": str(Path.home()), "next_hook": next_hook}
-    import_path = filter(None, rank_environment(EngineConfig())["PYTHONPATH"].split(os.pathsep))
+    Workers run in `directory` with the present home, and call `next_hook` when they start.
+    """
+    # Serve's proxy starts before any application, so these two cannot wait to be set by one.
+    defaults = {"RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "stopline.proxy_middleware"}
+    if max_body_size:
+        defaults[ray_compat.GRPC_LIMIT_VARIABLE] = str(min(max_body_size, 2**31 - 1))
+    worker = {"directory": directory, "home": str(Path.home()), "next_hook": next_hook}
     return {
-        internals.WORKER_HOOK_VARIABLE: f"{__name__}.{set_up_worker.__name__}",
-        _WORKER_VARIABLE: json.dumps(setup),
-        "PYTHONPATH": os.pathsep.join(import_path),  # workers find our code as a rank does
+        **defaults,
+        **os.environ,
+        **LOCAL_ENVIRONMENT,
+        ray_compat.WORKER_HOOK_VARIABLE: f"{__name__}.{set_up_worker.__name__}",
+        _WORKER_VARIABLE: json.dumps(worker),
+        "PYTHONPATH": python_path(),
     }
 
 
@@ -73,6 +79,6 @@ def set_up_worker() -> None:
     os.environ["HOME"] = setup["home"]
     if setup["directory"]:
         os.chdir(setup["directory"])
-    internals.keep_grpc_on_loopback()
+    ray_compat.keep_grpc_on_loopback()
     if setup["next_hook"]:
         pkgutil.resolve_name(setup["next_hook"])()

@@ -1,7 +1,6 @@
 """`stopline serve`: starts the server in child processes, and sees that nothing outlives it."""
 
 import contextlib
-import os
 import secrets
 import signal
 import subprocess
@@ -12,13 +11,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from stopline.app.api.http.keys import Keys
-from stopline.app.api.http.request_ids import PROXY_ENVIRONMENT
+from stopline.app.api.http.keys import Keys, read_operator_key
 from stopline.app.cli.addresses import Addresses
 from stopline.app.cli.child import Child
-from stopline.app.cli.console import Console, make_banner
-from stopline.app.cli.local_ray import DEFAULTS, LOCAL_ENVIRONMENT, TRANSPORT, grpc_limit
-from stopline.app.graph.settings import API_KEY_VARIABLE, Settings, read_api_key
+from stopline.app.cli.console import DRAINING, Console, make_banner
+from stopline.app.cli.local_ray import DEFAULTS, TRANSPORT, ray_environment
+from stopline.app.graph.settings import API_KEY_VARIABLE, Settings
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _MAX_TEMP_LENGTH = 8  # Ray's sockets lie 94 characters below it, and a socket's path ends at 103
@@ -26,10 +24,10 @@ _MAX_TEMP_LENGTH = 8  # Ray's sockets lie 94 characters below it, and a socket's
 
 def serve(args: Mapping[str, Any], addresses: Addresses, verbose: bool) -> int:
     """Raises `StartupError`, or `KeyboardInterrupt` if stopped without draining."""
-    addresses = addresses.claim()
+    addresses = addresses.resolve()
     settings = Settings.parse({**DEFAULTS, **args})
     console = Console(verbose)
-    has_key = Keys(read_api_key(), settings.api_keys_file).is_needed
+    has_key = Keys(read_operator_key(), settings.api_keys_file).is_needed
     if not (addresses.is_loopback or has_key):
         console.say(
             f"Warning: anyone who can reach {addresses.http} can use this server. Set {API_KEY_VARIABLE}."
@@ -49,7 +47,7 @@ def serve(args: Mapping[str, Any], addresses: Addresses, verbose: bool) -> int:
         driver = Child("stopline.app.cli.driver", folder, _ray_environment(settings, folder), subprocess.PIPE)
         resources.callback(driver.kill)
         threading.Thread(target=console.relay, args=[driver.process.stdout], daemon=True).start()
-        driver.pipe.send((addresses, str(Path.cwd())))
+        driver.pipe.send(addresses)
         models, graph = preparer.receive(console.tick)
         if not preparer.pipe.poll(1):
             console.step("Downloading the weights")
@@ -68,8 +66,8 @@ def serve(args: Mapping[str, Any], addresses: Addresses, verbose: bool) -> int:
             )
             driver.receive()  # it says nothing more unless asked, so this ends only by an exception
         except KeyboardInterrupt:
-            driver.pipe.send(settings.drain_timeout_s)
-            console.say("Letting open requests finish. Ctrl-C again stops at once.")
+            driver.pipe.send(None)
+            console.say(DRAINING)
             driver.receive()
     return 0
 
@@ -98,15 +96,14 @@ def _make_folder(resources: contextlib.ExitStack) -> Path:
 
 def _ray_environment(settings: Settings, folder: Path) -> dict[str, str]:
     defaults = {
-        **PROXY_ENVIRONMENT,
         "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",  # at its usual 0.1, it takes a tenth of a core
         "RAY_DEDUP_LOGS": "0",  # or Ray would fold different requests' lines into one
-        **grpc_limit(settings.max_body_size),
         **TRANSPORT,
     }
     # Other users of this machine can reach loopback too, and whoever reaches Ray can run code.
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    return {**defaults, **os.environ, **LOCAL_ENVIRONMENT, **token, "RAY_TMPDIR": str(folder)}
+    local = ray_environment(settings.max_body_size, str(Path.cwd()))
+    return {**defaults, **local, **token, "RAY_TMPDIR": str(folder)}
 
 
 def _quiet_environment(verbose: bool) -> dict[str, str]:

@@ -1,7 +1,8 @@
 """What Ray's own `serve run` lacks: a Ray that keeps to this machine, a drain, and errors in one line.
 
 The command has no hook for any of these. It calls `ray.init` once it has built the application or read the
-config, so that call is wrapped. Importing `stopline` in the command's process installs all this.
+config, so that call is wrapped. Importing `stopline` in the command's process installs all this: an import
+path does that by itself, and for a config stopline.pth does.
 """
 
 import contextlib
@@ -19,10 +20,11 @@ import ray
 import yaml
 from pydantic import ByteSize, TypeAdapter
 
-from stopline.app.api.http.request_ids import PROXY_ENVIRONMENT
-from stopline.app.cli import internals, local_ray
-from stopline.app.graph.draining import drain_all
+from stopline.app.cli.console import DRAINING
+from stopline.app.cli.local_ray import ray_environment
+from stopline.app.graph.draining import drain
 from stopline.deployments.messages.errors import StartupError
+from stopline.deployments.serving import ray_compat
 
 
 def install() -> None:
@@ -30,8 +32,14 @@ def install() -> None:
 
     @functools.wraps(init)
     def init_for_serve(address: str | None = None, **options: Any) -> Any:
-        if internals.would_start_ray(address):
-            _keep_ray_on_this_machine(options.get("runtime_env") or {})
+        config = _read_config()
+        if config and "host" not in config.get("http_options", {}):
+            ray_compat.ignore_config_host()
+        if ray_compat.would_start_ray(address):
+            # A job's own hook would replace ours, so ours calls it.
+            their_hook = (options.get("runtime_env") or {}).pop("worker_process_setup_hook", None)
+            os.environ.update(ray_environment(_find_max_body_size(config), next_hook=their_hook))
+            ray_compat.keep_node_on_loopback()
         context = init(address, **options)
         _drain_on_signals()
         return context
@@ -49,22 +57,17 @@ def install() -> None:
         ray.init = init_for_serve
 
 
-def _keep_ray_on_this_machine(runtime_env: dict[str, Any]) -> None:
-    os.environ.update({**PROXY_ENVIRONMENT, **_read_grpc_limit(), **os.environ})
-    # A job's own hook would replace ours, so ours calls it.
-    their_hook = runtime_env.pop("worker_process_setup_hook", None)
-    os.environ.update(local_ray.LOCAL_ENVIRONMENT | local_ray.worker_environment(next_hook=their_hook))
-    internals.keep_node_on_loopback()
+def _read_config() -> dict[str, Any]:
+    """Empty for an import path. By now the command has found every file among its arguments to be YAML."""
+    files = (yaml.safe_load(Path(path).read_bytes()) for path in filter(os.path.isfile, sys.argv[2:]))
+    return next((each for each in files if isinstance(each, dict) and "applications" in each), {})
 
 
-def _read_grpc_limit() -> dict[str, str]:
-    """The proxy starts before any application, so it cannot ask one for `max_body_size`."""
-    for path in filter(os.path.isfile, sys.argv[2:]):
-        with contextlib.suppress(LookupError, TypeError, ValueError):  # the build reports a wrong value
-            [application] = yaml.safe_load(Path(path).read_bytes())["applications"]
-            size = TypeAdapter(ByteSize).validate_python(application["args"]["max_body_size"])
-            return local_ray.grpc_limit(size)
-    return {}
+def _find_max_body_size(config: dict[str, Any]) -> int | None:
+    with contextlib.suppress(LookupError, TypeError, ValueError):  # the build reports a wrong value
+        [application] = config["applications"]
+        return TypeAdapter(ByteSize).validate_python(application["args"]["max_body_size"])
+    return None
 
 
 def _drain_on_signals() -> None:
@@ -83,8 +86,8 @@ def _drain_on_signals() -> None:
 
     def drain_then_interrupt(number: int) -> None:
         try:
-            print("Letting open requests finish. Ctrl-C again stops at once.", file=sys.stderr)
-            drain_all()
+            print(DRAINING, file=sys.stderr)
+            drain()
         finally:
             signal.pthread_kill(threading.main_thread().ident or 0, number)
 

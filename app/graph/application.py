@@ -9,7 +9,7 @@ from typing import Any
 from ray.serve import Application
 
 from stopline.app.graph import scaling
-from stopline.app.graph.preflight import preflight
+from stopline.app.graph.preflight import check_keys, preflight
 from stopline.app.graph.settings import Settings
 from stopline.app.ingress.deployment import Ingress
 from stopline.app.ingress.placement import Colocated, Split, Subgraph
@@ -33,6 +33,7 @@ logger = logging.getLogger("ray.serve")
 def build(args: Mapping[str, Any]) -> Application:
     try:
         settings = Settings.parse(args)
+        check_keys(settings)
         models = preflight(settings)
     except StartupError as error:
         raise StartupError(f"stopline: {error}") from None

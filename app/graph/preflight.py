@@ -1,9 +1,11 @@
 """Everything that can be checked before a replica starts. `serve run` exits with 0 if one fails later."""
 
 import logging
+from pathlib import Path
 
 import ray
 
+from stopline.app.api.http.keys import Keys, read_operator_key
 from stopline.app.graph.settings import Settings
 from stopline.app.ingress.service import CheckedModel, FailedModel
 from stopline.deployments.engine.launchers import get_launcher
@@ -24,6 +26,12 @@ from stopline.deployments.stop.registry import check_config
 logger = logging.getLogger("ray.serve")
 
 _IN_FINGERPRINT = ("chat_template", "task", "engine", "device", "dtype", "quantization", "kv_cache_dtype")
+
+
+def check_keys(settings: Settings) -> None:
+    """Raises `StartupError`. Only the ingress's nodes must have the keys file."""
+    file = settings.api_keys_file
+    Keys(read_operator_key(), file if file and Path(file).expanduser().exists() else None)
 
 
 def preflight(settings: Settings) -> list[CheckedModel | FailedModel]:

@@ -1,10 +1,12 @@
 """Each stage's Serve options. Serve's defaults suit short calls, so all that matter are set here."""
 
+import os
 from typing import Any
 
 from ray.serve.config import RequestRouterConfig
 
-from stopline.app.graph.settings import MAX_CALL_BYTES, Settings
+from stopline.app.api.http.keys import KEY_EXPECTED_VARIABLE
+from stopline.app.graph.settings import API_KEY_VARIABLE, MAX_CALL_BYTES, Settings
 from stopline.deployments.serving.autoscaling import scale_by_admitted
 from stopline.deployments.serving.router import PrefixRouter
 
@@ -28,6 +30,8 @@ def ingress_options(settings: Settings) -> Options:
     max_open = sum(entry.max_open_requests for entry in settings.entries())
     options = _stage_options(settings, settings.target_streams, max_ongoing=max_open * 2 + 64)
     options["autoscaling_config"]["policy"] = {"policy_function": scale_by_admitted}
+    if API_KEY_VARIABLE in os.environ:
+        options["ray_actor_options"]["runtime_env"]["env_vars"][KEY_EXPECTED_VARIABLE] = "1"
     return {**options, "max_queued_requests": max_open}
 
 

@@ -6,12 +6,10 @@ from collections.abc import Iterable
 from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
-from ray.exceptions import RayError
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
-from stopline.deployments.messages.errors import ServingError
 from stopline.deployments.messages.notices import warn
 from stopline.deployments.observability import metrics
 from stopline.deployments.observability.registry import LATE_S, Reading
@@ -25,10 +23,7 @@ def routes() -> list[BaseRoute]:
 
     async def get_metrics(request: Request) -> Response:
         """The server's metrics, in Prometheus's text format."""
-        try:
-            reading = await read_metrics()
-        except RayError as error:
-            raise ServingError("unavailable", "the metrics could not be gathered in time") from error
+        reading = await read_metrics()
         if reading.late:
             warn(f"the metrics of {', '.join(reading.late)} are more than {LATE_S:g} s old")
         return Response(await asyncio.to_thread(render, reading), media_type="text/plain; version=0.0.4")

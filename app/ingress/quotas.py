@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import math
+import time
 import uuid
 from collections.abc import Awaitable, Callable
 
@@ -11,7 +12,6 @@ from stopline.app.api.http.key_file import Tenant
 from stopline.deployments.fleet.broker import (
     LEASE_S,
     REPORT_EVERY_S,
-    Broker,
     BrokerNews,
     TenantUse,
     TokenBucket,
@@ -23,6 +23,7 @@ logger = logging.getLogger("ray.serve")
 
 _UNREPORTED_SHARE = 0.02  # of a minute's tokens; a replica that has spent more reports at once
 _RETRY_S = 0.25
+_REFUSAL_PAUSE_S = 0.05  # between calls for a tenant at its limit; requests that come meanwhile share one
 
 
 class Quota:
@@ -35,6 +36,7 @@ class Quota:
         self.bucket = TokenBucket()
         self.borrowing = asyncio.Lock()
         self.num_arrived = self.num_answered = 0  # requests that found no slot; those that a loan answers
+        self.next_borrow_at = 0.0
 
     @property
     def held(self) -> int:
@@ -47,9 +49,9 @@ class Quota:
 class Quotas:
     """Without a broker this replica is the whole server."""
 
-    def __init__(self, broker: Broker | None = None) -> None:
-        """The broker's methods may raise `ServingError`."""
-        self._broker = broker
+    def __init__(self, call_broker: Callable[..., Awaitable[BrokerNews]] | None = None) -> None:
+        """`call_broker` takes a `Broker` method's name and arguments. It may raise `ServingError`."""
+        self._call_broker = call_broker
         self._replica = uuid.uuid4().hex
         self._quotas: dict[str, Quota] = {}
         self._recalls: list[int] = []
@@ -61,7 +63,7 @@ class Quotas:
 
     async def join(self) -> None:
         """Learns what tenants owe, and keeps in step from then on."""
-        if self._broker:
+        if self._call_broker:
             with contextlib.suppress(ServingError):
                 await self._report()
             self._tasks = [asyncio.create_task(_repeat(each)) for each in (self._listen, self._report_later)]
@@ -69,16 +71,17 @@ class Quotas:
     async def leave(self) -> None:
         for task in self._tasks:
             task.cancel()
-        if self._broker:
+        if self._call_broker:
             with contextlib.suppress(ServingError, asyncio.TimeoutError):
-                await asyncio.wait_for(self._broker.report(self._describe(), [], True), REPORT_EVERY_S)
+                await asyncio.wait_for(self._ask("report", self._describe(), [], True), REPORT_EVERY_S)
 
     def has_slot(self, tenant: Tenant) -> bool:
         if (limit := tenant.max_concurrent_requests) is None:
             return True
         quota = self[tenant.name]
-        # Replicas hold more than the limit after it has been lowered.
-        return quota.num_open < (min(quota.held, limit - quota.held_by_others) if self._broker else limit)
+        if self._call_broker:  # replicas hold more than the limit after it has been lowered
+            limit = min(quota.held, limit - quota.held_by_others)
+        return quota.num_open < limit
 
     async def borrow_slot(self, tenant: Tenant) -> None:
         """Afterwards `has_slot` is true for the whole server. Requests that wait together share one call."""
@@ -108,20 +111,22 @@ class Quotas:
         return (owed - limit) / (limit / 60)
 
     async def _borrow(self, tenant: Tenant, limit: int, turn: int) -> None:
-        assert self._broker is not None
         quota = self[tenant.name]
         async with quota.borrowing:
             while quota.num_answered < turn and quota.num_open < limit and not self.has_slot(tenant):
+                await asyncio.sleep(quota.next_borrow_at - time.monotonic())
                 num_arrived, needed = quota.num_arrived, quota.num_open + quota.num_waiting
                 try:
-                    self._apply(await self._broker.borrow(self._describe(), tenant.name, limit, needed))
-                    quota.num_answered = num_arrived
+                    await self._ask("borrow", self._describe(), tenant.name, limit, needed)
                 except ServingError:
-                    await asyncio.sleep(_RETRY_S)
+                    quota.next_borrow_at = time.monotonic() + _RETRY_S
+                    continue
+                quota.num_answered = num_arrived
+                if not self.has_slot(tenant):
+                    quota.next_borrow_at = time.monotonic() + _REFUSAL_PAUSE_S
 
     async def _listen(self) -> None:
-        assert self._broker is not None
-        self._apply(await self._broker.listen(self._replica))
+        await self._ask("listen", self._replica)
 
     async def _report_later(self) -> None:
         with contextlib.suppress(asyncio.TimeoutError):
@@ -129,10 +134,9 @@ class Quotas:
         await self._report()
 
     async def _report(self) -> None:
-        assert self._broker is not None
         self._must_report.clear()
         recalls, self._recalls = self._recalls, []
-        self._apply(await self._broker.report(self._describe(), recalls))
+        await self._ask("report", self._describe(), recalls)
 
     def _describe(self) -> UseReport:
         tenants = {}
@@ -142,7 +146,10 @@ class Quotas:
             tenants[name] = TenantUse(*use)
         return UseReport(self._replica, tenants)
 
-    def _apply(self, news: BrokerNews) -> None:
+    async def _ask(self, method: str, *arguments: object) -> None:
+        """Calls the broker, and applies its news."""
+        assert self._call_broker is not None
+        news = await self._call_broker(method, *arguments)
         for name, allowance in news.tenants.items():
             quota = self[name]
             quota.borrowed = max(quota.borrowed, allowance.borrowed)

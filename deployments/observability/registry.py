@@ -1,4 +1,4 @@
-"""Metrics on their way to `/metrics`: each replica's running totals, and a board that holds them all.
+"""Metrics on their way to `/metrics`: each replica's running totals, and a registry that holds them all.
 
 A report is always a replica's whole totals, so one that is late or lost leaves no gap.
 """
@@ -88,8 +88,8 @@ class MetricsRegistry:
                 del self._entries[replica]
         return reading
 
-    def claim_failure(self, deployment: str) -> bool:
-        """Whether a replica of `deployment` has died without a last report. Each is claimed only once."""
+    def take_failure(self, deployment: str) -> bool:
+        """Whether a replica of `deployment` has died without a last report. Each counts only once."""
         for replica, entry in self._entries.items():
             if entry.deployment == deployment and not entry.has_left and not self._is_alive(replica):
                 entry.has_left = True

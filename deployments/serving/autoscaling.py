@@ -12,4 +12,5 @@ def scale_by_admitted(context: AutoscalingContext) -> tuple[float, dict[str, Any
     load = context.total_num_requests
     if admitted := (context.aggregated_metrics or {}).get(ADMITTED):
         load = min(load, sum(admitted.values()))
+    assert context.config is not None
     return load / context.config.get_target_ongoing_requests(), {}

@@ -1,77 +1,82 @@
-"""The one actor for each application that holds every replica's metrics, and brokers the tenants' limits.
+"""The one actor for each application. It holds every replica's metrics, the tenants' broker and their keys.
 
 Ray's own agents also export the metrics, but under load those leave series out for minutes, unannounced.
 """
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
 from typing import Any
 
 import ray
+from ray import serve
 from ray.exceptions import RayError
 
-from stopline.deployments.fleet.broker import Broker
+from stopline.deployments.fleet.broker import REPORT_EVERY_S, Broker
 from stopline.deployments.messages.errors import ServingError
 from stopline.deployments.observability.registry import MetricsRegistry, Reading, Report
+from stopline.deployments.serving.ray_compat import HEAD_NODE_RESOURCE
 
-REPORT_EVERY_S = 1.0
+_ANSWER_WAIT_S = 8.0  # longer than the broker's `listen`, and within Prometheus's own 10 s
 _UNUSED_S = 60.0
 
+_actor: Any = None
 
-def find_board(application: str) -> Any:
-    """Starts it if need be. It lives on the head node, which no autoscaler takes away."""
+
+async def call_coordinator(method: str, *arguments: Any) -> Any:
+    """From a replica, on any event loop. Raises `ServingError` while the actor is away."""
+    global _actor
+    try:
+        actor = _actor = _actor or await asyncio.to_thread(_find_or_start)
+        return await asyncio.wait_for(getattr(actor, method).remote(*arguments), _ANSWER_WAIT_S)
+    except (RayError, asyncio.TimeoutError) as error:
+        _actor = None
+        message = f"the actor that holds the metrics and limits did not answer ({type(error).__name__})"
+        raise ServingError("unavailable", message) from error
+
+
+def RemoteBroker(application: str) -> Any:
+    return call_coordinator
+
+
+def _find_or_start() -> Any:
     return _Coordinator.options(  # type: ignore[attr-defined]
-        name=f"board of {application}",
+        name=f"coordinator of {serve.get_replica_context().app_name}",
         namespace="stopline",
         get_if_exists=True,
         lifetime="detached",
         num_cpus=0,
-        resources={"node:__internal_head__": 0.001},
+        resources={HEAD_NODE_RESOURCE: 0.001},  # which no autoscaler takes away
     ).remote()
-
-
-class RemoteBroker:
-    """Has the methods of `Broker`, which raise `ServingError` while the board is away."""
-
-    def __init__(self, application: str) -> None:
-        self._application = application
-        self._board: Any = None
-
-    def __getattr__(self, method: str) -> Callable[..., Awaitable[Any]]:
-        async def call(*arguments: Any) -> Any:
-            try:
-                board = self._board = self._board or await asyncio.to_thread(find_board, self._application)
-                return await getattr(board, method).remote(*arguments)
-            except RayError as error:
-                self._board = None
-                raise ServingError("unavailable", f"the board failed ({type(error).__name__})") from error
-
-        return call
 
 
 @ray.remote
 class _Coordinator(Broker):
-    def __init__(self) -> None:
+    async def __init__(self) -> None:  # type: ignore[misc]
         super().__init__()
         self._actor_names = ""
-        self._board = MetricsRegistry(lambda replica: replica in self._actor_names)
+        self._metrics = MetricsRegistry(lambda replica: replica in self._actor_names)
+        self._keys: dict[str, object] = {}  # by file
         self._started_at = self._posted_at = time.monotonic()
-        self._leaving: asyncio.Task[None] | None = None
+        self._leaving = asyncio.create_task(self._leave_when_unused())
 
     async def post(self, deployment: str, replica: str, report: Report, is_last: bool) -> None:
-        self._board.post(deployment, replica, report, is_last)
+        self._metrics.post(deployment, replica, report, is_last)
         self._posted_at = time.monotonic()
-        self._leaving = self._leaving or asyncio.create_task(self._leave_when_unused())
 
     async def read(self) -> Reading:
         await asyncio.sleep(self._started_at + 2 * REPORT_EVERY_S - time.monotonic())  # for all to report
         await self._list_actors()
-        return self._board.read()
+        return self._metrics.read()
 
-    async def claim_failure(self, deployment: str) -> bool:
+    async def take_failure(self, deployment: str) -> bool:
         await self._list_actors()
-        return self._board.claim_failure(deployment)
+        return self._metrics.take_failure(deployment)
+
+    async def put_keys(self, file: str, keys: object) -> None:
+        self._keys[file] = keys
+
+    async def get_keys(self, file: str) -> object:
+        return self._keys.get(file)
 
     async def _list_actors(self) -> None:
         """A replica's id is part of its actor's name."""

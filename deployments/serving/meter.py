@@ -1,6 +1,7 @@
 """Records a replica's metrics, both for our own `/metrics` and through Serve, for Ray's agents."""
 
 import asyncio
+import contextlib
 import logging
 import threading
 import time
@@ -8,19 +9,18 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-import ray
 from ray import serve
-from ray.exceptions import RayError
 from ray.serve import metrics as serve_metrics
 
+from stopline.deployments.fleet.broker import REPORT_EVERY_S
+from stopline.deployments.messages.errors import ServingError
 from stopline.deployments.observability.metrics import Metric
 from stopline.deployments.observability.registry import Reading, Totals
-from stopline.deployments.serving.coordinator import REPORT_EVERY_S, find_board
+from stopline.deployments.serving.coordinator import call_coordinator
 
 logger = logging.getLogger("ray.serve")
 
-_FIRST_REPORT_S = 5.0  # starting the board would compete with the first answer
-_BOARD_WAIT_S = 8.0  # within Prometheus's own 10 s
+_FIRST_REPORT_S = 5.0  # starting the coordinator would compete with the first answer
 
 
 class ServeMeter:
@@ -46,23 +46,26 @@ class ServeMeter:
 
 
 async def read_metrics() -> Reading:
-    """Of the whole application, with this replica's up to date. Raises `RayError`."""
-    return await asyncio.to_thread(_reporter().read)
+    """Of the whole application, with this replica's up to date. Raises `ServingError`."""
+    await _reporter().post()
+    return await call_coordinator("read")
 
 
 async def replaces_a_failure() -> bool:
     """Whether this replica takes the place of one that failed or was killed."""
     await asyncio.sleep(_FIRST_REPORT_S)
     try:
-        return await asyncio.to_thread(_reporter().claim_failure)
-    except RayError as error:
+        return bool(await call_coordinator("take_failure", serve.get_replica_context().deployment))
+    except ServingError as error:
         logger.warning("A restart may go uncounted: %s", error)
         return False
 
 
 async def send_last_report() -> None:
     """Call it when a healthy replica shuts down."""
-    await asyncio.to_thread(_reporter().try_post, is_last=True)
+    if _reporter().posted_at or _reporter().totals.report():
+        with contextlib.suppress(ServingError):
+            await _reporter().post(is_last=True)
 
 
 class _Reporter:
@@ -70,47 +73,24 @@ class _Reporter:
 
     def __init__(self) -> None:
         context = serve.get_replica_context()
-        self._application, self._deployment = context.app_name, context.deployment
-        self._replica = context.replica_id.unique_id
-        self._board: Any = None
-        self._posted_at = 0.0
+        self._deployment, self._replica = context.deployment, context.replica_id.unique_id
         self.totals = Totals(self._replica)
         self.has_news = True
-        threading.Thread(target=self._report_forever, name="metrics", daemon=True).start()
+        self.posted_at = 0.0
+        threading.Thread(target=asyncio.run, args=[self._post_forever()], name="metrics", daemon=True).start()
 
-    def try_post(self, is_last: bool = False) -> None:
-        if is_last and not self._posted_at and not self.totals.report():
-            return
-        try:
-            self._post(is_last)
-        except RayError as error:
-            logger.debug("Could not report metrics: %s", error)  # `/metrics` says so if it lasts
+    async def post(self, is_last: bool = False) -> None:
+        self.has_news, self.posted_at = False, time.monotonic()
+        report = await asyncio.to_thread(self.totals.report)
+        await call_coordinator("post", self._deployment, self._replica, report, is_last)
 
-    def read(self) -> Reading:
-        self._post(is_last=False)
-        return self._ask("read")
-
-    def claim_failure(self) -> bool:
-        return bool(self._ask("claim_failure", self._deployment))
-
-    def _post(self, is_last: bool) -> None:
-        self.has_news, self._posted_at = False, time.monotonic()
-        self._ask("post", self._deployment, self._replica, self.totals.report(), is_last)
-
-    def _ask(self, method: str, *arguments: Any) -> Any:
-        board = self._board = self._board or find_board(self._application)
-        try:
-            return ray.get(getattr(board, method).remote(*arguments), timeout=_BOARD_WAIT_S)
-        except RayError:
-            self._board, self.has_news = None, True
-            raise
-
-    def _report_forever(self) -> None:
-        time.sleep(_FIRST_REPORT_S)
+    async def _post_forever(self) -> None:
+        await asyncio.sleep(_FIRST_REPORT_S)
         while True:
-            if self.has_news or time.monotonic() - self._posted_at > 2 * REPORT_EVERY_S:
-                self.try_post()
-            time.sleep(REPORT_EVERY_S)
+            if self.has_news or time.monotonic() - self.posted_at > 2 * REPORT_EVERY_S:
+                with contextlib.suppress(ServingError):  # `/metrics` says so if it lasts
+                    await self.post()
+            await asyncio.sleep(REPORT_EVERY_S)
 
 
 @cache

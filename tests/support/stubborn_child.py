@@ -10,7 +10,7 @@ from stopline.deployments.messages import ModelInfo
 
 
 def prepare(pipe, settings):
-    info = ModelInfo(identity="", revision=None, max_seq_len=64, vocab_size=64, eos_token_ids=())
+    info = ModelInfo(identity="", max_seq_len=64, vocab_size=64, eos_token_ids=())
     models = [CheckedModel(settings, info)]
     for message in (None, (models, None), models):
         pipe.send(message)
@@ -25,9 +25,8 @@ def drive(pipe):
 
 
 def work(pipe):
-    first, _ = pipe.recv()
-    if hasattr(first, "model"):
-        prepare(pipe, first)
+    if isinstance(first := pipe.recv(), tuple):
+        prepare(pipe, first[0])
     else:
         drive(pipe)
 

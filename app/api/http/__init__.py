@@ -1,1 +1,1 @@
-"""What every HTTP API shares: the door, request bodies, errors and responses."""
+"""What every HTTP API shares: keys, middleware, request bodies, errors and responses."""

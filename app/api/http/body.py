@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 from starlette.requests import Request
 
-from stopline.app.api.http.decoding import decode
+from stopline.app.api.http.decoding import DEPTH_STEPS, decode
 from stopline.app.api.http.errors import HttpError
 from stopline.app.api.http.uploads import Upload
 from stopline.app.api.schema.validation import Body, parse, warn_unknown
@@ -28,7 +28,6 @@ MAX_PARTS = 250_000
 
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
-_DEPTH_STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], dtype=np.int8)
 
 
 async def run_sized(size_bytes: int, work: Callable[[], Result]) -> Result:
@@ -124,7 +123,7 @@ def _check_structure(data: bytes, max_nesting: int) -> None:
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), dtype=np.uint8)
     is_quote = marks == ord('"')
-    steps = _DEPTH_STEPS[marks[~np.logical_xor.accumulate(is_quote)]]
+    steps = DEPTH_STEPS[marks[~np.logical_xor.accumulate(is_quote)]]
     if np.count_nonzero(is_quote) // 2 + np.count_nonzero(steps > 0) > MAX_PARTS:
         raise RequestError(f"the body holds more than {MAX_PARTS} strings, arrays and objects")
     if steps.cumsum(dtype=np.int32).max(initial=0) > max_nesting:

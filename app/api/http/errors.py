@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -14,9 +15,12 @@ logger = logging.getLogger("ray.serve")
 STATUSES: dict[FailureKind, int] = {"invalid": 400, "overloaded": 429, "internal": 500, "unavailable": 503}
 RETRY_AFTER_S = 1
 
+# For a caller that may not see every model. The cause of a failure can name one, such as an adapter's base.
+HIDES_CAUSES = ContextVar("hides_causes", default=False)
+
 
 class HttpError(Exception):
-    """Raise it, or a `ServingError`, from any route: the door answers in the shape of the route's API."""
+    """Raise it, or a `ServingError`, from any route: the reply is in the shape of the route's API."""
 
     def __init__(
         self,
@@ -41,7 +45,16 @@ ErrorShape = Callable[[HttpError], dict[str, Any]]
 
 
 def to_http_error(error: Exception, request_id: str) -> HttpError:
-    """An unexpected exception goes to the log, and the client learns only where to look."""
+    """A cause that the client may not see goes to the log, and the client learns only where to look."""
+    failure = _translate(error, request_id)
+    if failure.status not in (500, 503) or not HIDES_CAUSES.get():
+        return failure
+    logger.warning("request %s: %s", request_id, failure.message)
+    message = f"the model cannot answer; see the server's log for request {request_id}"
+    return HttpError(failure.status, message, failure.field, code=failure.code)
+
+
+def _translate(error: Exception, request_id: str) -> HttpError:
     if isinstance(error, HttpError):
         return error
     if isinstance(error, ServingError):

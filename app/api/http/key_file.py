@@ -46,6 +46,10 @@ class Tenant(BaseModel):
     tokens_per_minute: int | None = Field(None, ge=1, lt=2**63)
     admin: bool = False
 
+    @property
+    def sees_all_models(self) -> bool:
+        return "*" in self.models
+
     def may_use(self, model: str) -> bool:
         return any(model == each or fnmatchcase(model, each) for each in self.models)
 

@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from stopline.app.api.http.errors import ErrorShape, HttpError, to_http_error
-from stopline.app.api.http.keys import CALLER, Caller, Keys
+from stopline.app.api.http.keys import Keys, authenticate
 from stopline.app.api.http.request_ids import is_plain
 from stopline.app.api.http.responses import JsonResponse
 from stopline.app.api.http.uploads import Upload, Uploads
@@ -111,8 +111,8 @@ class RequestMiddleware:
             await reply(scope, receive, send_with_headers)
 
     def _check_key(self, path: str, headers: Headers) -> None:
-        CALLER.set(caller := Caller(self._keys, headers))
-        if not self._is_open(path) and not caller.identify().admin and path in self._admin_paths:
+        tenant = authenticate(self._keys, headers, needs_key=not self._is_open(path))
+        if tenant and not tenant.admin and path in self._admin_paths:
             raise HttpError(403, f"{path} needs an API key with 'admin: true'")
 
 

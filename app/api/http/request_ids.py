@@ -6,9 +6,6 @@ import re
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-# Serve's proxy reads the id before any application does, and fails on one that is not UTF-8.
-PROXY_ENVIRONMENT = {"RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "stopline.proxy_middleware"}
-
 is_plain = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:-]{0,63}").fullmatch
 
 
@@ -17,7 +14,7 @@ def proxy_middleware() -> list[Middleware]:
 
 
 class _DropOddIds:
-    """Serve then makes an id of its own."""
+    """Serve's proxy reads the id first, and fails on one that is not UTF-8. Given none, it makes its own."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

@@ -24,7 +24,7 @@ class Daemon:
         """Runs the shell line that `mpirun` wrote for ssh. It cannot outlive this process."""
         folder = Path(tempfile.mkdtemp(prefix="stopline-"))
         return subprocess.run(
-            mpirun.tethered(sys.executable, ["sh", "-c", command], remove=folder),
+            mpirun.with_watchdog(sys.executable, ["sh", "-c", command], remove=folder),
             env=mpirun.node_environment(folder, address),
             stdin=subprocess.DEVNULL,
             check=False,

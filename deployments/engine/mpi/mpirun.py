@@ -50,8 +50,8 @@ def find_mpirun(python: str) -> str:
     return mpirun
 
 
-def tethered(python: str, command: list[str], remove: Path | None = None) -> list[str]:
-    # -I keeps the script's folder, with its `tensorrt` and `pytorch` packages, off the import path.
+def with_watchdog(python: str, command: list[str], remove: Path | None = None) -> list[str]:
+    """`command`, such that it cannot outlive its parent. The folder `remove` goes with it."""
     return [python, "-I", _WATCHDOG, *(["--remove", str(remove)] if remove else []), *command]
 
 
@@ -60,13 +60,16 @@ def rank_environment(engine: EngineConfig) -> dict[str, str]:
     threads = engine.threads_per_rank or max(1, _count_cores() // (engine.ranks_per_node or engine.num_ranks))
     return {
         "OMP_NUM_THREADS": str(threads),  # Ray has set it to 1
-        "PYTHONPATH": os.pathsep.join(filter(None, [*_import_roots(), os.environ.get("PYTHONPATH")])),
+        "PYTHONPATH": python_path(),
     }
 
 
-def _import_roots() -> list[str]:
-    """A checkout must be named. A site-packages must not: it would shadow another Python's own."""
-    return [] if Path(_IMPORT_ROOT).name in ("site-packages", "dist-packages") else [_IMPORT_ROOT]
+def python_path() -> str:
+    """The PYTHONPATH under which another process, in any folder, finds our code and the user's."""
+    # A checkout must be named. A site-packages must not: it would shadow another Python's own.
+    ours = [] if Path(_IMPORT_ROOT).name in ("site-packages", "dist-packages") else [_IMPORT_ROOT]
+    theirs = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    return os.pathsep.join(dict.fromkeys([*ours, *map(os.path.abspath, theirs)]))
 
 
 def _count_cores() -> int:
@@ -133,14 +136,14 @@ def build_call(
             raise
         # A lone rank can do without `mpirun`, and opens no port.
         alone = {**_network_environment(None), **_inherited_environment(folder), **_SINGLETON, **exported}
-        return tethered(sys.executable, command, remove=folder), alone
+        return with_watchdog(sys.executable, command, remove=folder), alone
     if hosts is not None:
         slots = ",".join(f"{address}:{engine.ranks_per_node}" for address in hosts.addresses)
-        # A daemon that detached itself would slip its tether.
+        # A daemon that detached itself would escape its watchdog.
         arguments += ["--host", slots, "--map-by", "slot", "--leave-session-attached"]
     for name in exported:
         arguments += ["-x", name]
     # The ranks' own traffic may use any interface.
-    arguments += tethered(python, ["env", f"LD_PRELOAD={os.environ.get('LD_PRELOAD', '')}", *command])
+    arguments += with_watchdog(python, ["env", f"LD_PRELOAD={os.environ.get('LD_PRELOAD', '')}", *command])
     environment = {**_network_environment(hosts), **inherited, **exported}
-    return tethered(sys.executable, arguments, remove=folder), environment
+    return with_watchdog(sys.executable, arguments, remove=folder), environment

@@ -20,7 +20,7 @@ import psutil
 POLL_S = 0.1
 
 
-def _is_alive(process: psutil.Process) -> bool:
+def is_alive(process: psutil.Process) -> bool:
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
@@ -31,7 +31,7 @@ def _watch(command: psutil.Process, parent: psutil.Process, folder: str | None) 
     for polite in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(polite, signal.SIG_IGN)
     os.closerange(0, 3)  # whoever reads the command's output must see it end
-    while _is_alive(command) and _is_alive(parent):
+    while is_alive(command) and is_alive(parent):
         time.sleep(POLL_S)
     with contextlib.suppress(psutil.NoSuchProcess):
         command.kill()

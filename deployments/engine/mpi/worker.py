@@ -42,17 +42,16 @@ def serve(spec: GroupSpec, load: Callable[[], Backend]) -> None:
 
 
 async def _serve(spec: GroupSpec, load: Callable[[], Backend]) -> None:
-    worker = _Worker(load())
-    await worker.run(spec.link_path)
+    await _BackendLoop(load()).run(spec.link_path)
 
 
-class _Worker:
+class _BackendLoop:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._stats = EngineStats()
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._intake = Intake(self._submit)
-        self._link = Link(Command, self._obey, self._end)
+        self._link = Link(Command, self._on_command, self._end)
 
     async def run(self, link_path: str) -> None:
         await asyncio.get_running_loop().create_unix_connection(lambda: self._link, link_path)
@@ -86,7 +85,7 @@ class _Worker:
         except Exception as error:
             self._end(error)
 
-    def _obey(self, command: Command) -> None:
+    def _on_command(self, command: Command) -> None:
         try:
             if isinstance(command, Abort):
                 self._intake.discard(command.sequences)

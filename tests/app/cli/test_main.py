@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from stopline import build
 from stopline.app.cli.addresses import Addresses
 from stopline.app.cli.main import given_settings, main, parse
 from stopline.app.graph import vllm_names
@@ -110,10 +111,11 @@ def test_a_wrong_value_gets_one_line(arguments, cause, capsys):
     assert cause in line
 
 
-@pytest.mark.parametrize(("key", "warns"), [("", True), ("secret", False)])
+@pytest.mark.parametrize(("key", "warns"), [(None, True), ("secret", False)])
 def test_an_open_host_warns_and_a_misspelt_model_gets_one_line(key, warns, monkeypatch, capfd):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setenv("STOPLINE_API_KEY", key)
+    if key:
+        monkeypatch.setenv("STOPLINE_API_KEY", key)
     assert serve("--host", "0.0.0.0", "--model", "HuggingFaceTB/SmolLM2-Instrct") == 1
     *warnings, progress, error = capfd.readouterr().err.splitlines()
     assert ["Set STOPLINE_API_KEY" in warning for warning in warnings] == [True] * warns
@@ -121,7 +123,16 @@ def test_an_open_host_warns_and_a_misspelt_model_gets_one_line(key, warns, monke
     assert error.startswith("stopline: model 'HuggingFaceTB/SmolLM2-Instrct'")
 
 
+@pytest.mark.parametrize("key", ["", " \n"])
+def test_an_empty_key_stops_either_start(key, monkeypatch, capsys):
+    monkeypatch.setenv("STOPLINE_API_KEY", key)
+    assert serve() == 1
+    assert "STOPLINE_API_KEY is empty" in capsys.readouterr().err
+    with pytest.raises(StartupError, match="STOPLINE_API_KEY is empty"):
+        build({})
+
+
 def test_addresses_are_spelled_for_a_client():
     assert Addresses("0.0.0.0", 80, 81).url == "http://127.0.0.1:80"
     assert (Addresses("::", 80, 81).url, Addresses("::", 80, 81).grpc) == ("http://[::1]:80", "[::]:81")
-    assert Addresses("localhost", free_port(), free_port()).claim().host == "127.0.0.1"
+    assert Addresses("localhost", free_port(), free_port()).resolve().host == "127.0.0.1"

@@ -16,58 +16,58 @@ def alive():
 
 
 @pytest.fixture
-def board(alive):
-    board = MetricsRegistry(alive.__contains__)
+def reports(alive):
+    reports = MetricsRegistry(alive.__contains__)
     for replica in "ab":
         totals = Totals(replica)
         totals.record(metrics.FINISHES, 3, {"model": "m", "reason": "stop"})
         totals.record(metrics.QUEUE_TIME, 0.3, {"model": "m"})
         totals.record(metrics.RUNNING, 7, {"model": "m"})
-        board.post("Engine", replica, totals.report(), is_last=False)
-    return board
+        reports.post("Engine", replica, totals.report(), is_last=False)
+    return reports
 
 
-def lines(board, prefix):
-    return [line for line in render(board.read()).decode().splitlines() if line.startswith(prefix)]
+def lines(reports, prefix):
+    return [line for line in render(reports.read()).decode().splitlines() if line.startswith(prefix)]
 
 
-def test_replicas_are_merged_into_one_page(board):
-    parsed = list(text_string_to_metric_families(render(board.read()).decode()))
+def test_replicas_are_merged_into_one_page(reports):
+    parsed = list(text_string_to_metric_families(render(reports.read()).decode()))
     assert [(family.name, family.type) for family in parsed[:-1]] == [(m.name, m.kind) for m in DECLARED]
-    assert lines(board, "stopline_finishes") == [
+    assert lines(reports, "stopline_finishes") == [
         'stopline_finishes_total{model="m",reason="stop",replica="a"} 3.0',
         'stopline_finishes_total{model="m",reason="stop",replica="b"} 3.0',
     ]
-    assert 'stopline_queue_time_seconds_sum{model="m",replica="b"} 0.3' in lines(board, "stopline_queue")
-    assert lines(board, "stopline_preemptions") == ["stopline_preemptions_total 0.0"]
-    assert lines(board, "stopline_metrics") == ["stopline_metrics_late_replicas 0.0"]
+    assert 'stopline_queue_time_seconds_sum{model="m",replica="b"} 0.3' in lines(reports, "stopline_queue")
+    assert lines(reports, "stopline_preemptions") == ["stopline_preemptions_total 0.0"]
+    assert lines(reports, "stopline_metrics") == ["stopline_metrics_late_replicas 0.0"]
 
 
-def test_a_silent_replica_keeps_its_counts_and_is_called_late(board, alive, monkeypatch):
+def test_a_silent_replica_keeps_its_counts_and_is_called_late(reports, alive, monkeypatch):
     monkeypatch.setattr(registry, "LATE_S", 0)
     alive.remove("b")
-    assert board.read().late == ["Engine a"]
-    assert len(lines(board, "stopline_finishes")) == 2
-    assert lines(board, "stopline_running") == ['stopline_running_sequences{model="m",replica="a"} 7.0']
-    assert lines(board, "stopline_metrics") == ["stopline_metrics_late_replicas 1.0"]
+    assert reports.read().late == ["Engine a"]
+    assert len(lines(reports, "stopline_finishes")) == 2
+    assert lines(reports, "stopline_running") == ['stopline_running_sequences{model="m",replica="a"} 7.0']
+    assert lines(reports, "stopline_metrics") == ["stopline_metrics_late_replicas 1.0"]
     monkeypatch.setattr(registry, "KEPT_S", 0)
-    assert len(lines(board, "stopline_finishes")) == 1
+    assert len(lines(reports, "stopline_finishes")) == 1
 
 
-def test_only_a_death_without_a_last_report_is_a_failure_and_only_once(board, alive):
-    assert not board.claim_failure("Engine")
-    board.post("Engine", "a", {}, is_last=True)
+def test_only_a_death_without_a_last_report_is_a_failure_and_only_once(reports, alive):
+    assert not reports.take_failure("Engine")
+    reports.post("Engine", "a", {}, is_last=True)
     alive.clear()
-    assert not board.claim_failure("Engine_other")
-    assert [board.claim_failure("Engine") for _ in range(2)] == [True, False]
+    assert not reports.take_failure("Engine_other")
+    assert [reports.take_failure("Engine") for _ in range(2)] == [True, False]
 
 
-def test_the_dashboard_and_the_manual_have_every_metric_and_no_other(board):
+def test_the_dashboard_and_the_manual_have_every_metric_and_no_other(reports):
     totals = Totals("a")
     for metric in DECLARED:
         totals.record(metric, 1, dict.fromkeys(("model", *metric.labels), "x"))
-    board.post("Engine", "a", totals.report(), is_last=False)
-    families = list(text_string_to_metric_families(render(board.read()).decode()))
+    reports.post("Engine", "a", totals.report(), is_last=False)
+    families = list(text_string_to_metric_families(render(reports.read()).decode()))
     samples = [sample for family in families for sample in family.samples]
     panels = json.loads((ROOT / "docs/examples/grafana.json").read_text())["panels"]
     queries = " ".join(target["expr"] for panel in panels for target in panel["targets"])

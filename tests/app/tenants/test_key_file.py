@@ -1,11 +1,18 @@
 """The keys file as people save it, break it and forget to fill it in."""
 
+import asyncio
+
 import pytest
 
 from stopline.app.api.http.errors import HttpError
 from stopline.app.api.http.key_file import read_tenants
-from stopline.app.api.http.keys import Keys
+from stopline.app.api.http.keys import KEY_EXPECTED_VARIABLE, Keys, read_operator_key
+from stopline.app.graph.scaling import ingress_options
+from stopline.app.graph.settings import Settings
+from stopline.app.ingress import shared_keys
 from stopline.deployments.messages.errors import StartupError
+from tests.support.local import RecordingMeter
+from tests.support.waiting import eventually
 
 
 @pytest.fixture
@@ -109,3 +116,37 @@ def test_a_wrong_file_takes_keys_away_and_gives_nothing(file, text, left):
     file.write_text("cid: k-12")
     assert keys.refresh()
     assert working(keys, "k-1", "k-2", "k-12") == ["k-12"]
+
+
+async def test_a_replica_that_starts_on_a_wrong_file_takes_the_keys_of_the_others(file, monkeypatch):
+    held = {}
+
+    async def call_coordinator(method, name, *keys):
+        return held.setdefault(name, *keys) if method == "put_keys" else held.get(name)
+
+    monkeypatch.setattr(shared_keys, "call_coordinator", call_coordinator)
+    file.write_text("ann: [k-1")
+    with pytest.raises(StartupError, match="not YAML"):
+        await shared_keys.load_keys(str(file))
+    file.write_text("ann: k-1\nbob: k-2")
+    first = await shared_keys.load_keys(str(file))
+    watching = asyncio.create_task(shared_keys.watch_keys(first, str(file), RecordingMeter()))
+    await eventually(lambda: held)
+    watching.cancel()
+    assert all(not tenant.key for tenant in held[str(file)].values())
+    file.write_text("bob: k-2\ncid: [k-3")
+    assert working(await shared_keys.load_keys(str(file)), "k-1", "k-2", "k-3") == ["k-2"]
+
+
+def test_a_node_without_the_key_that_the_graph_was_built_with_serves_nothing(monkeypatch):
+    def variables():
+        return ingress_options(Settings.parse({}))["ray_actor_options"]["runtime_env"]["env_vars"]
+
+    monkeypatch.setenv("STOPLINE_API_KEY", "s3cret")
+    assert "s3cret" not in str(variables())
+    monkeypatch.setenv(KEY_EXPECTED_VARIABLE, variables()[KEY_EXPECTED_VARIABLE])
+    assert read_operator_key() == "s3cret"
+    monkeypatch.delenv("STOPLINE_API_KEY")
+    with pytest.raises(StartupError, match="not where Ray was started"):
+        read_operator_key()
+    assert KEY_EXPECTED_VARIABLE not in variables()

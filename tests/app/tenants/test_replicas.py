@@ -18,15 +18,12 @@ class Wire:
     def __init__(self):
         self.broker, self.random, self.num_loans = Broker(), random.Random(0), 0
 
-    def __getattr__(self, method):
-        async def call(*arguments):
-            self.num_loans += method == "borrow"
-            await self._delay()
-            result = await getattr(self.broker, method)(*arguments)
-            await self._delay()
-            return result
-
-        return call
+    async def __call__(self, method, *arguments):
+        self.num_loans += method == "borrow"
+        await self._delay()
+        result = await getattr(self.broker, method)(*arguments)
+        await self._delay()
+        return result
 
     async def _delay(self):
         for _ in range(self.random.randrange(8)):
@@ -60,7 +57,10 @@ async def enter(replica, tenant):
 
 
 @pytest.mark.parametrize("limit", [1, 2, 7])
-async def test_a_tenant_gets_its_whole_limit_and_no_more_wherever_its_requests_land(replicas, limit):
+async def test_a_tenant_gets_its_whole_limit_and_no_more_wherever_its_requests_land(
+    replicas, limit, monkeypatch
+):
+    monkeypatch.setattr(quotas, "_REFUSAL_PAUSE_S", 0)
     chance, tenant, held = random.Random(limit), limited(limit), []
     for _ in range(100):
         targets = chance.choices(chance.sample(replicas, chance.randint(1, 3)), k=chance.randint(1, 9))
@@ -79,6 +79,20 @@ async def test_requests_and_refusals_do_not_each_cost_a_call(replicas, wire):
     assert wire.num_loans == 3
     assert sum(await asyncio.gather(*(enter(each, tenant) for each in replicas * 100))) == 8
     assert wire.num_loans <= 9
+
+
+async def test_refusals_that_trickle_in_share_calls_and_a_freed_slot_is_not_refused(replicas, wire):
+    first, second, _ = replicas
+    assert await enter(first, limited(1))
+    refused = []
+    for _ in range(20):
+        refused.append(asyncio.create_task(enter(second, limited(1))))
+        for _ in range(100):  # time for a whole call
+            await asyncio.sleep(0)
+    assert not any(await asyncio.gather(*refused))
+    assert wire.num_loans < 12
+    first["t"].num_open -= 1
+    assert await enter(second, limited(1))
 
 
 async def test_a_lowered_limit_holds_over_slots_that_were_lent_before(replicas):

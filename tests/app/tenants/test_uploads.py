@@ -23,11 +23,11 @@ async def start(tmp_path):
             inner = ScriptedService(max_body_size=16 * KIB, max_upload_memory=64 * KIB, **settings)
             ledger = Ledger(inner.settings, RecordingMeter())
             service = TenantService(inner, ledger)
-            site = await stack.enter_async_context(serving(service, None, file, reserve=ledger.reserve))
+            api = await stack.enter_async_context(serving(service, None, file, reserve=ledger.reserve))
 
             async def stall(key, num_bytes):
                 """A task that ends with the reply's status. Cancelling it hangs up."""
-                reader, writer = await asyncio.open_connection("127.0.0.1", site.port)
+                reader, writer = await asyncio.open_connection("127.0.0.1", api.port)
                 head = f"POST /v1/completions HTTP/1.1\r\nHost: h\r\nx-api-key: {key}\r\n"
                 writer.write(f"{head}Content-Length: {16 * KIB}\r\n\r\n".encode() + b" " * num_bytes)
 
@@ -41,10 +41,10 @@ async def start(tmp_path):
 
             async def ask(key, size=1):
                 body, headers = {"prompt": "x" * size}, {"x-api-key": key}
-                return (await site.http.post("/v1/completions", json=body, headers=headers)).status_code
+                return (await api.http.post("/v1/completions", json=body, headers=headers)).status_code
 
-            site.inner, site.stall, site.ask = inner, stall, ask
-            return site
+            api.inner, api.stall, api.ask = inner, stall, ask
+            return api
 
         yield start
 
@@ -54,42 +54,42 @@ def statuses(tasks):
 
 
 async def test_a_request_is_admitted_before_its_body_is_read(start):
-    site = await start()
-    stalled = [await site.stall("two", KIB) for _ in range(5)]
+    api = await start()
+    stalled = [await api.stall("two", KIB) for _ in range(5)]
     await eventually(lambda: statuses(stalled) == [429] * 3)
     stalled[0].cancel()
     await asyncio.sleep(0.05)
-    assert [await site.ask("two") for _ in range(3)] == [200] * 3
+    assert [await api.ask("two") for _ in range(3)] == [200] * 3
 
 
 async def test_a_body_has_a_deadline_and_an_answer_has_none(start):
-    site = await start(body_timeout_s=0.1)
-    site.inner.script = [HANG]
-    answering = asyncio.create_task(site.ask("two"))
-    await eventually(lambda: site.inner.num_open)
-    assert await (await site.stall("two", KIB)) == 408
-    site.inner.script = [END]
-    assert await site.ask("two") == 200
+    api = await start(body_timeout_s=0.1)
+    api.inner.script = [HANG]
+    answering = asyncio.create_task(api.ask("two"))
+    await eventually(lambda: api.inner.num_open)
+    assert await (await api.stall("two", KIB)) == 408
+    api.inner.script = [END]
+    assert await api.ask("two") == 200
     assert answering.cancel()
 
 
 @pytest.mark.parametrize(("num_bytes", "settings"), [(15 * KIB, {}), (0, {"max_open_requests": 4})])
 async def test_stalled_uploads_give_way(start, num_bytes, settings):
-    site = await start(**settings)
-    neighbour = await site.stall("b", num_bytes)
-    stalled = [await site.stall("a", num_bytes) for _ in range(10)]
+    api = await start(**settings)
+    neighbour = await api.stall("b", num_bytes)
+    stalled = [await api.stall("a", num_bytes) for _ in range(10)]
     await eventually(lambda: statuses(stalled) == [429] * 7)
-    assert [await site.ask(key, 15 * KIB) for key in "ab"] == [200, 200]
+    assert [await api.ask(key, 15 * KIB) for key in "ab"] == [200, 200]
     assert not neighbour.done()
 
 
 async def test_a_body_leaves_the_budget_once_a_model_has_it(start):
-    site = await start()
-    site.inner.script = [HANG]
+    api = await start()
+    api.inner.script = [HANG]
     body, headers = gzip.compress(b'{"prompt": "%b"}' % (b"x" * 15 * KIB)), {"content-encoding": "gzip"}
     tasks = []
     for _ in range(6):
-        asking = site.http.post("/v1/completions", content=body, headers=headers | {"x-api-key": "a"})
+        asking = api.http.post("/v1/completions", content=body, headers=headers | {"x-api-key": "a"})
         tasks.append(asyncio.create_task(asking))
-        await eventually(lambda: site.inner.num_open == len(tasks))
+        await eventually(lambda: api.inner.num_open == len(tasks))
     assert all(task.cancel() for task in tasks)

@@ -19,7 +19,7 @@ from tritonclient.grpc import service_pb2 as pb
 
 from stopline.app.api.http.body import run_sized
 from stopline.app.api.http.errors import HttpError, to_http_error
-from stopline.app.api.http.keys import CALLER, Caller, Keys
+from stopline.app.api.http.keys import Keys, authenticate
 from stopline.app.api.http.middleware import arrive
 from stopline.app.api.registry import ModelRegistry
 from stopline.app.api.triton.grpc import protobuf
@@ -183,9 +183,7 @@ class TritonRpcs:
     def _admit(self, context: Context, *, needs_key: bool) -> None:
         if self.fleet.settings.grpc_local_only and not _is_local(context.peer()):
             raise HttpError(403, "this server takes gRPC calls only from its own machine (grpc_local_only)")
-        CALLER.set(caller := Caller(self.keys, dict(context.invocation_metadata())))
-        if needs_key:
-            caller.identify()
+        authenticate(self.keys, dict(context.invocation_metadata()), needs_key=needs_key)
 
 
 def _is_local(peer: str) -> bool:

@@ -6,8 +6,8 @@ import psutil
 import pytest
 from grpc.aio._server import Server
 
-from stopline.app.cli.internals import confirm_narrow, keep_grpc_on_loopback
 from stopline.deployments.messages.errors import StartupError
+from stopline.deployments.serving.ray_compat import confirm_narrow, keep_grpc_on_loopback
 
 
 async def test_a_grpc_port_for_every_interface_is_moved_to_loopback(monkeypatch):

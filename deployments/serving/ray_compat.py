@@ -1,4 +1,8 @@
-"""The one place that reaches past the public APIs of Ray and grpc, which lack options for addresses."""
+"""All that reaches past the public APIs of Ray and grpc, or differs between Ray's versions.
+
+pyproject.toml bounds Ray to the versions on which this has run. Each function imports what it needs, since
+the command line loads this module and must start at once.
+"""
 
 import asyncio
 import ipaddress
@@ -7,13 +11,25 @@ from typing import Any
 
 import psutil
 
-from stopline.app.cli.addresses import join_address
 from stopline.deployments.messages.config import Limits
 from stopline.deployments.messages.errors import StartupError
 
 # Unlike the `worker_process_setup_hook` of a job, which sets it, this reaches the workers of every job.
 WORKER_HOOK_VARIABLE = "__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"
 GRPC_LIMIT_VARIABLE = "RAY_SERVE_GRPC_MAX_MESSAGE_SIZE"
+HEAD_NODE_RESOURCE = "node:__internal_head__"
+
+
+class AsgiApp:
+    """A base for what `serve.ingress` is given, if that is no FastAPI app."""
+
+    def add_exception_handler(self, *_: Any) -> None:
+        """Ray 2.55 calls this on any app. Ours turns exceptions into each API's own errors."""
+
+
+def can_broadcast(handle: object) -> bool:
+    """Whether a handle can call all its replicas, which Ray 2.55's cannot."""
+    return hasattr(type(handle), "broadcast")  # a handle itself has every name
 
 
 def would_start_ray(address: str | None) -> bool:
@@ -41,6 +57,18 @@ def keep_node_on_loopback() -> None:
     services.start_raylet = start_findable_raylet  # type: ignore[assignment]
 
 
+def ignore_config_host() -> None:
+    """Has `serve run` give a config the host that it gives an import path: loopback, not every interface."""
+    from ray.serve._private import api
+
+    start = api.serve_start
+
+    def start_on_default_host(http_options: dict[str, Any], **options: Any) -> Any:
+        return start({name: value for name, value in http_options.items() if name != "host"}, **options)
+
+    api.serve_start = start_on_default_host  # type: ignore[assignment]
+
+
 def keep_grpc_on_loopback() -> None:
     """In this process. Serve opens a port in each replica to every interface, and it takes pickled calls."""
     from grpc.aio._server import Server
@@ -64,8 +92,12 @@ def follow_http_host(server: Any) -> None:
 
     start = server.start
 
+    def read_http_host() -> str:
+        client: Any = _get_global_client()
+        return str(client.http_config.host)
+
     async def start_another() -> None:
-        host = await asyncio.to_thread(lambda: _get_global_client().http_config.host)
+        host = await asyncio.to_thread(read_http_host)
         before = _listening(psutil.Process())
         await start()  # only a started server lets go of its port
         await server.stop(None)
@@ -91,6 +123,10 @@ def confirm_narrow(grpc_port: int, process: psutil.Process) -> None:
             "this version of Ray or grpc opens its gRPC ports to the network, whatever --host says; "
             "install the versions that Stopline's pyproject.toml allows"
         )
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def _listening(process: psutil.Process) -> set[Any]:
