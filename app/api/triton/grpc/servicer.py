@@ -24,7 +24,8 @@ from stopline.app.api.http.middleware import arrive
 from stopline.app.api.registry import ModelRegistry
 from stopline.app.api.triton.grpc import protobuf
 from stopline.app.api.triton.grpc.stream import InferStream
-from stopline.app.api.triton.repository import Call, Json, Repository, server_metadata, unsupported
+from stopline.app.api.triton.models.base import Responses
+from stopline.app.api.triton.repository import Json, Repository, only_response, server_metadata, unsupported
 from stopline.deployments.messages.notices import collecting
 
 SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
@@ -144,13 +145,13 @@ class TritonRpcs:
     async def ModelInfer(self, request: pb.ModelInferRequest) -> pb.ModelInferResponse:
         arrival = arrive()
 
-        def open_call() -> Call:
+        def start() -> Responses:
             invocation = protobuf.read_invocation(request, self.fleet.settings)
-            return self._repository.open(invocation, arrival, can_stream=False)
+            return self._repository.start(invocation, arrival, can_stream=False)
 
         with collecting(arrival.id) as warnings:
-            call = await run_sized(request.ByteSize(), open_call)
-            return await protobuf.write_response(request, await call.response(), warnings)
+            response = await only_response(await run_sized(request.ByteSize(), start))
+            return await protobuf.write_response(request, response, warnings)
 
     async def ModelStreamInfer(
         self, messages: AsyncIterator[bytes], grpc_context: Context
