@@ -36,7 +36,7 @@ if MPI.COMM_WORLD.rank == 0:
     print(total, MPI.Get_library_version().split(",")[0].strip(chr(0)))
 """
 _BUILD_KERNELS = """
-from stopline.deployments.engine.pytorch.native.library import load_library
+from stopline.deployments.engine.pytorch.kernels.cpu.library import load_library
 raise SystemExit(load_library() is None)
 """
 _COUNT_CUDA_DEVICES = "import torch; print(torch.cuda.device_count())"

@@ -11,8 +11,8 @@ from ray.serve import Application
 from stopline.app.graph import scaling
 from stopline.app.graph.preflight import check_keys, preflight
 from stopline.app.graph.settings import Settings
+from stopline.app.ingress.connect import Subgraph
 from stopline.app.ingress.deployment import Ingress
-from stopline.app.ingress.placement import Colocated, Split, Subgraph
 from stopline.app.ingress.service import CheckedModel, FailedModel
 from stopline.deployments.engine.deployment import Engine
 from stopline.deployments.messages.config import (
@@ -23,6 +23,7 @@ from stopline.deployments.messages.config import (
     TracingConfig,
 )
 from stopline.deployments.messages.errors import StartupError
+from stopline.deployments.model.files.pin import reading_pinned
 from stopline.deployments.model.tokenizer.vocabulary import load_vocabulary
 from stopline.deployments.postprocess.deployment import Postprocessor
 from stopline.deployments.preprocess.deployment import Preprocessor
@@ -63,18 +64,19 @@ def _bind_model(checked: CheckedModel, suffix: str, *, is_alone: bool) -> Subgra
         name, model, settings.backend_part(), info, is_alone
     )
     # Handed this, a postprocessor starts without importing transformers.
-    vocabulary = load_vocabulary(model) if info.task == "generate" else None
+    with reading_pinned(info):
+        vocabulary = load_vocabulary(model) if info.task == "generate" else None
     if settings.placement == "colocated":
-        return Subgraph(settings, info, engine, Colocated(vocabulary))
+        return Subgraph(settings, info, engine, vocabulary=vocabulary)
     preprocessor = Preprocessor.options(
         name=f"Preprocessor{suffix}", **scaling.preprocessor_options(settings)
     ).bind(model, info, stops, settings.part(Limits), name, is_alone)
     if vocabulary is None:
-        return Subgraph(settings, info, engine, Split(preprocessor, None))
+        return Subgraph(settings, info, engine, preprocessor)
     postprocessor = Postprocessor.options(
         name=f"Postprocessor{suffix}", **scaling.postprocessor_options(settings)
     ).bind(engine, name, vocabulary, stops, settings.part(RecoveryConfig), settings.part(TracingConfig))
-    return Subgraph(settings, info, engine, Split(preprocessor, postprocessor))
+    return Subgraph(settings, info, engine, preprocessor, postprocessor)
 
 
 def _suffix(settings: Settings) -> str:

@@ -38,8 +38,7 @@ def _empty(application: str) -> None:
             return
         # After an error that replica is busy or has died, and the next count tells which.
         with contextlib.suppress(RayError, RayServeException, TimeoutError):
-            replica, num_open, *rest = ingress.stop_admitting.remote().result(timeout_s=_ANSWER_WAIT_S)
-            timeout_s = rest[0] if rest else 600
+            replica, num_open, timeout_s = ingress.stop_admitting.remote().result(timeout_s=_ANSWER_WAIT_S)
             if not num_open and replica not in empty:
                 empty.add(replica)
                 continue

@@ -16,7 +16,6 @@ _REPLICA_ENVIRONMENT = {
     # No stage blocks its event loop, so Serve's extra threads would only add a hop to each call and token.
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
-    "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(MAX_CALL_BYTES),
 }
 

@@ -11,41 +11,38 @@ from ray import serve
 from starlette.types import Receive, Scope, Send
 
 from stopline.app.api import handle
-from stopline.app.api.http.keys import Keys
 from stopline.app.api.http.pacing import paced
 from stopline.app.api.http.request_ids import guard_log_prefix
 from stopline.app.api.registry import ModelRegistry
 from stopline.app.api.routes import make_http_app
 from stopline.app.api.triton.grpc.servicer import TritonRpcs
 from stopline.app.api.web import routes as web
-from stopline.app.graph.settings import Settings, read_api_key
+from stopline.app.graph.settings import Settings
 from stopline.app.ingress import metrics, prefix_cache
 from stopline.app.ingress.connect import Subgraph, connect
 from stopline.app.ingress.pipeline import Pipeline
 from stopline.app.ingress.quotas import Quotas
 from stopline.app.ingress.service import FailedModel
+from stopline.app.ingress.shared_keys import load_keys, watch_keys
 from stopline.app.ingress.tenants import Ledger
 from stopline.deployments.messages.config import TracingConfig
-from stopline.deployments.observability.metrics import BAD_KEYS_FILE
 from stopline.deployments.observability.tracing import send_last_spans
 from stopline.deployments.serving.autoscaling import ADMITTED
-from stopline.deployments.serving.coordinator import RemoteBroker
+from stopline.deployments.serving.coordinator import call_coordinator
 from stopline.deployments.serving.meter import ServeMeter, send_last_report
+from stopline.deployments.serving.ray_compat import AsgiApp
 from stopline.deployments.serving.replica_counts import ReplicaCounts
 
 _STREAM_INTERVAL_ON_CPU_S = 0.04
 
 
-class _Forwarder:
+class _Forwarder(AsgiApp):
     """Serve takes its ASGI app before there is an instance of the deployment, which holds the real one."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "lifespan":
             ingress: Any = serve.get_replica_context().servable_object
             await ingress.http(scope, receive, send)
-
-    def add_exception_handler(self, *_: Any) -> None:
-        """Ray 2.55 calls this on any app. Ours turns exceptions into each API's own errors."""
 
 
 def _choose_stream_interval(settings: Settings, subgraphs: list[Subgraph | FailedModel]) -> float:
@@ -60,9 +57,10 @@ class Ingress(TritonRpcs):
     async def __init__(self, settings: Settings, subgraphs: list[Subgraph | FailedModel]) -> None:  # type: ignore[misc]
         self._tracing = settings.part(TracingConfig)
         guard_log_prefix(logging.getLogger("ray.serve"))
-        self.keys = Keys(read_api_key(), settings.api_keys_file)
-        broker: Any = RemoteBroker(serve.get_replica_context().app_name) if settings.api_keys_file else None
-        self._meter, self._quotas = ServeMeter(), Quotas(broker)
+        self.keys = await load_keys(keys_file := settings.api_keys_file)
+        self._meter, self._quotas = ServeMeter(), Quotas(call_coordinator if keys_file else None)
+        if keys_file:
+            self._watching_keys = asyncio.create_task(watch_keys(self.keys, keys_file, self._meter))
         joining = asyncio.create_task(self._quotas.join())
         counts = ReplicaCounts()
         ledger = self._ledger = Ledger(settings, self._meter, self._quotas)
@@ -99,19 +97,11 @@ class Ingress(TritonRpcs):
         """What `/v1/rerank` answers, for `handle.rerank.remote(request)`."""
         return await handle.rerank(self.fleet, request)
 
-    async def stop_admitting(self) -> tuple[str, int]:
-        """Internal, for `draining`. Returns this replica's id, and how many requests it has open."""
+    async def stop_admitting(self) -> tuple[str, int, float]:
+        """Internal, for `draining`. Returns this replica's id, its open requests and their time to finish."""
         num_open = sum(pipeline.stop_admitting() for pipeline in self._pipelines)
-        return serve.get_replica_context().replica_id.unique_id, num_open
-
-    async def get_drain_timeout_s(self) -> float:
-        """Internal, for `draining`."""
-        return self.fleet.settings.drain_timeout_s
-
-    async def check_health(self) -> None:
-        """Serve calls this every few seconds, so a wrong keys file shows even on an idle replica."""
-        if self.fleet.settings.api_keys_file:
-            self._meter.record(BAD_KEYS_FILE, int(not self.keys.refresh()))
+        replica = serve.get_replica_context().replica_id.unique_id
+        return replica, num_open, self.fleet.settings.drain_timeout_s
 
     async def record_autoscaling_stats(self) -> dict[str, int]:
         return {ADMITTED: self._ledger.num_calls}

@@ -2,21 +2,17 @@
 
 import math
 from collections import Counter
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Hashable
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Hashable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any, NoReturn
-
-from msgspec.structs import replace
+from typing import NoReturn
 
 from stopline.app.api.http.errors import HttpError
 from stopline.app.api.http.key_file import Tenant
 from stopline.app.api.http.keys import CALLER, OPERATOR, Caller
 from stopline.app.graph.settings import Settings
 from stopline.app.ingress.quotas import Quotas
-from stopline.app.ingress.service import Service
-from stopline.deployments.messages import Delta, Prompt, QueueKey, Request, Token
-from stopline.deployments.messages.pooling import PoolingRequest, Vectors
+from stopline.deployments.messages import QueueKey
 from stopline.deployments.observability import metrics
 
 # A tenant may hold this many times the room that it leaves, so one alone gets 8/9 of `max_open_requests`.
@@ -134,36 +130,3 @@ class Ledger:
 
     def _record(self, metric: metrics.Metric, tenant: Tenant, value: int, **labels: str) -> None:
         self._meter.record(metric, value, tenant=tenant.name or "(default)", **labels)
-
-
-class TenantService:
-    """A `Service` around another."""
-
-    def __init__(self, service: Service, ledger: Ledger) -> None:
-        self._service = service
-        self._ledger = ledger
-        self._model = service.settings.model_names[0]
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._service, name)
-
-    async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
-        async with (
-            self._ledger.admit(self._model, request.arrived_at) as tenant,
-            aclosing(self._service.generate(replace(request, tenant=tenant.name))) as deltas,
-        ):
-            async for delta in deltas:
-                yield delta
-
-    async def pool(self, request: PoolingRequest) -> Vectors:
-        async with self._ledger.admit(self._model, request.queue_key.arrived_at) as tenant:
-            queue_key = replace(request.queue_key, tenant=tenant.name)
-            return await self._service.pool(replace(request, queue_key=queue_key))
-
-    async def tokenize(self, prompt: Prompt) -> list[Token]:
-        async with self._ledger.admit(self._model):
-            return await self._service.tokenize(prompt)
-
-    async def detokenize(self, token_ids: list[int], skip_special_tokens: bool = True) -> str:
-        async with self._ledger.admit(self._model):
-            return await self._service.detokenize(token_ids, skip_special_tokens)

@@ -34,10 +34,6 @@ async def call_coordinator(method: str, *arguments: Any) -> Any:
         raise ServingError("unavailable", message) from error
 
 
-def RemoteBroker(application: str) -> Any:
-    return call_coordinator
-
-
 def _find_or_start() -> Any:
     return _Coordinator.options(  # type: ignore[attr-defined]
         name=f"coordinator of {serve.get_replica_context().app_name}",

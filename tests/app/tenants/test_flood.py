@@ -30,7 +30,7 @@ def ask(tmp_path):
 async def flooded(reciter, ask):
     with local_service(reciter, max_batch_size=2, max_resumes=0) as service:
         flood = [ask(service, "6", tenant="loud") for _ in range(20)]
-        await eventually(lambda: service.replica.turnstile.num_waiting == 16)
+        await eventually(lambda: service.replica.queue.num_waiting == 16)
         yield service, flood
         for task in flood:
             task.cancel()
@@ -48,5 +48,5 @@ async def test_another_tenant_and_an_urgent_request_pass_every_queue(flooded, as
 async def test_requests_that_never_reached_a_failed_group_use_up_no_resume(flooded):
     service, flood = flooded
     service.break_engine()
-    await eventually(lambda: service.replica.turnstile.num_waiting == 12)
+    await eventually(lambda: service.replica.queue.num_waiting == 12)
     assert sum(task.done() for task in flood) == 4

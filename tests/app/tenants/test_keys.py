@@ -8,12 +8,12 @@ import pytest
 import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
-from stopline.app.ingress.tenants import Ledger, TenantService
+from stopline.app.ingress.tenants import Ledger
 from stopline.deployments.fleet import broker
 from stopline.deployments.observability import metrics
 from stopline.deployments.serving.autoscaling import ADMITTED, scale_by_admitted
 from tests.support.api import END, HANG, ScriptedService, serving
-from tests.support.local import RecordingMeter
+from tests.support.local import RecordingMeter, scripted_pipeline
 from tests.support.triton import grpc_client, make_inputs
 from tests.support.waiting import eventually
 
@@ -35,7 +35,9 @@ def keys_file(tmp_path):
 async def api(keys_file):
     inner, meter = ScriptedService(api_keys_file=str(keys_file), max_open_requests=4), RecordingMeter()
     ledger = Ledger(inner.settings, meter)
-    async with serving(TenantService(inner, ledger), "operator", keys_file, reserve=ledger.reserve) as api:
+    async with serving(
+        scripted_pipeline(inner, ledger), "operator", keys_file, reserve=ledger.reserve
+    ) as api:
         api.inner, api.meter, api.ledger = inner, meter, ledger
         yield api
 

@@ -6,9 +6,9 @@ import gzip
 
 import pytest
 
-from stopline.app.ingress.tenants import Ledger, TenantService
+from stopline.app.ingress.tenants import Ledger
 from tests.support.api import END, HANG, ScriptedService, serving
-from tests.support.local import RecordingMeter
+from tests.support.local import RecordingMeter, scripted_pipeline
 from tests.support.waiting import eventually
 
 KIB = 1024
@@ -22,7 +22,7 @@ async def start(tmp_path):
         async def start(**settings):
             inner = ScriptedService(max_body_size=16 * KIB, max_upload_memory=64 * KIB, **settings)
             ledger = Ledger(inner.settings, RecordingMeter())
-            service = TenantService(inner, ledger)
+            service = scripted_pipeline(inner, ledger)
             api = await stack.enter_async_context(serving(service, None, file, reserve=ledger.reserve))
 
             async def stall(key, num_bytes):

@@ -79,11 +79,11 @@ def test_displacing_comes_to_rest_with_equal_shares(seed):
     )
 
 
-async def test_a_turnstile_lets_the_deserving_past_a_flood_and_loses_no_place():
-    turnstile, inside = FairSemaphore(2), []
+async def test_a_semaphore_lets_the_deserving_past_a_flood_and_loses_no_place():
+    semaphore, inside = FairSemaphore(2), []
 
     async def visit(name, queue_key):
-        async with turnstile.enter(queue_key):
+        async with semaphore.enter(queue_key):
             inside.append(name)
             await asyncio.Event().wait()
 
@@ -100,8 +100,8 @@ async def test_a_turnstile_lets_the_deserving_past_a_flood_and_loses_no_place():
     for task in (*flood[:3], *urgent, *others):
         task.cancel()
     await arrive()
-    assert (inside[5:], turnstile.num_waiting) == (["f3", "f4"], 1)
-    turnstile.turn_away("try elsewhere")
+    assert (inside[5:], semaphore.num_waiting) == (["f3", "f4"], 1)
+    semaphore.turn_away("try elsewhere")
     with pytest.raises(ServingError, match="try elsewhere"):
         await flood[5]
     assert [task.cancel() for task in flood[3:5]] == [True, True]
