@@ -29,7 +29,7 @@ Case = tuple[str, str, Any]
 
 class EmptyService:
     settings = Settings.parse({"model": "empty"})
-    model = ModelInfo(identity="", revision=None, max_seq_len=2**17, vocab_size=VOCAB_SIZE, eos_token_ids=())
+    model = ModelInfo(identity="", max_seq_len=2**17, vocab_size=VOCAB_SIZE, eos_token_ids=())
 
     async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
         token = Token(1, b"a")

@@ -12,6 +12,7 @@ from starlette.routing import BaseRoute, Route
 
 from stopline.app.api.http.errors import HttpError
 from stopline.app.api.http.responses import JsonResponse
+from stopline.deployments.serving.ray_compat import can_broadcast
 from stopline.deployments.serving.replica_counts import ReplicaCounts
 
 _COUNT_WAIT_S = 10.0
@@ -21,7 +22,7 @@ def routes(engines: Sequence[DeploymentHandle], counts: ReplicaCounts) -> list[B
     async def reset(engine: DeploymentHandle) -> None:
         if not (num_groups := await counts.count_running(engine.deployment_name)):
             return  # a call would start a group
-        if hasattr(type(engine), "broadcast"):  # a handle itself has every name
+        if can_broadcast(engine):
             for result in await engine.broadcast("reset_prefix_cache").results_async(return_exceptions=True):
                 if isinstance(result, Exception) and not isinstance(result, RayActorError):
                     raise result  # whereas a dead group's cache has gone with it

@@ -33,7 +33,6 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     """What every stage must agree on about the model, read once when the graph is built."""
 
     identity: str  # differs whenever the same token ids could mean something else
-    revision: str | None = None
     max_seq_len: int
     vocab_size: int  # rows of the embedding, which may outnumber the tokenizer's tokens
     eos_token_ids: tuple[int, ...]

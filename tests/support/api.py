@@ -31,7 +31,7 @@ class ScriptedService:
 
     def __init__(self, *script, **settings):
         self.settings = Settings.parse({"model": "scripted", **settings})
-        self.model = ModelInfo(identity="", revision=None, max_seq_len=64, vocab_size=64, eos_token_ids=())
+        self.model = ModelInfo(identity="", max_seq_len=64, vocab_size=64, eos_token_ids=())
         self.script = script or [END]
         self.requests = []
         self.num_open = 0
