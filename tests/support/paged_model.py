@@ -3,6 +3,7 @@
 import asyncio
 import math
 from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
 import torch
@@ -85,7 +86,10 @@ class PagedModel(Model):
 
     def _read(self, layer, chunk, position, window=None):
         first = max(0, position + 1 - window) if window else 0
-        return tuple(layer[self._slot(chunk, earlier, window)] for earlier in range(first, position + 1))
+        size, table = self.capacity.block_size, chunk.table(window)
+        blocks = table[first // size : position // size + 1]
+        slots = chain.from_iterable(layer[block * size : (block + 1) * size] for block in blocks)
+        return tuple(slots)[first % size :][: position + 1 - first]
 
 
 def make_spec(model="unused", max_seq_len=1024, **engine):

@@ -67,13 +67,18 @@ def run(
     started_s = time.process_time()
     if WORLD.rank == 0:
         time.sleep(idle_s)
+        model.ranks.announce(b"awake")
+    else:
+        model.ranks.listen()
+    idle_cpu_s = time.process_time() - started_s
+    if WORLD.rank == 0:
         leader = Runner(model)
-        logits = None if idle_s else run_mixes(leader, adapters) if adapters else run_steps(leader)
+        logits = run_mixes(leader, adapters) if adapters else run_steps(leader)
         leader.close()
     else:
         Runner(model).follow()
     return {
-        "cpu_s": WORLD.gather(time.process_time() - started_s),
+        "idle_cpu_s": WORLD.gather(idle_cpu_s),
         "logits": logits,
         "description": model.description,
         "weight_bytes": WORLD.gather(model.weight_bytes),

@@ -36,18 +36,18 @@ class PyTorchBackend:
     def __init__(self, model: Model, spec: PyTorchSpec) -> None:
         engine = spec.engine
         self.description = model.description
+        lookup = PromptLookup(engine.prompt_lookup_tokens) if engine.prompt_lookup_tokens else None
         self.scheduler = Scheduler(
             capacity=model.capacity,
             max_batch_size=engine.max_batch_size,
             max_batch_tokens=max(engine.batch_tokens, model.capacity.min_batch_tokens),
             order=FairQueue(),
             prefix_caching=engine.prefix_caching,
-            propose=PromptLookup(engine.prompt_lookup_tokens) if engine.prompt_lookup_tokens else None,
-            drafter=model.drafter,
+            drafters=filter(None, (lookup, model.drafter)),  # the free guesses first
         )
         self._runner = Runner(model)
         self._steps = Steps(self._runner, self.scheduler, model.sampler)
-        if engine.prompt_lookup_tokens and model.capacity.num_states:
+        if lookup and model.capacity.num_states:
             logger.warning("prompt_lookup_tokens is ignored: a recurrent state cannot forget a wrong guess.")
         self.max_seq_len = min(spec.max_seq_len, model.capacity.num_blocks * model.capacity.block_size)
         self._rule_factory = RuleFactory(spec.model, model.vocab_size)

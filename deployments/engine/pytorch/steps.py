@@ -44,7 +44,7 @@ class Steps:
         batch = self._scheduler.schedule()
         logits = self._runner.forward([work.as_chunk() for work in batch]) if batch else None
         # With drafts, the next step depends on how many of their tokens are accepted.
-        if self._sampler and not self._scheduler.makes_drafts:
+        if self._sampler and not self._scheduler.drafters:
             return self._overlap(self._sampler, batch, logits)
         if logits is None:
             return []

@@ -3,6 +3,7 @@
 from itertools import cycle, islice
 from weakref import WeakKeyDictionary
 
+from stopline.deployments.engine.scheduling.scheduler import Extend, Work
 from stopline.deployments.engine.scheduling.sequence import Sequence
 
 _MATCH_LENGTHS = (2, 3, 4, 8, 16)
@@ -14,7 +15,14 @@ class PromptLookup:
         # Each sequence as a string of one character per token, which `str.rfind` searches at C speed.
         self._texts: WeakKeyDictionary[Sequence, str] = WeakKeyDictionary()
 
-    def __call__(self, sequence: Sequence) -> list[int]:
+    def draft(self, batch: list[Work], extend: Extend) -> None:
+        for work in batch:
+            extend(work, self.guess(work.sequence))
+
+    def record(self, batch: list[Work]) -> None:
+        """It has nothing to learn."""
+
+    def guess(self, sequence: Sequence) -> list[int]:
         """What followed the longest earlier match of the sequence's end.
 
         A wrong guess wastes compute and short matches are often chance, so no guess outruns its match.

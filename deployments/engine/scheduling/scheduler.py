@@ -13,7 +13,7 @@ Who is admitted next, and who is preempted for lack of blocks or for the next on
 
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -84,8 +84,7 @@ class Scheduler:
         max_batch_tokens: int,
         order: FairQueue[Sequence],
         prefix_caching: bool = True,
-        propose: Callable[[Sequence], list[int]] | None = None,
-        drafter: Drafter | None = None,
+        drafters: Iterable[Drafter] = (),
     ) -> None:
         self._pool = BlockPool(capacity.num_blocks)
         self._side_pools = make_side_pools(capacity, max_batch_tokens, prefix_caching)
@@ -94,8 +93,7 @@ class Scheduler:
         self._max_batch_size = max_batch_size
         self._max_batch_tokens = max_batch_tokens
         self._prefix_caching = prefix_caching
-        self._propose = None if capacity.num_states else propose  # state cannot forget a wrong guess
-        self._drafter = drafter
+        self.drafters = [] if capacity.num_states else list(drafters)  # state cannot forget a wrong guess
         self._order = order
         self._waiting: dict[int, Sequence] = {}
         self._running: dict[int, Sequence] = {}  # oldest first
@@ -104,10 +102,6 @@ class Scheduler:
     @property
     def has_work(self) -> bool:
         return bool(self._running or self._waiting)
-
-    @property
-    def makes_drafts(self) -> bool:
-        return self._propose is not None or self._drafter is not None
 
     def stats(self) -> EngineStats:
         return EngineStats(
@@ -161,8 +155,8 @@ class Scheduler:
             work.sequence.num_computed = len(work.sequence.token_ids) - 1 if work.draft else work.end
             for pool in self._side_pools if work.sequence.id in self._running else ():
                 pool.settle(work.sequence)
-        if self._drafter:
-            self._drafter.record(batch)
+        for drafter in self.drafters:
+            drafter.record(batch)
 
     def check_integrity(self) -> None:
         self._pool.check_integrity(sequence.blocks for sequence in self._running.values())
@@ -282,11 +276,8 @@ class Scheduler:
             budget -= len(fitting)
             return fitting == token_ids
 
-        if self._propose:  # first, since its guesses are free
-            for work in batch:
-                extend(work, self._propose(work.sequence))
-        if self._drafter:
-            self._drafter.draft(batch, extend)
+        for drafter in self.drafters:
+            drafter.draft(batch, extend)
 
     def _hash_blocks(self, sequence: Sequence, num_tokens: int) -> int:
         """Hashes the blocks that the first `num_tokens` fill, and says how many can be shared."""

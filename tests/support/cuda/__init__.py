@@ -1,6 +1,7 @@
 """The Triton path's tests run on a GPU if there is one, and else on CPU tensors under the interpreter."""
 
 import dataclasses
+import functools
 
 import pytest
 import torch
@@ -13,7 +14,11 @@ ON_GPU = DEVICE.type == "cuda"
 DTYPES = [torch.float32, torch.float16] + [torch.bfloat16] * ON_GPU
 
 if not ON_GPU:
-    from triton.runtime.interpreter import interpreter_builder as _builder
+    from triton.runtime import interpreter
 
     # Half of its time goes to working out overflows, which it then does not report.
+    _builder = interpreter.interpreter_builder
     _builder.options = dataclasses.replace(_builder.options, sanitize_overflow=False)
+    # A third goes to patching the language anew at each call, which only a compiler would need undone.
+    interpreter._patch_lang = functools.cache(interpreter._patch_lang)
+    interpreter._LangPatchScope.restore = lambda scope: None

@@ -30,7 +30,7 @@ def make_spec(folder, **engine):
 
 
 def load(spec, recorder=TapeRecorder):
-    with mock.patch.object(cuda_model, "InterpretedRecorder", recorder):
+    with mock.patch.object(cuda_model, "Recorder", recorder):
         return load_model(spec)
 
 

@@ -14,8 +14,8 @@ from stopline.deployments.engine.pytorch.kernels.cpu.linear import (
     count_weight_bytes,
 )
 from stopline.deployments.engine.pytorch.layers.plain import Kernels
-from stopline.deployments.engine.pytorch.support.transformers_compat import register_experts
 from stopline.deployments.messages.errors import StartupError
+from stopline.deployments.model.transformers_compat import register_experts
 
 
 class CpuKernels(Kernels):

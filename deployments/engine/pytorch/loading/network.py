@@ -1,7 +1,6 @@
 """Loads a rank's part of the weights, in the same way for every model."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -9,7 +8,12 @@ import torch
 from stopline.deployments.engine.pytorch.images.tower import copy_tower, empty_towers
 from stopline.deployments.engine.pytorch.layers.cpu import choose_cpu_kernels
 from stopline.deployments.engine.pytorch.layers.plain import Kernels
-from stopline.deployments.engine.pytorch.loading.pretrained import blaming, build_skeleton, load_module
+from stopline.deployments.engine.pytorch.loading.pretrained import (
+    advising,
+    blaming,
+    build_skeleton,
+    load_module,
+)
 from stopline.deployments.engine.pytorch.network.checkpoint import Checkpoint, open_tensors
 from stopline.deployments.engine.pytorch.network.network import Network
 from stopline.deployments.engine.pytorch.network.placing import Placer
@@ -18,14 +22,17 @@ from stopline.deployments.engine.pytorch.runtime.context import RankContext
 from stopline.deployments.engine.pytorch.runtime.memory import check_weights_fit
 from stopline.deployments.engine.pytorch.support.requirements import overflows_float16
 from stopline.deployments.engine.pytorch.support.scheme import read_scheme
-from stopline.deployments.messages.errors import StartupError
 
 
 def load_network(
     context: RankContext, make_kernels: Callable[[RankContext, torch.dtype], Kernels]
 ) -> Network:
     """Every rank calls this."""
-    with context.ranks.failing_together(), _advising_text_only(context):
+    # With its tower a model is of another class, and larger.
+    with (
+        advising("language_model_only=true" if context.takes_images else None),
+        context.ranks.failing_together(),
+    ):
         skeleton = build_skeleton(context.folder, context.takes_images)
         tensors, scheme = open_tensors(context.folder), read_scheme(context.folder)
         checkpoint = QuantizedCheckpoint(scheme, tensors, skeleton) if scheme else Checkpoint(tensors)
@@ -70,14 +77,3 @@ def choose_triton_kernels(context: RankContext, dtype: torch.dtype) -> Kernels:
     """The interpreter's products are wrong in bfloat16."""
     is_widened = context.device.type == "cpu" and dtype == torch.bfloat16
     return Kernels(context.device, dtype, torch.float32 if is_widened else dtype)
-
-
-@contextmanager
-def _advising_text_only(context: RankContext) -> Iterator[None]:
-    """With its tower a model is of another class, and larger."""
-    try:
-        yield
-    except StartupError as error:
-        if not context.takes_images:
-            raise
-        raise StartupError(f"{str(error).removesuffix('.')}. language_model_only=true may help.") from error

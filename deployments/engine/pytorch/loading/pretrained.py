@@ -13,8 +13,8 @@ import transformers
 from transformers import AutoConfig
 
 from stopline.deployments.engine.pytorch.network.checkpoint import LazyTensor
-from stopline.deployments.engine.pytorch.support.transformers_compat import as_state_dict
 from stopline.deployments.messages.errors import StartupError, one_line
+from stopline.deployments.model.transformers_compat import as_state_dict
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +30,17 @@ def blaming(problem: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise StartupError(f"{problem}: {type(error).__name__}: {one_line(error)}") from error
+
+
+@contextmanager
+def advising(setting: str | None) -> Iterator[None]:
+    """Adds to a `StartupError` the setting that may avoid it."""
+    try:
+        yield
+    except StartupError as error:
+        if setting is None:
+            raise
+        raise StartupError(f"{str(error).removesuffix('.')}. Try {setting}.") from error
 
 
 def build_skeleton(folder: Path, with_tower: bool = False) -> Any:

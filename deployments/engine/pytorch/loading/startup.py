@@ -8,6 +8,8 @@
 
 import logging
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 
 from msgspec import structs
 
@@ -21,7 +23,7 @@ from stopline.deployments.engine.pytorch.loading.network import (
     choose_triton_kernels,
     load_network,
 )
-from stopline.deployments.engine.pytorch.loading.pretrained import blaming
+from stopline.deployments.engine.pytorch.loading.pretrained import advising, blaming
 from stopline.deployments.engine.pytorch.loading.vision import Vision
 from stopline.deployments.engine.pytorch.lora.store import AdapterStore
 from stopline.deployments.engine.pytorch.models.fused.decoder import find_decoder
@@ -49,7 +51,9 @@ class Startup:
         model, self._vision = _load(context)
         self.model = model
         model.allocate(Capacity(num_blocks=4, num_states=2 if model.network.states else 0))
-        self._check_eager_steps()
+        remedy = "gpu_path=plain" if context.spec.engine.kv_cache_dtype == "auto" else "kv_cache_dtype=auto"
+        with advising(remedy if model.sampler else None):
+            self._check_or_unfuse(self._check_steps)
         self.taken_bytes = model.weight_bytes  # beside the cache
         self._wants_graphs = context.spec.engine.cuda_graphs
         if model.sampler and context.device.type == "cuda":
@@ -77,10 +81,12 @@ class Startup:
         model, vision = self.model, self._vision
         model.allocate(structs.replace(capacity, min_batch_tokens=vision.min_batch_tokens if vision else 0))
         self._capture()
-        if self._wants_graphs and (error := self._try_steps()):
-            raise _advise(error, "cuda_graphs=false")
+        if self._wants_graphs:
+            with advising("cuda_graphs=false"):
+                self._check_steps()
         if vision:
-            self._check_images(vision)
+            with vision.refusing_on_failure():
+                self._check_or_unfuse(self._check_steps, partial(vision.check_steps, model))
             model.encode_image = vision.encode
         if model.context.spec.engine.has_adapters:
             model.adapters = AdapterStore(model.context, model.make_adaptable())
@@ -90,37 +96,25 @@ class Startup:
         """What has failed once is not tried again."""
         self._wants_graphs = self._wants_graphs and self.model.capture()
 
-    def _try_steps(self) -> StartupError | None:
+    def _check_steps(self) -> None:
+        with self.model.ranks.failing_together():
+            check_against_plain(self.model)
+
+    def _check_or_unfuse(self, *checks: Callable[[], None]) -> None:
+        """If the last check fails, the model does without its fused kernels, provided that all then pass."""
         try:
-            with self.model.ranks.failing_together():
-                check_against_plain(self.model)
+            checks[-1]()
         except StartupError as error:
-            return error
-        return None
-
-    def _check_eager_steps(self) -> None:
-        model, error = self.model, self._try_steps()
-        if error and model.is_fused:
-            model.is_fused = False
-            fused_error, error = error, self._try_steps()
-            if not error:
-                logger.warning("The fused kernels are not used. %s", fused_error)
-        if error:
-            is_rounded = model.context.spec.engine.kv_cache_dtype != "auto"
-            remedy = "kv_cache_dtype=auto" if is_rounded else "gpu_path=plain"
-            raise _advise(error, remedy) if model.sampler else error
-
-    def _check_images(self, vision: Vision) -> None:
-        """Images are refused only if transformers' own code does no better than the fused kernels."""
-        model, error = self.model, vision.try_steps(self.model)
-        if error and model.is_fused:
-            model.is_fused = False
-            if not (self._try_steps() or vision.try_steps(model)):
-                logger.warning("The fused kernels are not used, since with an image: %s", error)
-                return
-            model.is_fused = True
-        if error:
-            vision.refuse(error)
+            if not self.model.is_fused:
+                raise
+            self.model.is_fused = False
+            try:
+                for check in checks:
+                    check()
+            except StartupError:
+                self.model.is_fused = True
+                raise
+            logger.warning("The fused kernels are not used: %s", error)
 
 
 def _load(context: RankContext) -> tuple[GeneralModel, Vision | None]:
@@ -143,15 +137,9 @@ def _make_cuda_model(context: RankContext, network: Network, splicer: Splicer | 
     from stopline.deployments.engine.pytorch.loading.cuda.check import check_attention, check_sampling
     from stopline.deployments.engine.pytorch.models.cuda.model import CudaModel
 
-    try:
-        with context.ranks.failing_together(), blaming("The Triton kernels failed the start-up check"):
-            model = CudaModel(context, network, splicer)
-            check_attention(network.layers, network.dtype, model.cache_dtype, context.device)
-            check_sampling(model.vocab_size, context.device)
-    except StartupError as error:
-        raise _advise(error, "gpu_path=plain") from error
+    problem = "The Triton kernels failed the start-up check"
+    with advising("gpu_path=plain"), context.ranks.failing_together(), blaming(problem):
+        model = CudaModel(context, network, splicer)
+        check_attention(network.layers, network.dtype, model.cache_dtype, context.device)
+        check_sampling(model.vocab_size, context.device)
     return model
-
-
-def _advise(error: StartupError, remedy: str) -> StartupError:
-    return StartupError(f"{str(error).removesuffix('.')}. Try {remedy}.")

@@ -50,7 +50,7 @@ class _Trial(NamedTuple):
 
 
 class Vision:
-    """Every rank makes one before the cache is planned, and calls `try_steps` after.
+    """Every rank makes one before the cache is planned, and calls `check_steps` after.
 
     If the trial fails, the model still serves text, and images are refused with the reason.
     """
@@ -63,7 +63,7 @@ class Vision:
         self._encoder: ImageEncoder | None = None
         self._tower_bytes = 0
         self._refusal = "only rank 0 encodes them."
-        try:
+        with self.refusing_on_failure():
             with self._together():
                 trial = self._encode_trial() if context.ranks.rank == 0 else None
             self._trial: _Trial = context.ranks.exchange(trial)[0]  # type: ignore[assignment]
@@ -75,8 +75,6 @@ class Vision:
                     share = max(_TOWER_SHARE, 1 - context.spec.engine.kv_cache_fraction)
                     most_bytes = int(share * (context.free_bytes - network.weight_bytes))
                     self._tower_bytes = reserve_memory(self._encoder, context.spec.max_seq_len, most_bytes)
-        except StartupError as error:
-            self.refuse(error)
 
     @property
     def context(self) -> RankContext:
@@ -91,27 +89,27 @@ class Vision:
     def encode(self) -> Encode:
         return self._encoder or refusing(self._refusal)
 
-    def try_steps(self, model: GeneralModel) -> StartupError | None:
+    def check_steps(self, model: GeneralModel) -> None:
         """Runs the trial again, in chunks through the cache, unless images are refused already."""
         if self.splicer is None:
-            return None
-        try:
-            with self._together():
-                difference = measure_error(self._run_paged(model), self._expected)
-                if not difference <= choose_tolerance(model):
-                    raise StartupError(
-                        "in the start-up check its paged path and the model's plain forward disagree, "
-                        f"by {difference:.1%} of the logits' spread."
-                    )
-        except StartupError as error:
-            return error
-        return None
+            return
+        with self._together():
+            error = measure_error(self._run_paged(model), self._expected)
+            if not error <= choose_tolerance(model):
+                raise StartupError(
+                    "with a trial image its paged path and the model's plain forward disagree, "
+                    f"by {error:.1%} of the logits' spread."
+                )
 
-    def refuse(self, error: StartupError) -> None:
-        self._refusal, self.splicer, self._encoder = str(error), None, None
-        self._network.tower = None
-        if self._context.ranks.rank == 0:
-            logger.warning("This model is served without images: %s", error)
+    @contextmanager
+    def refusing_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except StartupError as error:
+            self._refusal, self.splicer, self._encoder = str(error), None, None
+            self._network.tower = None
+            if self._context.ranks.rank == 0:
+                logger.warning("This model is served without images: %s", error)
 
     def _encode_trial(self) -> _Trial:
         network = self._network

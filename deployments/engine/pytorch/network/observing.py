@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, PreTrainedModel
 
 from stopline.deployments.engine.pytorch.kernels.attention import AttentionLayer, Scoring
-from stopline.deployments.engine.pytorch.support.transformers_compat import describe_queries
 from stopline.deployments.messages.errors import StartupError
+from stopline.deployments.model.transformers_compat import describe_queries
 
 NUM_TOKENS = 7
 _IMPLEMENTATION = "stopline_observed"

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stopline.deployments.engine.pytorch.support.transformers_compat import rope_parameters
 from stopline.deployments.messages.errors import StartupError
+from stopline.deployments.model.transformers_compat import rope_parameters
 
 
 class LongRope:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from stopline.deployments.engine.pytorch.quantized.matrix import QuantizedMatrix, join_rows
+from stopline.deployments.engine.pytorch.runtime.torch_compat import WrapperTensor, is_in_place
 
 Read = Callable[[], list[QuantizedMatrix]]  # a matrix, as runs of rows
 
@@ -43,16 +44,14 @@ class WidenedCount:
     num_widened: int = 0  # weights
 
 
-class QuantizedTensor(Tensor):
+class QuantizedTensor(WrapperTensor):
     stack: MatrixStack
     widened: WidenedCount
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(
         cls, stack: MatrixStack, widened: WidenedCount, dtype: torch.dtype, device: Any
     ) -> "QuantizedTensor":
-        tensor = Tensor._make_wrapper_subclass(cls, stack.tensor_shape, dtype=dtype, device=device)
+        tensor = super().__new__(cls, stack.tensor_shape, dtype, device)
         tensor.stack, tensor.widened = stack, widened
         return tensor
 
@@ -93,7 +92,7 @@ class QuantizedTensor(Tensor):
                 return [QuantizedTensor(each, first.widened, first.dtype, first.device) for each in followed]
             if followed is not None:
                 return QuantizedTensor(followed, first.widened, first.dtype, first.device)
-        if func._schema.is_mutable and isinstance(first, QuantizedTensor):
+        if is_in_place(func) and isinstance(first, QuantizedTensor):
             raise RuntimeError(f"{func} would change a quantized weight in place")
         return func(*map(_widen, args), **{name: _widen(value) for name, value in kwargs.items()})
 

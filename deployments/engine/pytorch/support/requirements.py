@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from stopline.deployments.engine.pytorch.support.architectures import ARCHITECTURES
-from stopline.deployments.engine.pytorch.support.transformers_compat import (
+from stopline.deployments.messages.errors import StartupError
+from stopline.deployments.model.transformers_compat import (
     has_transformers_5,
     transformers_version,
 )
-from stopline.deployments.messages.errors import StartupError
 
 # Their activations pass 65,504. Nothing in a model's files says so, and a short prompt may not show it.
 _OVERFLOWING_FAMILIES = ("gemma2", "gemma3", "gemma4", "glm4", "plamo2")

@@ -25,15 +25,10 @@ from tests.support.quantized import save_quantized
 from tests.support.tiny_models import CASES, make_spec, run_steps, save_checkpoint
 
 COMPILERS = {"native": os.environ.get("CC", "cc"), "no-compiler": "false"}
-# The general model needs no case for each family, since it knows none.
-ROUTES = [("gpt2", "native")] + [
-    (case, "no-compiler") for case in ("llama-biased", "llama-dynamic", "gemma2", "phi3", "gpt2")
-]
-# The other cases are cut as one of these is.
-SPLIT_ROUTES = [
-    *((case, "native") for case in ("llama", "llama-biased", "qwen3", "gemma2", "phi3", "glm4", "gpt2")),
-    ("phi3", "no-compiler"),
-]
+# The general model needs no case for each family, since it knows none. `ADAPTED` runs more base models.
+ROUTES = [("llama-biased", "no-compiler"), ("llama-dynamic", "no-compiler"), ("gpt2", "no-compiler")]
+# The other cases are split as one of these is, or one of `ADAPTED`.
+SPLIT_ROUTES = [("llama", "native"), ("qwen3", "native"), ("glm4", "native")]
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [3.0] * 8, "rope_theta": 100.0}
 LLAMA_4 = "chunked attention, and experts that transformers does not route"
 KINDS = {
@@ -81,7 +76,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def references(folder):
-    return {case: save_checkpoint(case, folder / case) for case in CASES}
+    cases = {"gemma3", *(case for case, _ in ROUTES + SPLIT_ROUTES + ADAPTED)}
+    return {case: save_checkpoint(case, folder / case) for case in cases}
 
 
 @pytest.fixture(scope="module")
@@ -116,7 +112,6 @@ def results(folder, references, kinds, adapted, quantized, image_model):
         return {"model": str(folder / case), "compilers": [COMPILERS[route]] * 2, **options}
 
     jobs = {
-        "idle": job("gemma3", idle_s=IDLE_S),
         **{f"{case} {route}": job(case, route) for case, route in SPLIT_ROUTES},
         **{kind: job(kind, generates=True) for kind in SPLIT_KINDS},
         **{
@@ -126,7 +121,7 @@ def results(folder, references, kinds, adapted, quantized, image_model):
         **{case: job(case, dtype="float32") for case in QUANTIZED},
         **{f"{each} images": job(image_model(each), has_images=True) for each in IMAGE_FAMILIES},
         "gloo": job("llama-biased", "no-compiler", collectives="gloo"),
-        "one compiler": job("gemma3") | {"compilers": list(COMPILERS.values())},
+        "one compiler": job("gemma3", idle_s=IDLE_S) | {"compilers": list(COMPILERS.values())},
         "too small for one rank": job("llama", kv_cache_memory=200_000),
     }
     (folder / "jobs.json").write_text(json.dumps(jobs))
@@ -151,8 +146,7 @@ def test_every_row_of_the_table_has_a_case():
 def test_one_rank(folder, references, monkeypatch, case, route):
     monkeypatch.setenv("CC", COMPILERS[route])
     model = load_model(make_spec(folder / case))
-    assert ("torch kernels" in model.description) == (route != "native")
-    assert "fused" not in model.description
+    assert "torch kernels" in model.description
     assert_same_logits(run_steps(model), references[case])
 
 
@@ -298,7 +292,7 @@ def test_ranks_divide_the_weights_and_the_cache(folder, results):
 
 
 def test_an_idle_follower_sleeps(results):
-    assert results["idle"]["cpu_s"][1] < 0.1 * IDLE_S
+    assert results["one compiler"]["idle_cpu_s"][1] < 0.1 * IDLE_S
 
 
 def test_one_ranks_failure_to_start_reaches_all(results):

@@ -7,8 +7,8 @@ from transformers.models.granite import modeling_granite as granite
 from benchmarks.tiny_configs import MAX_SEQ_LEN, save_random_model
 from stopline.deployments.engine.pytorch.loading import check
 from stopline.deployments.engine.pytorch.runner import load_model
-from stopline.deployments.engine.pytorch.support import transformers_compat
 from stopline.deployments.messages.errors import StartupError
+from stopline.deployments.model import transformers_compat
 from tests.support.tiny_models import make_spec
 
 

@@ -213,7 +213,7 @@ async def test_a_fused_model_that_fails_only_with_an_image_gives_way_to_the_laye
     monkeypatch.setattr(FusedStack, "_splice_images", lambda self, chunks, batch, addends: addends)
     spec = make_spec(served.folder, MAX_SEQ_LEN, **ENGINE)
     backend = PyTorchBackend(load_model(spec), spec)
-    assert "fused" not in backend.description and "since with an image" in caplog.text
+    assert "fused" not in backend.description and "not used: with a trial image" in caplog.text
     assert_same(await run_together(backend, served.requests[:2]), served.expected[:2])
 
 

@@ -6,10 +6,10 @@ import pytest
 
 from stopline.deployments.engine.pytorch import launch
 from stopline.deployments.engine.pytorch.config import PyTorchConfig
-from stopline.deployments.engine.pytorch.support import transformers_compat
 from stopline.deployments.messages import ModelInfo
 from stopline.deployments.messages.config import ModelConfig
 from stopline.deployments.messages.errors import StartupError
+from stopline.deployments.model import transformers_compat
 
 LLAMA = {
     "model_type": "llama",

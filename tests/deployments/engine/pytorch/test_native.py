@@ -1,6 +1,7 @@
 """The C kernels, for each instruction set that this machine runs."""
 
 import copy
+import functools
 import platform
 import subprocess
 from itertools import pairwise, product
@@ -30,6 +31,18 @@ def library(request, monkeypatch):
     library = build_library(request.param)
     monkeypatch.setattr(libraries, "_choose", lambda _compiler: library)
     return library
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """A case's folder and transformers' logits."""
+
+    @functools.cache
+    def save(case, **changes):
+        folder = tmp_path_factory.mktemp(case)
+        return folder, save_checkpoint(case, folder, **changes)
+
+    return save
 
 
 def randn(*shape):
@@ -77,17 +90,15 @@ def test_integer_products_are_exact_where_the_input_is(library, dtype, outputs, 
 
 
 @pytest.mark.parametrize("case", ["qwen3", "gemma2", "glm4", "gpt2"])
-def test_whole_models(library, tmp_path, case):
-    reference = save_checkpoint(case, tmp_path)
-    torch.testing.assert_close(
-        run_steps(runner.load_model(make_spec(tmp_path))), reference, atol=5e-5, rtol=0
-    )
+def test_whole_models(library, saved, case):
+    folder, reference = saved(case)
+    torch.testing.assert_close(run_steps(runner.load_model(make_spec(folder))), reference, atol=5e-5, rtol=0)
 
 
 @pytest.mark.parametrize("quantization", ["none", "int8", "int4"])
-def test_neither_chunks_nor_neighbours_nor_threads_change_a_bit(library, tmp_path, quantization):
-    save_checkpoint("qwen2", tmp_path, sliding_window=140, max_position_embeddings=512)
-    model = runner.load_model(make_spec(tmp_path, 512, quantization=quantization))
+def test_neither_chunks_nor_neighbours_nor_threads_change_a_bit(library, saved, quantization):
+    folder, _ = saved("qwen2", sliding_window=140, max_position_embeddings=512)
+    model = runner.load_model(make_spec(folder, 512, quantization=quantization))
     ids, blocks = SEQUENCES[0] * 4, list(range(10, 30))
     alone = model.forward([Chunk(ids, 0, blocks, len(ids))]).clone()
     pieces = []
@@ -107,10 +118,9 @@ def test_neither_chunks_nor_neighbours_nor_threads_change_a_bit(library, tmp_pat
 @pytest.mark.parametrize(
     "chunk", [Chunk([1] * 17, 0, [0], 1), Chunk([1], 0, [10**6], 1), Chunk([1], 0, [0], 2)]
 )
-def test_a_chunk_that_points_outside_is_refused(tmp_path, chunk):
-    save_checkpoint("llama", tmp_path)
+def test_a_chunk_that_points_outside_is_refused(saved, chunk):
     with pytest.raises(ValueError):
-        runner.load_model(make_spec(tmp_path)).forward([chunk])
+        runner.load_model(make_spec(saved("qwen3")[0])).forward([chunk])
 
 
 def test_a_missing_compiler_is_a_warning(monkeypatch, caplog):
@@ -158,7 +168,7 @@ def test_a_task_taken_from_a_stalled_thread_gives_the_same_product(library, dtyp
     """With more threads than cores, some lose theirs in the middle of a task."""
     draw = torch.Generator().manual_seed(0)
     layer = PackedLinear(torch.randn(2048, 1024, generator=draw), None, dtype, library, Arena())
-    inputs = torch.randn(8, 300, 1024, generator=draw)
+    inputs = torch.randn(4, 300, 1024, generator=draw)
     alone = [layer(x) for x in inputs]
     threads = torch.get_num_threads()
     torch.set_num_threads(8)

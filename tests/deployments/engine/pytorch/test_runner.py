@@ -119,7 +119,7 @@ def test_a_checkpoint_in_several_files(tmp_path):
     assert_serves(tmp_path / "split", reference)
 
 
-def test_gemma3_is_served_without_its_vision_tower(tmp_path, any_kernels):
+def test_gemma3_is_served_without_its_vision_tower(tmp_path):
     save_checkpoint("gemma3", tmp_path / "text")
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     text = json.loads((tmp_path / "text" / "config.json").read_text()) | {"dtype": "float32"}
@@ -148,7 +148,7 @@ def test_the_cache_takes_no_memory_until_it_is_used(tmp_path, any_kernels):
         ({"model_type": "t5"}, "causal decoders only"),
     ],
 )
-def test_a_config_that_does_not_match(tmp_path, any_kernels, changes, reason):
+def test_a_config_that_does_not_match(tmp_path, changes, reason):
     save_checkpoint("llama", tmp_path)
     edit_config(tmp_path, **changes)
     with pytest.raises(StartupError, match=reason):
@@ -163,7 +163,7 @@ def test_a_truncated_file(tmp_path):
         load_model(make_spec(tmp_path))
 
 
-def test_weights_that_do_not_fit(tmp_path, any_kernels, monkeypatch):
+def test_weights_that_do_not_fit(tmp_path, monkeypatch):
     save_checkpoint("llama", tmp_path)
     monkeypatch.setattr(context, "free_bytes", lambda device, num_local_ranks: 1000)
     with pytest.raises(StartupError, match="A rank's weights take"):

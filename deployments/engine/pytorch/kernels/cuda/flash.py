@@ -5,7 +5,6 @@ calls on Hopper if it is installed, takes any size. torch gives neither a soft c
 """
 
 import importlib.util
-import inspect
 import logging
 from collections.abc import Callable, Sequence
 
@@ -15,6 +14,7 @@ from torch import Tensor
 
 from stopline.deployments.engine.pytorch.kernels.attention import AttentionLayer
 from stopline.deployments.engine.pytorch.kernels.cuda.pages import Pages
+from stopline.deployments.engine.pytorch.runtime.torch_compat import find_paged_attention
 from stopline.deployments.engine.scheduling.batch import BLOCK_SIZE, Chunk
 from stopline.deployments.messages.errors import one_line
 
@@ -22,18 +22,14 @@ logger = logging.getLogger(__name__)
 
 
 def find_kernel(device: torch.device) -> Callable[..., Tensor] | None:
-    if device.type != "cuda" or importlib.util.find_spec("torch.nn.attention.varlen") is None:
-        return None
-    from torch.nn.attention.varlen import varlen_attn
-
-    if "block_table" not in inspect.signature(varlen_attn).parameters:
+    if device.type != "cuda" or (kernel := find_paged_attention()) is None:
         return None
     if torch.cuda.get_device_capability(device)[0] == 9 and importlib.util.find_spec("flash_attn_interface"):
         try:
             torch.nn.attention.activate_flash_attention_impl("FA3")
         except (RuntimeError, ImportError) as error:
             logger.warning("FlashAttention 3 is installed but does not load: %s", one_line(error))
-    return varlen_attn  # type: ignore[return-value]
+    return kernel
 
 
 def lay_out_flash(chunks: Sequence[Chunk]) -> list[np.ndarray]:

@@ -3,7 +3,6 @@
 import logging
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Protocol
 
 import torch
 
@@ -37,15 +36,19 @@ def list_shapes(max_batch_size: int, max_batch_tokens: int, draft_tokens: int = 
     return shapes
 
 
-class Recorder(Protocol):
+class Recorder:
+    """For the interpreter. There is nothing to record, but a step still gets only what a graph would keep."""
+
     def rehearse(self, run: Run) -> str | None:
-        """Runs it, so that nothing is left to compile or connect. Returns why it cannot be recorded."""
+        """Leaves it nothing to compile or connect. Returns why it cannot be recorded."""
+        return None
 
     def record(self, run: Run) -> Run:
         """A function that repeats its work on the same memory."""
+        return run
 
 
-class CudaRecorder:
+class CudaRecorder(Recorder):
     """Its graphs share their scratch memory. That is safe since they run in turn and keep nothing there."""
 
     def __init__(self) -> None:
@@ -80,16 +83,6 @@ class CudaRecorder:
         ):
             run()
         return graph.replay
-
-
-class InterpretedRecorder:
-    """With no GPU there is nothing to record, but a step still gets only what a graph would keep."""
-
-    def rehearse(self, run: Run) -> str | None:
-        return None
-
-    def record(self, run: Run) -> Run:
-        return run
 
 
 def capture(

@@ -14,7 +14,7 @@ from stopline.deployments.engine.pytorch.kernels.attention import AttentionLayer
 from stopline.deployments.engine.pytorch.models.cuda.fusions import Fusions
 from stopline.deployments.engine.pytorch.models.cuda.graphs import (
     CudaRecorder,
-    InterpretedRecorder,
+    Recorder,
     Run,
     capture,
     list_shapes,
@@ -60,7 +60,7 @@ class CudaModel(GeneralModel):
             device, fixed_bytes + 4 * num_tables * (spec.max_seq_len // BLOCK_SIZE + 4)
         )
         self._graph_logits = torch.empty(max(shape.rows for shape in shapes), self.vocab_size, device=device)
-        recorder = CudaRecorder() if device.type == "cuda" else InterpretedRecorder()
+        recorder = CudaRecorder() if device.type == "cuda" else Recorder()
         self.graphs = capture(shapes, self._prepare_graph, recorder, self.ranks)
         return bool(self.graphs)
 

@@ -23,8 +23,8 @@ from stopline.deployments.engine.pytorch.kernels.cpu.bindings import (
 from stopline.deployments.engine.pytorch.kernels.cpu.linear import FORMATS, RowBuffer, address
 from stopline.deployments.engine.pytorch.models.fused.decoder import Decoder
 from stopline.deployments.engine.pytorch.runtime.ranks import Ranks
-from stopline.deployments.engine.pytorch.support.transformers_compat import read_rotary
 from stopline.deployments.engine.scheduling.batch import Chunk
+from stopline.deployments.model.transformers_compat import read_rotary
 
 _LINE = 16  # floats in a line of the processor's cache
 _NO_TOKEN = -1  # no rank has an embedding for it

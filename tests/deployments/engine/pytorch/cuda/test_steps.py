@@ -10,7 +10,7 @@ import torch
 from benchmarks.architectures import PipeRanks
 from stopline.deployments.engine.logits import rules
 from stopline.deployments.engine.pytorch.backend import PyTorchBackend
-from stopline.deployments.engine.pytorch.models.cuda.graphs import InterpretedRecorder
+from stopline.deployments.engine.pytorch.models.cuda.graphs import Recorder
 from stopline.deployments.engine.pytorch.runner import Runner, load_model
 from stopline.deployments.engine.pytorch.runtime import context
 from stopline.deployments.engine.scheduling.batch import Chunk
@@ -102,7 +102,7 @@ async def test_two_ranks_learn_each_draw_from_a_sum(tmp_path):
             models.skipping_checks(),
             mock.patch.object(context, "join_ranks", lambda _: PipeRanks(rank, ends[rank])),
         ):
-            model = models.load(spec, InterpretedRecorder)
+            model = models.load(spec, Recorder)
         model.sampler.rehearse(torch.arange(4.0)[None], 1)  # as the profiling run does on every rank
         return model
 
