@@ -6,7 +6,7 @@ from functools import partial
 from itertools import chain, islice
 
 from stopline.app.api.adapters import Adapters
-from stopline.app.api.http.errors import HttpError
+from stopline.app.api.http.errors import HIDES_CAUSES, HttpError
 from stopline.app.api.http.key_file import Tenant
 from stopline.app.api.http.keys import CALLER
 from stopline.app.graph.settings import Settings
@@ -54,7 +54,9 @@ class ModelRegistry:
     def failure(self, name: str | None) -> str | None:
         """Why this known model cannot be served, if it cannot."""
         model = self._look_up(name)
-        return model.reason if isinstance(model, FailedModel) else None
+        if not isinstance(model, FailedModel):
+            return None
+        return "it failed to load; see the server's log" if HIDES_CAUSES.get() else model.reason
 
     def find(self, name: str | None, task: Task = "generate") -> Service:
         """A request that names no model gets the first that may have its task."""

@@ -64,13 +64,6 @@ class StopRequestError(RequestError):
     """The request only asks to stop an earlier one, which a gRPC stream can do."""
 
 
-class Call(NamedTuple):
-    responses: Responses
-
-    async def response(self) -> Response:
-        return await only_response(self.responses)
-
-
 class Repository:
     """Triton's own model names lead to the server's first model."""
 
@@ -86,9 +79,6 @@ class Repository:
         if self.has(name):
             raise HttpError(404, f"model {name!r} has no version {version[:40]!r}, only {VERSION}")
         raise HttpError(404, f"unknown model {name[:200]!r}; this server has {', '.join(self._names)}")
-
-    def open(self, invocation: Invocation, arrival: Arrival, *, can_stream: bool) -> Call:
-        return Call(self.start(invocation, arrival, can_stream=can_stream))
 
     def start(self, invocation: Invocation, arrival: Arrival, *, can_stream: bool) -> Responses:
         """Checks a request. Nothing runs until its responses are read.

@@ -54,7 +54,7 @@ async def test_triton_chooses_by_path_and_the_handle_by_field(api):
     assert api.counts() == [2, 2]
 
 
-async def test_lists_and_readiness_tell_the_models_apart(api):
+async def test_lists_and_readiness_are_for_each_model(api):
     api.second.ready = False
     listed = (await api.http.get("/v1/models")).json()["data"]
     assert [model["id"] for model in listed] == ["team/first", "second", "2nd"]
@@ -63,3 +63,12 @@ async def test_lists_and_readiness_tell_the_models_apart(api):
     assert index["broken"]["reason"] == "it has no weights"
     assert (await api.http.get("/health")).is_success
     assert not (await api.http.get("/v2/models/second/ready")).is_success
+
+
+async def test_the_index_keeps_a_failures_cause_from_a_key_that_names_its_models(api, tmp_path):
+    keys = tmp_path / "keys.yaml"
+    keys.write_text("ann: {key: a-key, models: [broken]}\nbob: b-key")
+    async with serving(api.service, keys_file=keys) as guarded:
+        for key, is_told in (("a-key", False), ("b-key", True)):
+            index = await guarded.http.post("/v2/repository/index", headers={"x-api-key": key})
+            assert "broken" in index.text and ("no weights" in index.text) == is_told
