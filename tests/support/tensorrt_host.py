@@ -40,7 +40,7 @@ class Host:
             self._driver.on_broken(str(error))
 
     @property
-    def steered(self):
+    def had_processor(self):
         """For each call to the library so far, whether it had the processor."""
         return [isinstance(parameters.logits_processor, RulesProcessor) for _, parameters in self.calls]
 

@@ -69,11 +69,6 @@ def no_token_failure(logits: torch.Tensor) -> Failure:
     return ALL_MASKED if logits.isneginf().all() else NOT_FINITE
 
 
-def is_slow_to_build(request: SequenceRequest) -> bool:
-    """Whether `RuleFactory.build` should be kept off the thread that steps the engine."""
-    return request.grammar is not None or bool(request.sampling.bad_words) or _needs_gate(request)
-
-
 def _needs_gate(request: SequenceRequest) -> bool:
     reasoning, sampling = request.reasoning, request.sampling
     return reasoning is not None and (
@@ -131,10 +126,11 @@ class RuleFactory:
             _ = self._tokenizer, self._index
 
     def is_slow(self, request: SequenceRequest) -> bool:
-        """As `is_slow_to_build`, but a grammar that is compiled already is quick."""
-        if (request.queue_key.tenant, request.grammar, request.grammar_prefix) not in self._grammars:
-            return is_slow_to_build(request)
-        return bool(request.sampling.bad_words or request.output_ids) or _needs_gate(request)
+        """Whether `build` should be kept off the thread that steps the engine."""
+        is_compiled = (request.queue_key.tenant, request.grammar, request.grammar_prefix) in self._grammars
+        if request.grammar is not None and (request.output_ids or not is_compiled):
+            return True
+        return bool(request.sampling.bad_words) or _needs_gate(request)
 
     def build(self, request: SequenceRequest) -> Rules | None:
         """The request's rules, advanced over its `output_ids`, or None if it has none."""

@@ -63,7 +63,7 @@ def _view(files: Files, stored: TensorEntry) -> Tensor:
 
 def _is_in_checkpoint(name: str, tensor: Tensor, base: Path) -> bool:
     """A tied head is stored under the embedding's name."""
-    alike = {}
+    alike: dict[str, Tensor] = {}
     for path in (base / each for each in list_weight_files(base)):
         if path.suffix == ".safetensors" and path.is_file():
             with safe_open(path, "pt") as file:

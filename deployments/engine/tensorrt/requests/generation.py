@@ -6,11 +6,12 @@ import secrets
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
-from stopline.deployments.engine.logits.rules import RuleFactory, is_slow_to_build
+from stopline.deployments.engine.logits.rules import RuleFactory
 from stopline.deployments.engine.tensorrt.llm.client import GREEDY, LibraryClient, LibraryRequestError
 from stopline.deployments.engine.tensorrt.requests.gate import Gate
 from stopline.deployments.engine.tensorrt.requests.native import NativeSampling
@@ -76,11 +77,9 @@ class Generation:
             self._is_finished = True
             self._send([], 0)
         elif not (self._unsupported or forced_ids):
-            parts = request, self._library, self._shared.rule_factory
-            is_slow = is_slow_to_build(request)
-            self._native = (
-                await asyncio.to_thread(NativeSampling, *parts) if is_slow else NativeSampling(*parts)
-            )
+            factory = self._shared.rule_factory
+            build = partial(NativeSampling, request, self._library, factory)
+            self._native = await asyncio.to_thread(build) if factory.is_slow(request) else build()
             if self._native.lacks_grammar:
                 self._turn_to_processor("grammar")
         num_fruitless = 0
@@ -130,15 +129,9 @@ class Generation:
         async with shared.gate.admit(len(token_ids) + count, needs_its_row=is_guided or not native) as ticket:
             self._is_tracked = not native or (is_guided and ticket.may_be_paused and not library.obstacle)
             if self._is_tracked:
-                parts = (
-                    shared.processor_config,
-                    run,
-                    replace(request, output_ids=list(self._output_ids)),
-                    num_chunks,
-                )
-                extra["logits_processor"] = (
-                    TrackingProcessor(*parts) if native else RulesProcessor(*parts, forced_ids)
-                )
+                kind = TrackingProcessor if native else partial(RulesProcessor, forced_ids=forced_ids)
+                so_far = replace(request, output_ids=list(self._output_ids))
+                extra["logits_processor"] = kind(shared.processor_config, run, so_far, num_chunks)
             result = library.generate(
                 token_ids, count, sampling, end_id, self._salt, True, request.adapter, **extra
             )

@@ -15,7 +15,7 @@ from transformers import RepetitionPenaltyLogitsProcessor
 
 from stopline.deployments.engine.logits import rules as rules_module
 from stopline.deployments.engine.logits.pieces import PieceIndex
-from stopline.deployments.engine.logits.rules import RuleFactory, is_slow_to_build
+from stopline.deployments.engine.logits.rules import RuleFactory
 from stopline.deployments.messages import Reasoning
 from stopline.deployments.messages.config import ModelConfig
 from stopline.deployments.messages.errors import RequestError
@@ -76,8 +76,8 @@ def test_plain_requests_have_no_rules_and_id_rules_need_no_vocabulary():
     by_ids = make_request([1], min_tokens=2, ending_ids=(0,), bad_token_sequences=((4,),))
     assert factory.build(plain) is None
     assert banned(factory.build(by_ids)) == {0, 4}
-    assert not is_slow_to_build(plain)
-    assert not is_slow_to_build(by_ids)
+    assert not factory.is_slow(plain)
+    assert not factory.is_slow(by_ids)
 
 
 def test_a_folders_vocabulary_is_the_one_that_it_had_at_the_start(reciter, tmp_path):

@@ -75,7 +75,7 @@ async def test_the_library_gets_one_ending_id_and_learns_which(start):
     assert driver.engine.library.num_aborts == 1
 
 
-async def test_a_cache_seed_keeps_prompts_apart(start):
+async def test_a_cache_seed_separates_cached_prompts(start):
     driver = start()
     answers = [
         await driver.run(recite("1", 1, padding=80, cache_seed=seed)) for seed in (b"a", b"b", b"", b"a")

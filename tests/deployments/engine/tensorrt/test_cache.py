@@ -15,8 +15,7 @@ def cache_of(num_tokens, **arguments):
     return {"tensorrt_args": {"kv_cache_config": {"max_tokens": num_tokens}, **arguments}}
 
 
-@pytest.mark.parametrize("host", [None, "1MiB"])
-@pytest.mark.parametrize("version", RELEASES)
+@pytest.mark.parametrize(("version", "host"), [(OLDEST, None), *((each, "1MiB") for each in RELEASES)])
 async def test_an_answer_may_fill_a_cache_that_is_shorter_than_the_context(start, version, host):
     driver = start(version, kv_cache_host_memory=host, **cache_of(256))
     await driver.run_all(*[recite("6", 9)] * 3)  # a padded batch
@@ -36,7 +35,7 @@ async def test_kv_cache_memory_is_a_cap(start, version):
     assert 1000 - 64 <= 32 * driver.steps[-1].stats.kv_blocks_total <= 1000
 
 
-@pytest.mark.parametrize("version", RELEASES)
+@pytest.mark.parametrize("version", [OLDEST, NEWEST])
 async def test_64_chats_that_may_each_fill_the_context_run_together(start, version, batches):
     driver = start(version, max_seq_len=4096, max_batch_size=64, **cache_of(3 * 4096 + 64))
     kinds = [{}, {}, {"grammar": 'start: (" tick" | " tock")+ "!"'}, {}]

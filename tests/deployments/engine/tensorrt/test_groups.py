@@ -55,7 +55,7 @@ async def test_a_lone_rank_serves_without_a_c_compiler(install, reciter, tmp_pat
     await assert_gone(processes)
 
 
-async def test_pipeline_stages_on_1_3_steer_from_the_last_and_break_when_one_dies(
+async def test_pipeline_stages_on_1_3_run_the_processor_on_the_last_and_break_when_one_dies(
     install, reciter, monkeypatch
 ):
     monkeypatch.setenv("SLURM_PROCID", "3")  # the launcher would take this for its rank

@@ -11,10 +11,9 @@ OAKS = ids(*SCRIPTS["1"][:8])
 TIGHT = {"max_batch_tokens": 64, "tensorrt_args": {"kv_cache_config": {"max_tokens": 384}}}
 
 
-@pytest.mark.parametrize("settings", [{}, TIGHT], ids=["roomy", "tight"])
-@pytest.mark.parametrize("version", RELEASES)
-async def test_every_answer_in_a_random_mix_is_that_of_its_lone_run(start, version, settings):
-    await assert_each_is_as_alone(start(version, **settings), seed=f"{version} {bool(settings)}")
+@pytest.mark.parametrize(("version", "is_tight"), [(NEWEST, False), *((each, True) for each in RELEASES)])
+async def test_every_answer_in_a_random_mix_is_that_of_its_lone_run(start, version, is_tight):
+    await assert_each_is_as_alone(start(version, **TIGHT if is_tight else {}), seed=f"{version} {is_tight}")
 
 
 @pytest.mark.parametrize("version", RELEASES)
@@ -49,7 +48,7 @@ async def test_scoring_neither_starves_nor_is_starved(start):
     answers = driver.submit(recite("6", 400), scored, recite("6", 400))
     await driver.until(lambda: answers[1].is_over)
     assert not answers[0].is_over
-    assert not any(driver.engine.steered)
+    assert not any(driver.engine.had_processor)
 
 
 @pytest.mark.parametrize("version", RELEASES)

@@ -28,7 +28,7 @@ async def test_a_prompt_is_scored_in_one_pass_though_it_is_cached(start, version
     driver = start(version)
     await driver.run(recite("1", 1, padding=40))
     assert_scored(await driver.run(SCORED))
-    assert not any(driver.engine.steered)
+    assert not any(driver.engine.had_processor)
     assert any(each.return_context_logits for _, each in driver.engine.calls) == (version != NEWEST)
 
 
@@ -71,14 +71,14 @@ async def test_a_prompt_with_too_many_logits_is_scored_by_the_processor(start, m
     monkeypatch.setattr("stopline.deployments.engine.tensorrt.requests.gate._MAX_PROMPT_LOGITS", 10_000)
     driver = start()
     assert_scored(await driver.run(SCORED))
-    assert driver.engine.steered == [True, False]
+    assert driver.engine.had_processor == [True, False]
 
 
 async def test_a_prompt_whose_logits_would_not_fit_the_gpu_is_scored_by_the_processor(start, monkeypatch):
     monkeypatch.setattr(gpu, "GPU_BYTES", 2**20)
     driver = start()
     assert_scored(await driver.run(SCORED))
-    assert driver.engine.steered[0]
+    assert driver.engine.had_processor[0]
 
 
 async def test_a_prebuilt_engine_scores_prompts_too(start, prebuilt):

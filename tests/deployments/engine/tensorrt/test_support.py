@@ -66,7 +66,7 @@ async def test_a_field_is_native_wherever_the_library_honours_it(start, version)
         driver.engine.calls.clear()
         answer = await driver.run(request)
         assert (answer.token_ids, answer.failure) == (expected, None), request
-        assert any(driver.engine.steered) == (ERAS.index(version) < ERAS.index(since)), request
+        assert any(driver.engine.had_processor) == (ERAS.index(version) < ERAS.index(since)), request
     assert ("logit_bias" in driver.engine.backend.description) == (version != NEWEST)
 
 
@@ -104,7 +104,7 @@ async def test_a_grammar_beyond_the_librarys_limits_turns_to_the_processor(start
     driver = start()
     answer = await driver.run(recite("x", grammar=grammar))
     assert spell(answer.token_ids) == ("abc</s>" if before else "bc</s>")
-    assert driver.engine.steered[-1]
+    assert driver.engine.had_processor[-1]
 
 
 async def test_reasoning_tags_that_are_added_tokens_are_guided_by_id(start, reciter, tmp_path):
@@ -117,7 +117,7 @@ async def test_reasoning_tags_that_are_added_tokens_are_guided_by_id(start, reci
     driver = start(model=model)
     request = recite("7", grammar="start: /S[a-z]+;/", ending_ids=(EOS, END_OF_TURN), **THINKING)
     assert (await driver.run(request)).token_ids == [*ids(*SCRIPTS["7"][:6]), EOS]
-    assert driver.engine.steered == [False]
+    assert driver.engine.had_processor == [False]
 
 
 @pytest.mark.parametrize(

@@ -24,8 +24,8 @@ PADDING = 3  # logits beyond the vocabulary, in a prebuilt engine
 
 
 def _fault():
-    path = Path(os.environ.get("TENSORRT_DOUBLE_FAULT", ""))
-    return path.read_text() if path.is_file() else ""
+    name = os.environ.get("TENSORRT_DOUBLE_FAULT")
+    return Path(name).read_text() if name and Path(name).is_file() else ""
 
 
 @cache
