@@ -80,6 +80,16 @@ async def test_more_adapters_than_fit_share_the_engine_but_no_cached_block(api, 
         assert answers == [(text, cached) for text in expected.values()]
 
 
+async def test_the_fingerprint_follows_an_adapters_files(api, made, spare):
+    async def fingerprint(name):
+        reply = await api.http.post("/v1/completions", json={"model": name, "prompt": "a", "max_tokens": 1})
+        return reply.json()["system_fingerprint"]
+
+    base, original, copy = [await fingerprint(name) for name in ("base", "a", "spare")]
+    shutil.copyfile(made.places["listed"] / WEIGHTS, spare / WEIGHTS)
+    assert original == copy and len({base, original, await fingerprint("spare")}) == 3
+
+
 async def test_beams(api, made):
     body = {"text_input": "hi", "max_tokens": 12, "beam_width": 3, "exclude_input_in_output": False}
     texts = (await api.http.post("/v2/models/a/generate", json=body)).json()["text_output"]
