@@ -1,10 +1,12 @@
 """What differs between transformers 4.57, which TensorRT-LLM 1.2 pins, and 5. Imports no torch.
 
-The older one has what the Llama-shaped families need on CPU, and no more.
+The older one has what the Llama-shaped families need on CPU, and no more. The private names of
+transformers that have no public twin are read here too, and nowhere else.
 """
 
 from collections.abc import Callable, Mapping
 from importlib.metadata import version
+from types import SimpleNamespace
 from typing import Any
 
 
@@ -59,3 +61,38 @@ def read_rotary(decoder: Any, layer: int) -> tuple[float, ...]:
     elif hasattr(decoder, "rotary_emb_local") and decoder.layers[layer].self_attn.is_sliding:
         rotary = decoder.rotary_emb_local
     return getattr(rotary, f"{prefix}attention_scaling"), *getattr(rotary, f"{prefix}inv_freq").tolist()
+
+
+def supports_sdpa(model: Any) -> bool:
+    return model._supports_sdpa
+
+
+def read_attention_implementation(config: Any) -> str:
+    return config._attn_implementation
+
+
+def read_experts_implementation(experts: Any) -> str:
+    return experts.config._experts_implementation
+
+
+def make_experts(base: type, implementation: str) -> Any:
+    """An empty module that runs through `ExpertsInterface`, with its matrices' inputs first. Needs 5."""
+    from transformers.integrations.moe import use_experts_implementation
+
+    kind = use_experts_implementation(type(base.__name__, (base,), {}), is_transposed=True)
+    return kind(SimpleNamespace(_experts_implementation=implementation))
+
+
+def keep_experts(experts: Any, count: int) -> None:
+    """Tells the module that it holds only so many, and that a choice beyond them is another rank's."""
+    experts.num_experts, experts._is_expert_parallel = count, True
+
+
+def activate_experts(experts: Any, inner: Any) -> Any:
+    """What comes between their two products."""
+    return experts._apply_gate(inner) if experts.has_gate else experts.act_fn(inner)
+
+
+def find_experts_norm(experts: Any) -> Callable[[Any, Any], Any] | None:
+    """What a few models do after the second product. It takes the rows, and each one's expert."""
+    return experts._apply_post_expert_norm if getattr(experts, "has_post_expert_norm", False) else None

@@ -1,12 +1,22 @@
 """One sequence's state inside the engine."""
 
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 from stopline.deployments.engine.scheduling.image_layout import NO_IMAGES
 from stopline.deployments.messages import Logprob, SequenceRequest
 
-if TYPE_CHECKING:
-    from stopline.deployments.engine.logits.rules import Rules
+
+class LogitRules(Protocol):
+    """What a sampler asks of a sequence's rules. Their tensors are no concern of the scheduler."""
+
+    @property
+    def is_complete(self) -> bool: ...
+
+    def apply(self, logits: Any) -> None: ...
+
+    def describe(self) -> Any: ...
+
+    def advance(self, token_id: int) -> None: ...
 
 
 class Sequence:
@@ -31,7 +41,7 @@ class Sequence:
         self.num_cached = 0
 
         # The sampler's.
-        self.rules: Rules | None = None
+        self.rules: LogitRules | None = None
         self.prompt_logprobs: list[Logprob] | None = None if request.sampling.prompt_logprobs is None else []
         self.has_output = False
 

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from stopline.deployments.engine.pytorch.layers.plain import Kernels
 from stopline.deployments.engine.pytorch.network.placing import walk_text_modules
 from stopline.deployments.engine.pytorch.quantized.tensor import QuantizedTensor
+from stopline.deployments.model.transformers_compat import supports_sdpa
 
 
 def copy_tower(model: Any, kernels: Kernels) -> Any:
@@ -28,7 +29,7 @@ def copy_tower(model: Any, kernels: Kernels) -> Any:
             copies[id(buffer)] = kernels.keep(buffer)
     tower = copy.deepcopy(model, copies)
     for part in tower.modules():
-        if isinstance(part, PreTrainedModel) and part.config is not tower.config and part._supports_sdpa:
+        if isinstance(part, PreTrainedModel) and part.config is not tower.config and supports_sdpa(part):
             part.set_attn_implementation("sdpa")  # eager attention over patches takes gigabytes
     return tower
 

@@ -15,7 +15,11 @@ from stopline.deployments.engine.pytorch.kernels.cpu.linear import (
 )
 from stopline.deployments.engine.pytorch.layers.plain import Kernels
 from stopline.deployments.messages.errors import StartupError
-from stopline.deployments.model.transformers_compat import register_experts
+from stopline.deployments.model.transformers_compat import (
+    activate_experts,
+    find_experts_norm,
+    register_experts,
+)
 
 
 class CpuKernels(Kernels):
@@ -138,7 +142,7 @@ def _run_experts(module: Any, hidden: Tensor, choices: Tensor, weights: Tensor) 
 
     tokens = order // choices.shape[1]
     inner = multiply(module.ups, hidden[tokens])
-    outputs = multiply(module.downs, module._apply_gate(inner) if module.has_gate else module.act_fn(inner))
-    if getattr(module, "has_post_expert_norm", False):
-        outputs = module._apply_post_expert_norm(outputs, experts)
+    outputs = multiply(module.downs, activate_experts(module, inner))
+    if norm := find_experts_norm(module):
+        outputs = norm(outputs, experts)
     return torch.zeros_like(hidden).index_add_(0, tokens, outputs * weights.flatten()[order, None])

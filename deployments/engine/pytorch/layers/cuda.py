@@ -5,19 +5,17 @@ from typing import Any
 from torch import Tensor, nn
 
 from stopline.deployments.engine.pytorch.kernels.cuda.experts import Routing, multiply, route
+from stopline.deployments.model.transformers_compat import activate_experts, find_experts_norm
 
 
 def run_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """The last two are `[tokens, top k]`. An index beyond the module's experts is another rank's."""
     routing = route(top_k_index, module.num_experts)
-    if module.has_gate:
-        inner = module._apply_gate(_project(module, "gate_up_proj", hidden_states, routing))
-    else:
-        inner = module.act_fn(_project(module, "up_proj", hidden_states, routing))
-    outputs = _project(module, "down_proj", inner, routing)
-    if getattr(module, "has_post_expert_norm", False):
+    inner = _project(module, "gate_up_proj" if module.has_gate else "up_proj", hidden_states, routing)
+    outputs = _project(module, "down_proj", activate_experts(module, inner), routing)
+    if norm := find_experts_norm(module):
         experts = top_k_index.flatten().clamp_max(module.num_experts - 1)
-        outputs = module._apply_post_expert_norm(outputs, experts)
+        outputs = norm(outputs, experts)
     return (outputs.unflatten(0, top_k_index.shape) * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
 
 

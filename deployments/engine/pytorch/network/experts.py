@@ -5,14 +5,14 @@ Their experts then go through transformers' `ExpertsInterface`, and so are split
 
 import copy
 from collections.abc import Callable
-from functools import cache, partial
-from types import SimpleNamespace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from stopline.deployments.engine.pytorch.runtime.shard import Shard
+from stopline.deployments.model.transformers_compat import make_experts
 
 _PARTS = {"router", "experts", "shared_expert"}
 _MATRICES = {"gate_up_proj", "down_proj"}
@@ -61,7 +61,7 @@ def _agrees_when_routed(kind: type, config: Any) -> bool:
 
 def _route(mixture: Any, implementation: str, share: Callable[[int], Shard]) -> None:
     dense = mixture.experts
-    experts = _make_class()(SimpleNamespace(_experts_implementation=implementation))
+    experts = make_experts(_RoutedExperts, implementation)
     experts.num_experts, experts.act_fn = len(dense.down_proj), dense.act_fn
     for name, parameter in dense.named_parameters():
         kept = share(len(parameter)).take(parameter.data, 0)
@@ -69,15 +69,9 @@ def _route(mixture: Any, implementation: str, share: Callable[[int], Shard]) -> 
     mixture.experts, mixture.forward = experts, partial(_run_routed, mixture)
 
 
-@cache
-def _make_class() -> Any:
-    from transformers.integrations.moe import use_experts_implementation  # transformers 4 has none
-
-    class RoutedExperts(nn.Module):
-        def __init__(self, config: Any) -> None:
-            super().__init__()
-
-    return use_experts_implementation(RoutedExperts, is_transposed=True)
+class _RoutedExperts(nn.Module):
+    def __init__(self, config: Any) -> None:
+        super().__init__()
 
 
 def _run_routed(mixture: Any, hidden: Tensor) -> tuple[Tensor, Tensor]:

@@ -22,6 +22,7 @@ from stopline.deployments.engine.pytorch.network.observing import (
 from stopline.deployments.engine.pytorch.network.placing import Placer
 from stopline.deployments.engine.pytorch.network.rotary import LongRope
 from stopline.deployments.engine.pytorch.network.states import StateGroup, States
+from stopline.deployments.model.transformers_compat import supports_sdpa
 
 _IMPLEMENTATION = "stopline"  # it has no entry among the masks, so transformers builds none
 
@@ -97,7 +98,7 @@ class Network:
         """One sequence's logits by the model's own attention, masks and positions."""
         # Eager attention keeps its scores in 16 bits, which some overflow. But only it has caps and sinks.
         is_plain = all(layer.sinks is None and layer.scoring.softcap is None for layer in self.layers)
-        can_widen = self.dtype.itemsize < 4 and is_plain and getattr(self.module, "_supports_sdpa", False)
+        can_widen = self.dtype.itemsize < 4 and is_plain and supports_sdpa(self.module)
         set_attention(self.module, "sdpa" if can_widen else "eager")
         try:
             return self.module(

@@ -16,7 +16,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, DynamicCach
 
 from stopline.deployments.engine.pytorch.kernels.attention import AttentionLayer, Scoring
 from stopline.deployments.messages.errors import StartupError
-from stopline.deployments.model.transformers_compat import describe_queries
+from stopline.deployments.model.transformers_compat import describe_queries, read_attention_implementation
 
 NUM_TOKENS = 7
 _IMPLEMENTATION = "stopline_observed"
@@ -75,7 +75,7 @@ def observe(model: Any, device: torch.device, max_seq_len: int) -> Observation:
     AttentionInterface.register(_IMPLEMENTATION, observer.attend)
     AttentionMaskInterface.register(_IMPLEMENTATION, observer.make_mask)
     set_attention(model, _IMPLEMENTATION)
-    if model.config.get_text_config()._attn_implementation == _IMPLEMENTATION:
+    if read_attention_implementation(model.config.get_text_config()) == _IMPLEMENTATION:
         observer.seen.cache.get_mask_sizes = lambda *_, **__: (max_seq_len, 0)  # so that rules reach that far
     parameters = inspect.signature(model.forward).parameters
     name = next((name for name in ("cache", "past_key_values", "cache_params") if name in parameters), None)

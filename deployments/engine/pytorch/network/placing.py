@@ -20,6 +20,7 @@ from stopline.deployments.engine.pytorch.network.splits import (
 )
 from stopline.deployments.engine.pytorch.runtime.ranks import Ranks
 from stopline.deployments.engine.pytorch.runtime.shard import Shard
+from stopline.deployments.model.transformers_compat import keep_experts
 
 
 class Placer:
@@ -134,7 +135,7 @@ class Placer:
     def _place_experts(self, module: Any) -> None:
         if self._splits_experts:
             ours = self._share(module.num_experts).parts[0]
-            module.num_experts, module._is_expert_parallel = len(ours), True
+            keep_experts(module, len(ours))
             module.register_forward_pre_hook(partial(_renumber_experts, ours))
             module.register_forward_hook(self._sum)
         self.kernels.experts(module)

@@ -70,7 +70,8 @@ class PackingKernels(Kernels):
             if all(packed):
                 products = [self._keep(each) for each in packed if each]
                 bias = None if bias is None else self.keep(bias)
-                return QuantizedLinear(products, self.keep(weight.to(self.dtype)), bias)
+                source = cast(QuantizedTensor, self.keep(weight.to(self.dtype)))
+                return QuantizedLinear(products, source, bias)
         return self._inner.linear(weight.widen(), bias)
 
     def head(self, weight: Tensor, bias: Tensor | None) -> nn.Module:

@@ -96,14 +96,15 @@ async def test_a_copy_of_the_target_is_always_right_through_shared_prefixes_and_
 
 
 @pytest.mark.parametrize(
-    ("num_clients", "draft_s", "wrong", "least_speedup"),
-    [(1, 0.05, 0.25, 1.8), (1, 0.05, 1, 0.95), (1, 1, 0.25, 0.93), (16, 0.05, 0.25, 0.98)],
+    ("num_clients", "cases"),
+    [(1, [(0.05, 0.25, 1.8), (0.05, 1, 0.95), (1, 0.25, 0.93)]), (16, [(0.05, 0.25, 0.98)])],
 )
-async def test_drafting_backs_off_when_it_does_not_pay(num_clients, draft_s, wrong, least_speedup):
+async def test_drafting_backs_off_when_it_does_not_pay(num_clients, cases):
     requests = [make_request([index % 6, index // 6], 400 // num_clients) for index in range(num_clients)]
     _, plain_s, *_ = await run(requests)
-    _, drafted_s, *_ = await run(requests, draft_s, wrong)
-    assert plain_s / drafted_s > least_speedup
+    for draft_s, wrong, least_speedup in cases:
+        _, drafted_s, *_ = await run(requests, draft_s, wrong)
+        assert plain_s / drafted_s > least_speedup, (draft_s, wrong)
 
 
 @pytest.mark.parametrize("penalty", [1, 1.5])

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from stopline.deployments.engine.pytorch.kernels.cuda.layers import rms_norm, rotate
 from stopline.deployments.engine.pytorch.layers.cuda import run_experts
 from stopline.deployments.engine.pytorch.network.experts import is_experts
+from stopline.deployments.model.transformers_compat import read_experts_implementation
 
 # Merely where to look. The result is right even if they turn out to have different inputs.
 _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
@@ -63,7 +64,7 @@ def _has_plain_experts(module: Any) -> bool:
     """Whether it holds the stacked matrices that transformers' own grouped product would take."""
     return (
         is_experts(module)
-        and module.config._experts_implementation == "grouped_mm"
+        and read_experts_implementation(module) == "grouped_mm"
         and all(
             type(getattr(module, name, None)) is nn.Parameter
             for name in ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
