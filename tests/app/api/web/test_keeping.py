@@ -26,12 +26,12 @@ def whole(text):
 
 @pytest.fixture
 async def scripted():
-    async with serving(ScriptedService(whole("whole")), extra_routes=routes()) as site:
-        yield site
+    async with serving(ScriptedService(whole("whole")), extra_routes=routes()) as server:
+        yield server
 
 
-async def start_fragment(page, site, prompt, text):
-    site.service.script = [Delta(0, text=text), HANG]
+async def start_fragment(page, server, prompt, text):
+    server.service.script = [Delta(0, text=text), HANG]
     await page.fill("#prompt", prompt)
     await page.click("#run")
     await expect(page.locator("#answer")).to_have_text(text)
@@ -39,8 +39,8 @@ async def start_fragment(page, site, prompt, text):
 
 async def test_the_chosen_model_answers_after_a_reload_and_no_other_takes_its_place(visit):
     models = [ScriptedService(whole(size), model=LONG_NAME + size) for size in ("8B", "70B")]
-    async with serving(ModelRegistry(Settings.parse({}), models), "sesame", extra_routes=routes()) as site:
-        page = await visit(site, "Chat")
+    async with serving(ModelRegistry(Settings.parse({}), models), "sesame", extra_routes=routes()) as server:
+        page = await visit(server, "Chat")
         await page.set_viewport_size(PHONE)
         await expect(page.get_by_role("alert")).to_contain_text("needs an API key")
         place = await page.locator("#run").bounding_box()
@@ -64,7 +64,7 @@ async def test_the_chosen_model_answers_after_a_reload_and_no_other_takes_its_pl
         async with serving(models[0], "sesame") as other:
 
             async def forward(route):
-                url = route.request.url.replace(site.url, other.url)
+                url = route.request.url.replace(server.url, other.url)
                 await route.fulfill(response=await route.fetch(url=url))
 
             await page.route("**/v1/**", forward)
@@ -157,8 +157,8 @@ async def test_tabs_keep_their_own_chats_and_a_new_chat_can_be_undone(visit, scr
 async def test_two_calls_keep_their_results_and_none_is_sent_empty(visit, tmp_path, monkeypatch):
     monkeypatch.setitem(reciter.NEXT, reciter.IDS["</tool_call>"], reciter.IDS["<tool_call>"])
     with local_service(reciter.write_reciter(tmp_path)) as service:
-        async with serving(service, extra_routes=routes()) as site:
-            page = await visit(site, "Chat")
+        async with serving(service, extra_routes=routes()) as server:
+            page = await visit(server, "Chat")
             await run(page, "9", tools=json.dumps({"type": "function", "function": WEATHER}), max_tokens="10")
             first, second = await page.get_by_label("Result of weather").all()
             await first.fill("rain\nand wind")
@@ -182,8 +182,8 @@ async def test_two_calls_keep_their_results_and_none_is_sent_empty(visit, tmp_pa
             await expect(page.locator("#prompt")).to_be_focused()
 
 
-async def test_an_engine_error_in_mid_stream_keeps_the_fragment_and_says_so(visit, site, monkeypatch):
-    group = site.service.group
+async def test_an_engine_error_in_mid_stream_keeps_the_fragment_and_says_so(visit, server, monkeypatch):
+    group = server.service.group
     failure, on_step = ServingError("internal", "the logits were not finite").failure, group._on_step
     tokens = []
 
@@ -194,7 +194,7 @@ async def test_an_engine_error_in_mid_stream_keeps_the_fragment_and_says_so(visi
         on_step(step)
 
     monkeypatch.setattr(group, "_on_step", fail_after_five_tokens)
-    page = await visit(site, "Chat")
+    page = await visit(server, "Chat")
     await run(page, "6")
     await expect(page.get_by_role("alert")).to_contain_text("the logits were not finite")
     await page.reload()

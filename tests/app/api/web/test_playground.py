@@ -16,8 +16,8 @@ from tests.support.waiting import eventually
 MARKUP = "<img src=x onerror=alert(1)></textarea><script>alert(2)</script>"
 
 
-async def test_it_shows_why_an_answer_stopped(visit, site):
-    page = await visit(site)
+async def test_it_shows_why_an_answer_stopped(visit, server):
+    page = await visit(server)
     await expect(page.locator("#model")).to_have_text("reciter")
     await run(page, "1", stop="ch o")
     assert await page.text_content("#answer") == " Oaks have a bran"
@@ -31,7 +31,7 @@ async def test_it_shows_why_an_answer_stopped(visit, site):
     assert await page.locator("#prompt-tokens .token > *").all_text_contents() == [
         "<s>",
         "1",
-        *await space_and_one(site),
+        *await space_and_one(server),
     ]
 
     await run(page, "5", stop="🐈 p")
@@ -44,13 +44,13 @@ async def test_it_shows_why_an_answer_stopped(visit, site):
     assert await page.evaluate("document.documentElement.scrollWidth") == 340
 
 
-async def space_and_one(site):
-    ids = (await site.http.post("/tokenize", json={"prompt": "1"})).json()["tokens"]
+async def space_and_one(server):
+    ids = (await server.http.post("/tokenize", json={"prompt": "1"})).json()["tokens"]
     return ["·", str(ids[1]), "1", str(ids[2])]
 
 
-async def test_settings_and_criteria_are_sent_and_refusals_shown(visit, site):
-    page = await visit(site)
+async def test_settings_and_criteria_are_sent_and_refusals_shown(visit, server):
+    page = await visit(server)
     await page.check("#json")
     sent = await run(page, "8", top_k=" 5 ", stop_token_ids="[7, 8]", stop_regex="\\d{9}", deadline="60")
     assert (sent["top_k"], sent["stop_token_ids"], sent["stop_regex"]) == (5, [7, 8], ["\\d{9}"])
@@ -65,8 +65,8 @@ async def test_settings_and_criteria_are_sent_and_refusals_shown(visit, site):
     await expect(page.get_by_role("alert")).to_have_text('Seed: "abc" is not a number.')
 
 
-async def test_chat_keeps_its_history_and_text_stays_text(visit, site):
-    page = await visit(site, "Chat")
+async def test_chat_keeps_its_history_and_text_stays_text(visit, server):
+    page = await visit(server, "Chat")
     await expect(page.locator("#thought")).to_be_hidden()
     await run(page, f"{MARKUP}7", system="Be brief")
     assert (await page.text_content("#reasoning"), await page.text_content("#answer")) == (
@@ -101,8 +101,8 @@ async def run_in_shell(command, folder, **variables):
 
 
 async def test_the_key_is_asked_for_and_the_copied_curl_works(visit, api, tmp_path):
-    async with serving(api.service, "sésame", extra_routes=routes()) as site:
-        page = await visit(site)
+    async with serving(api.service, "sésame", extra_routes=routes()) as server:
+        page = await visit(server)
         await expect(page.get_by_role("alert")).to_contain_text("needs an API key")
         await page.fill("#key", "barley")
         await page.click("#run")
@@ -120,8 +120,8 @@ async def test_the_key_is_asked_for_and_the_copied_curl_works(visit, api, tmp_pa
 
 async def test_text_streams_in_until_a_cancel_or_a_failure(visit):
     service = ScriptedService(Delta(0, text=MARKUP), HANG)
-    async with serving(service, extra_routes=routes()) as site:
-        page = await visit(site)
+    async with serving(service, extra_routes=routes()) as server:
+        page = await visit(server)
         await page.click("#run")
         await expect(page.locator("#answer")).to_have_text(MARKUP)
         assert service.num_open == 1
@@ -134,8 +134,8 @@ async def test_text_streams_in_until_a_cancel_or_a_failure(visit):
         await expect(page.get_by_role("alert")).to_contain_text("failed")
 
 
-async def test_typing_goes_on_while_a_turn_waits_and_a_failed_turn_is_taken_back(visit, site):
-    page = await visit(site, "Chat")
+async def test_typing_goes_on_while_a_turn_waits_and_a_failed_turn_is_taken_back(visit, server):
+    page = await visit(server, "Chat")
     held = asyncio.Queue()
     await page.route("**/completions", held.put)
 
@@ -158,8 +158,8 @@ async def test_typing_goes_on_while_a_turn_waits_and_a_failed_turn_is_taken_back
     assert await page.input_value("#prompt") == "next\nmore"
 
 
-async def test_a_long_chat_keeps_the_answer_the_buttons_and_errors_in_sight(visit, site):
-    page = await visit(site, "Chat")
+async def test_a_long_chat_keeps_the_answer_the_buttons_and_errors_in_sight(visit, server):
+    page = await visit(server, "Chat")
     for _ in range(5):
         await run(page, "many\nlines\n2")
     await expect(page.locator("[name=max_tokens]")).to_be_in_viewport(ratio=1)
@@ -171,8 +171,8 @@ async def test_a_long_chat_keeps_the_answer_the_buttons_and_errors_in_sight(visi
         assert await page.evaluate("document.documentElement.scrollWidth") == size["width"]
 
 
-async def test_a_reload_keeps_the_chat_the_settings_and_the_model(visit, site):
-    page = await visit(site, "Chat")
+async def test_a_reload_keeps_the_chat_the_settings_and_the_model(visit, server):
+    page = await visit(server, "Chat")
     await page.get_by_label("Model", exact=True).select_option("team/alias")
     await page.check("[name=include_stop_str_in_output]")
     first = await run(page, "7", system="Be brief", stop_regex="a{9}\nb{9}\n" + "c" * 99, seed="4")
@@ -186,15 +186,15 @@ async def test_a_reload_keeps_the_chat_the_settings_and_the_model(visit, site):
     assert first["model"] == "team/alias"
 
 
-async def test_the_defaults_cut_nothing_and_the_examples_are_accepted(visit, site):
-    page = await visit(site, "Chat")
+async def test_the_defaults_cut_nothing_and_the_examples_are_accepted(visit, server):
+    page = await visit(server, "Chat")
     examples = {name: await page.get_attribute(f"#{name}", "placeholder") for name in ("criteria", "tools")}
     await run(page, "1", **examples)
     assert await page.text_content("#answer") == "Oaks have a branch or two here."
 
 
-async def test_a_tool_call_is_shown_and_its_result_sent(visit, site):
-    page = await visit(site, "Chat")
+async def test_a_tool_call_is_shown_and_its_result_sent(visit, server):
+    page = await visit(server, "Chat")
     await run(page, "9", tools=json.dumps([{"type": "function", "function": WEATHER}]))
     assert await page.text_content("#answer") == ""
     await expect(page.locator("#calls code")).to_have_text(re.compile(r'weather\(\{"city": ?"Oslo"\}\)'))
@@ -205,8 +205,8 @@ async def test_a_tool_call_is_shown_and_its_result_sent(visit, site):
     assert (await page.text_content("#answer")).startswith("Oaks")
 
 
-async def test_pictures_go_as_data_urls_and_large_ones_are_scaled_down(visit, site):
-    page = await visit(site, "Chat")
+async def test_pictures_go_as_data_urls_and_large_ones_are_scaled_down(visit, server):
+    page = await visit(server, "Chat")
     prose = {**bitmap(1, 1), "buffer": b"prose"}
     await page.set_input_files("#file", [bitmap(3, 3), prose, bitmap(2, 2), bitmap(3072, 100)])
     await expect(page.get_by_role("alert")).to_contain_text("a.bmp is not a picture")
@@ -224,8 +224,8 @@ async def test_pictures_go_as_data_urls_and_large_ones_are_scaled_down(visit, si
     await expect(page.locator("#pictures img")).to_have_count(2)
 
 
-async def test_a_text_model_says_that_it_sees_no_picture_and_curl_takes_a_large_one(visit, site, tmp_path):
-    page = await visit(site, "Chat")
+async def test_a_text_model_says_that_it_sees_no_picture_and_curl_takes_a_large_one(visit, server, tmp_path):
+    page = await visit(server, "Chat")
     await page.set_input_files("#file", bitmap(340, 340))
     await run(page, "1")
     await expect(page.get_by_role("alert")).to_contain_text("reciter cannot see pictures")
@@ -239,8 +239,8 @@ async def test_a_text_model_says_that_it_sees_no_picture_and_curl_takes_a_large_
     assert reply["choices"][0]["message"]["content"] == await page.text_content("#answer")
 
 
-async def test_enter_on_an_empty_line_is_a_stop_and_a_pattern_is_shown_as_typed(visit, site):
-    page = await visit(site)
+async def test_enter_on_an_empty_line_is_a_stop_and_a_pattern_is_shown_as_typed(visit, server):
+    page = await visit(server)
     await page.press("[name=stop]", "Enter")
     assert await page.input_value("[name=stop]") == "\\n"
     await page.locator("[name=stop]").press_sequentially("\nx\n")
@@ -251,8 +251,8 @@ async def test_enter_on_an_empty_line_is_a_stop_and_a_pattern_is_shown_as_typed(
     await expect(page.get_by_role("alert")).to_contain_text(r"'(\w'")
 
 
-async def test_an_outage_is_put_in_plain_words(visit, site):
-    page = await visit(site)
+async def test_an_outage_is_put_in_plain_words(visit, server):
+    page = await visit(server)
     await run(page, "2")
     for outage in (lambda route: route.abort(), lambda route: route.fulfill(status=502, body="<html>")):
         await page.route("**/completions", outage)
@@ -265,8 +265,8 @@ async def test_an_outage_is_put_in_plain_words(visit, site):
     assert await page.text_content("#asked") == "2"
 
 
-async def test_the_policy_is_strict_and_only_the_pages_files_are_served(site):
-    policy = (await site.http.get("/")).headers["content-security-policy"]
+async def test_the_policy_is_strict_and_only_the_pages_files_are_served(server):
+    policy = (await server.http.get("/")).headers["content-security-policy"]
     assert policy.startswith("default-src 'none'")
     assert "unsafe" not in policy
-    assert (await site.http.get("/static/%2e%2e/routes.py")).status_code == 404
+    assert (await server.http.get("/static/%2e%2e/routes.py")).status_code == 404
