@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 from stopline.app.cli.local_ray import LOCAL_ENVIRONMENT
 from stopline.deployments.engine.selection import count_local_gpus
 from tests.support import site
-from tests.support.reciter import write_reciter
+from tests.support.reciter import write_babbler, write_reciter
 
 STARTS_RAY = ("tests/graph/", "tests/nodes/", "tests/app/cli/test_serve")
 
@@ -53,6 +53,12 @@ def pytest_collection_modifyitems(items):
 def reciter(tmp_path_factory):
     """The folder of a tiny model that recites the scripts in `tests.support.reciter`."""
     return write_reciter(tmp_path_factory.mktemp("reciter"))
+
+
+@pytest.fixture(scope="session")
+def babbler(tmp_path_factory):
+    """The folder of a tiny random model, whose answer depends on its whole context."""
+    return write_babbler(tmp_path_factory.mktemp("babbler"))
 
 
 @pytest.fixture

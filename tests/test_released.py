@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import stopline
+from stopline import Criterion, Piece, Stop
 from stopline.app.api.registry import ModelRegistry
 from stopline.app.cli.main import given_settings, parse
 from stopline.app.graph.settings import Settings
@@ -36,7 +37,7 @@ def test_every_setting_keeps_its_flag():
     assert parse(["doctor", "--rank-python=python"]).rank_python == "python"
 
 
-async def test_routes_stay():
+async def test_every_route_is_listed_and_stays():
     """Each gives its own status to an empty request."""
     found = {}
     async with serving(ModelRegistry.of(ScriptedService())) as api:
@@ -45,7 +46,10 @@ async def test_routes_stay():
             path = path.replace("{model:path}", "scripted").replace("{rest:path}", "status")
             reply = await api.http.request(method, path, content=b"{}" if method == "POST" else None)
             found[route] = reply.status_code
+        paths = (await api.http.get("/openapi.json")).json()["paths"]
     assert found == RELEASED["routes"]
+    described = {f"{method.upper()} {path}" for path, methods in paths.items() for method in methods}
+    assert described - {route.replace(":path", "") for route in found} == set()
 
 
 def test_the_package_has_the_names_that_the_manual_lists():
@@ -53,6 +57,15 @@ def test_the_package_has_the_names_that_the_manual_lists():
     names = re.findall(r"`(\w+)`", "".join(re.findall(r"^\|[^|]+", table, re.MULTILINE)))
     assert sorted(names) == sorted(stopline.__all__)
     assert all(callable(getattr(stopline, name)) for name in names)
+
+
+def test_a_criterion_has_the_members_that_the_manual_lists():
+    manual = (ROOT / "docs/criteria.md").read_text()
+    fields = [f"{kind.__name__}.{name}" for kind in (Piece, Stop) for name in kind.__struct_fields__]
+    assert re.findall(r"^\| `((?:Piece|Stop)\.\w+)`", manual, re.MULTILINE) == fields
+    table = manual.partition("| Member |")[2].split("\n\n")[0]
+    members = {name for name in vars(Criterion) if not name.startswith("_")}
+    assert set(re.findall(r"^\| `(\w+)", table, re.MULTILINE)) == members | {"__init__"}
 
 
 def run(code, folder):
@@ -74,7 +87,7 @@ def test_app_build_is_ours_and_a_projects_modules_below_app_are_its_own(tmp_path
 def test_a_project_keeps_its_own_app_and_deployments(tmp_path, has_init):
     (tmp_path / "app.py").write_text("from stopline import build, Criterion\nowner = 'theirs'")
     (tmp_path / "deployments").mkdir()
-    (tmp_path / "deployments/messages/config.py").write_text("owner = 'theirs'")
+    (tmp_path / "deployments/config.py").write_text("owner = 'theirs'")
     if has_init:
         (tmp_path / "deployments/__init__.py").touch()
     code = """

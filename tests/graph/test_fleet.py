@@ -11,7 +11,8 @@ from unittest import mock
 import pytest
 
 from stopline.app.graph import scaling
-from tests.support.processes import GroupProcesses
+from tests.support.cluster import ADMIN_KEY, bearer
+from tests.support.processes import GroupProcesses, suspended
 from tests.support.survival import Witness
 from tests.support.waiting import wait_for
 
@@ -23,6 +24,10 @@ QUICK_TO_SCALE = {
     "upscale_delay_s": 1,
     "downscale_delay_s": 3,
 }
+KEYS = f"""
+admin: {{key: {ADMIN_KEY}, admin: true}}
+small: {{key: sk-small, max_concurrent_requests: 1}}
+"""
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +44,16 @@ def models(babbler, reciter, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def fleet(cluster, models):
+def changes(models):
+    """For the one redeploy: another model in the corrupt one's place, and a second ingress replica."""
+    kept = [each for each in models if each["served_model_names"] != "corrupt"]
+    return {"models": [*kept, "/not/there/either"], "min_stage_replicas": 2}
+
+
+@pytest.fixture(scope="module")
+def fleet(cluster, models, tmp_path_factory):
+    keys = tmp_path_factory.mktemp("keys") / "keys.yaml"
+    keys.write_text(KEYS)
     engine_options = scaling.engine_options
 
     def hearing_of_load_sooner(settings):
@@ -48,12 +62,14 @@ def fleet(cluster, models):
         return options
 
     with mock.patch.object(scaling, "engine_options", hearing_of_load_sooner):
-        yield cluster.deploy(models=models, placement="colocated", threads_per_rank=1)
+        yield cluster.deploy(
+            models=models, placement="colocated", threads_per_rank=1, api_keys_file=str(keys)
+        )
 
 
-def ask(fleet, model, prompt, max_tokens):
+def ask(fleet, model, prompt, max_tokens, key=ADMIN_KEY):
     body = {"model": model, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
-    return fleet.http.post("/v1/completions", json=body)
+    return fleet.http.post("/v1/completions", json=body, headers=bearer(key))
 
 
 def test_a_model_that_fails_to_load_is_refused_with_its_reason(fleet):
@@ -92,13 +108,10 @@ def test_load_takes_one_model_from_zero_to_two_groups_and_back(fleet):
         answers = clients.map(keep_asking, range(6))
         try:
             first = wait_for(lambda: fleet.replicas("Engine_reciter"), what="the first group")[0]
-            rank = GroupProcesses(first).ranks[0]
-            rank.suspend()  # keeps the requests open, and leaves the cores to the group that is starting
-            try:
+            # This keeps the requests open, and leaves the cores to the group that is starting.
+            with suspended(GroupProcesses(first).ranks[0]):
                 wait_for(lambda: len(fleet.replicas("Engine_reciter")) == 2, what="the second group")
-            finally:
-                rank.resume()
-            wait_for(lambda: time.sleep(1) or count_groups_that_served() == 2, 150, "two groups at work")
+            wait_for(lambda: count_groups_that_served() == 2, 150, "two groups at work")
             groups = [GroupProcesses(replica) for replica in fleet.replicas("Engine_reciter")]
         finally:
             enough.set()
@@ -110,7 +123,7 @@ def test_load_takes_one_model_from_zero_to_two_groups_and_back(fleet):
     assert fleet.total("stopline_group_restarts_total", model="reciter") == 0
 
 
-def test_a_redeploy_that_changes_another_entry_lets_a_stream_run_on(fleet, models):
+def test_a_redeploy_that_changes_another_entry_lets_a_stream_run_on(fleet, changes):
     [old_engine] = fleet.replicas("Engine_babbler")
     group = GroupProcesses(old_engine)
     witness = Witness(fleet, "Engine_babbler")
@@ -118,13 +131,10 @@ def test_a_redeploy_that_changes_another_entry_lets_a_stream_run_on(fleet, model
     with ThreadPoolExecutor(1) as background:
 
         def redeploy_around_it():
-            group.ranks[0].suspend()  # holds the stream open for as long as the redeploy takes to reach it
-            try:
-                redeploys.append(background.submit(fleet.redeploy, models=[*models, "/not/there/either"]))
+            with suspended(group.ranks[0]):  # holds the stream open until the redeploy has reached it
+                redeploys.append(background.submit(fleet.redeploy, **changes))
                 wait_for(lambda: old_engine not in fleet.replicas("Engine_babbler"), what="its retirement")
-                time.sleep(1)
-            finally:
-                group.ranks[0].resume()
+                time.sleep(1)  # two rounds of its wait for open requests
 
         redeploys = []
         assert witness.stream_through(redeploy_around_it) == witness.undisturbed
@@ -132,3 +142,26 @@ def test_a_redeploy_that_changes_another_entry_lets_a_stream_run_on(fleet, model
     wait_for(group.is_gone, 30, "the old group to go")
     assert witness.stream_through(lambda: None) == witness.undisturbed
     assert ask(fleet, "/not/there/either", "1", 1).status_code == 503
+
+
+def test_a_tenants_limit_holds_over_two_ingress_replicas(fleet, changes):
+    fleet.redeploy(**changes)
+    wait_for(lambda: len(fleet.replicas("Ingress")) == 2, what="two ingress replicas")
+    [engine] = fleet.replicas("Engine_babbler")
+
+    def is_refused_by_the_other():
+        refusal = ask(fleet, "babbler", "1", 1, "sk-small")
+        assert refusal.status_code == 429
+        assert "max_concurrent_requests" in refusal.text
+        return len(find_replicas("requests") | find_replicas("refusals")) == 2
+
+    def find_replicas(outcome):
+        samples = fleet.samples(f"stopline_tenant_{outcome}_total", tenant="small")
+        return {each.labels["replica"] for each in samples}
+
+    with ThreadPoolExecutor(1) as background, suspended(GroupProcesses(engine).ranks[0]):
+        held = background.submit(ask, fleet, "babbler", "1", 1, "sk-small")
+        wait_for(lambda: find_replicas("requests"), 30, "the first request to be let in")
+        wait_for(is_refused_by_the_other, 30, "a refusal by the other replica")
+    assert held.result().is_success
+    wait_for(lambda: ask(fleet, "babbler", "1", 1, "sk-small").is_success, 30, "its slot to be free")

@@ -14,13 +14,10 @@ def witness(cluster, babbler):
     return Witness(cluster, "Engine")
 
 
-@pytest.mark.parametrize(
-    ("victim", "blow"),
-    [("follower", signal.SIGKILL), ("replica", signal.SIGKILL), ("follower", signal.SIGSTOP)],
-    ids=lambda value: getattr(value, "name", value),
-)
-def test_the_answer_outlives_its_engine_group(witness, victim, blow):
-    witness.see_engine_replaced(victim, blow)
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "hangs"])
+def test_the_answer_outlives_a_rank(witness, blow):
+    """`test_fleet.py` kills the replica itself."""
+    witness.see_engine_replaced("follower", blow)
 
 
 def test_the_answer_outlives_both_text_stages(cluster, witness):

@@ -13,14 +13,13 @@ import yaml
 from stopline.app.api import handle
 from stopline.app.api.registry import ModelRegistry
 from stopline.app.cli.local_ray import no_cloud_lookup
+from tests.support.cluster import DEFAULTS
 from tests.support.local import local_service
 from tests.support.namespaces import two_hosts, why_unavailable
 from tests.support.waiting import wait_for
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ASKED = {"prompt": "Machine learning is", "max_tokens": 24, "temperature": 0}
-ENDLESS = {"prompt": "Count: 1, 2,", "ignore_eos": True, "temperature": 0}
-SETTINGS = {"model": MODEL, "max_seq_len": 4096, "kv_cache_memory": "256MiB"}
+ASKED = {"prompt": "Machine learning is", "max_tokens": 24, "ignore_eos": True, "temperature": 0}
+ENDLESS = {"prompt": "Count: 1, 2,", "ignore_eos": True, "n": 16, "max_tokens": 2000}
 
 pytestmark = [
     pytest.mark.skipif(bool(why_unavailable()), reason=why_unavailable() or ""),
@@ -28,16 +27,17 @@ pytestmark = [
 ]
 
 
-def serve_config(head, worker):
+def serve_config(model, head, worker):
     def on(host):
         return {"ray_actor_options": {"num_cpus": 0, "resources": {f"node:{host.address}": 0.01}}}
 
     args = {
-        **SETTINGS,
+        **DEFAULTS,
+        "model": str(model),
         "tensor_parallel_size": 2,
         "ranks_per_node": 1,
         "threads_per_rank": 1,
-        "device": "cpu",
+        "stage_wait_s": 5,
     }
     stages = [
         {"name": "Ingress", **on(head)},
@@ -47,14 +47,12 @@ def serve_config(head, worker):
     return {
         "proxy_location": "HeadOnly",
         "http_options": {"host": "127.0.0.1", "port": 8000},
-        "applications": [
-            {"import_path": "app:build", "args": {**args, "stage_wait_s": 5}, "deployments": stages}
-        ],
+        "applications": [{"import_path": "app:build", "args": args, "deployments": stages}],
     }
 
 
 @pytest.fixture(scope="module")
-def nodes(pytestconfig):
+def nodes(pytestconfig, babbler):
     with no_cloud_lookup() as variables, tempfile.TemporaryDirectory() as folder:
         environment = {
             **variables,
@@ -86,7 +84,7 @@ def nodes(pytestconfig):
                 *small,
             )
             config = Path(folder, "serve.yaml")
-            config.write_text(yaml.safe_dump(serve_config(head, worker)))
+            config.write_text(yaml.safe_dump(serve_config(babbler, head, worker)))
             head.start("serve", "run", f"--address={head.address}:6379", str(config))
             ready = ["curl", "--silent", "--fail", "--max-time", "5", "127.0.0.1:8000/v2/health/ready"]
             wait_for(lambda: head.start(*ready, stdout=subprocess.DEVNULL).wait() == 0, 400, "readiness")
@@ -106,9 +104,9 @@ def ranks_on(host):
     return [p for p in host.processes() if p.cmdline()[-2:] == ["-m", "stopline.deployments.engine.pytorch"]]
 
 
-async def test_the_output_equals_one_nodes(nodes):
+async def test_the_output_equals_one_nodes(nodes, babbler):
     head, worker = nodes
-    with local_service(**SETTINGS) as service:
+    with local_service(babbler) as service:
         expected = (await handle.generate(ModelRegistry.of(service), ASKED))["text"]
 
     streamed = events(ask(head, {**ASKED, "stream": True}).stdout)

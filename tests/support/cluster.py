@@ -12,8 +12,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from stopline.app.cli.local_ray import no_cloud_lookup
 from tests.support.waiting import wait_for
 
-# Small enough to start quickly, and quick to notice failures.
+# Small enough to start quickly.
 DEFAULTS = {"engine": "pytorch", "device": "cpu", "kv_cache_memory": "64MiB"}
+
+ADMIN_KEY = "sk-admin"  # always sent, and ignored by a server that has no keys
 
 # A kept connection may lead to a replica that a test has since ended.
 _NO_REUSE = httpx.Limits(max_keepalive_connections=0)
@@ -25,18 +27,38 @@ def free_port():
         return probe.getsockname()[1]
 
 
-class Cluster:
+def bearer(key):
+    return {"Authorization": f"Bearer {key}"}
+
+
+class Server:
+    """Reads the metrics of the server that the client `http` calls."""
+
+    def scrape(self):
+        families = text_string_to_metric_families(self.http.get("/metrics").raise_for_status().text)
+        return [sample for family in families for sample in family.samples]
+
+    def samples(self, name, **labels):
+        return [each for each in self.scrape() if each.name == name and labels.items() <= each.labels.items()]
+
+    def total(self, name, **labels):
+        return sum(sample.value for sample in self.samples(name, **labels))
+
+
+class Cluster(Server):
     """`url`, the client `http` and `grpc_address` reach whatever was deployed last."""
 
     def __init__(self):
         self.http_port, self.grpc_port = free_port(), free_port()
         self.url = f"http://127.0.0.1:{self.http_port}"
         self.grpc_address = f"127.0.0.1:{self.grpc_port}"
-        self.http = httpx.Client(base_url=self.url, timeout=180, trust_env=False, limits=_NO_REUSE)
+        self.http = httpx.Client(
+            base_url=self.url, headers=bearer(ADMIN_KEY), timeout=180, trust_env=False, limits=_NO_REUSE
+        )
         self._deployed = None
 
     def deploy(self, model=None, **settings):
-        """Does nothing if just this is deployed already, so that neighbouring tests share one start."""
+        """Replaces what is deployed, unless it is just this, so that neighbouring tests share one start."""
         args = {**DEFAULTS, **({"model": str(model)} if model else {}), **settings}
         if args != self._deployed:
             self.clear()
@@ -46,13 +68,14 @@ class Cluster:
         return self
 
     def redeploy(self, **changes):
-        """Rolls new replicas in over the running ones."""
+        """Rolls new replicas in over the running ones, unless nothing changes."""
         from ray import serve
 
         from stopline import build
 
         args = self._deployed | changes
-        serve.run(build(args))
+        if args != self._deployed:
+            serve.run(build(args))
         self._deployed = args
 
     def clear(self):
@@ -74,15 +97,6 @@ class Cluster:
         pids = [replica["pid"] for replica in _list_replicas(stage) if replica["state"] == "RUNNING"]
         return [psutil.Process(pid) for pid in pids if psutil.pid_exists(pid)]
 
-    def samples(self, name, **labels):
-        """Of one series in `/metrics`."""
-        families = text_string_to_metric_families(self.http.get("/metrics").raise_for_status().text)
-        samples = (sample for family in families for sample in family.samples)
-        return [each for each in samples if each.name == name and labels.items() <= each.labels.items()]
-
-    def total(self, name, **labels):
-        return sum(sample.value for sample in self.samples(name, **labels))
-
     def count_replicas(self, stage):
         """In any state."""
         return len(_list_replicas(stage))
@@ -91,13 +105,12 @@ class Cluster:
 def _list_replicas(stage):
     from ray.serve.context import _get_global_client
 
-    return _get_global_client().get_serve_details()["applications"]["default"]["deployments"][stage][
-        "replicas"
-    ]
+    application = _get_global_client().get_serve_details()["applications"]["default"]
+    return application["deployments"][stage]["replicas"]
 
 
 @contextlib.contextmanager
-def running_cluster(**ray_options):
+def running_cluster():
     import ray
     from ray import serve
 
@@ -110,7 +123,6 @@ def running_cluster(**ray_options):
                 num_gpus=2,  # only a test that asks for CUDA is given them
                 include_dashboard=False,
                 object_store_memory=100 * 2**20,
-                **ray_options,
             )
         try:
             serve.start(

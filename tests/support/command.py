@@ -8,14 +8,14 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.cluster import free_port
+from tests.support.cluster import Server, free_port
 from tests.support.processes import is_alive
 from tests.support.waiting import wait_for
 
 ROOT = Path(__file__).parents[2]
 
 
-class Command:
+class Command(Server):
     def __init__(self, folder, arguments, *, preamble="", tracer=(), **environment):
         self.port, self.grpc_port = free_port(), free_port()
         self.url = f"http://127.0.0.1:{self.port}"

@@ -67,20 +67,7 @@ def two_hosts(environment):
         contextlib.closing(Host("head", "10.213.0.1", environment)) as head,
         contextlib.closing(Host("worker", "10.213.0.2", environment)) as worker,
     ):
-        head.run(
-            "ip",
-            "link",
-            "add",
-            "name",
-            "wire",
-            "type",
-            "veth",
-            "peer",
-            "name",
-            "wire",
-            "netns",
-            str(worker.pid),
-        )
+        head.run(*f"ip link add name wire type veth peer name wire netns {worker.pid}".split())
         for host in (head, worker):
             host.run("ip", "address", "add", f"{host.address}/24", "dev", "wire")
             host.run("ip", "link", "set", "wire", "up")

@@ -26,6 +26,15 @@ class GroupProcesses:
         return not self.folder.exists() and not any(map(is_alive, self.all))
 
 
+@contextlib.contextmanager
+def suspended(process):
+    process.suspend()
+    try:
+        yield
+    finally:
+        process.resume()
+
+
 def is_alive(process):
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE

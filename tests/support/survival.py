@@ -2,6 +2,7 @@
 
 import openai
 
+from tests.support.cluster import ADMIN_KEY
 from tests.support.processes import GroupProcesses, is_alive
 
 # Seeded draws, penalties, several choices and held-back text: all must carry over, and the context too.
@@ -22,7 +23,9 @@ class Witness:
     def __init__(self, cluster, engine_name):
         self._cluster = cluster
         self._engine_name = engine_name
-        self._client = openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="-", max_retries=0, timeout=180)
+        self._client = openai.OpenAI(
+            base_url=f"{cluster.url}/v1", api_key=ADMIN_KEY, max_retries=0, timeout=180
+        )
         self.undisturbed = self.stream_through(lambda: None)
 
     def stream_through(self, disturb):

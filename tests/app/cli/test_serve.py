@@ -13,9 +13,9 @@ from pathlib import Path
 import httpx
 import pytest
 import tritonclient.grpc
-from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.api import events
+from tests.support.cluster import bearer
 from tests.support.command import Command
 from tests.support.processes import is_alive
 from tests.support.reciter import IDS
@@ -44,10 +44,8 @@ def serving(tmp_path_factory, reciter):
         command.banner = command.output
         command.trace = folder / "trace"
         command.logs = Path(re.search(r"Logs +(.+)", command.output)[1])
-        headers = {"Authorization": f"Bearer {KEY}"}
-        with httpx.Client(
-            base_url=command.url, headers=headers, timeout=120, trust_env=False
-        ) as command.http:
+        command.http = httpx.Client(base_url=command.url, headers=bearer(KEY), timeout=120, trust_env=False)
+        with command.http:
             yield command
 
 
@@ -72,15 +70,6 @@ def server(running_server):
 def complete(server, prompt, **fields):
     body = {"prompt": prompt, "temperature": 0, **fields}
     return server.http.post("/v1/completions", json=body).raise_for_status()
-
-
-def scrape(server):
-    text = server.http.get("/metrics").raise_for_status().text
-    return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
-
-
-def total(server, name, **labels):
-    return sum(s.value for s in scrape(server) if s.name == name and labels.items() <= s.labels.items())
 
 
 def test_it_prints_progress_and_a_curl_line_that_works_and_nothing_else(server):
@@ -131,14 +120,14 @@ def test_metrics_count_what_was_served_and_the_prefix_cache_can_be_reset(server)
     assert [count_cached() > 0 for _ in range(2)] == [False, True]
     server.http.post("/reset_prefix_cache").raise_for_status()
     assert count_cached() == 0
-    wait_for(lambda: total(server, "stopline_time_between_tokens_seconds_count"), 30, "the engine's figures")
+    wait_for(lambda: server.total("stopline_time_between_tokens_seconds_count"), 30, "the engine's figures")
 
-    samples = scrape(server)
+    samples = server.scrape()
     assert all(sample.name.startswith("stopline_") for sample in samples)
     assert "private" not in str(samples)
-    assert total(server, "stopline_prefix_hit_tokens_total") >= 64
-    assert total(server, "stopline_finishes_total", reason="stop", model="./model") >= 3
-    assert total(server, "stopline_tenant_requests_total", tenant="(default)") >= 3
+    assert server.total("stopline_prefix_hit_tokens_total") >= 64
+    assert server.total("stopline_finishes_total", reason="stop", model="./model") >= 3
+    assert server.total("stopline_tenant_requests_total", tenant="(default)") >= 3
 
 
 def test_an_odd_request_id_is_replaced(server):

@@ -52,7 +52,8 @@ def host(tmp_path_factory, reciter):
         pytest.skip(reason)
     folder = tmp_path_factory.mktemp("serve-run")
     # An install puts stopline.pth where Python reads it.
-    (folder / "sitecustomize.py").write_text(f"import site; site.addsitedir({str(ROOT)!r})")
+    startup = f"import site, tests.support.site.sitecustomize; site.addsitedir({str(ROOT)!r})"
+    (folder / "sitecustomize.py").write_text(startup)
     (folder / ".cache").symlink_to(Path.home() / ".cache")
     environment = {
         "HOME": str(folder),  # Ray keeps a token there
@@ -91,12 +92,12 @@ def test_another_process_of_the_machine_calls_by_handle(host):
     assert "'text': ' tick tock'" in output_of(host, sys.executable, "-c", HANDLE_CLIENT)
 
 
-def test_a_stop_lets_a_stream_finish(host, number=signal.SIGTERM):
+def test_a_stop_lets_a_stream_finish(host):
     family = psutil.Process(host.server.pid).children(recursive=True)
     body = json.dumps({"prompt": "6", "temperature": 0, "max_tokens": 1500, "stream": True})
     client = host.start("curl", "-sN", f"{URL}/v1/completions", "-d", body, stdout=subprocess.PIPE)
     first = client.stdout.readline()
-    host.server.send_signal(number)
+    host.server.send_signal(signal.SIGTERM)
     choices = [event["choices"][0] for event in events(first + client.stdout.read())]
     assert "".join(choice["text"] for choice in choices) == " tick tock" * 750
     assert (client.wait(), host.server.wait(60)) == (0, 0)

@@ -51,12 +51,10 @@ class CachedModelScan:
         return spec
 
 
-# Garbage collection would take a third of the imports' time, and most of the exit's.
-gc.set_threshold(100_000)
-atexit.register(gc.freeze)
-
+gc.set_threshold(100_000)  # collections would take a third of the imports' time
 sys.meta_path.insert(0, CachedModelScan)
 
 # pytest's own processes need them, and so do the engines on a machine with a GPU.
 if "PYTEST_CURRENT_TEST" in os.environ and os.environ.get("TRITON_INTERPRET") == "1":
     sys.modules.update(dict.fromkeys(ONLY_FOR_TESTS))
+    atexit.register(gc.freeze)  # spares the exit a last collection
