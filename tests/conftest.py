@@ -41,7 +41,8 @@ def pytest_collection_modifyitems(items):
     def place(item):
         is_in_graph = item.nodeid.startswith("tests/graph/")
         shares_deployment = is_in_graph and "server" in item.fixturenames
-        return not item.nodeid.startswith(STARTS_RAY), not is_in_graph, not shares_deployment
+        is_slow = item.nodeid.startswith("tests/docs/")  # left to the end, it would keep one worker waiting
+        return not item.nodeid.startswith(STARTS_RAY), not is_in_graph, not shares_deployment, not is_slow
 
     items.sort(key=place)
     for item in items:
