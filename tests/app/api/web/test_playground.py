@@ -5,6 +5,9 @@ import base64
 import json
 import os
 import re
+from io import BytesIO
+
+from PIL import Image
 
 from stopline.app.api.web.routes import routes
 from stopline.deployments.messages import Delta
@@ -222,6 +225,18 @@ async def test_pictures_go_as_data_urls_and_large_ones_are_scaled_down(visit, se
     await expect(page.locator("#history img").last).to_have_js_property("naturalWidth", 1536)
     await page.click("#cancel")
     await expect(page.locator("#pictures img")).to_have_count(2)
+
+
+async def test_a_large_picture_keeps_its_transparency(visit, server):
+    logo, file = Image.new("RGBA", (800, 400)), BytesIO()
+    logo.paste("white", (0, 0, 400, 400))
+    logo.save(file, "PNG", compress_level=0)
+    page = await visit(server, "Chat")
+    await page.set_input_files("#file", {"name": "a.png", "mimeType": "image/png", "buffer": file.getvalue()})
+    url = await page.get_attribute("#pictures img", "src")
+    data = base64.b64decode(url.partition(",")[2])
+    assert len(data) < 2**20 < file.tell()
+    assert [Image.open(BytesIO(data)).getpixel((x, 200))[3] for x in (200, 600)] == [255, 0]
 
 
 async def test_a_text_model_says_that_it_sees_no_picture_and_curl_takes_a_large_one(visit, server, tmp_path):
