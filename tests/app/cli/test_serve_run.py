@@ -42,6 +42,7 @@ def command_line(folder, model):
     config = yaml.safe_load((ROOT / "docs/examples/serve.yaml").read_text())
     args = {"model": str(model), "placement": "colocated", "max_body_size": "1MiB"}
     config["applications"][0]["args"] |= DEFAULTS | args
+    del config["http_options"]["host"]  # Serve's own default is every interface
     (folder / "config.yaml").write_text(yaml.safe_dump(config))
     return ["serve", "run", folder / "config.yaml"]
 
