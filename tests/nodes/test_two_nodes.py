@@ -100,8 +100,14 @@ def events(lines):
     return [json.loads(line[5:]) for line in lines if line.startswith("data: {")]
 
 
-def ranks_on(host):
+def group_on(host):
+    """Its ranks, `mpirun` and their watchdogs."""
     return [p for p in host.processes() if p.cmdline()[-2:] == ["-m", "stopline.deployments.engine.pytorch"]]
+
+
+def rank_on(host):
+    [rank] = (p for p in group_on(host) if p.cmdline()[1:3] == ["-m", "mpi4py"])
+    return rank
 
 
 async def test_the_output_equals_one_nodes(nodes, babbler):
@@ -112,8 +118,7 @@ async def test_the_output_equals_one_nodes(nodes, babbler):
     streamed = events(ask(head, {**ASKED, "stream": True}).stdout)
     assert "".join(event["choices"][0]["text"] for event in streamed) == expected
     assert json.load(ask(head, ASKED).stdout)["choices"][0]["text"] == expected
-    assert ranks_on(head)
-    assert ranks_on(worker)
+    assert {rank_on(host).environ()["OMPI_COMM_WORLD_RANK"] for host in (head, worker)} == {"0", "1"}
 
 
 def test_cutting_the_link_leaves_no_request_hanging(nodes):
@@ -122,8 +127,10 @@ def test_cutting_the_link_leaves_no_request_hanging(nodes):
     assert all(stream.stdout.readline() for _ in range(10))
 
     worker.run("ip", "link", "set", "wire", "down")
+    for host in (head, worker):
+        rank_on(host).suspend()  # each would spin on a core, waiting for the other
 
     assert "error" in events(stream.stdout)[-1]
     assert stream.wait() == 18, "curl's word for a broken reply"
     assert "error" in json.load(whole.stdout)
-    wait_for(lambda: not ranks_on(head), 120, "the group to be torn down")
+    wait_for(lambda: not group_on(head), 120, "the group to be torn down")

@@ -58,9 +58,9 @@ async def test_a_reset_forgets_every_prefix_and_harms_no_running_answer(api):
 async def test_each_key_has_its_own_cache_and_pays_for_its_prompts(api, tmp_path):
     (tmp_path / "keys.yaml").write_text("ann: a\nbob: {key: b, tokens_per_minute: 1}")
     body = {"prompt": fresh_prompt(), "max_tokens": 1}
-    async with serving(api.service, None, tmp_path / "keys.yaml") as site:
+    async with serving(api.service, None, tmp_path / "keys.yaml") as server:
         *served, refused = [
-            await site.http.post("/v1/completions", json=body, headers={"x-api-key": key}) for key in "aabb"
+            await server.http.post("/v1/completions", json=body, headers={"x-api-key": key}) for key in "aabb"
         ]
     usages = [reply.json()["usage"] for reply in served]
     assert [usage["prompt_tokens_details"]["cached_tokens"] > 0 for usage in usages] == [False, True, False]
@@ -71,9 +71,9 @@ async def test_each_key_has_its_own_cache_and_pays_for_its_prompts(api, tmp_path
 async def test_a_triton_batch_that_overdraws_is_not_cut_short(api, tmp_path):
     (tmp_path / "keys.yaml").write_text("cid: {key: c, tokens_per_minute: 1}")
     rows = {"text_input": [fresh_prompt(), fresh_prompt()], "top_k": [1, 2], "max_tokens": 1}
-    async with serving(api.service, None, tmp_path / "keys.yaml") as site:
+    async with serving(api.service, None, tmp_path / "keys.yaml") as server:
         replies = [
-            await site.http.post("/v2/models/ensemble/generate", json=rows, headers={"x-api-key": "c"})
+            await server.http.post("/v2/models/ensemble/generate", json=rows, headers={"x-api-key": "c"})
             for _ in range(2)
         ]
     assert [reply.status_code for reply in replies] == [200, 429]

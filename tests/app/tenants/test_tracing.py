@@ -62,17 +62,17 @@ def collector():
 
 
 @pytest.fixture(scope="module")
-async def site(reciter, collector):
+async def traced(reciter, collector):
     settings = {"served_model_names": "reciter", "otlp_traces_endpoint": collector.endpoint}
     with local_service(reciter, log_prompts=True, **settings) as service:
-        async with serving(service) as site:
-            yield site
+        async with serving(service) as api:
+            yield api
 
 
-async def test_each_stage_has_a_span_in_the_callers_trace_and_none_has_text(site, collector):
+async def test_each_stage_has_a_span_in_the_callers_trace_and_none_has_text(traced, collector):
     body = {"messages": said("my secret 1"), "stop": "branch", "temperature": 0, "max_tokens": 9}
     headers = {"traceparent": f"00-{TRACE}-{PARENT}-01"}
-    usage = (await site.http.post("/v1/chat/completions", json=body, headers=headers)).json()["usage"]
+    usage = (await traced.http.post("/v1/chat/completions", json=body, headers=headers)).json()["usage"]
     root, *stages = spans = await collector.take()
 
     assert [span.name for span in spans] == ["chat reciter", "preprocess", "postprocess", "engine"]
@@ -90,24 +90,26 @@ async def test_each_stage_has_a_span_in_the_callers_trace_and_none_has_text(site
     assert not [word for word in (b"secret", b"Oaks", b"branch") if word in wire]
 
 
-async def test_a_handles_caller_names_its_parent_and_decides_on_sampling(site, collector):
+async def test_a_handles_caller_names_its_parent_and_decides_on_sampling(traced, collector):
     for flags, num_spans in (("00", 0), ("01", 4)):
         request = {"prompt": "1", "traceparent": f"00-{TRACE}-{PARENT}-{flags}"}
-        assert "unknown_fields" not in await handle.generate(ModelRegistry.of(site.service), request)
+        assert "unknown_fields" not in await handle.generate(ModelRegistry.of(traced.service), request)
         assert [span.trace_id.hex() for span in await collector.take()] == [TRACE] * num_spans
 
 
-async def test_a_refusal_and_a_hang_up_are_marked(site, collector):
+async def test_a_refusal_and_a_hang_up_are_marked(traced, collector):
     body = {"prompt": "x", "stop_regex": "(secret"}
-    assert (await site.http.post("/v1/completions", json=body, headers={"traceparent": "?"})).is_client_error
+    assert (
+        await traced.http.post("/v1/completions", json=body, headers={"traceparent": "?"})
+    ).is_client_error
     spans = await collector.take()
     assert [attributes(span).get("error.type") for span in spans] == ["invalid", None, "invalid"]
     assert not any(b"secret" in span.SerializeToString() for span in spans)
 
-    endless = handle.stream(ModelRegistry.of(site.service), {"prompt": "6", "temperature": 0})
+    endless = handle.stream(ModelRegistry.of(traced.service), {"prompt": "6", "temperature": 0})
     async with contextlib.aclosing(endless):
         await anext(endless)
-    await site.service.group.wait_until_idle()
+    await traced.service.group.wait_until_idle()
     assert attributes((await collector.take())[0])["stopline.cancelled"]
 
 

@@ -28,9 +28,9 @@ async def both(api, scorer):
         local_pooler(MODEL, max_inputs=8, max_input_tokens=600) as embedder,
     ):
         fleet = ModelRegistry(embedder.settings, [reranker, embedder, api.service])
-        async with serving(fleet) as site, with_clients(site):
-            site.embedder = embedder
-            yield site
+        async with serving(fleet) as server, with_clients(server):
+            server.embedder = embedder
+            yield server
 
 
 async def vectors(api, **fields):
@@ -217,9 +217,9 @@ async def test_a_key_is_charged_for_the_inputs(scorer, tmp_path):
     )
     body, headers = {"query": "cat", "documents": ["a dog"]}, {"x-api-key": "search-0123456789abcdef"}
     with local_pooler(scorer, api_keys_file=str(keys)) as service:
-        async with serving(service, keys_file=str(keys)) as site:
+        async with serving(service, keys_file=str(keys)) as server:
             replies = [
-                await site.http.post("/v1/rerank", json=body, headers=h) for h in ({}, headers, headers)
+                await server.http.post("/v1/rerank", json=body, headers=h) for h in ({}, headers, headers)
             ]
     assert [reply.status_code for reply in replies] == [401, 200, 429]
     assert service.meter.values[metrics.TENANT_TOKENS, "search", "prompt"] == [6]
