@@ -37,12 +37,13 @@ async def test_a_salted_prompt_is_a_hit_only_under_its_salt(api):
 
 @pytest.mark.parametrize("path", BODIES)
 async def test_every_api_passes_on_the_salt_and_the_priority(api, path):
-    for salt in ("a", "b", "a"):
-        reply = await api.http.post(path, json={**BODIES[path]("2"), "cache_salt": salt, "priority": -3})
+    for salt, priority in [("a", -3), ("b", -2), ("a", 0)]:
+        body = {**BODIES[path]("2"), "cache_salt": salt, "priority": priority}
+        reply = await api.http.post(path, json=body)
         assert (reply.status_code, reply.headers.get("warning")) == (200, None)
     first, other, again = api.service.group.submitted[-3:]
     assert first.cache_seed == again.cache_seed != other.cache_seed
-    assert first.queue_key.priority == -3
+    assert first.queue_key.priority < other.queue_key.priority < again.queue_key.priority == 0
 
 
 async def test_a_reset_forgets_every_prefix_and_harms_no_running_answer(api):
