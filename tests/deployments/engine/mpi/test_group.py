@@ -110,7 +110,7 @@ async def test_a_group_that_will_not_exit_is_killed():
 OWNER = """
 import asyncio
 from stopline.deployments.messages.config import EngineConfig, ModelConfig
-from stopline.deployments.engine import group
+from stopline.deployments.engine.mpi import group
 from tests.support import echo_rank
 
 async def main():

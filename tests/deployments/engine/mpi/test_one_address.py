@@ -24,7 +24,7 @@ OWNER = """
 import asyncio, os, sys, tempfile
 from pathlib import Path
 from stopline.deployments.messages.config import EngineConfig
-from stopline.deployments.engine import mpirun
+from stopline.deployments.engine.mpi import mpirun
 from stopline.deployments.engine.mpi.daemons import DaemonRelay
 
 program, rank, worker_pid, *addresses = sys.argv[1:]
