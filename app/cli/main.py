@@ -37,8 +37,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
             model = Settings.parse(given_settings(options)).part(ModelConfig) if "model" in options else None
             return doctor(EngineConfig(rank_python=options.rank_python), model)
-        from stopline.app.cli.addresses import Addresses
-        from stopline.app.cli.serve import serve
+        from stopline.app.cli.serve.addresses import Addresses
+        from stopline.app.cli.serve.command import serve
 
         return serve(
             given_settings(options), Addresses(options.host, options.port, options.grpc_port), options.verbose

@@ -20,8 +20,8 @@ import ray
 import yaml
 from pydantic import ByteSize, TypeAdapter
 
-from stopline.app.cli.console import DRAINING
 from stopline.app.cli.local_ray import ray_environment
+from stopline.app.cli.serve.console import DRAINING
 from stopline.app.graph.draining import drain
 from stopline.deployments.messages.errors import StartupError
 from stopline.deployments.serving import ray_compat

@@ -72,36 +72,36 @@ class Ingress(TritonRpcs):
             if each.settings.engine == "tensorrt" and each.settings.min_replicas
         ]
         engines = [each.engine for each in subgraphs if isinstance(each, Subgraph)]
-        self.fleet = ModelRegistry(settings, models)
+        self.models = ModelRegistry(settings, models)
         own_routes = [*metrics.routes(), *prefix_cache.routes(engines, counts), *web.routes()]
-        http = make_http_app(self.fleet, self.keys, own_routes, reserve=ledger.reserve, proxy_echoes_id=True)
+        http = make_http_app(self.models, self.keys, own_routes, reserve=ledger.reserve, proxy_echoes_id=True)
         self.http = paced(http, _choose_stream_interval(settings, subgraphs))
         await joining
         gc.freeze()  # or each full collection would stop every stream to walk all that was imported
 
     async def generate(self, request: dict[str, Any]) -> dict[str, Any]:
         """The whole answer, for `handle.generate.remote(request)`."""
-        return await handle.generate(self.fleet, request)
+        return await handle.generate(self.models, request)
 
     async def stream(self, request: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
         """The answer in chunks, for `handle.options(stream=True).stream.remote(request)`."""
-        async with aclosing(handle.stream(self.fleet, request)) as chunks:
+        async with aclosing(handle.stream(self.models, request)) as chunks:
             async for chunk in chunks:
                 yield chunk
 
     async def embed(self, request: dict[str, Any]) -> dict[str, Any]:
         """What `/v1/embeddings` answers, for `handle.embed.remote(request)`."""
-        return await handle.embed(self.fleet, request)
+        return await handle.embed(self.models, request)
 
     async def rerank(self, request: dict[str, Any]) -> dict[str, Any]:
         """What `/v1/rerank` answers, for `handle.rerank.remote(request)`."""
-        return await handle.rerank(self.fleet, request)
+        return await handle.rerank(self.models, request)
 
     async def stop_admitting(self) -> tuple[str, int, float]:
         """Internal, for `draining`. Returns this replica's id, its open requests and their time to finish."""
         num_open = sum(pipeline.stop_admitting() for pipeline in self._pipelines)
         replica = serve.get_replica_context().replica_id.unique_id
-        return replica, num_open, self.fleet.settings.drain_timeout_s
+        return replica, num_open, self.models.settings.drain_timeout_s
 
     async def record_autoscaling_stats(self) -> dict[str, int]:
         return {ADMITTED: self._ledger.num_calls}

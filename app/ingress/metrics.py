@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterable
 
-from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client import Metric, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 from starlette.requests import Request
@@ -32,9 +32,7 @@ def routes() -> list[BaseRoute]:
 
 
 def render(reading: Reading) -> bytes:
-    registry = CollectorRegistry()
-    registry.register(_Families(reading))
-    return generate_latest(registry)
+    return generate_latest(_Families(reading))
 
 
 class _Families(Collector):

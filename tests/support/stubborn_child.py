@@ -4,7 +4,7 @@ import subprocess
 import sys
 import time
 
-from stopline.app.cli.child import run_as_child
+from stopline.app.cli.serve.child import run_as_child
 from stopline.app.ingress.service import CheckedModel
 from stopline.deployments.messages import ModelInfo
 

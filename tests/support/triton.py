@@ -75,7 +75,7 @@ class HttpClient(httpx.AsyncClient):
 
 def make_servicer(service, api_key=None, keys_file=None):
     servicer = TritonRpcs()
-    servicer.fleet, servicer.keys = as_fleet(service), Keys(api_key, keys_file)
+    servicer.models, servicer.keys = as_fleet(service), Keys(api_key, keys_file)
     return servicer
 
 

@@ -10,8 +10,8 @@ from tests.support.processes import is_alive
 from tests.support.waiting import wait_for
 
 WITHOUT_RAY = """
-from stopline.app.cli import child, serve
-serve.Child = lambda module, *rest: child.Child("tests.support.stubborn_child", *rest)
+from stopline.app.cli.serve import child, command
+command.Child = lambda module, *rest: child.Child("tests.support.stubborn_child", *rest)
 """
 
 

@@ -1,4 +1,4 @@
-from stopline.app.cli.console import Console
+from stopline.app.cli.serve.console import Console
 
 LOG = [
     "\x1b[36m(ServeController pid=1)\x1b[0m WARNING 2026-01-01 00:00 controller 1 -- Slow.\n",

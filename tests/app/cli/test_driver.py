@@ -1,7 +1,7 @@
 import pytest
 from ray.exceptions import RayTaskError
 
-from stopline.app.cli.driver import explaining_timeouts, find_cause
+from stopline.app.cli.serve.driver import explaining_timeouts, find_cause
 from stopline.deployments.messages.errors import StartupError
 
 

@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from stopline import build
-from stopline.app.cli.addresses import Addresses
 from stopline.app.cli.main import given_settings, main, parse
+from stopline.app.cli.serve.addresses import Addresses
 from stopline.app.graph import vllm_names
 from stopline.app.graph.settings import Settings
 from stopline.deployments.messages.errors import StartupError

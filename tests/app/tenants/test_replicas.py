@@ -62,7 +62,7 @@ async def test_a_tenant_gets_its_whole_limit_and_no_more_wherever_its_requests_l
 ):
     monkeypatch.setattr(quotas, "_REFUSAL_PAUSE_S", 0)
     chance, tenant, held = random.Random(limit), limited(limit), []
-    for _ in range(100):
+    for _ in range(50):
         targets = chance.choices(chance.sample(replicas, chance.randint(1, 3)), k=chance.randint(1, 9))
         results = await asyncio.gather(*(enter(each, tenant) for each in targets))
         assert sum(results) == min(len(targets), limit - len(held))

@@ -78,7 +78,7 @@ def _unary(answer: Handler, name: str | None = None) -> Handler:
     async def rpc(self: "TritonRpcs", data: bytes, grpc_context: Context) -> Any:
         try:
             self._admit(grpc_context, needs_key=method.name not in OPEN_RPCS)
-            parse = partial(protobuf.parse_message, request_type, data, self.fleet.settings)
+            parse = partial(protobuf.parse_message, request_type, data, self.models.settings)
             response = await answer(self, await run_sized(len(data), parse))
             return ParseDict(response, response_type()) if isinstance(response, dict) else response
         except Exception as error:
@@ -99,7 +99,7 @@ def _unsupported(name: str) -> Handler:
 class TritonRpcs:
     """A mixin for the ingress. Serve calls the method that is named after the RPC."""
 
-    fleet: ModelRegistry
+    models: ModelRegistry
     keys: Keys
 
     @_unary
@@ -108,7 +108,7 @@ class TritonRpcs:
 
     @_unary
     async def ServerReady(self, request: pb.ServerReadyRequest) -> Json:
-        return {"ready": await self.fleet.is_ready()}
+        return {"ready": await self.models.is_ready()}
 
     @_unary
     async def ServerMetadata(self, request: pb.ServerMetadataRequest) -> Json:
@@ -146,7 +146,7 @@ class TritonRpcs:
         arrival = arrive()
 
         def start() -> Responses:
-            invocation = protobuf.read_invocation(request, self.fleet.settings)
+            invocation = protobuf.read_invocation(request, self.models.settings)
             return self._repository.start(invocation, arrival, can_stream=False)
 
         with collecting(arrival.id) as warnings:
@@ -159,7 +159,7 @@ class TritonRpcs:
         try:
             self._admit(grpc_context, needs_key=True)
             errors_end_it = ("triton_grpc_error", "true") in grpc_context.invocation_metadata()
-            stream = InferStream(self._repository, self.fleet.settings, errors_end_it=errors_end_it)
+            stream = InferStream(self._repository, self.models.settings, errors_end_it=errors_end_it)
             async with aclosing(stream.run(messages)) as responses:
                 async for response in responses:
                     yield response
@@ -179,10 +179,10 @@ class TritonRpcs:
 
     @cached_property
     def _repository(self) -> Repository:
-        return Repository(self.fleet)
+        return Repository(self.models)
 
     def _admit(self, context: Context, *, needs_key: bool) -> None:
-        if self.fleet.settings.grpc_local_only and not _is_local(context.peer()):
+        if self.models.settings.grpc_local_only and not _is_local(context.peer()):
             raise HttpError(403, "this server takes gRPC calls only from its own machine (grpc_local_only)")
         authenticate(self.keys, dict(context.invocation_metadata()), needs_key=needs_key)
 

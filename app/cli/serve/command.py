@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from stopline.app.api.http.keys import Keys, read_operator_key
-from stopline.app.cli.addresses import Addresses
-from stopline.app.cli.child import Child
-from stopline.app.cli.console import DRAINING, Console, make_banner
 from stopline.app.cli.local_ray import DEFAULTS, TRANSPORT, ray_environment
+from stopline.app.cli.serve.addresses import Addresses
+from stopline.app.cli.serve.child import Child
+from stopline.app.cli.serve.console import DRAINING, Console, make_banner
 from stopline.app.graph.settings import API_KEY_VARIABLE, Settings
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -36,7 +36,7 @@ def serve(args: Mapping[str, Any], addresses: Addresses, verbose: bool) -> int:
     with _owned_resources() as resources:
         console.step(f"Finding {', '.join(entry.model for entry in settings.entries())}")
         preparer = Child(
-            "stopline.app.cli.prepare", _make_folder(resources), _quiet_environment(verbose), sys.stderr
+            "stopline.app.cli.serve.prepare", _make_folder(resources), _quiet_environment(verbose), sys.stderr
         )
         resources.callback(preparer.kill)
         preparer.pipe.send((settings, str(Path.cwd())))
@@ -44,7 +44,9 @@ def serve(args: Mapping[str, Any], addresses: Addresses, verbose: bool) -> int:
 
         console.step("Starting Ray")
         folder = _make_folder(resources)
-        driver = Child("stopline.app.cli.driver", folder, _ray_environment(settings, folder), subprocess.PIPE)
+        driver = Child(
+            "stopline.app.cli.serve.driver", folder, _ray_environment(settings, folder), subprocess.PIPE
+        )
         resources.callback(driver.kill)
         threading.Thread(target=console.relay, args=[driver.process.stdout], daemon=True).start()
         driver.pipe.send(addresses)

@@ -4,7 +4,7 @@ import gc
 import os
 from multiprocessing.connection import Connection
 
-from stopline.app.cli.child import run_as_child
+from stopline.app.cli.serve.child import run_as_child
 from stopline.app.ingress.service import FailedModel
 from stopline.deployments.messages.errors import one_line
 

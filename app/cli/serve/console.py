@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from stopline.app.cli.addresses import Addresses
+from stopline.app.cli.serve.addresses import Addresses
 from stopline.app.graph.settings import API_KEY_VARIABLE
 from stopline.app.ingress.service import CheckedModel, FailedModel
 

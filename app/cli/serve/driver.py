@@ -11,9 +11,9 @@ import psutil
 import ray
 from ray import cloudpickle, serve
 
-from stopline.app.cli.addresses import Addresses
-from stopline.app.cli.child import run_as_child
 from stopline.app.cli.local_ray import no_cloud_lookup
+from stopline.app.cli.serve.addresses import Addresses
+from stopline.app.cli.serve.child import run_as_child
 from stopline.app.graph.draining import drain
 from stopline.deployments.messages.errors import StartupError
 from stopline.deployments.serving.ray_compat import confirm_narrow

@@ -1,0 +1,1 @@
+"""`stopline serve`: the command, and the two child processes that do its work."""
