@@ -11,12 +11,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stopline.deployments.messages.errors import StartupError
+from stopline.deployments.serving.autoscaling import scale_by_load
 from stopline.deployments.stop import Criterion, Piece, Stop
 
 if TYPE_CHECKING:
     from ray.serve import Application
 
-__all__ = ["Criterion", "Piece", "StartupError", "Stop", "add_triton_servicer", "build", "proxy_middleware"]
+__all__ = [
+    "Criterion",
+    "Piece",
+    "StartupError",
+    "Stop",
+    "add_triton_servicer",
+    "build",
+    "proxy_middleware",
+    "scale_by_load",
+]
 
 
 def build(args: Mapping[str, Any]) -> "Application":
@@ -36,10 +46,11 @@ def add_triton_servicer(servicer: Any, server: Any) -> None:
 
 
 def proxy_middleware() -> list[Any]:
-    """Name this in `RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH` to keep odd request ids from Serve's proxy."""
+    """Name this in `RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH`: a cheap way from the proxy to the ingress."""
     from stopline.app.api.http import request_ids
+    from stopline.deployments.serving import relay
 
-    return request_ids.proxy_middleware()
+    return [*relay.middleware(), *request_ids.proxy_middleware()]  # the last sees a request first
 
 
 if sys.argv[1:2] == ["run"] and Path(sys.argv[0]).name == "serve":

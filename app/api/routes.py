@@ -37,10 +37,7 @@ def make_http_app(
     extra_routes: Sequence[BaseRoute] = (),
     *,
     reserve: Reserve = reserve_nothing,
-    proxy_echoes_id: bool = False,
 ) -> ASGIApp:
-    """Set `proxy_echoes_id` behind Serve's proxy, which copies a request's `X-Request-Id` to its reply."""
-
     async def health(http: Request) -> Response:
         """200 when requests will be answered, else 503."""
         if not await models.is_ready():
@@ -77,7 +74,6 @@ def make_http_app(
         is_open=_is_open,
         admin_paths=ADMIN_PATHS,
         error_shape=_error_shape,
-        proxy_echoes_id=proxy_echoes_id,
     )
 
 

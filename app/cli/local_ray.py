@@ -21,13 +21,19 @@ LOCAL_ENVIRONMENT = {
     # The machine has other work. Ray would run us at niceness 15, and kill a proxy that takes 15 s to start.
     "RAY_worker_niceness": "0",
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
+    # Serve replaces a proxy at its third missed check: soon if it has died, but not for being busy.
+    "RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S": "1",
+    "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "30",
     "RAY_raylet_start_wait_time_s": "90",
     # Workers that start ahead lack the replicas' variables, so Ray could not use them.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
 }
 
-# Over gRPC, the proxy spends a third less on each token.
+# Serve's proxy starts before any application, so its variables cannot wait to be set by one.
+PROXY_DEFAULTS = {"RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "stopline.proxy_middleware"}
+
+# With these, the proxy spends a third less on each token that it streams to Triton's gRPC clients.
 TRANSPORT = {
     "RAY_SERVE_PROXY_USE_GRPC": "1",
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(MAX_CALL_BYTES),
@@ -59,8 +65,7 @@ def ray_environment(
 
     Workers run in `directory` with the present home, and call `next_hook` when they start.
     """
-    # Serve's proxy starts before any application, so these two cannot wait to be set by one.
-    defaults = {"RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "stopline.proxy_middleware"}
+    defaults = PROXY_DEFAULTS.copy()
     if max_body_size:
         defaults[ray_compat.GRPC_LIMIT_VARIABLE] = str(min(max_body_size, 2**31 - 1))
     worker = {"directory": directory, "home": str(Path.home()), "next_hook": next_hook}

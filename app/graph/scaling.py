@@ -3,12 +3,9 @@
 import os
 from typing import Any
 
-from ray.serve.config import RequestRouterConfig
-
 from stopline.app.api.http.keys import KEY_EXPECTED_VARIABLE
 from stopline.app.graph.settings import API_KEY_VARIABLE, MAX_CALL_BYTES, Settings
-from stopline.deployments.serving.autoscaling import scale_by_admitted
-from stopline.deployments.serving.router import PrefixRouter
+from stopline.deployments.serving.autoscaling import scale_by_load
 
 Options = dict[str, Any]
 
@@ -27,19 +24,18 @@ def ingress_options(settings: Settings) -> Options:
     # The ingress turns away what is beyond `max_open_requests` itself, in each API's own shape. The
     # headroom lets those requests, and health checks, reach it.
     max_open = sum(entry.max_open_requests for entry in settings.entries())
-    options = _stage_options(settings, settings.target_streams, max_ongoing=max_open * 2 + 64)
-    options["autoscaling_config"]["policy"] = {"policy_function": scale_by_admitted}
+    options = _stage_options(settings, settings.target_streams)
     if API_KEY_VARIABLE in os.environ:
         options["ray_actor_options"]["runtime_env"]["env_vars"][KEY_EXPECTED_VARIABLE] = "1"
-    return {**options, "max_queued_requests": max_open}
+    return {**options, "max_ongoing_requests": max_open * 2 + 64, "max_queued_requests": max_open}
 
 
 def preprocessor_options(settings: Settings) -> Options:
-    return _stage_options(settings, settings.target_prompts, max_ongoing=_all_requests(settings))
+    return _stage_options(settings, settings.target_prompts)
 
 
 def postprocessor_options(settings: Settings) -> Options:
-    return _stage_options(settings, settings.target_streams, max_ongoing=_all_requests(settings))
+    return _stage_options(settings, settings.target_streams)
 
 
 def engine_options(settings: Settings) -> Options:
@@ -51,18 +47,8 @@ def engine_options(settings: Settings) -> Options:
         settings,
         replicas=(settings.min_replicas, settings.max_replicas or max(1, settings.min_replicas)),
         target=settings.target_requests or max(1, settings.max_batch_size * 3 / 4),
-        max_ongoing=_all_requests(settings),
         resources={"num_cpus": cpus, "num_gpus": gpus, "resources": settings.engine_resources},
     )
-    if (
-        settings.prefix_routing
-        and settings.prefix_caching
-        and (settings.max_replicas or settings.min_replicas) > 1
-    ):
-        options["request_router_config"] = RequestRouterConfig(
-            request_router_class=PrefixRouter,  # type: ignore[arg-type]
-            request_router_kwargs={"max_batch_size": settings.max_batch_size},
-        )
     if num_nodes > 1:
         bundle = {
             "CPU": max(cpus, _TOKEN_CPUS),
@@ -76,20 +62,13 @@ def engine_options(settings: Settings) -> Options:
     return options
 
 
-def _all_requests(settings: Settings) -> int:
-    """Serve's own queues go by arrival alone. So a stage takes all that comes, and orders it fairly."""
-    return settings.max_open_requests * settings.max_stage_replicas
-
-
-def _stage_options(settings: Settings, target: float, max_ongoing: int) -> Options:
+def _stage_options(settings: Settings, target: float) -> Options:
     replicas = (settings.min_stage_replicas, settings.max_stage_replicas)
     resources = {"num_cpus": settings.stage_cpus, "resources": settings.stage_resources}
-    return _options(settings, replicas, target, max_ongoing, resources)
+    return _options(settings, replicas, target, resources)
 
 
-def _options(
-    settings: Settings, replicas: tuple[int, int], target: float, max_ongoing: int, resources: Options
-) -> Options:
+def _options(settings: Settings, replicas: tuple[int, int], target: float, resources: Options) -> Options:
     # Load is averaged over a window no longer than it must last to count. Serve hears of it every 10 s.
     window_s = min(max(settings.upscale_delay_s, 11), 30)
     return {
@@ -100,8 +79,8 @@ def _options(
             "upscale_delay_s": settings.upscale_delay_s,
             "downscale_delay_s": settings.downscale_delay_s,
             "look_back_period_s": window_s,
+            "policy": {"policy_function": scale_by_load},
         },
-        "max_ongoing_requests": max_ongoing,
         "ray_actor_options": {**resources, "runtime_env": {"env_vars": dict(_REPLICA_ENVIRONMENT)}},
         "graceful_shutdown_timeout_s": settings.drain_timeout_s,
         "graceful_shutdown_wait_loop_s": 0.5,

@@ -1,7 +1,6 @@
 """The ingress on Serve: the one deployment that HTTP, gRPC and handle callers reach."""
 
 import asyncio
-import gc
 import logging
 from collections.abc import AsyncIterator
 from contextlib import aclosing
@@ -11,6 +10,7 @@ from ray import serve
 from starlette.types import Receive, Scope, Send
 
 from stopline.app.api import handle
+from stopline.app.api.http.middleware import PROXY_ECHOES_ID
 from stopline.app.api.http.pacing import paced
 from stopline.app.api.http.request_ids import guard_log_prefix
 from stopline.app.api.registry import ModelRegistry
@@ -25,13 +25,16 @@ from stopline.app.ingress.quotas import Quotas
 from stopline.app.ingress.service import FailedModel
 from stopline.app.ingress.shared_keys import load_keys, watch_keys
 from stopline.app.ingress.tenants import Ledger
+from stopline.deployments.channel import Pool
+from stopline.deployments.channel.http import serve_http
 from stopline.deployments.messages.config import TracingConfig
 from stopline.deployments.observability.tracing import send_last_spans
-from stopline.deployments.serving.autoscaling import ADMITTED
+from stopline.deployments.serving import relay
 from stopline.deployments.serving.coordinator import call_coordinator
+from stopline.deployments.serving.discovery import open_pool
 from stopline.deployments.serving.meter import ServeMeter, send_last_report
 from stopline.deployments.serving.ray_compat import AsgiApp
-from stopline.deployments.serving.replica_counts import ReplicaCounts
+from stopline.deployments.serving.stage import StageReplica
 
 _STREAM_INTERVAL_ON_CPU_S = 0.04
 
@@ -42,7 +45,7 @@ class _Forwarder(AsgiApp):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "lifespan":
             ingress: Any = serve.get_replica_context().servable_object
-            await ingress.http(scope, receive, send)
+            await ingress.http({**scope, PROXY_ECHOES_ID: True}, receive, send)
 
 
 def _choose_stream_interval(settings: Settings, subgraphs: list[Subgraph | FailedModel]) -> float:
@@ -53,31 +56,38 @@ def _choose_stream_interval(settings: Settings, subgraphs: list[Subgraph | Faile
 
 @serve.deployment
 @serve.ingress(_Forwarder())
-class Ingress(TritonRpcs):
+class Ingress(TritonRpcs, StageReplica):
     async def __init__(self, settings: Settings, subgraphs: list[Subgraph | FailedModel]) -> None:  # type: ignore[misc]
         self._tracing = settings.part(TracingConfig)
+        StageReplica.__init__(self)
         guard_log_prefix(logging.getLogger("ray.serve"))
         self.keys = await load_keys(keys_file := settings.api_keys_file)
         self._meter, self._quotas = ServeMeter(), Quotas(call_coordinator if keys_file else None)
         if keys_file:
             self._watching_keys = asyncio.create_task(watch_keys(self.keys, keys_file, self._meter))
         joining = asyncio.create_task(self._quotas.join())
-        counts = ReplicaCounts()
         ledger = self._ledger = Ledger(settings, self._meter, self._quotas)
-        models = [await connect(each, counts, ledger, is_alone=len(subgraphs) == 1) for each in subgraphs]
+        engines: list[Pool] = []
+        models: list[Pipeline | FailedModel] = []
+        for model in subgraphs:
+            if isinstance(model, FailedModel):
+                models.append(model)
+            else:
+                engines.append(open_pool(model.engine, model.settings.engine_wait_s))
+                models.append(await connect(model, engines[-1], ledger, is_alone=len(subgraphs) == 1))
         self._pipelines = [each for each in models if isinstance(each, Pipeline)]
         self._asking = [  # so that `/v1/models` has the length before the first answer
             asyncio.create_task(each.learn_max_seq_len())
             for each in self._pipelines
             if each.settings.engine == "tensorrt" and each.settings.min_replicas
         ]
-        engines = [each.engine for each in subgraphs if isinstance(each, Subgraph)]
         self.models = ModelRegistry(settings, models)
-        own_routes = [*metrics.routes(), *prefix_cache.routes(engines, counts), *web.routes()]
-        http = make_http_app(self.models, self.keys, own_routes, reserve=ledger.reserve, proxy_echoes_id=True)
+        own_routes = [*metrics.routes(), *prefix_cache.routes(engines), *web.routes()]
+        http = make_http_app(self.models, self.keys, own_routes, reserve=ledger.reserve)
         self.http = paced(http, _choose_stream_interval(settings, subgraphs))
         await joining
-        gc.freeze()  # or each full collection would stop every stream to walk all that was imported
+        stage = relay.HTTP_STAGE if await relay.is_routed_here() else None
+        await self.listen(serve_http(self.http), stage)
 
     async def generate(self, request: dict[str, Any]) -> dict[str, Any]:
         """The whole answer, for `handle.generate.remote(request)`."""
@@ -103,10 +113,12 @@ class Ingress(TritonRpcs):
         replica = serve.get_replica_context().replica_id.unique_id
         return replica, num_open, self.models.settings.drain_timeout_s
 
-    async def record_autoscaling_stats(self) -> dict[str, int]:
-        return {ADMITTED: self._ledger.num_calls}
+    def measure_load(self) -> float:
+        """By any API, and not those that are only here to be refused."""
+        return self._ledger.num_calls
 
     async def __del__(self) -> None:
+        await self.drain()
         await self._quotas.leave()
         await send_last_spans(self._tracing)
         await send_last_report()

@@ -1,11 +1,13 @@
-"""Carries tokens between stages, beside the Serve call that carries their request.
+"""Carries the calls between stages, and their tokens.
 
-A caller subscribes to its `Inbox` and names the subscription's `Route` in its call. The callee sends rows
-through its `Outbox`, where all rows for one inbox that are sent in one pass of the event loop share a frame.
-The call's result says how many rows to expect.
+Each replica has a `Server`, and each caller keeps one connection to every replica of a stage, in a `Pool`.
+A call is an argument, any number of rows and feedback messages, and a result. All that one pass of the event
+loop has for one connection shares a frame, so the cost of a write does not grow with the batch.
 """
 
-from stopline.deployments.channel.inbox import Inbox, Subscription
-from stopline.deployments.channel.outbox import Outbox, Sender
+from stopline.deployments.channel.client import Call, Peer
+from stopline.deployments.channel.pool import Listing, Pool
+from stopline.deployments.channel.server import Handler, IncomingCall, Server
+from stopline.deployments.channel.tls import Address
 
-__all__ = ["Inbox", "Outbox", "Sender", "Subscription"]
+__all__ = ["Address", "Call", "Handler", "IncomingCall", "Listing", "Peer", "Pool", "Server"]

@@ -1,67 +1,85 @@
-"""What the two ends of the channel share: the frames' layout, and ZeroMQ sockets on an event loop.
-
-Frames go over TCP on the node's address, encrypted with CurveZMQ. A sender cannot finish the handshake
-without the inbox's public key, which never crosses this wire and is told only inside Serve calls. So the key
-is the secret that keeps strangers out.
-"""
+"""What the two ends of a connection share: frames of items, and a heartbeat."""
 
 import asyncio
-from collections.abc import Callable
+import enum
+from typing import cast
 
-import zmq
+import msgspec
 
-from stopline.deployments.messages import Feedback
+from stopline.deployments.messages.frames import make_frame, take_frames
 
-# A frame is a list of (subscription, execution, offset, row). Serve may run one call twice; `execution`
-# tells the runs apart, and `offset` counts the rows of each. A run opens with a row of None.
-# A reply is (execution, feedback). None for the feedback means that nobody listens to that execution.
-Reply = tuple[int, Feedback | None]
-
-HEARTBEAT_MS = 2_000
-SILENCE_MS = 15_000  # a peer that answers no heartbeat for this long is gone
-_MESSAGES_PER_PASS = 32
+HEARTBEAT_S = 2.5
+MAX_MISSED_HEARTBEATS = 6  # a peer that is silent for this long has hung, or its node is lost
 
 
-def open_socket(kind: int) -> zmq.Socket:
-    socket: zmq.Socket = zmq.Context.instance().socket(kind)
-    socket.linger = 0
-    socket.sndhwm = socket.rcvhwm = 0  # sends never block or drop; `max_tokens` bounds what can pile up
-    socket.heartbeat_ivl = HEARTBEAT_MS
-    socket.heartbeat_timeout = SILENCE_MS
-    return socket
+class Kind(enum.IntEnum):
+    # From the caller.
+    OPEN = 0
+    FEEDBACK = 1
+    CANCEL = 2
+    # From the server.
+    ROW = 3
+    RESULT = 4
+    FAILURE = 5
+    LEAVING = 6  # open no more calls, and close the connection once the open ones have ended
 
 
-class Reader:
-    """Calls `on_message` for each message of a socket, with no task or future in between."""
+# Its kind, the call's number, and a payload that is encoded by itself, so that a bad one fails only its call.
+Item = tuple[Kind, int, bytes]
 
-    def __init__(self, socket: zmq.Socket, on_message: Callable[[list[bytes]], None]) -> None:
-        self._socket = socket
-        self._on_message = on_message
+_encode_frame = msgspec.msgpack.Encoder().encode
+_decode_frame = msgspec.msgpack.Decoder(list[Item]).decode
+
+
+class Connection(asyncio.Protocol):
+    """Never blocks and never drops an item. A call's own limits bound what can pile up."""
+
+    def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._descriptor = socket.fileno()
-        self._loop.add_reader(self._descriptor, self._drain)
-        self._loop.call_soon(self._drain)
+        self._incoming = bytearray()
+        self._outgoing: list[Item] = []
+        self._num_missed = 0
 
-    def recheck(self) -> None:
-        """Call after each send: the descriptor signals only edges, and a send may swallow one."""
-        if self._has_message():
-            self._loop.call_soon(self._drain)
+    def item_received(self, kind: Kind, number: int, payload: bytes) -> None:
+        raise NotImplementedError
+
+    def send(self, kind: Kind, number: int = 0, payload: bytes = b"") -> None:
+        if not self._outgoing:
+            self._loop.call_soon(self._flush)
+        self._outgoing.append((kind, number, payload))
 
     def close(self) -> None:
-        if not self._socket.closed:
-            self._loop.remove_reader(self._descriptor)
-            self._socket.close()
+        """After what has been sent."""
+        self._flush()
+        self._transport.close()
 
-    def _has_message(self) -> bool:
-        return not self._socket.closed and bool(int(self._socket.get(zmq.EVENTS)) & zmq.POLLIN.value)
+    def abort(self) -> None:
+        self._transport.abort()
 
-    def _drain(self) -> None:
-        try:
-            for _ in range(_MESSAGES_PER_PASS):
-                if not self._has_message():
-                    return
-                self._on_message(self._socket.recv_multipart())
-        except Exception:
-            self.recheck()
-            raise
-        self.recheck()
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._heartbeat = self._loop.call_later(HEARTBEAT_S, self._beat)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._heartbeat.cancel()
+
+    def data_received(self, data: bytes) -> None:
+        self._num_missed = 0
+        self._incoming += data
+        for frame in take_frames(self._incoming):
+            for item in _decode_frame(frame):
+                self.item_received(*item)
+
+    def _flush(self) -> None:
+        items, self._outgoing = self._outgoing, []
+        if not self._transport.is_closing():
+            self._transport.write(make_frame(_encode_frame(items)))
+
+    def _beat(self) -> None:
+        """Counts beats rather than seconds, so that a pause of this process is not blamed on the peer."""
+        self._num_missed += 1
+        if self._num_missed > MAX_MISSED_HEARTBEATS:
+            self.abort()
+        else:
+            self._flush()
+            self._heartbeat = self._loop.call_later(HEARTBEAT_S, self._beat)

@@ -2,32 +2,34 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import ray
 from ray import serve
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from stopline.deployments.channel import Address, Listing
 from stopline.deployments.engine.launchers import get_launcher
 from stopline.deployments.engine.mpi.daemons import Daemon, DaemonRelay
 from stopline.deployments.engine.mpi.group import EngineGroup
 from stopline.deployments.engine.mpi.mpirun import Hosts
 from stopline.deployments.engine.replica import Replica
-from stopline.deployments.messages import Done, EngineCall, Failure, ModelInfo, Route
+from stopline.deployments.messages import ModelInfo
 from stopline.deployments.messages.config import EngineConfig, ModelConfig
 from stopline.deployments.model.files.pin import check_files
 from stopline.deployments.observability import metrics
+from stopline.deployments.serving.discovery import own_discovery
 from stopline.deployments.serving.failed_load import FailedLoad, fail_load
 from stopline.deployments.serving.meter import ServeMeter, replaces_a_failure, send_last_report
-from stopline.deployments.serving.replica_counts import ReplicaCounts
+from stopline.deployments.serving.stage import StageReplica
 
 logger = logging.getLogger("ray.serve")
 
 _FLUSH_RESULTS_S = 0.5
-_COUNT_GROUPS_EVERY_S = 2.0
+_CONNECT_S = 0.5  # for callers to connect to a new group
 
 
 @ray.remote
@@ -43,7 +45,9 @@ class EngineNode(Daemon):
 
 
 @serve.deployment
-class Engine:
+class Engine(StageReplica):
+    needs_a_core = False
+
     async def __init__(  # type: ignore[misc]
         self, name: str, model: ModelConfig, engine: EngineConfig, info: ModelInfo, is_alone: bool
     ) -> None:
@@ -52,14 +56,18 @@ class Engine:
         self._leaving: asyncio.Task[None] | None = None
         self._nodes: list[Any] = []  # an actor lives as long as its handle
         self._replica: Replica | FailedLoad
+        super().__init__()
         try:
-            await self._load(model, engine, info)
+            replica = await self._load(model, engine, info)
         except Exception as error:
             await self._cleanup.aclose()
             self._replica = await fail_load(name, error, is_alone=is_alone)
-        gc.freeze()  # or each full collection would stop every stream to walk all that was imported
+            await self.refuse(self._replica.failure)
+        else:
+            await self.listen(replica.handlers())
+            _share_queue(replica)
 
-    async def _load(self, model: ModelConfig, engine: EngineConfig, info: ModelInfo) -> None:
+    async def _load(self, model: ModelConfig, engine: EngineConfig, info: ModelInfo) -> Replica:
         launcher = get_launcher(engine.engine)
         await self._check_files(info)
         await asyncio.to_thread(launcher.check, model, engine, info)
@@ -67,7 +75,7 @@ class Engine:
             self._start_nodes(model, engine, info), asyncio.to_thread(launcher.fetch_weights, model, engine)
         )
         self._replica = replica = Replica(
-            info.identity, info.fingerprint, self._meter, self._leave, engine.max_batch_size
+            info.identity, info.fingerprint, self._meter, self._exit, engine.max_batch_size
         )
         replica.group = group = await EngineGroup.start(
             model, engine, info.max_seq_len, replica.on_step, replica.on_broken, hosts, info.vocab_size
@@ -75,23 +83,8 @@ class Engine:
         self._cleanup.push_async_callback(group.close)
         await self._check_files(info)  # they may have changed while the ranks read them
         self._counting = asyncio.create_task(self._count_restart())
-        self._cleanup.callback(asyncio.create_task(self._share_queue(replica)).cancel)
         logger.info("Engine ready: %s", group.description)
-
-    async def generate(self, request: EngineCall, route: Route) -> Done | Failure:
-        if isinstance(self._replica, FailedLoad):
-            return self._replica.failure
-        return await self._replica.generate(request, route)
-
-    async def reset_prefix_cache(self) -> None:
-        if isinstance(self._replica, Replica):
-            self._replica.reset_prefix_cache()
-
-    async def is_loaded(self) -> bool:
-        return isinstance(self._replica, Replica)
-
-    async def get_max_seq_len(self) -> int | None:
-        return self._replica.group.max_seq_len if isinstance(self._replica, Replica) else None
+        return replica
 
     async def check_health(self) -> None:
         self._meter.repeat_gauges()
@@ -101,6 +94,7 @@ class Engine:
             raise RuntimeError(self._replica.broken_by)
 
     async def __del__(self) -> None:
+        await self.drain()
         await self._cleanup.aclose()
         if self._leaving is None:
             await send_last_report()
@@ -138,23 +132,29 @@ class Engine:
         os.environ["MASTER_ADDR"] = own_address = ray.util.get_node_ip_address()
         return Hosts([own_address, *addresses], agent)
 
-    async def _share_queue(self, replica: Replica) -> None:
-        """Has the calls that wait here routed again whenever another group has started."""
-        counts, name, num_groups = ReplicaCounts(), serve.get_replica_context().deployment, 1
-        while True:
-            await asyncio.sleep(_COUNT_GROUPS_EVERY_S)
-            if replica.queue.num_waiting:
-                num_before, num_groups = num_groups, await counts.count_running(name)
-                if num_groups > num_before:
-                    replica.queue.turn_away("the engine groups are full")
+    def _exit(self) -> None:
+        """Exits at once, so that Serve replaces this replica without waiting for health checks."""
+        self.leave()
 
-    def _leave(self) -> None:
-        """Exits at once, so that routers drop this replica without waiting for health checks."""
-
-        async def leave() -> None:
+        async def close_and_exit() -> None:
             try:
                 await asyncio.gather(self._cleanup.aclose(), asyncio.sleep(_FLUSH_RESULTS_S))
             finally:
                 os._exit(1)
 
-        self._leaving = asyncio.create_task(leave())
+        self._leaving = asyncio.create_task(close_and_exit())
+
+
+def _share_queue(replica: Replica) -> None:
+    """Has the calls that wait here routed again whenever another group has started."""
+    context = serve.get_replica_context()
+    known = {context.replica_id.unique_id}
+
+    def on_listings(listings: Mapping[str, Listing]) -> None:
+        groups = {name for name, listing in listings.items() if isinstance(listing, Address)}
+        if groups - known:
+            known.update(groups)
+            turn_away = replica.queue.turn_away
+            asyncio.get_running_loop().call_later(_CONNECT_S, turn_away, "the engine groups are full")
+
+    own_discovery().subscribe(context.deployment, on_listings)

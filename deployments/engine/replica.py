@@ -11,22 +11,21 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from stopline.deployments.channel import Outbox, Sender
+from stopline.deployments.channel import Handler, IncomingCall
 from stopline.deployments.engine.backend import GROUP_SPENT
 from stopline.deployments.engine.gauges import StepGauges
 from stopline.deployments.fleet.fairness import FairSemaphore
 from stopline.deployments.messages import (
     Cancel,
-    Done,
     EngineCall,
     Failure,
     Feedback,
-    Route,
     SequenceRequest,
     Step,
 )
 from stopline.deployments.messages.cache_seed import mix_seed
 from stopline.deployments.messages.errors import ServingError
+from stopline.deployments.messages.methods import GENERATE, GET_MAX_SEQ_LEN, RESET_PREFIX_CACHE, Method
 from stopline.deployments.messages.packing import Unpacker
 from stopline.deployments.observability import metrics
 
@@ -46,9 +45,9 @@ class Group(Protocol):
 
 @dataclass(eq=False)
 class _OpenCall:
+    caller: IncomingCall
     ended: asyncio.Future[Failure | None]
     rounds: Unpacker | None
-    sender: Sender = field(init=False)
     open: dict[int, int] = field(default_factory=dict)  # the caller's key of a sequence -> the group's id
 
     def end(self, failure: Failure | None = None) -> None:
@@ -89,51 +88,59 @@ class Replica:
         self._meter = meter
         self._gauges = StepGauges(meter)
         self._notify_broken = on_broken
-        self._outbox = Outbox()
         self._ids = itertools.count()
         self._sequences: dict[int, _Sequence] = {}
         self._calls: set[_OpenCall] = set()
         self._num_resets = 0
         self._drained_for: str | None = None
 
-    async def generate(self, request: EngineCall, route: Route) -> Done | Failure:
+    def handlers(self) -> dict[Method, Handler]:
+        async def get_max_seq_len(*_: object) -> int | None:
+            return self.group.max_seq_len
+
+        async def reset_prefix_cache(*_: object) -> None:
+            self.reset_prefix_cache()
+
+        return {
+            GENERATE: self.generate,
+            GET_MAX_SEQ_LEN: get_max_seq_len,
+            RESET_PREFIX_CACHE: reset_prefix_cache,
+        }
+
+    async def generate(self, request: EngineCall, caller: IncomingCall) -> None:
+        """Sends `caller` the outputs. Raises `ServingError`."""
         if request.model_identity != self._model_identity or request.weights not in (None, self._weights):
-            return Failure("overloaded", "no engine group has the weights that this request began on")
-        arrived_at = time.monotonic()
-        try:
-            async with self.queue.enter(request.first.queue_key):
-                result = await self._run(request, route)
-        except ServingError as error:
-            return error.failure
-        if request.first.pooling and isinstance(result, Done):
+            raise ServingError("overloaded", "no engine group has the weights that this request began on")
+        arrived_at, unpacker = time.monotonic(), Unpacker()
+        sequences = dict(unpacker.unpack(request.packed))
+        ended = asyncio.get_running_loop().create_future()
+        async with self.queue.enter(request.queue_key):
+            if self.broken_by or self._drained_for:
+                raise ServingError("overloaded", _BEING_REPLACED)
+            logger.info("request %s: engine takes %d sequence(s)", request.request_id, len(sequences))
+            await self._run(_OpenCall(caller, ended, unpacker if request.has_rounds else None), sequences)
+        if next(iter(sequences.values())).pooling:
             self._meter.record(metrics.POOLING_TIME, time.monotonic() - arrived_at)
-        return result
 
     def reset_prefix_cache(self) -> None:
         """Later sequences find nothing that is cached now, on any backend. Running ones go on unharmed."""
         self._num_resets += 1
 
-    async def _run(self, request: EngineCall, route: Route) -> Done | Failure:
-        if self.broken_by or self._drained_for:
-            return Failure("overloaded", _BEING_REPLACED)
-        logger.info("request %s: engine takes %d sequence(s)", request.request_id, len(request.sequences))
-        call = _OpenCall(
-            asyncio.get_running_loop().create_future(), Unpacker() if request.has_rounds else None
-        )
-        abandoned = Failure("unavailable", "the engine lost its connection to the postprocessor")
-        with self._outbox.open(route, partial(call.end, abandoned), partial(self._obey, call)) as call.sender:
-            self._calls.add(call)
-            try:
-                self._submit(call, request.sequences)
-                return await call.ended or Done(call.sender.num_rows)
-            finally:
-                self._calls.remove(call)
-                self.group.abort(call.open.values())
-                for sequence_id in call.open.values():
-                    del self._sequences[sequence_id]
-                if self._drained_for and not (self._calls or self.broken_by):
-                    self.broken_by = self._drained_for
-                    self._notify_broken()
+    async def _run(self, call: _OpenCall, sequences: dict[int, SequenceRequest]) -> None:
+        self._calls.add(call)
+        try:
+            self._submit(call, sequences)
+            call.caller.listen(partial(self._obey, call))
+            if failure := await call.ended:
+                raise ServingError.from_failure(failure)
+        finally:
+            self._calls.remove(call)
+            self.group.abort(call.open.values())
+            for sequence_id in call.open.values():
+                del self._sequences[sequence_id]
+            if self._drained_for and not (self._calls or self.broken_by):
+                self.broken_by = self._drained_for
+                self._notify_broken()
 
     def on_step(self, step: Step) -> None:
         for output in step.outputs:
@@ -151,7 +158,7 @@ class Replica:
                 )
             if output.failure and output.failure.code == GROUP_SPENT:
                 self._drain(output.failure.message)
-            sequence.call.sender.send(output)
+            sequence.call.caller.send(output)
             if output.finished or output.failure:
                 del self._sequences[sequence_id]
                 sequence.call.close_sequence(sequence.key)
@@ -164,9 +171,6 @@ class Replica:
         for call in self._calls:
             call.end(Failure("unavailable", f"the engine group failed: {reason}"))
         self._notify_broken()
-
-    def close(self) -> None:
-        self._outbox.close()
 
     def _drain(self, reason: str) -> None:
         """Running calls go on to their ends. The others wait for another group, as after a failure."""

@@ -5,7 +5,7 @@
 
 Where one message passes fields on to the next, both have them from one base, and `carry` copies them.
 A request to embed or rerank is a `Request` with `pooling`, and its one `Delta` holds the vectors.
-Requests travel as Serve calls. `Delta` and `Output` rows travel in frames over the `channel`.
+They travel over the `channel`, in the calls that `methods` declares.
 """
 
 from stopline.deployments.messages.answer import *  # noqa: F403

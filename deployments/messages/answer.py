@@ -3,7 +3,6 @@
 from typing import Literal
 
 from msgspec import Struct, field
-from msgspec.structs import replace
 
 from stopline.deployments.messages.engine import Admission
 
@@ -108,6 +107,3 @@ class Progress(Struct):
             self.num_characters += len(call.arguments)
         self.admission = self.admission or delta.admission
         self.is_finished = delta.finish is not None
-
-    def copy(self) -> "Progress":
-        return replace(self, token_ids=self.token_ids.copy())

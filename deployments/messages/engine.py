@@ -2,16 +2,7 @@
 
 from msgspec import Raw, Struct, field
 
-from stopline.deployments.messages.job import SequenceRequest
-from stopline.deployments.messages.request import Failure
-
-
-class Route(Struct, frozen=True):
-    """Where a call's rows go."""
-
-    endpoint: str
-    key: bytes  # the inbox's secret; never log it
-    subscription: int
+from stopline.deployments.messages.request import Failure, QueueKey
 
 
 class Packed(Struct, frozen=True, array_like=True):
@@ -21,25 +12,14 @@ class Packed(Struct, frozen=True, array_like=True):
     sequences: dict[int, list[int]]  # the numbers of each one's values
 
 
-class Done(Struct, frozen=True):
-    """The result of a call that went well."""
-
-    num_rows: int  # sent in frames, which may still be on their way
-
-
 class EngineCall(Struct, frozen=True, kw_only=True):
     request_id: str
     model_identity: str
     weights: str | None  # once some tokens are made, the weights that made them
-    sequences: dict[int, SequenceRequest]  # the keys come back as `Output.sequence`
-    is_retry: bool = False  # the group that the prompt's prefix leads to may be the one that just failed it
+    packed: Packed  # its keys come back as `Output.sequence`
+    queue_key: QueueKey = QueueKey()
     has_rounds: bool = False  # the call stays open for a `Round` once its sequences have ended
     trace: dict[str, str] = field(default_factory=dict)
-
-    @property
-    def first(self) -> SequenceRequest:
-        """It stands for the call in queues and in routing."""
-        return next(iter(self.sequences.values()))
 
 
 class Logprob(Struct, frozen=True, array_like=True):

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from stopline.deployments.messages import ChatPrompt, ImagePart
+from stopline.deployments.messages import ChatPrompt, ImagePart, Prompt
 from stopline.deployments.messages.errors import RequestError
 from stopline.deployments.messages.notices import warn
 
@@ -16,6 +16,13 @@ def leave_out(kind: str, field: str, is_new: bool) -> str:
         raise RequestError(f"{field}.type must be text for this model, not {kind!r}", f"{field}.type")
     warn(f"content of the type {kind!r} cannot be shown to the model, which gets a note in its place")
     return f"[{kind} omitted: it cannot be shown]"
+
+
+def restore_images(prompt: Prompt) -> None:
+    """For a prompt from another process: nothing gives a message's parts a type, so images come as dicts."""
+    for message in prompt.messages if isinstance(prompt, ChatPrompt) else ():
+        if isinstance(parts := message.get("content"), list):
+            message["content"] = [ImagePart(**part) if isinstance(part, dict) else part for part in parts]
 
 
 def without_images(prompt: ChatPrompt) -> ChatPrompt:

@@ -100,13 +100,13 @@ class OutputFormat(Struct, frozen=True):
     value: Any = None  # nothing, a schema as a dict, a pattern, a list of strings, or Lark or GBNF text
 
 
-class TextPrompt(Struct, frozen=True):
+class TextPrompt(Struct, frozen=True, tag=True):
     text: str
     add_special_tokens: bool = True
     suffix: str = ""  # the answer is to go between `text` and this
 
 
-class TokenPrompt(Struct, frozen=True):
+class TokenPrompt(Struct, frozen=True, tag=True):
     token_ids: list[int]
 
 
@@ -120,7 +120,7 @@ class ImagePart(Struct, frozen=True, kw_only=True):
         return f"ImagePart({self.url[:80]!r})"
 
 
-class ChatPrompt(Struct, frozen=True, kw_only=True):
+class ChatPrompt(Struct, frozen=True, kw_only=True, tag=True):
     """A conversation as chat templates take it: `content` is a string, a call's `arguments` a dict.
 
     Where a user or a tool sent images, `content` is a list of strings and `ImagePart`s.

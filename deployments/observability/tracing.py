@@ -15,7 +15,6 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from stopline.deployments.messages import Failure
 from stopline.deployments.messages.config import TracingConfig
 from stopline.deployments.messages.errors import ServingError
 
@@ -77,7 +76,8 @@ class Tracer:
             raise
         except Exception as error:  # its message may quote the prompt
             kind_name = error.failure.kind if isinstance(error, ServingError) else type(error).__name__
-            _mark_failed(span, str(getattr(error, "status", kind_name)))
+            span.set_attribute("error.type", str(getattr(error, "status", kind_name)))
+            span.set_status(StatusCode.ERROR)
             raise
         finally:
             span.end()
@@ -93,10 +93,8 @@ def traced(tracer: Tracer | None, name: str, call: Call) -> Call:
         return call
 
     async def call_in_span(message: Any, *arguments: Any) -> Any:
-        with tracer.span(name, message.trace) as span:
-            if isinstance(result := await call(message, *arguments), Failure):
-                _mark_failed(span, result.kind)
-            return result
+        with tracer.span(name, message.trace):
+            return await call(message, *arguments)
 
     return call_in_span
 
@@ -105,8 +103,3 @@ def as_parent(span: Span) -> dict[str, str]:
     headers: dict[str, str] = {}
     _W3C.inject(headers, set_span_in_context(span))
     return headers
-
-
-def _mark_failed(span: Span, kind: str) -> None:
-    span.set_attribute("error.type", kind)
-    span.set_status(StatusCode.ERROR)

@@ -1,44 +1,37 @@
 """The postprocessor on Serve."""
 
-import gc
-
-import ray
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from stopline.deployments.channel import Pool
 from stopline.deployments.messages.config import RecoveryConfig, StopConfig, TracingConfig
 from stopline.deployments.model.tokenizer.vocabulary import Vocabulary
-from stopline.deployments.observability.tracing import make_tracer, send_last_spans, traced
+from stopline.deployments.observability.tracing import make_tracer, send_last_spans
+from stopline.deployments.postprocess.engines import Engines
 from stopline.deployments.postprocess.planner import Planner
 from stopline.deployments.postprocess.pooling import PoolingOutputs
-from stopline.deployments.postprocess.server import PostprocessServer
 from stopline.deployments.postprocess.stage import PostprocessStage
-from stopline.deployments.serving.calls import RemoteMethod
+from stopline.deployments.serving.discovery import open_pool
 from stopline.deployments.serving.meter import ServeMeter, send_last_report
-from stopline.deployments.serving.replica_counts import ReplicaCounts
+from stopline.deployments.serving.stage import StageReplica
 
 
 def make_stage(
-    engine: DeploymentHandle,
-    counts: ReplicaCounts,
+    groups: Pool,
     model_name: str,
     vocabulary: Vocabulary | None,
     stops: StopConfig,
     recovery: RecoveryConfig,
     tracing: TracingConfig,
 ) -> PostprocessStage:
-    """In any Serve replica, on the loop that will serve the calls. An embedder has no `vocabulary`."""
+    """In any Serve replica. An embedder has no `vocabulary`."""
     plan = PoolingOutputs if vocabulary is None else Planner(vocabulary, stops).plan
-    generate = RemoteMethod(engine, "generate", counts, recovery.engine_wait_s)
-    call_engine = traced(make_tracer(tracing, model_name), "engine", generate)
-    return PostprocessStage(
-        plan, call_engine, recovery, ServeMeter(model_name), ray.util.get_node_ip_address()
-    )
+    engines = Engines(groups, make_tracer(tracing, model_name))
+    return PostprocessStage(plan, engines, recovery, ServeMeter(model_name))
 
 
 @serve.deployment
-class Postprocessor(PostprocessServer):
-    # Serve runs an async constructor on the loop that will serve the calls, which the inbox needs.
+class Postprocessor(StageReplica):
     async def __init__(  # type: ignore[misc]
         self,
         engine: DeploymentHandle,
@@ -49,11 +42,11 @@ class Postprocessor(PostprocessServer):
         tracing: TracingConfig,
     ) -> None:
         self._tracing = tracing
-        super().__init__(
-            make_stage(engine, ReplicaCounts(), model_name, vocabulary, stops, recovery, tracing)
-        )
-        gc.freeze()  # or each full collection would stop every stream to walk all that was imported
+        super().__init__()
+        groups = open_pool(engine, recovery.engine_wait_s)
+        await self.listen(make_stage(groups, model_name, vocabulary, stops, recovery, tracing).handlers())
 
     async def __del__(self) -> None:
+        await self.drain()
         await send_last_spans(self._tracing)
         await send_last_report()

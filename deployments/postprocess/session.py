@@ -4,32 +4,29 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
-from stopline.deployments.channel import Inbox, Subscription
+from stopline.deployments.channel import Call
 from stopline.deployments.messages import (
     Cancel,
     Delta,
-    Done,
     EngineCall,
-    Failure,
     Finish,
     Job,
     Output,
     Round,
-    Route,
+    SequenceRequest,
 )
 from stopline.deployments.messages.config import RecoveryConfig
 from stopline.deployments.messages.errors import NoReplicaError, ServingError
 from stopline.deployments.messages.packing import Packer
 from stopline.deployments.observability import metrics
+from stopline.deployments.postprocess.engines import Engines
 from stopline.deployments.postprocess.output_processor import OutputProcessor
 
 logger = logging.getLogger("ray.serve")
 
-CallEngine = Callable[[EngineCall, Route], Awaitable[Done | Failure]]
-
-# Serve may route to a broken or outdated replica for a moment. Being turned away harms no engine, so it
+# A call may reach a broken or outdated replica for a moment. Being turned away harms no engine, so it
 # is no resume; these are the pauses before each further try, the last repeated.
 _TURNED_AWAY_PAUSES_S = (0.05, 0.1, 0.2, 0.5, 0.5, 1, 1, 1, 2)
 RESUME_WAIT_S = 30  # for a group with the weights that an answer began on
@@ -43,8 +40,7 @@ class Session:
         processor: OutputProcessor,
         emit: Callable[[Delta], None],
         on_made: Callable[[int], None],
-        call_engine: CallEngine,
-        inbox: Inbox[Output],
+        engines: Engines,
         recovery: RecoveryConfig,
         meter: metrics.Meter,
     ) -> None:
@@ -52,15 +48,14 @@ class Session:
         self._processor = processor
         self._emit = emit
         self._on_made = on_made
-        self._call_engine = call_engine
-        self._inbox = inbox
+        self._engines = engines
         self._recovery = recovery
         self._meter = meter
         self._weights: str | None = None
         self._num_made = self._num_streamed = 0
         self._reported_at = -math.inf
         # Of the call under way.
-        self._subscription: Subscription[Output]
+        self._call: Call
         self._packer: Packer
         self._awaited: set[int]
 
@@ -105,30 +100,30 @@ class Session:
                 if (waited_s := waited_s + pause_s) > patience_s:
                     raise ServingError("unavailable", str(failure))
                 await asyncio.sleep(pause_s)
-            failure = await self._attempt(
-                EngineCall(
-                    request_id=self._job.id,
-                    model_identity=self._job.model_identity,
-                    weights=self._weights,
-                    sequences=sequences,
-                    is_retry=failure is not None,
-                    has_rounds=self._processor.has_rounds,
-                    trace=self._job.trace,
-                )
-            )
+            failure = await self._attempt(sequences, is_retry=failure is not None)
 
-    async def _attempt(self, call: EngineCall) -> ServingError | None:
+    async def _attempt(self, sequences: dict[int, SequenceRequest], is_retry: bool) -> ServingError | None:
         """Returns a failure that another engine might not have, and raises any other."""
-        self._packer, self._awaited = Packer(), set(call.sequences)
-        with self._inbox.subscribe(self._on_output) as self._subscription:
-            try:
-                await self._subscription.follow(self._call_engine(call, self._subscription.route))
-            except NoReplicaError:
-                raise
-            except ServingError as error:
-                if error.failure.kind in ("unavailable", "overloaded"):
-                    return error
-                raise
+        self._packer, self._awaited = Packer(), set(sequences)
+        job, first = self._job, next(iter(sequences.values()))
+        call = EngineCall(
+            request_id=job.id,
+            model_identity=job.model_identity,
+            weights=self._weights,
+            packed=self._packer.pack(sequences),
+            queue_key=first.queue_key,
+            has_rounds=self._processor.has_rounds,
+            trace=job.trace,
+        )
+        try:
+            async with self._engines.generate(call, first, self._on_output, is_retry=is_retry) as self._call:
+                await self._call.result
+        except NoReplicaError:
+            raise
+        except ServingError as error:
+            if error.failure.kind in ("unavailable", "overloaded"):
+                return error
+            raise
         return None
 
     def _on_output(self, output: Output) -> None:
@@ -149,7 +144,7 @@ class Session:
         if not is_open:
             if not (output.finished or output.failure):
                 finish = deltas[-1].finish if deltas else None
-                self._subscription.tell(Cancel(sequence, finish.completion_tokens if finish else 0))
+                self._call.tell(Cancel(sequence, finish.completion_tokens if finish else 0))
             self._awaited.remove(sequence)
             if processor.has_rounds and not self._awaited:
                 self._begin_round()
@@ -166,7 +161,7 @@ class Session:
     def _begin_round(self) -> None:
         sequences = self._processor.pending()
         self._awaited.update(sequences)
-        self._subscription.tell(Round(self._packer.pack(sequences)))
+        self._call.tell(Round(self._packer.pack(sequences)))
 
     def _pass_on(self, deltas: list[Delta]) -> None:
         for delta in deltas:

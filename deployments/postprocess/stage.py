@@ -4,13 +4,15 @@ import asyncio
 import logging
 from collections.abc import Callable, Mapping
 
-from stopline.deployments.channel import Inbox
-from stopline.deployments.messages import Delta, Job, Output, Progress
+from stopline.deployments.channel import Handler, IncomingCall
+from stopline.deployments.messages import Delta, Job, Progress
 from stopline.deployments.messages.config import RecoveryConfig
 from stopline.deployments.messages.errors import ServingError
+from stopline.deployments.messages.methods import ANSWER, Method
 from stopline.deployments.observability import metrics
+from stopline.deployments.postprocess.engines import Engines
 from stopline.deployments.postprocess.output_processor import OutputProcessor
-from stopline.deployments.postprocess.session import CallEngine, Session
+from stopline.deployments.postprocess.session import Session
 
 logger = logging.getLogger("ray.serve")
 
@@ -21,16 +23,14 @@ class PostprocessStage:
     def __init__(
         self,
         plan: Callable[[Job], OutputProcessor],
-        call_engine: CallEngine,
+        engines: Engines,
         recovery: RecoveryConfig,
         meter: metrics.Meter,
-        host: str,
     ) -> None:
         self._plan = plan
-        self._call_engine = call_engine
+        self._engines = engines
         self._recovery = recovery
         self._meter = meter
-        self._inbox = Inbox(Output, host, "Engine")
 
     async def answer(
         self,
@@ -49,9 +49,9 @@ class PostprocessStage:
         try:
             processor = self._plan(job) if _is_quick(job) else await asyncio.to_thread(self._plan, job)
             weights = await self._restore(processor, progress) if progress else None
-            await Session(
-                job, processor, take, on_made, self._call_engine, self._inbox, self._recovery, self._meter
-            ).run(weights)
+            await Session(job, processor, take, on_made, self._engines, self._recovery, self._meter).run(
+                weights
+            )
         except ServingError as error:
             logger.warning("request %s: failed (%s)", job.id, error.failure.kind)
             self._meter.record(metrics.FINISHES, reason="error")
@@ -63,8 +63,14 @@ class PostprocessStage:
         for index in sorted(answers):
             emit(answers[index])
 
-    def close(self) -> None:
-        self._inbox.close()
+    def handlers(self) -> dict[Method, Handler]:
+        """For callers in other processes."""
+
+        async def answer(asked: tuple[Job, dict[int, Progress]], call: IncomingCall) -> None:
+            job, progress = asked
+            await self.answer(job, call.send, call.send, progress)
+
+        return {ANSWER: answer}
 
     async def _restore(self, processor: OutputProcessor, progress: Mapping[int, Progress]) -> str | None:
         """Returns the weights that the answers began on."""

@@ -2,9 +2,12 @@
 
 import logging
 
+from stopline.deployments.channel import Handler, IncomingCall
 from stopline.deployments.messages import ChatPrompt, Job, ModelInfo, Prompt, QueueKey, Request, Token
 from stopline.deployments.messages.config import Limits, ModelConfig, StopConfig
 from stopline.deployments.messages.errors import ServingError
+from stopline.deployments.messages.methods import DETOKENIZE, PREPARE, TOKENIZE, Method
+from stopline.deployments.messages.parts import restore_images
 from stopline.deployments.model.files.pin import reading_pinned
 from stopline.deployments.preprocess.pooling import PoolingPreparer
 from stopline.deployments.preprocess.preparer import Preparer
@@ -48,6 +51,20 @@ class PreprocessStage:
         return await self._text_threads.run(
             _CONVERSION, self._preparer.detokenize, token_ids, skip_special_tokens
         )
+
+    def handlers(self) -> dict[Method, Handler]:
+        """For callers in other processes."""
+
+        async def prepare(request: Request, _: IncomingCall) -> Job:
+            for prompt in request.prompts:
+                restore_images(prompt)
+            return await self.prepare(request)
+
+        async def tokenize(prompt: Prompt, _: IncomingCall) -> list[Token]:
+            restore_images(prompt)
+            return await self.tokenize(prompt)
+
+        return {PREPARE: prepare, TOKENIZE: tokenize, DETOKENIZE: lambda asked, _: self.detokenize(*asked)}
 
     def _choose_threads(self, *prompts: Prompt) -> FairThreadPool:
         has_images = any(isinstance(each, ChatPrompt) and each.images for each in prompts)

@@ -1,16 +1,21 @@
-"""The ingress's autoscaling policy. Serve's controller gets it by value, so it imports nothing of ours."""
+"""The stages' autoscaling policy. Serve's controller gets it by value, so it imports nothing of ours."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ray.serve.config import AutoscalingContext
+if TYPE_CHECKING:
+    from ray.serve.config import AutoscalingContext
 
-ADMITTED = "admitted_requests"  # the key in a replica's `record_autoscaling_stats`
+# The keys of a replica's `record_autoscaling_stats`.
+OPEN_REQUESTS = "open_requests"
+USABLE_CORES = "usable_cores"
 
 
-def scale_by_admitted(context: AutoscalingContext) -> tuple[float, dict[str, Any]]:
-    """As Serve's own, which would also count the requests that are only there to be refused."""
-    load = context.total_num_requests
-    if admitted := (context.aggregated_metrics or {}).get(ADMITTED):
-        load = min(load, sum(admitted.values()))
+def scale_by_load(context: "AutoscalingContext") -> tuple[float, dict[str, Any]]:
+    """Serve's own rule, on what the replicas report: its calls carry only those that wait for a replica."""
     assert context.config is not None
-    return load / context.config.get_target_ongoing_requests(), {}
+    stats = context.aggregated_metrics or {}
+    load = sum(stats.get(OPEN_REQUESTS, {}).values()) + context.total_queued_requests
+    wanted = load / context.config.get_target_ongoing_requests()
+    if cores := stats.get(USABLE_CORES):
+        wanted = min(wanted, round(max(cores.values())))
+    return wanted, {}

@@ -1,10 +1,11 @@
-"""The one actor for each application. It holds every replica's metrics, the tenants' broker and their keys.
+"""The one actor for each application. It holds the directory of replicas, their metrics, and tenants' limits.
 
 Ray's own agents also export the metrics, but under load those leave series out for minutes, unannounced.
 """
 
 import asyncio
 import time
+from functools import cache
 from typing import Any
 
 import ray
@@ -12,37 +13,58 @@ from ray import serve
 from ray.exceptions import RayError
 
 from stopline.deployments.fleet.broker import REPORT_EVERY_S, Broker
+from stopline.deployments.fleet.directory import Directory, Listings
 from stopline.deployments.messages.errors import ServingError
 from stopline.deployments.observability.registry import MetricsRegistry, Reading, Report
 from stopline.deployments.serving.ray_compat import HEAD_NODE_RESOURCE
 
-_ANSWER_WAIT_S = 8.0  # longer than the broker's `listen`, and within Prometheus's own 10 s
+_ANSWER_WAIT_S = 8.0  # longer than `listen` and `watch`, and within Prometheus's own 10 s
 _UNUSED_S = 60.0
+_NAMESPACE = "stopline"
 
-_actor: Any = None
+
+class CoordinatorClient:
+    """For any event loop."""
+
+    def __init__(self, application: str, *, may_start: bool = False) -> None:
+        self._name = f"coordinator of {application}"
+        self._may_start = may_start
+        self._actor: Any = None
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        """Raises `ServingError` while the actor is away."""
+        try:
+            actor = self._actor = self._actor or await asyncio.to_thread(self._find)
+            return await asyncio.wait_for(getattr(actor, method).remote(*arguments), _ANSWER_WAIT_S)
+        except (RayError, asyncio.TimeoutError, LookupError) as error:
+            self._actor = None
+            message = f"the actor that holds the metrics and limits did not answer ({type(error).__name__})"
+            raise ServingError("unavailable", message) from error
+
+    def _find(self) -> Any:
+        if not self._may_start:
+            try:
+                return ray.get_actor(self._name, _NAMESPACE)
+            except ValueError:
+                raise LookupError(self._name) from None
+        return _Coordinator.options(  # type: ignore[attr-defined]
+            name=self._name,
+            namespace=_NAMESPACE,
+            get_if_exists=True,
+            lifetime="detached",
+            num_cpus=0,
+            resources={HEAD_NODE_RESOURCE: 0.001},  # which no autoscaler takes away
+        ).remote()
+
+
+@cache
+def own_coordinator() -> CoordinatorClient:
+    """In a replica."""
+    return CoordinatorClient(serve.get_replica_context().app_name, may_start=True)
 
 
 async def call_coordinator(method: str, *arguments: Any) -> Any:
-    """From a replica, on any event loop. Raises `ServingError` while the actor is away."""
-    global _actor
-    try:
-        actor = _actor = _actor or await asyncio.to_thread(_find_or_start)
-        return await asyncio.wait_for(getattr(actor, method).remote(*arguments), _ANSWER_WAIT_S)
-    except (RayError, asyncio.TimeoutError) as error:
-        _actor = None
-        message = f"the actor that holds the metrics and limits did not answer ({type(error).__name__})"
-        raise ServingError("unavailable", message) from error
-
-
-def _find_or_start() -> Any:
-    return _Coordinator.options(  # type: ignore[attr-defined]
-        name=f"coordinator of {serve.get_replica_context().app_name}",
-        namespace="stopline",
-        get_if_exists=True,
-        lifetime="detached",
-        num_cpus=0,
-        resources={HEAD_NODE_RESOURCE: 0.001},  # which no autoscaler takes away
-    ).remote()
+    return await own_coordinator().call(method, *arguments)
 
 
 @ray.remote
@@ -51,9 +73,17 @@ class _Coordinator(Broker):
         super().__init__()
         self._actor_names = ""
         self._metrics = MetricsRegistry(lambda replica: replica in self._actor_names)
+        self._directory = Directory()
         self._keys: dict[str, object] = {}  # by file
         self._started_at = self._posted_at = time.monotonic()
         self._leaving = asyncio.create_task(self._leave_when_unused())
+
+    async def announce(self, stage: str, replica: str, listing: object) -> None:
+        self._directory.announce(stage, replica, listing)
+        self._posted_at = time.monotonic()
+
+    async def watch(self, known_version: str) -> tuple[str, Listings | None]:
+        return await self._directory.watch(known_version)
 
     async def post(self, deployment: str, replica: str, report: Report, is_last: bool) -> None:
         self._metrics.post(deployment, replica, report, is_last)

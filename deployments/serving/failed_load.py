@@ -1,7 +1,7 @@
 """What becomes of a replica that fails to load its model.
 
 A replica that raises can fail the whole application's deployment. So in a server with other models it
-starts all the same, and refuses its calls. But it must not take calls from replicas that did load.
+starts all the same, and callers get its reason while no other replica has loaded the model.
 """
 
 import asyncio
@@ -9,11 +9,13 @@ import logging
 import time
 
 from ray import serve
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+from ray.serve.schema import ApplicationStatus
 
 from stopline.deployments.messages import Failure
 from stopline.deployments.messages.errors import StartupError
 from stopline.deployments.model.files.pin import FilesChangedError
-from stopline.deployments.serving.replica_counts import ReplicaCounts
 
 logger = logging.getLogger("ray.serve")
 
@@ -41,14 +43,25 @@ async def fail_load(
     """Raises `error` unless the replica is to start. One that `is_shared` serves the other models too."""
     has_other_files = isinstance(error, FilesChangedError)
     if has_other_files or not (is_alone or is_shared):
-        counts = ReplicaCounts()
-        has_count = await counts.recount(_ANSWER_WAIT_S)
-        has_others = not has_count or await counts.is_running(serve.get_replica_context().deployment)
+        has_others, is_deploying = await _read_status()
         # A deploy ends only once all its replicas have started, and the others may have failed alike.
-        if has_others and (has_other_files or not counts.is_deploying):
+        if has_others and (has_other_files or not is_deploying):
             logger.error("This replica does not join those that serve %s: %s", model_name, error)
             await asyncio.sleep(_PAUSE_S)
             raise error
     if is_alone:
         raise error
     return FailedLoad(model_name, error)
+
+
+async def _read_status() -> tuple[bool, bool]:
+    """Whether this deployment may have a running replica, and whether its application is being deployed."""
+    context = serve.get_replica_context()
+    try:
+        status = await asyncio.wait_for(asyncio.to_thread(serve.status), _ANSWER_WAIT_S)
+        application = status.applications[context.app_name]
+        states = application.deployments[context.deployment].replica_states
+    except (RayError, RayServeException, asyncio.TimeoutError, KeyError):
+        return True, True
+    num_running = sum(count for state, count in states.items() if state == "RUNNING")
+    return num_running > 0, application.status == ApplicationStatus.DEPLOYING

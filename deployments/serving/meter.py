@@ -20,8 +20,6 @@ from stopline.deployments.serving.coordinator import call_coordinator
 
 logger = logging.getLogger("ray.serve")
 
-_FIRST_REPORT_S = 5.0  # starting the coordinator would compete with the first answer
-
 
 class ServeMeter:
     def __init__(self, model_name: str = "") -> None:
@@ -53,7 +51,6 @@ async def read_metrics() -> Reading:
 
 async def replaces_a_failure() -> bool:
     """Whether this replica takes the place of one that failed or was killed."""
-    await asyncio.sleep(_FIRST_REPORT_S)
     try:
         return bool(await call_coordinator("take_failure", serve.get_replica_context().deployment))
     except ServingError as error:
@@ -85,7 +82,6 @@ class _Reporter:
         await call_coordinator("post", self._deployment, self._replica, report, is_last)
 
     async def _post_forever(self) -> None:
-        await asyncio.sleep(_FIRST_REPORT_S)
         while True:
             if self.has_news or time.monotonic() - self.posted_at > 2 * REPORT_EVERY_S:
                 with contextlib.suppress(ServingError):  # `/metrics` says so if it lasts

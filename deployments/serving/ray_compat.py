@@ -27,16 +27,24 @@ class AsgiApp:
         """Ray 2.55 calls this on any app. Ours turns exceptions into each API's own errors."""
 
 
-def can_broadcast(handle: object) -> bool:
-    """Whether a handle can call all its replicas, which Ray 2.55's cannot."""
-    return hasattr(type(handle), "broadcast")  # a handle itself has every name
+def scales_by_serves_own_policy() -> bool:
+    """In a replica. A config's `autoscaling_config` replaces ours whole, the policy included."""
+    from ray import serve
+
+    config = serve.get_replica_context()._deployment_config.autoscaling_config
+    return bool(
+        config and config.min_replicas < config.max_replicas and config.policy.is_default_policy_function()
+    )
 
 
 def would_start_ray(address: str | None) -> bool:
     """Whether `ray.init(address)` would start a cluster rather than join one."""
     from ray._private import services
 
-    return address == "local" or services.get_ray_address_from_environment(address, None) in (None, "local")
+    return address == "local" or services.get_ray_address_from_environment(address or "", None) in (
+        None,
+        "local",
+    )
 
 
 def keep_node_on_loopback() -> None:

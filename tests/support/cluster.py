@@ -9,7 +9,7 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from stopline.app.cli.local_ray import no_cloud_lookup
+from stopline.app.cli.local_ray import PROXY_DEFAULTS, no_cloud_lookup
 from tests.support.waiting import wait_for
 
 # Small enough to start quickly.
@@ -116,7 +116,7 @@ def running_cluster():
 
     cluster = Cluster()
     with no_cloud_lookup() as variables:
-        with mock.patch.dict(os.environ, variables):
+        with mock.patch.dict(os.environ, PROXY_DEFAULTS | variables):
             ray.init(
                 address="local",
                 num_cpus=4,

@@ -7,7 +7,7 @@ import functools
 
 from stopline.app.graph.settings import Settings
 from stopline.app.ingress.pipeline import Pipeline, Stages
-from stopline.app.ingress.remote import RemotePostprocessor
+from stopline.app.ingress.remote import RemotePostprocessor, RemotePreprocessor
 from stopline.app.ingress.tenants import Ledger
 from stopline.deployments.engine.backend import GroupSpec
 from stopline.deployments.engine.replica import Replica
@@ -21,15 +21,14 @@ from stopline.deployments.messages.config import (
 )
 from stopline.deployments.model.info import inspect_model
 from stopline.deployments.model.tokenizer.vocabulary import load_vocabulary
-from stopline.deployments.observability.tracing import make_tracer, traced
+from stopline.deployments.observability.tracing import make_tracer
+from stopline.deployments.postprocess.engines import Engines
 from stopline.deployments.postprocess.planner import Planner
 from stopline.deployments.postprocess.pooling import PoolingOutputs
-from stopline.deployments.postprocess.server import PostprocessServer
 from stopline.deployments.postprocess.stage import PostprocessStage
 from stopline.deployments.preprocess.stage import load_stage
 from tests.support.local_group import LocalGroup
-
-HOST = "127.0.0.1"
+from tests.support.local_stage import LocalStage
 
 
 class RecordingMeter:
@@ -54,10 +53,12 @@ class LocalService:
         generates = info.task == "generate"
         plan = Planner(load_vocabulary(model), stops).plan if generates else PoolingOutputs
         tracer = make_tracer(settings.part(TracingConfig), settings.model_names[0])
-        generate = traced(tracer, "engine", lambda *call: self.replica.generate(*call))
-        self.postprocessor = PostprocessStage(plan, generate, settings.part(RecoveryConfig), self.meter, HOST)
-        self.server = PostprocessServer(self.postprocessor)
-        self.client = RemotePostprocessor(lambda *call: self.server.answer(*call), HOST)
+        self.stages = stages = [LocalStage(name) for name in ("Preprocessor", "Postprocessor", "Engine")]
+        self.preprocessors, self.postprocessors, self.engines = stages
+        engines = Engines(self.engines.pool, tracer)
+        self.postprocessor = PostprocessStage(plan, engines, settings.part(RecoveryConfig), self.meter)
+        self.preprocessors.add(self._preprocessor.handlers())
+        self.postprocessors.add(self.postprocessor.handlers())
         self.place(settings.placement if generates else "colocated")
         try:
             self._start_engine("first weights")
@@ -66,13 +67,13 @@ class LocalService:
             raise
 
     def place(self, placement):
-        postprocessor = self.client if placement == "split" else self.postprocessor
-        stages = Stages(
-            self._preprocessor,
-            postprocessor,
-            _returning(True),
-            lambda: asyncio.sleep(0, self.group.max_seq_len),
-        )
+        text_stages = self._preprocessor, self.postprocessor
+        if placement == "split":
+            text_stages = (
+                RemotePreprocessor(self.preprocessors.pool),
+                RemotePostprocessor(self.postprocessors.pool),
+            )
+        stages = Stages(*text_stages, _returning(True), lambda: asyncio.sleep(0, self.group.max_seq_len))
         self._service = Pipeline(self.settings, self._info, stages, Ledger(self.settings, self.meter))
 
     def __getattr__(self, name):
@@ -81,20 +82,18 @@ class LocalService:
     def break_engine(self, next_weights="first weights"):
         """Fails the group's open calls, and puts a fresh group in its place."""
         broken = self.replica
+        self.engines.servers[-1].leave()
         self.group.close()
         self._start_engine(next_weights)
         broken.on_broken("a test broke it")
-        asyncio.get_running_loop().call_later(0.1, broken.close)
 
     def close(self):
         self.group.close()
-        self.replica.close()
         self._close_stages()
 
     def _close_stages(self):
-        self.postprocessor.close()
-        self.server.close()
-        self.client.close()
+        for stage in self.stages:
+            stage.close()
 
     def _start_engine(self, weights):
         info, model, engine = self._info, self.settings.part(ModelConfig), self.settings.backend_part()
@@ -102,6 +101,7 @@ class LocalService:
         backend = _open_backend(spec)
         self.replica = Replica(info.identity, weights, self.meter, lambda: None, engine.max_batch_size)
         self.replica.group = self.group = LocalGroup(backend, self.replica.on_step)
+        self.engines.add(self.replica.handlers())
 
 
 def _open_backend(spec):

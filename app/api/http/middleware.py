@@ -19,6 +19,9 @@ from stopline.app.api.http.uploads import Upload, Uploads
 from stopline.deployments.messages.notices import collecting
 
 MAX_WARNING_BYTES = 2048
+PROXY_ECHOES_ID = (
+    "proxy_echoes_id"  # in the scope of a request whose `X-Request-Id` Serve copies to its reply
+)
 
 
 class Arrival(NamedTuple):
@@ -59,7 +62,6 @@ class RequestMiddleware:
         is_open: Callable[[str], bool],
         admin_paths: Collection[str],
         error_shape: Callable[[str, Headers], ErrorShape],
-        proxy_echoes_id: bool,
     ) -> None:
         self._app = app
         self._keys = keys
@@ -67,7 +69,6 @@ class RequestMiddleware:
         self._is_open = is_open
         self._admin_paths = admin_paths
         self._error_shape = error_shape
-        self._proxy_echoes_id = proxy_echoes_id
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -88,7 +89,7 @@ class RequestMiddleware:
             if message["type"] == "http.response.start":
                 has_started = True
                 added = message["headers"] = list(message.get("headers", ()))
-                if not (self._proxy_echoes_id and request_id == client_id):
+                if not (PROXY_ECHOES_ID in scope and request_id == client_id):
                     added.append((b"x-request-id", request_id.encode()))
                 added.append((b"request-id", request_id.encode()))  # where Anthropic's clients look
                 if warnings:

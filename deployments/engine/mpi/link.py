@@ -4,23 +4,20 @@ Each side learns of the other's death from the socket closing.
 """
 
 import asyncio
-import struct
 from collections.abc import Callable
 from typing import Any, cast
 
 import msgspec
 
 from stopline.deployments.messages import Abort, Fatal, Ready, Step, Submit
+from stopline.deployments.messages.frames import make_frame, take_frames
 
 Command = Submit | Abort
 Report = Ready | Fatal | Step
 
-_LENGTH = struct.Struct("<I")
-
 
 def pack(message: Command | Report) -> bytes:
-    payload = msgspec.msgpack.encode(message)
-    return _LENGTH.pack(len(payload)) + payload
+    return make_frame(msgspec.msgpack.encode(message))
 
 
 class Link(asyncio.Protocol):
@@ -37,16 +34,10 @@ class Link(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
-        buffer = self._buffer
-        buffer += data
-        while len(buffer) >= _LENGTH.size:
-            end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
-            if len(buffer) < end:
-                return
-            message = self._decode(buffer[_LENGTH.size : end])
-            del buffer[:end]
+        self._buffer += data
+        for frame in take_frames(self._buffer):
             self._has_read.set()
-            self._on_message(message)
+            self._on_message(self._decode(frame))
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._on_close()

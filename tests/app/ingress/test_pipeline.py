@@ -8,7 +8,7 @@ import pytest
 
 from stopline.deployments.engine import replica
 from stopline.deployments.messages import Beams, OutputFormat, Request, Sampling, Stops, TextPrompt
-from stopline.deployments.messages.errors import ReplicaLostError, ServingError
+from stopline.deployments.messages.errors import ServingError
 from stopline.deployments.observability import metrics
 from stopline.deployments.postprocess import session
 from tests.support.local import local_service
@@ -68,13 +68,14 @@ async def test_a_caller_that_leaves_frees_the_engine(service, stream):
 
 
 @both_ways
-async def test_an_ingress_that_dies_frees_the_engine(service, stream):
+async def test_an_ingress_that_dies_frees_the_engine(service, stream, monkeypatch):
+    monkeypatch.setattr(service.postprocessors.pool, "_patience_s", 0.01)
     service.group.step_s = 0.05
     asking = asyncio.create_task(answer(service, make_request(ENDLESS, stream=stream)))
     await eventually(lambda: service.group.stats.running)
-    service.client.close()
+    service.postprocessors.pool.close()
     await service.group.wait_until_idle()
-    with pytest.raises(ServingError, match="lost its client"):
+    with pytest.raises(ServingError, match="no Postprocessor replica"):
         await asking
 
 
@@ -110,8 +111,8 @@ def essence(choices):
 
 
 async def test_a_beam_search_is_one_engine_call(service):
-    calls, generate = [], service.replica.generate
-    service.replica.generate = lambda *call: calls.append(call) or generate(*call)
+    calls, run = [], service.replica._run
+    service.replica._run = lambda *call: calls.append(call) or run(*call)
     [choice] = await answer(service, make_request(ENDLESS, max_tokens=6, beams=Beams(2)))
     assert (choice.text, len(calls)) == (" tick tock" * 3, 1)
     await service.group.wait_until_idle()
@@ -143,7 +144,8 @@ async def test_a_deadline_fires_while_the_engine_is_silent(service, stream):
 
 
 async def test_a_deadline_fires_while_no_engine_is_there(service):
-    service.replica.generate = lambda *_: asyncio.Event().wait()
+    await service.engines.pool.wait()
+    service.engines.pool.close()
     stops = Stops(criteria=({"type": "deadline", "seconds": 0.05},))
     [choice] = await answer(service, make_request(ENDLESS, stops=stops))
     assert (choice.text, choice.finish.stop_reason, choice.finish.completion_tokens) == ("", "deadline", 0)
@@ -160,22 +162,23 @@ async def test_a_full_server_turns_requests_away_until_there_is_room(reciter):
 
 
 def kill_postprocessor_after(service, num_deltas, times=1):
-    """Each of the next calls ends, as if its replica had died, once it has made `num_deltas`."""
-    real_answer = service.server.answer
+    """Each of the next replicas dies, and is replaced, once it has made `num_deltas` for a call."""
+    real_answer = service.postprocessor.answer
 
-    async def dying(job, route, progress):
-        service.server.answer = real_answer
+    async def dying(*arguments):
+        service.postprocessor.answer = real_answer
         if times > 1:
             kill_postprocessor_after(service, num_deltas, times - 1)
-        running = asyncio.create_task(real_answer(job, route, progress))
+        running = asyncio.create_task(real_answer(*arguments))
         steps = service.meter.values[metrics.BETWEEN_TOKENS]
         enough = len(steps) + num_deltas
         while len(steps) < enough and not running.done():
             await asyncio.sleep(0.001)
         running.cancel()
-        raise ReplicaLostError("postprocessor")
+        service.postprocessors.servers[-1].close()
+        service.postprocessors.add(service.postprocessor.handlers())
 
-    service.server.answer = dying
+    service.postprocessor.answer = dying
 
 
 @both_ways
@@ -214,7 +217,7 @@ async def test_a_stream_that_makes_progress_outlives_any_number_of_postprocessor
 
 async def test_a_request_that_kills_every_postprocessor_is_given_up(service):
     kill_postprocessor_after(service, 0, times=9)
-    with pytest.raises(ServingError, match="postprocessor replica died"):
+    with pytest.raises(ServingError, match="Postprocessor replica died"):
         await answer(service, make_request(ENDLESS, stream=True))
 
 

@@ -1,148 +1,153 @@
 import asyncio
 import contextlib
+import ssl
 
-import msgspec
 import pytest
-import zmq
-import zmq.utils.z85
+from msgspec.structs import replace
 
-from stopline.deployments.channel import Inbox, Outbox
-from stopline.deployments.channel import inbox as inbox_module
-from stopline.deployments.messages import Cancel, Done, Failure
-from stopline.deployments.messages.errors import RequestError, ServingError
+from stopline.deployments.channel import Peer, wire
+from stopline.deployments.channel.tls import make_server_context
+from stopline.deployments.messages.errors import ReplicaLostError, RequestError, ServingError
+from stopline.deployments.messages.methods import Codec, Method
 from tests.support.waiting import eventually
 
+SPELL = Method("spell", Codec(str), Codec(int), row=Codec(str))
+HOLD = Method("hold", row=Codec(str), feedback=Codec(str))
+WATCH = Method("watch", row=Codec(str), is_subscription=True)
+
+
+class Echo:
+    def __init__(self):
+        self.handlers = {SPELL: self.spell, HOLD: self.hold, WATCH: self.hold}
+        self.num_held = 0
+        self.released = asyncio.Event()
+
+    async def spell(self, word, call):
+        if word == "refuse":
+            raise RequestError("no good", "word")
+        if word == "crash":
+            raise KeyError("a private word")
+        for letter in word:
+            call.send(letter)
+        return len(word)
+
+    async def hold(self, _, call):
+        self.num_held += 1
+        try:
+            await asyncio.sleep(0)
+            call.listen(call.send)
+            await self.released.wait()
+        finally:
+            self.num_held -= 1
+
 
 @pytest.fixture
-async def inbox(monkeypatch):
-    monkeypatch.setattr(inbox_module, "PROBE_S", 0.02)
-    with contextlib.closing(Inbox(str, "127.0.0.1", "sending")) as inbox:
-        yield inbox
+def echo():
+    return Echo()
 
 
 @pytest.fixture
-async def outbox():
-    with contextlib.closing(Outbox()) as outbox:
-        yield outbox
+async def peer(stage, echo):
+    await stage.add(echo.handlers)
+    return await stage.pool.pick()
 
 
-async def send_all(outbox, route, rows):
-    with outbox.open(route, lambda: None) as sender:
-        for row in rows:
-            sender.send(row)
-        return Done(sender.num_rows)
+async def spell(peer, word):
+    letters = []
+    assert await peer.call(SPELL, word, letters.append) == len(letters)
+    return "".join(letters)
 
 
-async def test_rows_that_trail_the_result_are_waited_for(inbox, outbox):
-    rows = [str(number) for number in range(5000)]
-    received = []
-    with inbox.subscribe(received.append) as subscription:
-        await subscription.follow(send_all(outbox, subscription.route, rows))
-    assert received == rows
+async def test_rows_come_in_order_and_before_the_result(peer):
+    word = "".join(map(str, range(5000)))
+    assert await spell(peer, word) == word
 
 
-async def test_rows_of_one_pass_share_a_frame_and_reach_their_own_calls(inbox, outbox, monkeypatch):
-    frames, decode = [], inbox._decode
-    monkeypatch.setattr(inbox, "_decode", lambda frame: frames.append(frame) or decode(frame))
-    first, second = [], []
-    with inbox.subscribe(first.append) as one, inbox.subscribe(second.append) as other:
-        await asyncio.gather(
-            one.follow(send_all(outbox, one.route, "ab")), other.follow(send_all(outbox, other.route, "c"))
-        )
-    assert (first, second, len(frames)) == (["a", "b"], ["c"], 1)
+async def test_calls_of_one_pass_share_a_frame_each_way(peer, monkeypatch):
+    await spell(peer, "")
+    frames, decode = [], wire._decode_frame
+    monkeypatch.setattr(wire, "_decode_frame", lambda frame: frames.append(frame) or decode(frame))
+    assert await asyncio.gather(spell(peer, "ab"), spell(peer, "c")) == ["ab", "c"]
+    assert len(frames) == 2
 
 
-async def test_a_call_that_runs_twice_repeats_no_row(inbox, outbox):
-    received = []
-
-    async def twice(route):
-        await send_all(outbox, route, "ab")
-        return await send_all(outbox, route, "abc")
-
-    with inbox.subscribe(received.append) as subscription, pytest.raises(ServingError, match="lost"):
-        await subscription.follow(twice(subscription.route))
-    assert received == ["a", "b"]
-
-
-async def test_rows_that_never_come_are_an_error(inbox, monkeypatch):
-    monkeypatch.setattr(inbox_module, "LATE_ROWS_S", 0.01)
-    with inbox.subscribe(print) as subscription, pytest.raises(ServingError, match="lost"):
-        await subscription.follow(asyncio.sleep(0, Done(num_rows=1)))
-
-
-async def test_a_sender_that_vanishes_fails_a_call_that_would_never_return(inbox, outbox):
-    async def vanish(route):
-        with outbox.open(route, lambda: None):
-            await asyncio.sleep(0.2)
-            outbox.close()
-            await asyncio.Event().wait()
-
-    with inbox.subscribe(print) as subscription, pytest.raises(ServingError, match="sending replica died"):
-        await subscription.follow(vanish(subscription.route))
+@pytest.mark.parametrize(
+    ("argument", "on_row", "error", "message"),
+    [
+        ("refuse", print, RequestError, "no good"),
+        ("crash", print, ServingError, "^internal error; see the server's log$"),
+        (7, print, ServingError, "internal error"),
+        ("\ud800", print, UnicodeError, "surrogate"),
+        ("x", int, ValueError, "invalid literal"),
+    ],
+)
+async def test_what_goes_wrong_with_one_call_harms_no_other(peer, argument, on_row, error, message):
+    beside = asyncio.create_task(spell(peer, "fine"))
+    with pytest.raises(error, match=message):
+        await peer.call(SPELL, argument, on_row)
+    assert (await beside, peer.num_open) == ("fine", 0)
 
 
-async def test_a_refusal_is_raised(inbox):
-    with inbox.subscribe(print) as subscription, pytest.raises(RequestError, match="no good"):
-        await subscription.follow(asyncio.sleep(0, Failure("invalid", "no good")))
+async def test_a_method_that_a_replica_lacks_may_be_tried_elsewhere(peer):
+    with pytest.raises(ServingError, match="no method new") as caught:
+        await peer.call(Method("new"))
+    assert caught.value.failure.kind == "unavailable"
 
 
-async def test_a_receiver_that_raises_cancels_its_own_call_alone(inbox, outbox):
-    received = []
-    with inbox.subscribe(int) as bad, inbox.subscribe(received.append) as good:
-        call = asyncio.get_running_loop().create_future()
-        await send_all(outbox, bad.route, ["not a number"])
-        await good.follow(send_all(outbox, good.route, "a"))
-        with pytest.raises(ValueError, match="not a number"):
-            await bad.follow(call)
-    assert received == ["a"]
-    assert call.cancelled()
+async def test_feedback_waits_for_its_handler_and_leaving_the_block_cancels_it(peer, echo):
+    rows = []
+    with peer.open(HOLD, None, rows.append) as call:
+        call.tell("early")
+        await eventually(lambda: rows)
+        call.tell("late")
+        await eventually(lambda: rows == ["early", "late"])
+    await eventually(lambda: not echo.num_held)
 
 
-async def test_a_cancel_reaches_the_sender(inbox, outbox):
-    cancels = []
-    with (
-        inbox.subscribe(lambda _: subscription.tell(Cancel(3, 7))) as subscription,
-        outbox.open(subscription.route, print, cancels.append) as sender,
-    ):
-        sender.send("a")
-        await eventually(lambda: cancels)
-    assert cancels == [Cancel(3, 7)]
+async def test_each_end_learns_at_once_that_the_other_has_died(stage, peer, echo):
+    holding = asyncio.create_task(peer.call(HOLD))
+    await eventually(lambda: echo.num_held)
+    stage.servers[0].close()
+    with pytest.raises(ReplicaLostError, match="Echo replica died"):
+        await holding
+    await eventually(lambda: not (echo.num_held or stage.pool.peers or stage.servers[0].num_open))
 
 
-@pytest.mark.parametrize("when", ["unsubscribed", "closed before connecting", "closed later"])
-async def test_a_sender_learns_that_nobody_listens(inbox, outbox, when):
-    abandoned, received = asyncio.Event(), []
-    with contextlib.ExitStack() as listening:
-        route = listening.enter_context(inbox.subscribe(received.append)).route
-        if when == "unsubscribed":
-            listening.close()
-        if when == "closed before connecting":
-            inbox.close()
-            await asyncio.sleep(0.05)
-        with outbox.open(route, abandoned.set) as sender:
-            sender.send("a")
-            if when == "closed later":
-                await eventually(lambda: received)
-                inbox.close()
-            await eventually(abandoned.is_set)
+async def test_a_replica_that_hangs_is_dropped_and_used_again_once_it_answers(stage, echo, monkeypatch):
+    monkeypatch.setattr(wire, "HEARTBEAT_S", 0.01)
+    await stage.add(echo.handlers)
+    holding = asyncio.create_task((await stage.pool.pick()).call(HOLD))
+    await asyncio.sleep(0.15)
+    assert not holding.done(), "a quiet call is no hang"
+    [connection] = stage.servers[0]._connections
+    connection._heartbeat.cancel()
+    with pytest.raises(ReplicaLostError):
+        await holding
+    assert await spell(await stage.pool.pick(), "back") == "back"
 
 
-async def test_a_peer_without_the_key_injects_nothing(inbox, outbox):
-    received, refused = [], asyncio.Event()
-    with inbox.subscribe(received.append) as subscription, zmq.Context.instance().socket(zmq.DEALER) as plain:
-        route = subscription.route
-        plain.linger = 0
-        plain.connect(route.endpoint)
-        plain.send(msgspec.msgpack.encode([(route.subscription, 1, 0, "unencrypted")]))
-        with outbox.open(msgspec.structs.replace(route, key=zmq.curve_keypair()[0]), refused.set) as stranger:
-            stranger.send("wrong key")
-            await eventually(refused.is_set)
-        await subscription.follow(send_all(outbox, route, ["ours"]))
-    assert received == ["ours"]
+async def test_a_draining_replica_finishes_its_calls_but_no_subscription(stage, peer, echo):
+    with peer.open(WATCH):
+        holding = asyncio.create_task(peer.call(HOLD))  # still on its way
+        draining = asyncio.create_task(stage.servers[0].drain())
+        await eventually(lambda: echo.num_held == 2 and not stage.pool.peers)
+        assert (stage.servers[0].num_open, draining.done()) == (1, False)
+        echo.released.set()
+        await asyncio.gather(holding, draining)
 
 
-async def test_neither_rows_nor_the_key_can_be_read_on_the_wire(inbox, outbox):
-    seen, received = bytearray(), []
+async def test_neither_end_talks_to_a_stranger(stage, echo):
+    address = await stage.add(echo.handlers)
+    await (stranger := Peer("Echo", "")).connect(replace(address, secret=bytes(32)))
+    with pytest.raises(ReplicaLostError):
+        await stranger.call(HOLD)
+    assert not echo.num_held
+    with pytest.raises(ssl.SSLCertVerificationError):
+        await Peer("Echo", "").connect(replace(address, certificate=make_server_context()[1]))
+
+
+async def test_neither_a_call_nor_the_secret_can_be_read_on_the_wire(stage, echo):
+    address, seen = await stage.add(echo.handlers), bytearray()
 
     async def copy(reader, writer):
         with contextlib.closing(writer):
@@ -151,17 +156,14 @@ async def test_neither_rows_nor_the_key_can_be_read_on_the_wire(inbox, outbox):
                 writer.write(data)
 
     async def relay(reader, writer):
-        far_reader, far_writer = await asyncio.open_connection(*route.endpoint[len("tcp://") :].split(":"))
+        far_reader, far_writer = await asyncio.open_connection(address.host, address.port)
         await asyncio.gather(copy(reader, far_writer), copy(far_reader, writer))
 
-    with inbox.subscribe(received.append) as subscription:
-        route = subscription.route
-        with contextlib.closing(await asyncio.start_server(relay, "127.0.0.1")) as tap:
-            tapped = msgspec.structs.replace(
-                route, endpoint="tcp://{}:{}".format(*tap.sockets[0].getsockname())
-            )
-            await subscription.follow(send_all(outbox, tapped, ["a private answer"]))
-    assert received == ["a private answer"]
+    with contextlib.closing(await asyncio.start_server(relay, "127.0.0.1")) as tap:
+        await (peer := Peer("Echo", "")).connect(replace(address, port=tap.sockets[0].getsockname()[1]))
+        assert await spell(peer, "a private prompt") == "a private prompt"
+        peer.abort()
     assert seen
     assert b"private" not in seen
-    assert zmq.utils.z85.decode(route.key) not in seen
+    assert address.secret not in seen
+    assert repr(address.secret) not in repr(address)

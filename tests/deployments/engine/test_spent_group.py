@@ -21,7 +21,9 @@ async def test_running_answers_end_on_the_old_group_and_the_others_wait_for_the_
                 return asyncio.create_task(api.http.post("/v1/completions", json=body))
 
             old, group = service.replica, service.group
-            monkeypatch.setattr(old, "_notify_broken", service.break_engine)
+            monkeypatch.setattr(
+                old, "_notify_broken", lambda: service.replica is old and service.break_engine()
+            )
             running = ask("6", 200)
             await eventually(lambda: group.stats.running)
             monkeypatch.setattr(group._backend, "submit", refuse)

@@ -17,7 +17,7 @@ async def test_serves_proxy_sees_only_a_plain_id(sent, passed):
     async def proxy(scope, receive, send):
         await JSONResponse(Request(scope).headers.getlist("x-request-id"))(scope, receive, send)
 
-    [middleware] = proxy_middleware()
+    middleware = proxy_middleware()[-1]
     async with httpx.AsyncClient(transport=httpx.ASGITransport(middleware.cls(proxy)), verify=False) as http:
         reply = await http.get("http://test/", headers=[(b"x-request-id", value) for value in sent])
     assert reply.json() == passed

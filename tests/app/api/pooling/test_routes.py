@@ -248,8 +248,7 @@ async def test_a_request_outlives_its_group_and_repeats_no_finished_input(scorer
             expected = await scores(api, texts)
             service.group.step_s = 60  # after the first input
             asking = asyncio.create_task(scores(api, texts))
-            subscriptions = service.postprocessor._inbox._subscriptions.values()
-            await eventually(lambda: any(each.num_rows for each in subscriptions))
+            await eventually(lambda: len(service.meter.values[metrics.QUEUE_TIME]) == 2)
             service.break_engine()
             assert await asking == pytest.approx(expected)
     assert (len(service.group.submitted), service.meter.values[metrics.RESUMES]) == (1, [1])

@@ -1,0 +1,46 @@
+"""Which replicas each stage has, as they say themselves. A new directory learns it all within seconds."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections import defaultdict
+from typing import Any
+
+ANNOUNCE_EVERY_S = 4.0
+_EXPIRES_S = 5 * ANNOUNCE_EVERY_S
+_WATCH_S = 6.0
+
+Listings = dict[str, dict[str, Any]]  # by stage, then by replica
+
+
+class Directory:
+    def __init__(self) -> None:
+        self._entries: dict[tuple[str, str], tuple[Any, float]] = {}
+        self._version = secrets.token_hex(8)
+        self._changed = asyncio.Event()
+
+    def announce(self, stage: str, replica: str, listing: Any) -> None:
+        """A replica repeats this while it takes calls, and gives None once it is leaving."""
+        before, _ = self._entries.pop((stage, replica), (None, 0))
+        if listing is not None:
+            self._entries[stage, replica] = listing, time.monotonic()
+        if listing != before:
+            self._version = secrets.token_hex(8)
+            self._changed.set()
+            self._changed = asyncio.Event()
+
+    async def watch(self, known_version: str) -> tuple[str, Listings | None]:
+        """Waits a while for a version other than the known one. Without one, the listings are None."""
+        for (stage, replica), (_, heard_at) in list(self._entries.items()):
+            if time.monotonic() - heard_at > _EXPIRES_S:
+                self.announce(stage, replica, None)
+        if known_version == self._version:
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), _WATCH_S)
+        if known_version == self._version:
+            return known_version, None
+        listings: Listings = defaultdict(dict)
+        for (stage, replica), (listing, _) in self._entries.items():
+            listings[stage][replica] = listing
+        return self._version, dict(listings)

@@ -1,0 +1,101 @@
+"""What every stage's replica does for Serve, whose own calls carry none of its requests."""
+
+import asyncio
+import contextlib
+import gc
+import time
+from collections.abc import Mapping
+
+import ray
+from ray import serve
+
+from stopline.deployments.channel import Handler, Listing, Server
+from stopline.deployments.fleet.directory import ANNOUNCE_EVERY_S
+from stopline.deployments.messages import Failure
+from stopline.deployments.messages.errors import ServingError, StartupError
+from stopline.deployments.messages.methods import Method
+from stopline.deployments.serving import ray_compat
+from stopline.deployments.serving.autoscaling import OPEN_REQUESTS, USABLE_CORES
+from stopline.deployments.serving.coordinator import call_coordinator
+from stopline.deployments.serving.discovery import own_discovery
+
+_COUNT_CORES_EVERY_S = 30.0
+
+
+class StageReplica:
+    """A deployment's base. Its constructor ends with `listen` or `refuse`; its `__del__` calls `drain`."""
+
+    needs_a_core = True  # each replica is one event loop, so more of them than cores would only compete
+    _server: Server | None = None
+    _announcing: asyncio.Task[None] | None = None
+
+    def __init__(self) -> None:
+        if ray_compat.scales_by_serves_own_policy():
+            raise StartupError(
+                f"the autoscaling_config of {serve.get_replica_context().deployment} would never see any "
+                "load: add 'policy: {policy_function: stopline.scale_by_load}' to it, or use the settings"
+            )
+        own_discovery()  # which starts the coordinator while this replica loads
+        self._sampled = 0.0, time.monotonic()
+        self._cores = 0.0, -_COUNT_CORES_EVERY_S
+
+    async def listen(self, handlers: Mapping[Method, Handler], stage: str | None = None) -> None:
+        """Takes calls from now on, as a replica of `stage`, or else of its own deployment."""
+        server = Server(handlers)
+        address = await server.listen(ray.util.get_node_ip_address())
+        self._server = server
+        await self._announce(address, stage)
+
+    async def refuse(self, failure: Failure) -> None:
+        """Takes no calls. While no other replica does either, callers get `failure`."""
+        await self._announce(failure, None)
+
+    def leave(self) -> None:
+        if self._announcing:
+            self._announcing.cancel()
+        if self._server:
+            self._server.leave()
+
+    async def drain(self) -> None:
+        """Serve waits for `__del__`, for up to its `graceful_shutdown_timeout_s`."""
+        self.leave()
+        if self._server:
+            await self._server.drain()
+
+    async def wake(self) -> None:
+        """What a caller asks through Serve while it knows of no replica."""
+
+    def measure_load(self) -> float:
+        """The mean number of open requests since the last call, which no short request escapes."""
+        before_s, before_at = self._sampled
+        self._sampled = open_s, now = self._server.count_open_s() if self._server else 0, time.monotonic()
+        return (open_s - before_s) / (now - before_at)
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        stats = {OPEN_REQUESTS: self.measure_load()}
+        # Replicas that reserve CPUs are bounded by Ray, and those left pending are what adds nodes.
+        if self.needs_a_core and not ray.get_runtime_context().get_assigned_resources().get("CPU"):
+            if time.monotonic() - self._cores[1] >= _COUNT_CORES_EVERY_S:
+                self._cores = (await asyncio.to_thread(ray.cluster_resources)).get("CPU", 0), time.monotonic()
+            stats[USABLE_CORES] = max(1, self._cores[0])
+        return stats
+
+    async def _announce(self, listing: Listing, stage: str | None) -> None:
+        context = serve.get_replica_context()
+
+        async def announce(listing: Listing | None) -> None:
+            with contextlib.suppress(ServingError):
+                name = context.replica_id.unique_id
+                await call_coordinator("announce", stage or context.deployment, name, listing)
+
+        async def repeat() -> None:
+            try:
+                while True:
+                    await asyncio.sleep(ANNOUNCE_EVERY_S)
+                    await announce(listing)
+            finally:
+                await announce(None)
+
+        gc.freeze()  # or each full collection would stop every stream to walk all that was imported
+        await announce(listing)
+        self._announcing = asyncio.create_task(repeat())
