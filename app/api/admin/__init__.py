@@ -1,0 +1,1 @@
+"""The routes that see and change the running server."""
