@@ -3,6 +3,7 @@
 import logging
 from pathlib import Path
 
+import msgspec
 import ray
 
 from stopline.app.api.http.keys import Keys, read_operator_key
@@ -12,6 +13,8 @@ from stopline.deployments.engine.launchers import get_launcher
 from stopline.deployments.engine.lora.catalog import check_adapters
 from stopline.deployments.engine.mpi import mpirun
 from stopline.deployments.engine.selection import check_gpus, count_local_gpus, select_engine, select_pooling
+from stopline.deployments.engine.simulated.config import FINGERPRINT_SUFFIX
+from stopline.deployments.messages import ModelInfo
 from stopline.deployments.messages.config import ModelConfig, StopConfig
 from stopline.deployments.messages.errors import StartupError, one_line
 from stopline.deployments.model.files.hub import split_revision
@@ -67,7 +70,7 @@ def settle(asked: Settings, has_gpus: bool) -> CheckedModel:
     model = settings.part(ModelConfig)
     folder = locate(model, weights=False)
     if (task := read_task(model, folder)) == "generate":
-        info, adapters = inspect_model(model), check_adapters(settings)
+        info, adapters = _inspect_generator(settings), check_adapters(settings)
     elif settings.lora_adapters:
         raise StartupError("lora_adapters is not a setting of an embedder or a reranker: remove it")
     else:
@@ -76,15 +79,30 @@ def settle(asked: Settings, has_gpus: bool) -> CheckedModel:
         adapters = {"lora_root": None}
         settings, info = select_pooling(settings, asked.engine, task), inspect_pooler(model, folder, task)
     info = pin.attach(info, *(getattr(settings, name) for name in _IN_FINGERPRINT))
+    if settings.engine == "simulated":
+        info = msgspec.structs.replace(info, fingerprint=info.fingerprint + FINGERPRINT_SUFFIX)
     # Not from a GPU's larger default batch, which a small GPU's cache may never fill.
     target = asked.target_requests or max(1, asked.max_batch_size * 3 / 4)
     return CheckedModel(settings.model_copy(update={"target_requests": target, **adapters}), info)
 
 
+def _inspect_generator(settings: Settings) -> ModelInfo:
+    model = settings.part(ModelConfig)
+    if settings.engine != "simulated":
+        return inspect_model(model)
+    cache_tokens = settings.profile.kv_tokens
+    context = min(settings.max_seq_len or cache_tokens, cache_tokens)
+    return inspect_model(model.model_copy(update={"max_seq_len": context}), context)
+
+
+def _reads_weights(settings: Settings) -> bool:
+    return settings.engine != "simulated" and not settings.tensorrt_engine_dir
+
+
 def _pin(settings: Settings) -> tuple[Settings, Pin]:
     """The settings with commits for branches and a template for its file, which mean the same at any time."""
     pin, model = Pin(), settings.part(ModelConfig)
-    update = {"revision": pin.add_model(model, weights=not settings.tensorrt_engine_dir)}
+    update = {"revision": pin.add_model(model, weights=_reads_weights(settings))}
     if settings.tensorrt_engine_dir:
         pin.add_engines(settings.tensorrt_engine_dir)
     if has_separate_tokenizer(model):
@@ -112,6 +130,6 @@ def _check(asked: Settings, has_gpus: bool, num_gpus: int) -> CheckedModel:
         check_gpus(engine, num_gpus)
         mpirun.find_mpirun(mpirun.rank_python(engine))
     for model in (settings.part(ModelConfig), settings.describe_draft(settings.part(ModelConfig))):
-        if model and not settings.tensorrt_engine_dir and open_model(model).repository is None:
+        if model and _reads_weights(settings) and open_model(model).repository is None:
             locate(model, weights=True)  # what this node lacks, it has not pinned
     return CheckedModel(settings, info)

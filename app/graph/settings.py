@@ -10,6 +10,7 @@ from pydantic.fields import FieldInfo
 from stopline.app.graph.vllm_names import advise
 from stopline.deployments.engine.launchers import CONFIGS
 from stopline.deployments.engine.pytorch.config import PyTorchConfig
+from stopline.deployments.engine.simulated.config import SimulatedConfig
 from stopline.deployments.engine.tensorrt.config import TensorRTConfig
 from stopline.deployments.messages.config import (
     Config,
@@ -116,6 +117,7 @@ class Settings(
     TracingConfig,
     ApiConfig,
     StopConfig,
+    SimulatedConfig,
     TensorRTConfig,
     PyTorchConfig,
     GraphConfig,
@@ -207,6 +209,7 @@ GROUPS = {
     "LoRA": _own_fields(LoraConfig),
     "PyTorch backend": _own_fields(PyTorchConfig),
     "TensorRT-LLM backend": _own_fields(TensorRTConfig),
+    "Simulated backend": _own_fields(SimulatedConfig),
     "Stops": _own_fields(StopConfig),
     "APIs": _own_fields(ApiConfig),
     "Tracing": _own_fields(TracingConfig),

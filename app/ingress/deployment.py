@@ -51,7 +51,8 @@ class _Forwarder(AsgiApp):
 def _choose_stream_interval(settings: Settings, subgraphs: list[Subgraph | FailedModel]) -> float:
     if settings.stream_interval_s is not None:
         return settings.stream_interval_s
-    return _STREAM_INTERVAL_ON_CPU_S if any(each.settings.device == "cpu" for each in subgraphs) else 0
+    on_cpu = (each.settings.device == "cpu" and each.settings.engine != "simulated" for each in subgraphs)
+    return _STREAM_INTERVAL_ON_CPU_S if any(on_cpu) else 0
 
 
 @serve.deployment

@@ -13,6 +13,12 @@ from stopline.deployments.messages.errors import StartupError
 # a smaller cache runs fewer. So it need not depend on the kind of GPU, which a head node cannot see.
 _GPU_BATCH_SIZE = 256
 
+# A simulated group's profile stands for all of these.
+_NOT_SIMULATED = (
+    *("tensor_parallel_size", "ranks_per_node", "dtype", "prompt_lookup_tokens"),
+    *("kv_cache_memory", "kv_cache_fraction", "kv_cache_dtype", "lora_adapters", "lora_root"),
+)
+
 
 def count_local_gpus() -> int:
     """Asks the driver's own tool, since importing torch would take seconds."""
@@ -35,6 +41,9 @@ def select_engine(engine: BackendConfig, has_gpus: bool) -> BackendConfig:
     if engine.engine == "tensorrt" and engine.device == "cpu":
         raise StartupError("engine=tensorrt cannot run with device=cpu; use engine=pytorch")
     device, backend = engine.device, engine.engine
+    if backend == "simulated":
+        _check_simulated(engine)
+        device = "cpu"
     if device == "auto":
         device = "cuda" if has_gpus or backend == "tensorrt" else "cpu"
     if device == "cpu" and engine.kv_cache_dtype != "auto":
@@ -42,16 +51,24 @@ def select_engine(engine: BackendConfig, has_gpus: bool) -> BackendConfig:
     if backend == "auto":
         backend = "tensorrt" if device == "cuda" and tensorrt.is_available(engine) else "pytorch"
     settled: dict[str, object] = {"engine": backend, "device": device}
-    if device == "cuda" and "max_batch_size" not in engine.model_fields_set:
+    if (device == "cuda" or backend == "simulated") and "max_batch_size" not in engine.model_fields_set:
         settled["max_batch_size"] = _GPU_BATCH_SIZE
     return engine.model_copy(update=settled)
 
 
+def _check_simulated(engine: EngineConfig) -> None:
+    if engine.device == "cuda":
+        raise StartupError("engine=simulated uses no GPU: remove device")
+    for name in _NOT_SIMULATED:
+        if getattr(engine, name) != EngineConfig.model_fields[name].default:
+            raise StartupError(f"{name} is not a setting of engine=simulated: use simulated_profile")
+
+
 def select_pooling(engine: BackendConfig, asked_for: str, task: str) -> BackendConfig:
     """For an embedder or a reranker. `asked_for` is the setting `engine` as the user gave it."""
-    if asked_for == "tensorrt":
+    if asked_for in ("tensorrt", "simulated"):
         raise StartupError(
-            f"engine=tensorrt cannot serve a model with task={task}: set engine=pytorch for this model"
+            f"engine={asked_for} cannot serve a model with task={task}: set engine=pytorch for this model"
         )
     if engine.kv_cache_dtype != "auto":
         raise StartupError(f"a model with task={task} has no KV cache: remove kv_cache_dtype")

@@ -9,7 +9,7 @@ import asyncio
 import contextlib
 import time
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Hashable
+from collections.abc import AsyncIterator, Callable, Hashable
 from typing import Generic, TypeVar
 
 from stopline.deployments.messages import QueueKey
@@ -22,10 +22,10 @@ PROMOTE_EVERY_S = 30.0
 
 
 class _Request(Generic[Item]):
-    def __init__(self, queue_key: QueueKey) -> None:
+    def __init__(self, queue_key: QueueKey, now: float) -> None:
         self.queue_key = queue_key
         self.priority = queue_key.priority
-        self.queued_at = time.monotonic()
+        self.queued_at = now
         self.waiting: OrderedDict[Item, None] = OrderedDict()
         self.running: dict[Item, None] = {}  # oldest first
 
@@ -34,14 +34,14 @@ class _Request(Generic[Item]):
 
 
 class _Tenant(Generic[Item]):
-    def __init__(self) -> None:
+    def __init__(self, now: float) -> None:
         self.requests: dict[QueueKey, _Request[Item]] = {}
         self.num_waiting = self.num_running = 0
-        self._promoted_at = time.monotonic()
+        self._promoted_at = now
 
-    def first(self) -> _Request[Item]:
+    def first(self, now: float) -> _Request[Item]:
         waiting = [request for request in self.requests.values() if request.waiting]
-        if (now := time.monotonic()) - max(self._promoted_at, waiting[0].queued_at) > PROMOTE_EVERY_S:
+        if now - max(self._promoted_at, waiting[0].queued_at) > PROMOTE_EVERY_S:
             self._promoted_at = now
             waiting[0].priority = min(request.priority for request in self.requests.values())
         return min(waiting, key=_Request.rank)
@@ -53,13 +53,15 @@ class _Tenant(Generic[Item]):
 class FairQueue(Generic[Item]):
     """Items that wait for a place or hold one. It orders them, and leaves counting places to its user."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
         self._tenants: dict[str, _Tenant[Item]] = {}  # the one whose last turn is longest ago comes first
         self._requests: dict[Item, _Request[Item]] = {}
 
     def add(self, item: Item, queue_key: QueueKey) -> None:
-        tenant = self._tenants.setdefault(queue_key.tenant, _Tenant())
-        request = self._requests[item] = tenant.requests.setdefault(queue_key, _Request(queue_key))
+        now = self._clock()
+        tenant = self._tenants.setdefault(queue_key.tenant, _Tenant(now))
+        request = self._requests[item] = tenant.requests.setdefault(queue_key, _Request(queue_key, now))
         request.waiting[item] = None
         tenant.num_waiting += 1
 
@@ -98,7 +100,7 @@ class FairQueue(Generic[Item]):
         """The waiting item that is next."""
         waiting = (tenant for tenant in self._tenants.values() if tenant.num_waiting)
         tenant = min(waiting, key=lambda each: each.num_running, default=None)
-        return next(iter(tenant.first().waiting)) if tenant else None
+        return next(iter(tenant.first(self._clock()).waiting)) if tenant else None
 
     def last(self) -> Item:
         """The running item that is first to give way. There must be one."""

@@ -192,8 +192,8 @@ class LoraConfig(Config):
 class EngineConfig(LoraConfig):
     """What every backend takes. Each extends it with its own settings, in its `config.py`."""
 
-    engine: Literal["auto", "tensorrt", "pytorch"] = "auto"
-    """The backend, `tensorrt` or `pytorch`. `auto` takes TensorRT-LLM where it and a GPU are present."""
+    engine: Literal["auto", "tensorrt", "pytorch", "simulated"] = "auto"
+    """`tensorrt`, `pytorch` or `simulated`. `auto` takes TensorRT-LLM where it and a GPU are present."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`cpu` or `cuda`. `auto` takes CUDA if the machine that builds the graph has a GPU."""
     tensor_parallel_size: int = Field(1, ge=1)

@@ -15,8 +15,11 @@ from stopline.deployments.model.tokenizer.loading import AnyTokenizer, check_tem
 from stopline.deployments.model.tokenizer.vocabulary import Vocabulary
 
 
-def inspect_model(config: ModelConfig) -> ModelInfo:
-    """Checks the settings against the model without its weights. Raises `StartupError`."""
+def inspect_model(config: ModelConfig, context_length: int | None = None) -> ModelInfo:
+    """Checks the settings against the model without its weights. Raises `StartupError`.
+
+    `context_length` replaces the model's own.
+    """
     folder = locate(config, weights=False)
     outer = read_json(folder / "config.json")
     architecture = outer | (outer.get("text_config") or {})
@@ -44,7 +47,7 @@ def inspect_model(config: ModelConfig) -> ModelInfo:
     meaning = msgspec.msgpack.encode([vocab_size, vocabulary.pieces, sorted(vocabulary.special_ids)])
     return ModelInfo(
         identity=hashlib.sha256(meaning).hexdigest()[:16],
-        max_seq_len=_choose_max_seq_len(config.max_seq_len, sizes.context_length),
+        max_seq_len=_choose_max_seq_len(config.max_seq_len, context_length or sizes.context_length),
         vocab_size=vocab_size,
         eos_token_ids=tuple(sorted(i for i in eos_ids if 0 <= i < vocab_size)),
         dialect=dialect,

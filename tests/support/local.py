@@ -11,6 +11,7 @@ from stopline.app.ingress.remote import RemotePostprocessor, RemotePreprocessor
 from stopline.app.ingress.tenants import Ledger
 from stopline.deployments.engine.backend import GroupSpec
 from stopline.deployments.engine.replica import Replica
+from stopline.deployments.engine.simulated.backend import SimulatedBackend
 from stopline.deployments.messages import Job, Options, carry
 from stopline.deployments.messages.config import (
     Limits,
@@ -97,7 +98,9 @@ class LocalService:
 
     def _start_engine(self, weights):
         info, model, engine = self._info, self.settings.part(ModelConfig), self.settings.backend_part()
-        spec = GroupSpec(model=model, engine=engine, max_seq_len=info.max_seq_len, link_path="")
+        spec = GroupSpec(
+            model=model, engine=engine, max_seq_len=info.max_seq_len, vocab_size=info.vocab_size, link_path=""
+        )
         backend = _open_backend(spec)
         self.replica = Replica(info.identity, weights, self.meter, lambda: None, engine.max_batch_size)
         self.replica.group = self.group = LocalGroup(backend, self.replica.on_step)
@@ -109,6 +112,8 @@ def _open_backend(spec):
         from stopline.deployments.engine.pooling.backend import PoolingBackend
 
         return PoolingBackend(spec)
+    if spec.engine.engine == "simulated":
+        return SimulatedBackend(spec)
     from stopline.deployments.engine.pytorch.backend import open_backend
     from stopline.deployments.engine.pytorch.runner import load_model
 

@@ -31,6 +31,10 @@ _SOURCES = {
 def check_early(request: Request, service: Service, sent_names: Mapping[str, str]) -> None:
     """Refuses an oversized request in the thread that parsed it, since sending it on holds the loop."""
     context = service.model.max_seq_len
+    if request.beams and request.beams.width > 1 and service.settings.engine == "simulated":
+        raise RequestError(
+            "beam_width is not available here: this server's engine is simulated", "beam_width"
+        )
     with _senders_words(sent_names):
         check_request(request, service.settings, _ANY_ID)
         for prompt in request.prompts:

@@ -14,6 +14,7 @@ from stopline.app.cli.check.client import Client, FailedError, SkippedError, Sta
 from stopline.app.cli.check.mixes import no_max_tokens, random_mixes
 from stopline.app.cli.check.sample import PROMPTS, Sample, take_sample
 from stopline.app.graph.settings import API_KEY_VARIABLE
+from stopline.deployments.engine.simulated.config import FINGERPRINT_SUFFIX
 from stopline.deployments.messages.errors import StartupError, one_line
 
 Check = Callable[[Sample], Awaitable[str]]
@@ -84,6 +85,8 @@ async def _begin(client: Client, url: str, model: str | None, prompts: tuple[str
     except (FailedError, *_NO_ANSWER, *_WRONG_SHAPE) as error:
         hint = f"; set {API_KEY_VARIABLE}" if getattr(error, "status", None) == 401 else ""
         raise StartupError(f"cannot check {url}: {one_line(error)}{hint}") from None
+    if str(sample.fingerprint).endswith(FINGERPRINT_SUFFIX):
+        print("- Engine: simulated, so these checks test the server and no model")
     print(f"- Greedy: {sample.prompt!r} -> {sample.text!r}")
     return sample
 

@@ -26,6 +26,7 @@ class Sample:
     max_model_len: int | None
     token_ids: list[int]
     texts: list[str]  # of the first 0, 1, 2, ... tokens
+    fingerprint: str | None
 
     @property
     def text(self) -> str:
@@ -70,9 +71,8 @@ async def take_sample(client: Client, prompts: tuple[str, ...], max_model_len: i
     answers = [await client.ask(_greedy(prompt, count)) for count in range(1, num_tokens + 1)]
     if not answers[-1].token_ids:
         raise FailedError("the answer has no token_ids, although return_token_ids was sent")
-    return Sample(
-        client, prompt, max_model_len, answers[-1].token_ids, ["", *(each.text for each in answers)]
-    )
+    texts, fingerprint = ["", *(each.text for each in answers)], answers[-1].reply.get("system_fingerprint")
+    return Sample(client, prompt, max_model_len, answers[-1].token_ids, texts, fingerprint)
 
 
 async def count_sure_tokens(client: Client, prompt: str | list[int]) -> int | None:

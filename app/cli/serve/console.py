@@ -11,6 +11,7 @@ from pathlib import Path
 from stopline.app.cli.serve.addresses import Addresses
 from stopline.app.graph.settings import API_KEY_VARIABLE
 from stopline.app.ingress.service import CheckedModel, FailedModel
+from stopline.deployments.engine.simulated.config import NOTICE
 
 DRAINING = "Letting open requests finish. Ctrl-C again stops at once."
 
@@ -70,10 +71,10 @@ def _describe(model: CheckedModel | FailedModel) -> list[tuple[str, str]]:
     if isinstance(model, FailedModel):
         return [("Not served", f"{settings.model_names[0]}: {model.reason}")]
     ranks = f"{settings.num_ranks} rank{'s' if settings.num_ranks > 1 else ''}"
-    return [
-        ("Model", settings.model_names[0]),
-        ("Engine", f"{settings.engine} on {settings.device}, {ranks}"),
-    ]
+    engine = f"{settings.engine} on {settings.device}, {ranks}"
+    if settings.engine == "simulated":
+        engine = f"simulated ({settings.profile_name}): {NOTICE}"
+    return [("Model", settings.model_names[0]), ("Engine", engine)]
 
 
 def make_banner(

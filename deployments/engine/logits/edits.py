@@ -6,10 +6,12 @@ So a whole batch's edits can be sent to a GPU in one copy, or one row's be appli
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
-import torch
+
+if TYPE_CHECKING:
+    import torch
 
 TokenIds = Sequence[int] | np.ndarray
 
@@ -69,8 +71,9 @@ class Edits:
             return True
         return any(token_id in each for each in self.banned)
 
-    def apply(self, logits: torch.Tensor) -> None:
+    def apply(self, logits: "torch.Tensor") -> None:
         """Edits `[vocab_size]` logits in place."""
+        import torch  # the simulated engine has the rules, but not this
 
         def place(values: np.ndarray) -> torch.Tensor:
             return torch.from_numpy(values).to(logits.device)

@@ -6,9 +6,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
 from llguidance import LLMatcher, LLTokenizer
 
 from stopline.deployments.engine.logits.bad_words import BadWords, WordList
@@ -23,6 +22,9 @@ from stopline.deployments.messages.config import ModelConfig
 from stopline.deployments.messages.dialect import Markers
 from stopline.deployments.messages.errors import RequestError, StartupError
 from stopline.deployments.model.tokenizer.vocabulary import Vocabulary, load_vocabulary
+
+if TYPE_CHECKING:
+    import torch
 
 _VALID_UTF8 = LLMatcher.grammar_from_regex("(?s:.*)")
 _NUM_GRAMMARS = 256
@@ -55,7 +57,7 @@ class Rules:
             rule.apply(edits)
         return edits
 
-    def apply(self, logits: torch.Tensor) -> None:
+    def apply(self, logits: "torch.Tensor") -> None:
         """Edits the next token's logits, `[vocab_size]`, in place."""
         self.describe().apply(logits)
 
@@ -64,7 +66,7 @@ class Rules:
             rule.advance(token_id)
 
 
-def no_token_failure(logits: torch.Tensor) -> Failure:
+def no_token_failure(logits: "torch.Tensor") -> Failure:
     """Why `draw` found no token in this row."""
     return ALL_MASKED if logits.isneginf().all() else NOT_FINITE
 
@@ -106,19 +108,19 @@ class RuleFactory:
         self._list_words = lru_cache(_NUM_CACHED)(self._list_words_afresh)
         if Path(model.tokenizer or model.model).expanduser().is_dir():  # it may change under a running group
             with contextlib.suppress(StartupError):  # which recurs for the requests that need a vocabulary
-                _ = self._vocabulary
+                _ = self.vocabulary
 
     @cached_property
-    def _vocabulary(self) -> Vocabulary:
+    def vocabulary(self) -> Vocabulary:
         return load_vocabulary(self._model, with_encoder=True)
 
     @cached_property
     def _index(self) -> PieceIndex:
-        return PieceIndex(self._vocabulary.pieces[: self._vocab_size])
+        return PieceIndex(self.vocabulary.pieces[: self._vocab_size])
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
-        return make_tokenizer(self._vocabulary, self._vocab_size)
+        return make_tokenizer(self.vocabulary, self._vocab_size)
 
     def prepare(self) -> None:
         """Makes the tables now. Otherwise the first grammar does, and stops other threads meanwhile."""
@@ -207,7 +209,7 @@ class RuleFactory:
 
     def _find_markers_afresh(self, markers: Markers) -> MarkerTokens:
         with self._tables_lock:
-            vocabulary, index = self._vocabulary, self._index
+            vocabulary, index = self.vocabulary, self._index
         return MarkerTokens(markers, vocabulary, index, self._vocab_size)
 
     def _allow_afresh(self, token_ids: _Same) -> AllowedTokens:
@@ -231,5 +233,5 @@ class RuleFactory:
         self, tenant: str, words: tuple[str, ...], ending_ids: tuple[int, ...], skip_special_tokens: bool
     ) -> WordList:
         with self._tables_lock:
-            vocabulary, index = self._vocabulary, self._index
+            vocabulary, index = self.vocabulary, self._index
         return WordList(words, vocabulary, index, ending_ids, skip_special_tokens)

@@ -22,7 +22,7 @@ from stopline.deployments.engine.scheduling.scheduler import Scheduler
 from stopline.deployments.engine.scheduling.sequence import Sequence
 from stopline.deployments.fleet.fairness import FairQueue
 from stopline.deployments.messages import Failure, Output, SequenceRequest, Step
-from stopline.deployments.messages.errors import CONTEXT_OVERFLOW, RequestError, ServingError
+from stopline.deployments.messages.errors import ServingError
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ class PyTorchBackend:
 
     def submit(self, sequence_id: int, request: SequenceRequest) -> None:
         sequence = Sequence(sequence_id, request)
-        self._check_length(sequence)
+        sequence.check_length(self.max_seq_len)
         if request.images or self._rule_factory.is_slow(request):
             build = asyncio.create_task(self._build(sequence))
             build.add_done_callback(partial(self._finish_build, sequence))
@@ -109,17 +109,6 @@ class PyTorchBackend:
         if not self._rule_factory.is_slow(sequence.request):
             return self._rule_factory.build(sequence.request)
         return await asyncio.wrap_future(self._builders.submit(self._rule_factory.build, sequence.request))
-
-    def _check_length(self, sequence: Sequence) -> None:
-        """A sequence that the cache cannot hold would block the queue for ever."""
-        if not sequence.request.prompt_ids:
-            raise RequestError("The prompt is empty.", "prompt")
-        if (length := max(len(sequence.token_ids), sequence.max_length)) > self.max_seq_len:
-            raise RequestError(
-                f"The prompt and max_tokens come to {length} tokens; the engine holds {self.max_seq_len}.",
-                "max_tokens",
-                CONTEXT_OVERFLOW,
-            )
 
     def _finish_build(self, sequence: Sequence, build: "asyncio.Future[Rules | None]") -> None:
         error = None if build.cancelled() else build.exception()

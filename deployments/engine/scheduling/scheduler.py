@@ -85,6 +85,7 @@ class Scheduler:
         order: FairQueue[Sequence],
         prefix_caching: bool = True,
         drafters: Iterable[Drafter] = (),
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._pool = BlockPool(capacity.num_blocks)
         self._side_pools = make_side_pools(capacity, max_batch_tokens, prefix_caching)
@@ -95,6 +96,7 @@ class Scheduler:
         self._prefix_caching = prefix_caching
         self.drafters = [] if capacity.num_states else list(drafters)  # state cannot forget a wrong guess
         self._order = order
+        self._clock = clock
         self._waiting: dict[int, Sequence] = {}
         self._running: dict[int, Sequence] = {}  # oldest first
         self._num_preemptions = 0
@@ -114,7 +116,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         """Queues a sequence. It must never need more than the whole cache."""
-        sequence.queued_at = time.monotonic()
+        sequence.queued_at = self._clock()
         self._waiting[sequence.id] = sequence
         self._order.add(sequence, sequence.request.queue_key)
 
@@ -176,7 +178,7 @@ class Scheduler:
         sequence.num_published = len(shared)
         sequence.num_computed = len(shared) * self._block_size
         if sequence.queued_s is None:
-            sequence.queued_s = time.monotonic() - sequence.queued_at
+            sequence.queued_s = self._clock() - sequence.queued_at
             sequence.num_cached = min(sequence.num_computed, len(sequence.request.prompt_ids))
         self._grow(sequence, len(sequence.token_ids))
         self._running[sequence.id] = self._waiting.pop(sequence.id)

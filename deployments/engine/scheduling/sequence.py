@@ -4,6 +4,7 @@ from typing import Any, Protocol
 
 from stopline.deployments.engine.scheduling.image_layout import NO_IMAGES
 from stopline.deployments.messages import Logprob, SequenceRequest
+from stopline.deployments.messages.errors import CONTEXT_OVERFLOW, RequestError
 
 
 class LogitRules(Protocol):
@@ -44,6 +45,17 @@ class Sequence:
         self.rules: LogitRules | None = None
         self.prompt_logprobs: list[Logprob] | None = None if request.sampling.prompt_logprobs is None else []
         self.has_output = False
+
+    def check_length(self, max_seq_len: int) -> None:
+        """A sequence that the cache cannot hold would block the queue for ever."""
+        if not self.request.prompt_ids:
+            raise RequestError("The prompt is empty.", "prompt")
+        if (length := max(len(self.token_ids), self.max_length)) > max_seq_len:
+            raise RequestError(
+                f"The prompt and max_tokens come to {length} tokens; the engine holds {max_seq_len}.",
+                "max_tokens",
+                CONTEXT_OVERFLOW,
+            )
 
     @property
     def num_generated(self) -> int:

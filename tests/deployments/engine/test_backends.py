@@ -27,14 +27,19 @@ TOLERANCE = 0.05  # half precision, on a GPU
 ON_GPUS = [
     pytest.param(name, marks=pytest.mark.gpu) for name in ("pytorch-triton", "pytorch-nccl", "tensorrt")
 ]
+WITH_WEIGHTS = ["pytorch", "tensorrt-double", *ON_GPUS]
+# For the tests that need not know what the model says.
+also_simulated = pytest.mark.parametrize("engine", [*WITH_WEIGHTS, "simulated"], indirect=True)
 
 
-@pytest.fixture(scope="module", params=["pytorch", "tensorrt-double", *ON_GPUS])
+@pytest.fixture(scope="module", params=WITH_WEIGHTS)
 async def engine(request, reciter, tmp_path_factory):
     settings, start = {"engine": "tensorrt", "device": "cuda"}, partial(start_group, tensor_parallel_size=2)
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "pytorch":
             settings = {"engine": "pytorch", "device": "cpu", "dtype": "float32", "kv_cache_memory": "16MiB"}
+        elif request.param == "simulated":
+            settings, start = {"engine": "simulated", "simulated_profile": {"base_ms": 1}}, start_group
         elif request.param == "pytorch-triton":
             if not torch.cuda.is_available() and not os.environ.get("STOPLINE_INTERPRET_SUITE"):
                 pytest.skip("needs a GPU, or minutes under Triton's interpreter")
@@ -101,18 +106,21 @@ async def test_more_sequences_than_a_batch_share_steps(engine):
     assert max(len(step.outputs) for step in engine.steps[start:]) > 1
 
 
+@also_simulated
 async def test_aborting_running_and_queued_sequences_frees_their_places(engine):
+    before = await engine.run(recite("1"))
     answers = engine.submit(*[recite("6", 500)] * (BATCH_SIZE + 3))
     await engine.until(lambda: answers[0].token_ids)
     engine.abort(*answers)
     await engine.until(lambda: engine.steps[-1].stats.running + engine.steps[-1].stats.waiting == 0)
     assert engine.steps[-1].stats.kv_blocks_used == 0 < engine.steps[-1].stats.kv_blocks_total
     counts = [len(answer.outputs) for answer in answers]
-    assert (await engine.run(recite("1"))).token_ids == OAKS
+    assert (await engine.run(recite("1"))).token_ids == before.token_ids
     assert [len(answer.outputs) for answer in answers] == counts
     assert not any(answer.is_over for answer in answers)
 
 
+@also_simulated
 async def test_a_repeated_prompt_comes_from_the_cache(engine):
     request = recite("2", padding=100)
     first, second = await engine.run(request), await engine.run(request)
@@ -120,6 +128,7 @@ async def test_a_repeated_prompt_comes_from_the_cache(engine):
     assert 64 <= second.admission.cached_tokens <= len(request.prompt_ids)
 
 
+@also_simulated
 async def test_sampling_without_a_seed_is_fresh_each_time(engine):
     plain, ruled = recite("6", 8, sampling=HOT), recite("6", 8, sampling={**HOT, "min_p": 0.01})
     answers = [await engine.run(request) for request in (plain, plain, ruled, ruled)]
@@ -183,6 +192,7 @@ async def test_masks_that_leave_no_token_fail_that_sequence_alone(engine, sampli
     assert neighbour.token_ids == [TICK, TOCK] * 15
 
 
+@also_simulated
 async def test_a_prompt_beyond_the_context_is_refused(engine):
     answer = await engine.run(recite("1", padding=600))
     assert answer.failure.kind == "invalid"
@@ -218,5 +228,6 @@ async def test_a_prompt_is_scored_whole_though_cached_and_beside_a_penalized_nei
     assert before.token_ids == after.token_ids == [TICK, TOCK, TICK, TOCK, ELSE, EOS]
 
 
+@also_simulated
 async def test_every_answer_in_a_random_mix_is_that_of_its_lone_run(engine):
     await assert_each_is_as_alone(engine, seed=0, tolerance=TOLERANCE)

@@ -11,8 +11,8 @@ from stopline.deployments.messages.cache_seed import mix_seed
 from stopline.deployments.messages.errors import ServingError
 
 
-def fill(**queue_keys):
-    queue = FairQueue()
+def fill(clock=lambda: 0, **queue_keys):
+    queue = FairQueue(clock)
     for item, queue_key in queue_keys.items():
         queue.add(item, queue_key)
     return queue
@@ -49,11 +49,11 @@ def test_a_request_with_many_choices_takes_turns_with_a_later_one():
     assert (queue.first(), queue.displaced_by("small"), queue.displaced_by("m4")) == ("small", "m3", None)
 
 
-def test_a_low_priority_is_served_in_the_end_but_one_request_at_a_time(monkeypatch):
-    queue = fill(low1=QueueKey("", 9, 1), low2=QueueKey("", 9, 2), high=QueueKey("", 0, 3))
+def test_a_low_priority_is_served_in_the_end_but_one_request_at_a_time():
+    now = 0
+    queue = fill(lambda: now, low1=QueueKey("", 9, 1), low2=QueueKey("", 9, 2), high=QueueKey("", 0, 3))
     assert queue.first() == "high"
-    later = fairness.time.monotonic() + fairness.PROMOTE_EVERY_S + 1
-    monkeypatch.setattr(fairness.time, "monotonic", lambda: later)
+    now = fairness.PROMOTE_EVERY_S + 1
     assert start_all(queue) == ["low1", "high", "low2"]
 
 

@@ -1,12 +1,10 @@
 """Scheduling, seen from both sides: the chunks that the model is given and the answers that come back."""
 
 import random
-from types import SimpleNamespace
 
 import pytest
 
 from stopline.deployments.engine.logits.draw import draw
-from stopline.deployments.engine.scheduling import scheduler
 from stopline.deployments.engine.scheduling.scheduler import MAX_LOGITS_PER_CHUNK
 from stopline.deployments.engine.scheduling.sequence import Sequence
 from stopline.deployments.messages import QueueKey
@@ -131,7 +129,7 @@ async def test_a_stream_gets_a_token_every_step_while_a_long_prompt_is_read():
 
 def test_time_in_the_queue_leaves_out_the_encoding_of_pictures_and_grammars(monkeypatch):
     sequence, own = Sequence(0, make_request([1])), make_backend().scheduler
-    monkeypatch.setattr(scheduler, "time", SimpleNamespace(monotonic=iter([5, 6]).__next__))
+    monkeypatch.setattr(own, "_clock", iter([5, 6]).__next__)
     own.add(sequence)
     own.schedule()
     assert sequence.queued_s == 1

@@ -1,0 +1,104 @@
+"""A simulated group's steps. It never waits: its caller lets each step's time pass, on any clock."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from stopline.deployments.engine.scheduling.batch import BLOCK_SIZE, Capacity
+from stopline.deployments.engine.scheduling.scheduler import Scheduler, Work
+from stopline.deployments.engine.scheduling.sequence import Sequence
+from stopline.deployments.engine.simulated.config import SimulatedConfig
+from stopline.deployments.fleet.fairness import FairQueue
+from stopline.deployments.fleet.step_model import StepLoad
+from stopline.deployments.messages import Admission, Logprob, Output, Step
+from stopline.deployments.messages.errors import ServingError
+
+_BATCH_TOKENS = 8192  # as on a GPU
+
+
+class TokenSource(Protocol):
+    """Stands in for the model, for one sequence."""
+
+    @property
+    def is_complete(self) -> bool:
+        """The answer is over, although no ending id says so."""
+
+    def score_prompt(self, count: int) -> list[Logprob]:
+        """The prompt's next `count` tokens, starting from its second."""
+
+    def draw(self) -> tuple[int, Logprob | None]:
+        """The next token, scored if the request asks. Raises `ServingError`."""
+
+
+class SimulatedCore:
+    def __init__(self, engine: SimulatedConfig, clock: Callable[[], float]) -> None:
+        self._profile = engine.profile
+        self.scheduler = Scheduler(
+            capacity=Capacity(-(-self._profile.kv_tokens // BLOCK_SIZE)),
+            max_batch_size=engine.max_batch_size,
+            max_batch_tokens=engine.max_batch_tokens or _BATCH_TOKENS,
+            order=FairQueue(clock),
+            prefix_caching=engine.prefix_caching,
+            clock=clock,
+        )
+        self._sources: dict[int, TokenSource] = {}
+        self._batch: list[Work] = []
+
+    def add(self, sequence: Sequence, source: TokenSource) -> None:
+        """The sequence must fit the cache. One that comes during a step waits for the next."""
+        self._sources[sequence.id] = source
+        self.scheduler.add(sequence)
+
+    def remove(self, sequence_id: int) -> None:
+        self._sources.pop(sequence_id, None)
+        self.scheduler.remove(sequence_id)
+
+    def start_step(self) -> float:
+        """Plans a step, and says how many seconds it takes."""
+        self._batch = self.scheduler.schedule()
+        chunks, contexts = [], []
+        for work in self._batch:
+            if work.sequence.num_generated and work.catches_up and work.end - work.start == 1:
+                contexts.append(work.end)
+            else:  # a prompt, or what a preempted or resumed sequence computes again
+                chunks.append((work.start, work.end))
+        return self._profile.predict_s(StepLoad.count(chunks, contexts)) if self._batch else 0.0
+
+    def finish_step(self) -> Step:
+        batch = [work for work in self._batch if work.sequence.id in self._sources]
+        self._batch = []
+        outputs = [output for work in batch if (output := self._compute(work))]
+        self.scheduler.record(batch)
+        for output in outputs:
+            if output.finished or output.failure:
+                self.remove(output.sequence)
+        return Step(outputs, self.scheduler.stats())
+
+    def _compute(self, work: Work) -> Output | None:
+        sequence, source = work.sequence, self._sources[work.sequence.id]
+        if sequence.prompt_logprobs is not None:
+            sequence.prompt_logprobs += source.score_prompt(min(sequence.num_unscored, work.num_logits))
+        if not work.catches_up:
+            return None
+        output = Output(sequence.id, [], logprobs=None if sequence.request.sampling.logprobs is None else [])
+        if not sequence.has_output:
+            sequence.has_output = True
+            output.admission = Admission(
+                cached_tokens=sequence.num_cached,
+                queued_s=sequence.queued_s or 0.0,
+                prompt_logprobs=sequence.prompt_logprobs,
+            )
+            if len(sequence.token_ids) >= sequence.max_length or source.is_complete:
+                output.finished = True
+                return output
+        try:
+            token_id, logprob = source.draw()
+        except ServingError as error:
+            output.failure = error.failure
+            return output
+        sequence.token_ids.append(token_id)
+        output.token_ids.append(token_id)
+        if logprob:
+            output.logprobs = [logprob]
+        is_full = len(sequence.token_ids) >= sequence.max_length
+        output.finished = is_full or token_id in sequence.request.ending_ids or source.is_complete
+        return output
