@@ -74,16 +74,18 @@ class Pipeline:
         self._context_length = model.max_seq_len
         self._engine_length: int | None = None
         self._is_closed = False
-        self._num_open = 0
+        self._num_open = self._num_flex = 0
 
     async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
         name = request.adapter.name if request.adapter else self._name
         if request.task != self.model.task:
             raise RequestError(f"model {name!r} {_USES[self.model.task]}", "model")
-        async with self._ledger.admit(self._name, request.arrived_at) as tenant:
+        ledger, is_flex = self._ledger, request.is_flex
+        admitting = ledger.admit_flex(self._name) if is_flex else ledger.admit(self._name, request.arrived_at)
+        async with admitting as tenant:
             request = replace(request, tenant=tenant.name)
             tracing = trace_request(self._tracer, request, name) if self._tracer else nullcontext()
-            with tracing as span, self._admit():
+            with tracing as span, self._admit(is_flex):
                 job = await self._prepare(replace(request, trace=span.headers) if span else request)
                 backlog, checkers = Backlog(job), make_checkers(job, self._checks)
                 answering = asyncio.create_task(self._answer(job, backlog))
@@ -121,7 +123,7 @@ class Pipeline:
     def stop_admitting(self) -> int:
         """Refuses requests from now on. Returns how many are still open."""
         self._is_closed = True
-        return self._num_open
+        return self._num_open + self._num_flex
 
     async def learn_max_seq_len(self) -> None:
         """An engine that sizes its KV cache as it loads may hold less than the context."""
@@ -135,16 +137,18 @@ class Pipeline:
             self.model = replace(self.model, max_seq_len=min(length, self._context_length))
 
     @contextmanager
-    def _admit(self) -> Iterator[None]:
+    def _admit(self, is_flex: bool = False) -> Iterator[None]:
         if self._is_closed:
             raise ServingError("unavailable", "the server is shutting down")
         if self._num_open >= self.settings.max_open_requests:
             raise ServingError("overloaded", f"the server is full, with {self._num_open} open requests")
-        self._num_open += 1
+        self._num_open += not is_flex
+        self._num_flex += is_flex
         try:
             yield
         finally:
-            self._num_open -= 1
+            self._num_open -= not is_flex
+            self._num_flex -= is_flex
 
     async def _prepare(self, request: Request) -> Job:
         if self.settings.log_prompts:

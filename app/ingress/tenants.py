@@ -17,6 +17,10 @@ from stopline.deployments.observability import metrics
 
 # A tenant may hold this many times the room that it leaves, so one alone gets 8/9 of `max_open_requests`.
 _SHARE_OF_ROOM = 8
+# Flex work leaves half a minute's tokens for its tenant's other requests. Answers are charged as they are
+# made, so few enough are open that those of ordinary length cannot eat up that half.
+_FLEX_LEAVES_S = 30
+_TOKENS_PER_OPEN_FLEX = 2048
 
 
 @dataclass
@@ -36,7 +40,10 @@ class Ledger:
         self._reserved: dict[Caller, tuple[str, Callable[[], None]]] = {}
         self._open: dict[Hashable, _OpenRequest] = {}
         self._calls: Counter[str] = Counter()
-        self.num_calls = 0
+        self.num_calls = 0  # not flex ones, for which nobody is refused and no replica is added
+        self._flex_capacity = settings.max_open_requests // 2
+        self._flex_calls: Counter[str] = Counter()
+        self._num_flex = 0
 
     @asynccontextmanager
     async def reserve(self, on_taken: Callable[[], None]) -> AsyncIterator[None]:
@@ -60,10 +67,7 @@ class Ledger:
         caller = CALLER.get()
         tenant = caller.identify()
         key, quota = (caller, tenant.name, arrived_at), self._quotas[tenant.name]
-        if reservation := self._reserved.pop(caller, None):
-            self._quotas[reservation[0]].num_open -= 1
-            reservation[1]()
-        has_place = reservation is not None and reservation[0] == tenant.name
+        has_place = self._take_reservation(caller) == tenant.name
         if key not in self._open:
             self._check_tokens(tenant, model)
             if not has_place:
@@ -86,12 +90,38 @@ class Ledger:
                 del self._open[key]
                 quota.num_open -= 1
 
+    @asynccontextmanager
+    async def admit_flex(self, model: str) -> AsyncIterator[Tenant]:
+        """Flex requests have places of their own on each replica, so they use up no other request's."""
+        caller = CALLER.get()
+        tenant = caller.identify()
+        self._take_reservation(caller)
+        self._check_tokens(tenant, model, _FLEX_LEAVES_S)
+        most = min(
+            _SHARE_OF_ROOM * (self._flex_capacity - self._num_flex),
+            tenant.max_concurrent_requests or math.inf,
+            (tenant.tokens_per_minute or math.inf) / _TOKENS_PER_OPEN_FLEX,
+        )
+        if (num_open := self._flex_calls[tenant.name]) >= max(1, most):
+            self._refuse(tenant, model, f"this key has {num_open} flex requests open, the most that it may")
+        self._tenants[tenant.name] = tenant
+        self._record(metrics.TENANT_REQUESTS, tenant, 1, model=model)
+        self._flex_calls[tenant.name] += 1
+        self._num_flex += 1
+        try:
+            yield tenant
+        finally:
+            self._flex_calls[tenant.name] -= 1
+            self._num_flex -= 1
+
     def bill_prompt(self, queue_key: QueueKey, model: str, num_tokens: int) -> None:
         """For a call that was admitted. A request is refused at its first prompt or not at all."""
         request = self._open.get((CALLER.get(), queue_key.tenant, queue_key.arrived_at))
         if request and not request.is_billed:
             self._check_tokens(self._tenants[queue_key.tenant], model)
             request.is_billed = True
+        elif queue_key.is_flex:
+            self._check_tokens(self._tenants[queue_key.tenant], model, _FLEX_LEAVES_S)
         self.charge(queue_key.tenant, num_tokens)
         self.count(queue_key.tenant, model, prompt=num_tokens)
 
@@ -102,6 +132,15 @@ class Ledger:
         """Records tokens of each kind in the metrics."""
         for kind, number in num_tokens.items():
             self._record(metrics.TENANT_TOKENS, self._tenants[tenant], number, kind=kind, model=model)
+
+    def _take_reservation(self, caller: Caller) -> str | None:
+        """Returns the name that it was made in, if there is one."""
+        if (reservation := self._reserved.pop(caller, None)) is None:
+            return None
+        name, on_taken = reservation
+        self._quotas[name].num_open -= 1
+        on_taken()
+        return name
 
     def _count_call(self, tenant: Tenant, request: _OpenRequest, change: int) -> None:
         request.num_calls += change
@@ -118,9 +157,10 @@ class Ledger:
         if self._calls[tenant.name] >= max(1, _SHARE_OF_ROOM * (self._capacity - self.num_calls - 1)):
             self._refuse(tenant, model, "the server is full for this key; the rest is kept for others")
 
-    def _check_tokens(self, tenant: Tenant, model: str) -> None:
-        if (wait_s := self._quotas.charge(tenant, 0)) >= 0:
-            reason = f"this key has used its {tenant.tokens_per_minute} tokens (tokens_per_minute)"
+    def _check_tokens(self, tenant: Tenant, model: str, leaving_s: float = 0) -> None:
+        if (wait_s := self._quotas.charge(tenant, 0) + leaving_s) >= 0:
+            used = "the half that flex requests may of its" if leaving_s else "its"
+            reason = f"this key has used {used} {tenant.tokens_per_minute} tokens (tokens_per_minute)"
             self._refuse(tenant, model, reason, int(wait_s) + 1)
 
     def _refuse(self, tenant: Tenant, model: str, reason: str, wait_s: int = 1) -> NoReturn:

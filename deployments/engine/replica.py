@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from stopline.deployments.channel import Handler, IncomingCall
 from stopline.deployments.engine.backend import GROUP_SPENT
 from stopline.deployments.engine.gauges import StepGauges
-from stopline.deployments.fleet.fairness import FairSemaphore
+from stopline.deployments.fleet.tiers import TieredSemaphore
 from stopline.deployments.messages import (
     Cancel,
     EngineCall,
@@ -81,7 +81,7 @@ class Replica:
         max_batch_size: int,
     ) -> None:
         # One batch runs and one waits in the group. The rest wait here, free to go to another group.
-        self.queue = FairSemaphore(2 * max_batch_size)
+        self.queue = TieredSemaphore(2 * max_batch_size, 2 * max_batch_size)
         self.broken_by: str | None = None
         self._model_identity = model_identity
         self._weights = weights

@@ -165,6 +165,7 @@ class QueueKey(Struct, frozen=True, array_like=True):
     priority: int = 0
     arrived_at: float = 0.0
     request_id: str = ""
+    is_flex: bool = False
 
 
 class PoolingParams(Struct, frozen=True, kw_only=True):
@@ -198,12 +199,13 @@ class Options(Struct, frozen=True, kw_only=True):
     adapter: Adapter | None = None
     tenant: str = ""  # the name of its API key
     priority: int = 0  # lower is sooner
+    is_flex: bool = False  # it runs only on capacity that no other request wants, as a batch's lines do
     cache_salt: str = ""
     trace: dict[str, str] = field(default_factory=dict)  # W3C headers that name the stages' parent span
 
     @property
     def queue_key(self) -> QueueKey:
-        return QueueKey(self.tenant, self.priority, self.arrived_at, self.id)
+        return QueueKey(self.tenant, self.priority, self.arrived_at, self.id, self.is_flex)
 
 
 class Request(Options, frozen=True, kw_only=True):

@@ -59,6 +59,8 @@ class PoolingBody(Body):
     """TEI's name for `truncation_side`."""
     priority: Int = 0
     """Among the requests of one API key, lower ones go first."""
+    service_tier: str = "auto"
+    """`flex` runs only on spare capacity, as a batch does. Any other tier is the ordinary one."""
 
     def translate(self, arrival: Arrival) -> Request:
         raise NotImplementedError
@@ -92,6 +94,7 @@ class PoolingBody(Body):
             id=arrival.id,
             arrived_at=arrival.at,
             priority=self.priority,
+            is_flex=self.service_tier == "flex",
             prompts=[
                 TokenPrompt(each) if isinstance(each, list) else TextPrompt(_text(each)) for each in inputs
             ],

@@ -109,6 +109,8 @@ class SharedFields(Body):
     """Only requests with the same salt share cached prefixes."""
     priority: Int = 0
     """Among the requests of one API key, lower ones start sooner and are preempted later."""
+    service_tier: str = "auto"
+    """`flex` runs only on spare capacity, as a batch does. Any other tier is the ordinary one."""
 
     # What one API takes or refuses, no other may ignore. An API that declares one of these honours it.
     unsupported: ClassVar[NeutralValues] = {
@@ -193,6 +195,7 @@ class SharedFields(Body):
             "truncate_prompt_tokens": self.truncate_prompt_tokens,
             "cache_salt": self.cache_salt,
             "priority": self.priority,
+            "is_flex": self.service_tier == "flex",
         }
         return Request(id=arrival.id, arrived_at=arrival.at, **ours | more)
 

@@ -43,7 +43,6 @@ class GenerationBody(SharedFields):
 
     bookkeeping = SharedFields.bookkeeping | {
         "store",
-        "service_tier",
         "safety_identifier",
         "prompt_cache_key",
         "prompt_cache_retention",

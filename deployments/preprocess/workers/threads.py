@@ -5,18 +5,19 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from stopline.deployments.fleet.fairness import FairSemaphore
+from stopline.deployments.fleet.tiers import TieredSemaphore
 from stopline.deployments.messages import QueueKey
 from stopline.deployments.preprocess.workers.cancellation import cancellable_context
 
 Result = TypeVar("Result")
 
 MAX_AT_ONCE = 32  # each request has a thread, so that none queues behind a long one
+_MAX_FLEX = 2  # more would keep the others from the interpreter's lock
 
 
 class FairThreadPool:
     def __init__(self, name: str) -> None:
-        self._semaphore = FairSemaphore(MAX_AT_ONCE)
+        self._semaphore = TieredSemaphore(MAX_AT_ONCE, _MAX_FLEX)
         # The spare threads are for those whom the semaphore lets in beside a flood.
         self._threads = ThreadPoolExecutor(4 * MAX_AT_ONCE, thread_name_prefix=name)
 
