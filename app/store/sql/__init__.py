@@ -1,0 +1,1 @@
+"""The tables, and the transactions on them: plain functions that take a `Transaction`."""

@@ -1,0 +1,69 @@
+"""Background work, and the lease by which one replica at a time does it."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from sqlalchemy import ColumnElement, select, tuple_
+
+from stopline.app.store import errors
+from stopline.app.store.sql.tables import tasks
+from stopline.app.store.sql.transaction import Transaction
+
+LEASE_S = 5.0
+
+
+class Task(NamedTuple):
+    """One replica's claim to a task. Each claim raises `attempt`, which fences off the earlier ones."""
+
+    id: str
+    tenant: str
+    kind: str
+    attempt: int
+
+
+def add(tx: Transaction, task_id: str, kind: str, model: str = "") -> Task:
+    """Leased to the caller, which hands it to `Worker.start`. A `model` keeps it to servers that have it."""
+    task = Task(task_id, tx.tenant, kind, attempt=1)
+    times = {"leased_until": tx.now + LEASE_S, "expires_at": tx.expires_at}
+    tx.execute(tasks.insert(), task._asdict() | times | {"model": model})
+    return task
+
+
+def hold(tx: Transaction, task: Task) -> None:
+    """Begins each transaction of a task. It raises if the task has ended, or another replica has it."""
+    tx.lock()
+    if not renew(tx, [task]):
+        raise errors.lease_lost()
+
+
+def end(tx: Transaction, task_id: str) -> None:
+    """By its holder, or by anyone who cancels it: the holder then stops."""
+    tx.lock()
+    tx.execute(tasks.delete().where(tasks.c.id == task_id, tasks.c.tenant == tx.tenant))
+
+
+def renew(tx: Transaction, held: Collection[Task], for_s: float = LEASE_S) -> set[str]:
+    """For any tenants. Returns the ids of those that are still held."""
+    tx.execute(tasks.update().where(_are(held)).values(leased_until=tx.now + for_s))
+    return set(tx.execute(select(tasks.c.id).where(_are(held))).scalars())
+
+
+def claim(tx: Transaction, kinds: Collection[str], models: Collection[str], limit: int) -> list[Task]:
+    """Takes over any tenants' tasks whose leases have run out."""
+    orphans = (
+        select(tasks.c.id, tasks.c.tenant, tasks.c.kind, tasks.c.attempt + 1)
+        .where(tasks.c.leased_until <= tx.now, tasks.c.kind.in_(kinds), tasks.c.model.in_(["", *models]))
+        .order_by(tasks.c.leased_until)
+        .limit(limit)
+        .with_for_update(skip_locked=True)
+    )
+    claimed = [Task(*row) for row in tx.execute(orphans)]
+    if claimed:
+        chosen = tasks.update().where(tasks.c.id.in_([task.id for task in claimed]))
+        tx.execute(chosen.values(attempt=tasks.c.attempt + 1, leased_until=tx.now + LEASE_S))
+    return claimed
+
+
+def _are(held: Collection[Task]) -> ColumnElement[bool]:
+    claims = tuple_(tasks.c.id, tasks.c.attempt).in_([(task.id, task.attempt) for task in held])
+    return tasks.c.id.in_([task.id for task in held]) & claims  # SQLite uses no index for the pairs

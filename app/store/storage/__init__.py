@@ -1,0 +1,1 @@
+"""The database and the files themselves. These calls block, and `local` gives them threads."""

@@ -1,0 +1,87 @@
+"""The storage as one actor on the head node has it, so that every node sees the same file and folder."""
+
+import asyncio
+import hashlib
+import time
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from stopline.app.store import errors
+from stopline.app.store.config import StoreConfig
+from stopline.app.store.sql.transaction import Transaction
+from stopline.app.store.storage.contents import Contents
+from stopline.app.store.storage.local import CONTENTS_WAIT_S, TRANSACTION_WAIT_S, LocalStorage
+from stopline.deployments.messages import Failure
+from stopline.deployments.messages.errors import ServingError
+from stopline.deployments.serving.ray_compat import HEAD_NODE_RESOURCE
+
+_START_WAIT_S = 15.0
+_UNUSED_S = 60.0
+
+
+class HeadStorage:
+    """Starts the actor on its first call, and again if that dies."""
+
+    def __init__(self, config: StoreConfig, application: str) -> None:
+        self._config = config
+        # The actor outlives a redeployment, which may bring other settings or other code.
+        digest = hashlib.sha256(f"{version('stopline')} {config.model_dump_json()}".encode()).hexdigest()
+        self._name = f"store of {application} {digest[:12]}"
+        self._actor: Any = None
+
+    async def transact(self, tenant: str, work: Callable[[Transaction], Any]) -> Any:
+        return await self._call(TRANSACTION_WAIT_S, "transact", tenant, work)
+
+    async def use_contents(self, work: Callable[[Contents], Any]) -> Any:
+        return await self._call(CONTENTS_WAIT_S, "use_contents", work)
+
+    async def is_unused(self) -> bool:
+        return await self._call(TRANSACTION_WAIT_S, "is_unused")
+
+    async def _call(self, timeout_s: float, method: str, *arguments: Any) -> Any:
+        try:
+            actor = self._actor = self._actor or await asyncio.to_thread(self._find)
+            result = await asyncio.wait_for(actor.call.remote(method, *arguments), timeout_s + _START_WAIT_S)
+        except RayTaskError:
+            raise
+        except (RayError, asyncio.TimeoutError) as error:
+            self._actor = None
+            raise errors.unavailable("its process on the head node did not answer") from error
+        if isinstance(result, Failure):
+            raise ServingError.from_failure(result)
+        return result
+
+    def _find(self) -> Any:
+        return _Keeper.options(  # type: ignore[attr-defined]
+            name=self._name,
+            namespace="stopline",
+            get_if_exists=True,
+            lifetime="detached",
+            num_cpus=0,
+            resources={HEAD_NODE_RESOURCE: 0.001},
+            enable_task_events=False,
+        ).remote(self._config)
+
+
+@ray.remote
+class _Keeper:
+    async def __init__(self, config: StoreConfig) -> None:  # type: ignore[misc]
+        self._storage = LocalStorage(config)
+        self._used_at = time.monotonic()
+        self._leaving = asyncio.create_task(self._leave_when_unused())
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        self._used_at = time.monotonic()
+        try:
+            return await getattr(self._storage, method)(*arguments)
+        except ServingError as error:
+            return error.failure
+
+    async def _leave_when_unused(self) -> None:
+        while time.monotonic() - self._used_at < _UNUSED_S:
+            await asyncio.sleep(_UNUSED_S / 4)
+        ray.kill(ray.get_runtime_context().current_actor)

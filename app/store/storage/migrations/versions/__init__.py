@@ -1,0 +1,1 @@
+"""A revision never changes once it is released."""
