@@ -1,7 +1,10 @@
+import atexit
 import functools
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -15,6 +18,8 @@ STARTS_RAY = ("tests/graph/", "tests/nodes/", "tests/app/cli/test_serve")
 
 os.environ.update(LOCAL_ENVIRONMENT)
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), *site.__path__]))
+os.environ["XDG_DATA_HOME"] = tempfile.mkdtemp(prefix="stopline-data-")  # where the default store goes
+atexit.register(shutil.rmtree, os.environ["XDG_DATA_HOME"], ignore_errors=True)
 # torch in this process shares the cores with Ray, the ranks and pytest's other workers.
 os.environ.setdefault("GOMP_SPINCOUNT", "30000")
 os.environ.setdefault("OMP_NUM_THREADS", "1")

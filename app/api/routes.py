@@ -24,6 +24,9 @@ from stopline.app.api.openai import tokens
 from stopline.app.api.pooling import routes as pooling
 from stopline.app.api.registry import ModelRegistry
 from stopline.app.api.triton.http import routes as triton
+from stopline.app.store.client import Store
+from stopline.app.store.config import StoreConfig
+from stopline.app.store.worker import Worker
 
 # Health checks, and the playground's own files, which hold no data.
 OPEN_PATHS = frozenset({"/health", "/v2/health/live", "/v2/health/ready", "/"})
@@ -37,7 +40,11 @@ def make_http_app(
     extra_routes: Sequence[BaseRoute] = (),
     *,
     reserve: Reserve = reserve_nothing,
+    worker: Worker | None = None,
 ) -> ASGIApp:
+    """The APIs that keep state register their background work with `worker`, and use its store."""
+    worker = worker or Worker(Store(StoreConfig(store_url="none")))
+
     async def health(http: Request) -> Response:
         """200 when requests will be answered, else 503."""
         if not await models.is_ready():

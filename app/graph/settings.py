@@ -8,6 +8,7 @@ from pydantic import Field, PositiveFloat, ValidationError, model_validator
 from pydantic.fields import FieldInfo
 
 from stopline.app.graph.vllm_names import advise
+from stopline.app.store.config import StoreConfig
 from stopline.deployments.engine.launchers import CONFIGS
 from stopline.deployments.engine.pytorch.config import PyTorchConfig
 from stopline.deployments.engine.simulated.config import SimulatedConfig
@@ -36,6 +37,7 @@ SERVER_WIDE = (
     *("models", "placement", "api_keys_file", "grpc_local_only", "otlp_traces_endpoint"),
     *("max_body_size", "body_timeout_s", "max_upload_memory"),
     *("max_nesting", "max_tensor_elements", "stream_interval_s"),
+    *StoreConfig.model_fields,
 )
 
 Part = TypeVar("Part", bound=Config)
@@ -115,6 +117,7 @@ class Settings(
     RecoveryConfig,
     ScalingConfig,
     TracingConfig,
+    StoreConfig,
     ApiConfig,
     StopConfig,
     SimulatedConfig,
@@ -212,6 +215,7 @@ GROUPS = {
     "Simulated backend": _own_fields(SimulatedConfig),
     "Stops": _own_fields(StopConfig),
     "APIs": _own_fields(ApiConfig),
+    "Store": _own_fields(StoreConfig),
     "Tracing": _own_fields(TracingConfig),
     "Scaling": _own_fields(ScalingConfig),
     "Recovery": _own_fields(RecoveryConfig),

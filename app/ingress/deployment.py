@@ -25,6 +25,10 @@ from stopline.app.ingress.quotas import Quotas
 from stopline.app.ingress.service import FailedModel
 from stopline.app.ingress.shared_keys import load_keys, watch_keys
 from stopline.app.ingress.tenants import Ledger
+from stopline.app.store.client import Store
+from stopline.app.store.config import StoreConfig
+from stopline.app.store.storage.head import HeadStorage
+from stopline.app.store.worker import Worker
 from stopline.deployments.channel import Pool
 from stopline.deployments.channel.http import serve_http
 from stopline.deployments.messages.config import TracingConfig
@@ -84,11 +88,15 @@ class Ingress(TritonRpcs, StageReplica):
         ]
         self.models = ModelRegistry(settings, models)
         own_routes = [*metrics.routes(), *prefix_cache.routes(engines), *web.routes()]
-        http = make_http_app(self.models, self.keys, own_routes, reserve=ledger.reserve)
+        config = settings.part(StoreConfig)
+        store = Store(config, HeadStorage(config, serve.get_replica_context().app_name))
+        self._worker = Worker(store, [each.settings.model_names[0] for each in self._pipelines])
+        http = make_http_app(self.models, self.keys, own_routes, reserve=ledger.reserve, worker=self._worker)
         self.http = paced(http, _choose_stream_interval(settings, subgraphs))
         await joining
         stage = relay.HTTP_STAGE if await relay.is_routed_here() else None
         await self.listen(serve_http(self.http), stage)
+        self._worker.open()
 
     async def generate(self, request: dict[str, Any]) -> dict[str, Any]:
         """The whole answer, for `handle.generate.remote(request)`."""
@@ -110,6 +118,7 @@ class Ingress(TritonRpcs, StageReplica):
 
     async def stop_admitting(self) -> tuple[str, int, float]:
         """Internal, for `draining`. Returns this replica's id, its open requests and their time to finish."""
+        await self._worker.stop()
         num_open = sum(pipeline.stop_admitting() for pipeline in self._pipelines)
         replica = serve.get_replica_context().replica_id.unique_id
         return replica, num_open, self.models.settings.drain_timeout_s
@@ -119,6 +128,7 @@ class Ingress(TritonRpcs, StageReplica):
         return self._ledger.num_calls
 
     async def __del__(self) -> None:
+        await self._worker.stop()
         await self.drain()
         await self._quotas.leave()
         await send_last_spans(self._tracing)

@@ -18,3 +18,22 @@ async def scripted():
     """The same with no model: `.service.script` is the answer, and `.service.requests` what was asked."""
     async with serving(ScriptedService()) as api:
         yield api
+
+
+@pytest.fixture(scope="session")
+def postgresql():
+    from tests.support.postgresql import INITDB, running_postgresql
+
+    if INITDB is None:
+        pytest.skip("PostgreSQL is not installed")
+    with running_postgresql() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def store_settings(request, tmp_path):
+    """Those of an empty store, in each kind of database."""
+    if request.param == "sqlite":
+        return {"store_url": f"sqlite:///{tmp_path}/data/store.db"}
+    url = request.getfixturevalue("postgresql").new_database()
+    return {"store_url": url, "store_files_url": str(tmp_path / "data/files")}

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import socket
+import tempfile
 from types import SimpleNamespace
 
 import anthropic
@@ -15,6 +16,9 @@ from stopline.app.api.http.keys import Keys
 from stopline.app.api.registry import ModelRegistry
 from stopline.app.api.routes import make_http_app
 from stopline.app.graph.settings import Settings
+from stopline.app.store.client import Store
+from stopline.app.store.config import StoreConfig
+from stopline.app.store.worker import Worker
 from stopline.deployments.messages import Delta, Finish, ModelInfo, Token
 
 WEATHER = {
@@ -63,8 +67,25 @@ def as_fleet(service):
 
 
 @contextlib.asynccontextmanager
-async def serving(service, api_key=None, keys_file=None, **options):
-    app = make_http_app(as_fleet(service), Keys(api_key, keys_file), **options)
+async def serving(service, api_key=None, keys_file=None, store=None, **options):
+    """`store` is a dict of its settings, and by default names a fresh one. Give two servers the same."""
+    models = as_fleet(service)
+    with tempfile.TemporaryDirectory() as folder:
+        config = StoreConfig(**{"store_url": f"sqlite:///{folder}/store.db", **(store or {})})
+        worker = Worker(Store(config), [each.settings.model_names[0] for each in models.services])
+        app = make_http_app(models, Keys(api_key, keys_file), worker=worker, **options)
+        worker.open()
+        try:
+            async with _listening(app) as api:
+                api.service, api.worker, api.store = service, worker, worker.store
+                yield api
+        finally:
+            await worker.stop()
+            worker.store.close()
+
+
+@contextlib.asynccontextmanager
+async def _listening(app):
     config = uvicorn.Config(app, lifespan="off", log_config=None, interface="asgi3", ws="none")
     config.load()
     server = uvicorn.Server(config)
@@ -76,7 +97,7 @@ async def serving(service, api_key=None, keys_file=None, **options):
     url = f"http://127.0.0.1:{port}"
     try:
         async with httpx.AsyncClient(base_url=url, timeout=30, verify=False, trust_env=False) as http:
-            yield SimpleNamespace(service=service, url=url, port=port, http=http)
+            yield SimpleNamespace(url=url, port=port, http=http)
     finally:
         server.servers[0].close()
 

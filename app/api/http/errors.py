@@ -7,6 +7,7 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 
+from stopline.app.store.errors import STORE_UNAVAILABLE
 from stopline.deployments.messages import FailureKind
 from stopline.deployments.messages.errors import ServingError
 
@@ -47,7 +48,7 @@ ErrorShape = Callable[[HttpError], dict[str, Any]]
 def to_http_error(error: Exception, request_id: str) -> HttpError:
     """A cause that the client may not see goes to the log, and the client learns only where to look."""
     failure = _translate(error, request_id)
-    if failure.status not in (500, 503) or not HIDES_CAUSES.get():
+    if failure.status not in (500, 503) or not HIDES_CAUSES.get() or failure.code == STORE_UNAVAILABLE:
         return failure
     logger.warning("request %s: %s", request_id, failure.message)
     message = f"the model cannot answer; see the server's log for request {request_id}"

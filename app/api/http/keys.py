@@ -77,6 +77,15 @@ class Keys:
         message = "wrong API key" if any(sent) else f"missing API key; {advice}"
         raise HttpError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
 
+    def find(self, name: str) -> Tenant:
+        """Raises a 401 for a tenant that has no key any more."""
+        if name == OPERATOR.name:
+            return OPERATOR
+        self.refresh()
+        if tenant := next((each for each in self._named.values() if each.name == name), None):
+            return tenant
+        raise HttpError(401, "the API key that asked for this has been withdrawn", code="invalid_api_key")
+
     def refresh(self) -> bool:
         """Returns whether the file is good. A wrong one can take keys away, and changes nothing else."""
         with self._lock:
@@ -126,10 +135,11 @@ class Caller:
 
     keys: Keys
     headers: Mapping[str, str]
+    tenant: str | None = None  # in place of the headers, for work that outlives its request
 
     def identify(self) -> Tenant:
         """Asks anew each time, since a stream may outlive its key."""
-        return self.keys.identify(self.headers)
+        return self.keys.identify(self.headers) if self.tenant is None else self.keys.find(self.tenant)
 
 
 CALLER: ContextVar[Caller] = ContextVar("caller", default=Caller(Keys(), {}))  # noqa: B039 (it never changes)
@@ -141,3 +151,9 @@ def authenticate(keys: Keys, headers: Mapping[str, str], *, needs_key: bool) -> 
     tenant = caller.identify() if needs_key else None
     HIDES_CAUSES.set(tenant is not None and not tenant.sees_all_models)
     return tenant
+
+
+def act_for(keys: Keys, name: str) -> None:
+    """Makes that tenant the caller of the task in hand. Raises a 401."""
+    CALLER.set(caller := Caller(keys, {}, name))
+    HIDES_CAUSES.set(not caller.identify().sees_all_models)
