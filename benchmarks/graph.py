@@ -1,191 +1,171 @@
-"""What the graph itself costs, with an engine that costs nothing, beside the textbook graph."""
+"""What the way to the engine costs: CPU outside the simulated ranks, beside Dynamo's front end."""
 
 import argparse
 import asyncio
 import collections
 import contextlib
-import multiprocessing
-import os
+import json
 import re
+import shlex
 import statistics
+import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
-from unittest import mock
 
 import psutil
 
-from benchmarks import free_engine
 from benchmarks.load import fresh_words, ratios, run_clients, spread
-from stopline.app.cli.local_ray import LOCAL_ENVIRONMENT, TRANSPORT
-from tests.support.cluster import running_cluster
-from tests.support.command import Command
+from benchmarks.servers import Command, Server, running, stopline
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-NUM_TOKENS = 100
-PLACEMENTS = ("split", "colocated")
-MODES = {
-    "Serve's defaults": {},
-    "stopline serve's transport": TRANSPORT,
-    "high throughput": {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1", "RAY_SERVE_ENABLE_HA_PROXY": "1"},
-}
+STEP_MS = 50
+NUM_STREAMS = 64
+SERVE_RUN_PORT = 8000  # it has no flag for another
+
+Figures = dict[str, list[float]]
+
+_ENGINES = re.compile(r"engine\.simulated|dynamo\.mocker")
+_ROLES = re.compile(
+    r"Ingress|Preprocessor|Postprocessor|Engine|Proxy|Controller|Coordinator|frontend|raylet|gcs"
+)
 
 
-def build_ours(placement: str) -> Any:
-    """Stopline's own graph, MPI group included, with another program as the rank."""
-    from ray import serve
-
-    from stopline.app.graph import application as graph
-    from stopline.deployments.engine import deployment
-    from stopline.deployments.engine.mpi import group
-
-    @serve.deployment(name="Engine")
-    class FreeEngine(deployment.Engine.func_or_class):
-        async def __init__(self, *arguments: Any) -> None:
-            deployment.get_launcher = group.get_launcher = lambda _: free_engine
-            await super().__init__(*arguments)
-
-    with mock.patch.object(graph, "Engine", FreeEngine):
-        return graph.build(
-            {
-                "model": MODEL,
-                "device": "cpu",
-                "max_batch_size": 640,
-                "max_stage_replicas": 1,
-                "placement": placement,
-            }
-        )
+def make_settings(step_ms: float, num_replicas: int) -> dict[str, object]:
+    counts = dict.fromkeys(["min_replicas", "min_stage_replicas", "max_stage_replicas"], num_replicas)
+    profile = json.dumps({"base_ms": step_ms})
+    return {"engine": "simulated", "simulated_profile": profile, "max_batch_size": 2048, **counts}
 
 
-def build_textbook() -> Any:
-    from benchmarks import textbook
-    from stopline.deployments.messages.config import ModelConfig
-    from stopline.deployments.model.tokenizer.loading import load_tokenizer
-
-    return textbook.build(load_tokenizer(ModelConfig(model=MODEL)).backend_tokenizer)
+def stopline_serve(settings: dict[str, object]) -> Command:
+    return stopline(MODEL, *(f"--{name.replace('_', '-')}={value}" for name, value in settings.items()))
 
 
-def cpu_seconds() -> collections.Counter[str]:
-    """Of every process of the cluster but the rank. The client is this process, and is left out too."""
+def serve_run(settings: dict[str, object]) -> Command:
+    program = [str(Path(sys.executable).with_name("serve")), "run", "app:build", f"model={MODEL}"]
+    arguments = [f"{name}={value}" for name, value in settings.items()]
+    return lambda _: [*program, *arguments]
+
+
+def dynamo(python: str, folder: str, step_ms: float) -> Command:
+    """Its front end, and a mock worker at about that step."""
+    variables = [f"DYN_FILE_KV={folder}", "DYN_TCP_RESPONSE_STREAM_HOST=lo", "DYN_TCP_RPC_HOST=127.0.0.1"]
+    planes = "--discovery-backend file --request-plane tcp --event-plane zmq"
+    speed = 0.15 * STEP_MS / step_ms if step_ms else 1000
+    run = f"{shlex.quote(python)} -m dynamo"
+    worker = f"{run}.mocker {planes} --model-path {MODEL} --model-name {MODEL} --speedup-ratio {speed}"
+    front = f"{run}.frontend {planes} --http-host 127.0.0.1 --http-port"
+    return lambda port: [
+        "env",
+        *variables,
+        "bash",
+        "-c",
+        f"trap 'kill 0' TERM; {worker} & {front} {port} & wait",
+    ]
+
+
+def cpu_seconds(server: Server) -> collections.Counter[str]:
+    """Of all its processes but the engines' own, by role."""
     totals: collections.Counter[str] = collections.Counter()
-    for process in psutil.Process().children(recursive=True):
+    for process in [server.process, *server.process.children(recursive=True)]:
         with contextlib.suppress(psutil.NoSuchProcess):
-            command = " ".join(process.cmdline())
-            if free_engine.__name__ not in command:
-                role = re.search("Ingress|Preprocessor|Postprocessor|Engine|ProxyActor|haproxy", command[:80])
-                totals[role[0] if role else "rest of Ray"] += sum(process.cpu_times()[:2])
+            command = " ".join(process.cmdline()) if process.name() != "bash" else ""
+            if not _ENGINES.search(command):
+                role = _ROLES.search(command if "dynamo" in command else command.split("--")[0])
+                totals[role[0] if role else "the rest"] += sum(process.cpu_times()[:2])
     return totals
 
 
-def measure_graph(url: str, stream_counts: list[int], repeats: int) -> dict[str, list[float]]:
-    def ask(num_requests: int, num_clients: int, max_tokens: int) -> tuple[Any, float]:
-        body = {"max_tokens": max_tokens, "stop": "\nUser:"}
-        bodies = [{**body, "prompt": fresh_words(70)} for _ in range(num_requests)]
-        return asyncio.run(run_clients(url, bodies, num_clients))
+class Meter:
+    """Counts a server's CPU beyond what it uses when idle."""
 
-    def ask_alone() -> float:
-        time.sleep(0.06)  # for the last request's calls to return
-        return ask(1, 1, 1)[0][0].first_token_s
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self.ask(4 * NUM_STREAMS, NUM_STREAMS, 4)
+        self.idle: dict[str, float] = collections.defaultdict(float)
+        time.sleep(2)
+        self.idle |= {role: spent / 6 for role, spent in self.spend(lambda: time.sleep(6)).items()}
 
-    def spend(*load: int) -> tuple[dict[str, float], Any]:
-        """CPU seconds by process, beyond what an idle cluster uses in that time."""
-        before = cpu_seconds()
-        replies, seconds = ask(*load)
-        return {role: s - idle[role] / 3 * seconds for role, s in (cpu_seconds() - before).items()}, replies
+    def spend(self, work: Callable[[], object]) -> dict[str, float]:
+        before, started_at = cpu_seconds(self._server), time.perf_counter()
+        work()
+        time.sleep(0.3)  # for the logs and metrics that it caused
+        after, elapsed_s = cpu_seconds(self._server), time.perf_counter() - started_at
+        return {role: after[role] - before[role] - self.idle[role] * elapsed_s for role in after}
 
-    ask(64, 16, 5)
-    time.sleep(2)
-    before = cpu_seconds()
-    time.sleep(3)
-    idle = cpu_seconds() - before
-
-    figures = collections.defaultdict(list)
-    for _ in range(repeats):
-        figures["first token, ms"].append(statistics.median(ask_alone() for _ in range(15)) * 1e3)
-        figures["CPU a request, ms"].append(sum(spend(128, 64, 1)[0].values()) / 128 * 1e3)
-        for count in stream_counts:
-            by_role, replies = spend(count, count, NUM_TOKENS)
-            assert all(reply.text == " the" * NUM_TOKENS for reply in replies)
-            total = count * NUM_TOKENS
-            figures[f"CPU a token at {count} streams, µs"].append(sum(by_role.values()) / total * 1e6)
-            figures[f"tokens a chunk at {count} streams"].append(
-                total / sum(len(r.chunk_times) for r in replies)
-            )
-            if count == stream_counts[0]:
-                for role, seconds in by_role.items():
-                    figures[f"  {role}, µs"].append(seconds / total * 1e6)
-    return dict(figures)
+    def ask(self, num_requests: int, num_clients: int, num_tokens: int) -> list[float]:
+        """Each request's wait for its first token."""
+        body = {"model": MODEL, "max_tokens": num_tokens, "ignore_eos": True, "stop": ["never said"]}
+        bodies = [
+            {**body, "messages": [{"role": "user", "content": fresh_words(70)}]} for _ in range(num_requests)
+        ]
+        replies, _ = asyncio.run(run_clients(f"{self._server.url}/v1/chat/completions", bodies, num_clients))
+        assert all(reply.finish_reason == "length" for reply in replies)
+        return [reply.first_token_s for reply in replies if reply.chunk_times]
 
 
-def measure_mode(
-    variables: dict[str, str], graphs: list[str], repeats: int, many_streams: bool
-) -> dict[str, dict[str, list[float]]]:
-    """Runs in a fresh process, since Serve reads its mode when it is imported."""
-    os.environ.update(LOCAL_ENVIRONMENT | variables)
-    from ray import serve
+def measure_cpu(server: Server, stream_counts: list[int], repeats: int) -> Figures:
+    meter, figures = Meter(server), collections.defaultdict(list)
 
-    figures = {}
-    with running_cluster(log_to_driver=False) as cluster:
-        for name in graphs:
-            serve.run(build_textbook() if name == "textbook" else build_ours(name))
-            stream_counts = [64, 640] if many_streams and name != "textbook" else [64]
-            figures[name] = measure_graph(f"{cluster.url}/v1/completions", stream_counts, repeats)
-            cluster.clear()
+    def note(name: str, by_role: dict[str, float], scale: float) -> None:
+        figures[name].append(sum(by_role.values()) * scale)
+        for role, spent in by_role.items():
+            figures[f"  {name}: {role}"].append(spent * scale)
+
+    note("idle, cores", meter.idle, 1)
+    for count in stream_counts * repeats:
+        num_requests, num_tokens = max(count, 640), max(30, 9600 // count)
+        short = meter.spend(lambda: meter.ask(num_requests, count, 1))  # noqa: B023
+        long = meter.spend(lambda: meter.ask(count, count, 1 + num_tokens))  # noqa: B023
+        note(f"ms a request at {count} streams", short, 1e3 / num_requests)
+        further = {role: spent - short.get(role, 0) * count / num_requests for role, spent in long.items()}
+        note(f"µs a token at {count} streams", further, 1e6 / (count * num_tokens))
     return figures
 
 
-def time_start(placement: str) -> float:
-    """From the command `stopline serve`, on the real engine, to its first answer."""
-    flags = ["--model", MODEL, "--placement", placement]
-    started = time.monotonic()
-    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Command(Path(folder), flags)) as command:
-        command.wait_to_print("Ctrl-C lets")
-        asyncio.run(run_clients(f"{command.url}/v1/completions", [{"prompt": "Hi", "max_tokens": 1}], 1))
-        seconds = time.monotonic() - started
-        command.process.terminate()
-        command.process.wait()
-    return seconds
+def measure_first_token(server: Server, repeats: int) -> Figures:
+    meter = Meter(server)
+    waits = [statistics.median(meter.ask(50, 1, 2)) * 1e3 for _ in range(repeats)]
+    return {"ms to a lone client's first token": waits}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dynamo", metavar="PYTHON", help="of an environment with ai-dynamo 1.4.2")
+    parser.add_argument("--servers", nargs="*", default=["stopline serve", "serve run"])
+    parser.add_argument("--streams", type=int, nargs="+", default=[NUM_STREAMS])
+    parser.add_argument("--replicas", type=int, nargs="+", default=[1], help="of each stage")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--starts", type=int, default=3, help="timed starts in each placement")
-    parser.add_argument("--many-streams", action="store_true", help="also 640 streams at once")
-    parser.add_argument("--step-ms", default="0", help="pace the engine; at 50, no two tokens share a chunk")
+    parser.add_argument("--first-token", action="store_true", help="time that, on an engine that takes none")
+    parser.add_argument("--by-process", action="store_true")
     options = parser.parse_args()
-    os.environ[free_engine.STEP_VARIABLE] = options.step_ms
-    few, many = "CPU a token at 64 streams, µs", "CPU a token at 640 streams, µs"
+    step_ms = 0 if options.first_token else STEP_MS
+    ours = {"stopline serve": stopline_serve, "serve run": serve_run}
 
-    def show(label: str, values: list[float], digits: int) -> None:
-        print(f"  {label:<48}{spread(values, digits)}", flush=True)
-
-    baseline = None
-    for mode, variables in MODES.items():
-        names = [*PLACEMENTS, *([] if baseline else ["textbook"])]
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            graphs = process.submit(
-                measure_mode, variables, names, options.repeats, options.many_streams
-            ).result()
-        baseline = baseline or graphs["textbook"][few]
-        for name, figures in graphs.items():
-            print(f"\n{name}, {mode}")
-            for label, values in figures.items():
-                show(label, values, 1)
-            show("CPU a token over the textbook's on defaults", ratios(figures[few], baseline), 3)
-            if many in figures:
-                show("640 streams over 64", ratios(figures[many], figures[few]), 2)
-        print(f"\ncolocated over split, {mode}")
-        for label in ("first token, ms", "CPU a request, ms"):
-            show(label.partition(",")[0], ratios(graphs["colocated"][label], graphs["split"][label]), 2)
-    if options.starts:
-        print("\nstopline serve, from the command to the first answer")
-        split, colocated = zip(*([*map(time_start, PLACEMENTS)] for _ in range(options.starts)), strict=True)
-        show("split, s", list(split), 1)
-        show("colocated, s", list(colocated), 1)
-        show("colocated over split", ratios(list(colocated), list(split)), 2)
+    with tempfile.TemporaryDirectory() as folder:
+        commands = {"Dynamo": dynamo(options.dynamo, folder, step_ms)} if options.dynamo else {}
+        for name in options.servers:
+            for count in options.replicas:
+                commands[f"{name}, {count} of each stage"] = ours[name](make_settings(step_ms, count))
+        baseline: Figures = {}
+        for name, command in commands.items():
+            with running(command, MODEL, port=SERVE_RUN_PORT) as server:
+                if options.first_token:
+                    figures = measure_first_token(server, options.repeats)
+                else:
+                    figures = measure_cpu(server, options.streams, options.repeats)
+            print(f"{name}: answers {server.start_s:.0f} s after its start")
+            for figure, values in figures.items():
+                if not figure.startswith(" "):
+                    theirs = baseline.setdefault(figure, values)
+                    ratio = "" if theirs is values or not all(theirs) else spread(ratios(values, theirs), 1)
+                    print(
+                        f"  {figure:44} {spread(values):28} {ratio and f'{ratio} times the first'}",
+                        flush=True,
+                    )
+                elif options.by_process:
+                    print(f"      {figure.rpartition(': ')[2]:40} {statistics.median(values):.2f}")
 
 
 if __name__ == "__main__":

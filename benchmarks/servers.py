@@ -48,10 +48,15 @@ def transformers_serve(model: str) -> Command:
 
 @contextlib.contextmanager
 def running(
-    command: Command, model: str, key: str = "none", path: str = "/v1/chat/completions", **fields: object
+    command: Command,
+    model: str,
+    key: str = "none",
+    path: str = "/v1/chat/completions",
+    port: int = 0,
+    **fields: object,
 ) -> Iterator[Server]:
     """Waits until it answers a short chat, or else `fields` sent to `path`."""
-    port = free_port()
+    port = port or free_port()
     url = f"http://127.0.0.1:{port}"
     hello = {
         "model": model,
