@@ -37,11 +37,6 @@ docker:
     - --env RAY_AUTH_MODE=token
     - --env RAY_USAGE_STATS_ENABLED=0
     - --env RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH=stopline.proxy_middleware
-    # Serve's high-throughput mode.
-    - --env RAY_SERVE_THROUGHPUT_OPTIMIZED=1
-    - --env RAY_SERVE_ENABLE_HA_PROXY=1
-    # HAProxy reloads when the ingress scales, and would cut the streams that are open two minutes later.
-    - --env RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S=3600
 
 # The custom resource `stages` keeps the ingress and the text stages on nodes that GPU scaling leaves alone.
 head_node_type: head

@@ -1,7 +1,4 @@
 # The Serve config that cluster.yaml deploys. To change a running fleet: serve deploy production.yaml
-#
-# It is meant for Serve's high-throughput mode, which is set on the cluster and not here: cluster.yaml has
-# the variables, and docs/operations.md explains them.
 
 proxy_location: EveryNode
 

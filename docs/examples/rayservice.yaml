@@ -65,10 +65,6 @@ spec:
                 - { name: HF_HOME, value: /weights }
                 - { name: RAY_USAGE_STATS_ENABLED, value: "0" }
                 - { name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH, value: stopline.proxy_middleware }
-                # Serve's high-throughput mode.
-                - { name: RAY_SERVE_THROUGHPUT_OPTIMIZED, value: "1" }
-                - { name: RAY_SERVE_ENABLE_HA_PROXY, value: "1" }
-                - { name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S, value: "3600" }
               ports:
                 - { name: gcs-server, containerPort: 6379 }
                 - { name: dashboard, containerPort: 8265 }
