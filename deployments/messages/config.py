@@ -239,6 +239,17 @@ class TracingConfig(Config):
     """Send OpenTelemetry traces here, such as `http://localhost:4318` or `grpc://localhost:4317`."""
 
 
+class RoutingConfig(Config):
+    first_token_target_s: float | None = Field(None, gt=0)
+    """Time to the first token that routing and scaling aim for. Unset, 2, or more on slow hardware."""
+    token_target_s: float | None = Field(None, gt=0)
+    """Mean time between later tokens that they aim for. Unset, 0.05, or more on slow hardware."""
+    max_queue_wait_s: float | None = Field(None, ge=0)
+    """A request that no group could start within this time gets a 429 at once. Unset, it waits."""
+    prefix_routing: bool = True
+    """Count what each group has cached when predicting where a request is quickest."""
+
+
 class RecoveryConfig(Config):
     max_resumes: int = Field(2, ge=0)
     """How many times a request may move to another engine group after its own has failed."""

@@ -2,6 +2,7 @@
 
 from msgspec import Raw, Struct, field
 
+from stopline.deployments.messages.reports import Ticket, Timing
 from stopline.deployments.messages.request import Failure, QueueKey
 
 
@@ -20,6 +21,7 @@ class EngineCall(Struct, frozen=True, kw_only=True):
     queue_key: QueueKey = QueueKey()
     has_rounds: bool = False  # the call stays open for a `Round` once its sequences have ended
     trace: dict[str, str] = field(default_factory=dict)
+    ticket: Ticket | None = None
 
 
 class Logprob(Struct, frozen=True, array_like=True):
@@ -97,8 +99,12 @@ class EngineStats(Struct, frozen=True, array_like=True):
     preemptions: int = 0  # since the start
 
 
-class Step(Struct, frozen=True, tag=True):
+class Step(Struct, frozen=True, tag=True, omit_defaults=True):
     """One engine step. Even without outputs it shows that the group is making progress."""
 
     outputs: list[Output]
     stats: EngineStats
+    # What has happened since the last one, for the group's reports.
+    timings: list[Timing] = []
+    cache: dict[int, bool] = {}  # whether each of these prefixes is now held, by its key
+    adapters: tuple[tuple[str, ...], float] | None = None  # on a change: those held, and a load's seconds

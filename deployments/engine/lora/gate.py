@@ -6,6 +6,7 @@ If all are in use, the one that is to go takes no new sequences, so that nobody 
 
 import asyncio
 import logging
+import time
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -68,6 +69,8 @@ class AdapterGate:
         self._loading: set[asyncio.Task[None]] = set()
         self._failures: dict[int, Failure] = {}  # for the next step to report
         self._stats = EngineStats()
+        self._load_s = 0.0
+        self._has_changed = False  # in what it holds, since the last step
         self._stepping: asyncio.Task[Step] | None = None
         self._breakage: BaseException | None = None
         self._has_news = asyncio.Event()
@@ -96,16 +99,19 @@ class AdapterGate:
         self._has_news.clear()
         if self._breakage:
             raise self._breakage
-        outputs: list[Output] = []
+        step = Step([], self._stats)
         if self._stepping.done():
             step, self._stepping = self._stepping.result(), None
-            outputs, self._stats = step.outputs, step.stats
-            if sum(self._release(each.sequence) for each in outputs if each.finished or each.failure):
+            self._stats = step.stats
+            if sum(self._release(each.sequence) for each in step.outputs if each.finished or each.failure):
                 self._advance()
-        outputs += (Output(sequence_id, [], failure=each) for sequence_id, each in self._failures.items())
+        step.outputs.extend(Output(key, [], failure=each) for key, each in self._failures.items())
         self._failures.clear()
         num_waiting = sum(len(requests) for _, requests in self._waiting.values())
-        return Step(outputs, replace(self._stats, waiting=self._stats.waiting + num_waiting))
+        stats = replace(self._stats, waiting=self._stats.waiting + num_waiting)
+        adapters = (tuple(self._held), self._load_s) if self._has_changed else None
+        self._has_changed = False
+        return replace(step, stats=stats, adapters=adapters)
 
     def close(self) -> None:
         for task in filter(None, (self._stepping, *self._loading)):
@@ -150,6 +156,7 @@ class AdapterGate:
                 self._fail(sequence_id, error.failure)
 
     async def _load(self, adapter: Adapter) -> None:
+        started_at, self._has_changed = time.monotonic(), True
         try:
             await self._loader.load(adapter)
         except AdapterError as error:
@@ -162,6 +169,9 @@ class AdapterGate:
         else:
             logger.info("Loaded adapter %r.", adapter.name)
             self._held[adapter.digest].is_loaded = True
+            took_s = time.monotonic() - started_at
+            self._load_s = (self._load_s + took_s) / 2 if self._load_s else took_s
+        self._has_changed = True
         self._advance()
 
     def _turn_away(self, digest: str, error: AdapterError) -> None:

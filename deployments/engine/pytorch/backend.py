@@ -95,7 +95,8 @@ class PyTorchBackend:
             outputs = [*self._refusals.values(), *self._steps.run()]
         self._refusals.clear()
         stats = self.scheduler.stats()
-        return Step(outputs, msgspec.structs.replace(stats, waiting=stats.waiting + len(self._building)))
+        stats = msgspec.structs.replace(stats, waiting=stats.waiting + len(self._building))
+        return Step(outputs, stats, self._steps.take_timings(), self.scheduler.take_cache_changes())
 
     def close(self) -> None:
         self._builders.shutdown(wait=False, cancel_futures=True)

@@ -10,14 +10,17 @@ exact. The price is one wasted token for a sequence that turns out to have ended
 order, so its blocks can be given away at once.
 """
 
+import time
 from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from stopline.deployments.engine.pytorch.runner import Runner
 from stopline.deployments.engine.pytorch.sampling.host import is_open, sample
+from stopline.deployments.engine.scheduling.news import count_load
 from stopline.deployments.engine.scheduling.scheduler import Scheduler, Work
 from stopline.deployments.messages import Output
+from stopline.deployments.messages.reports import StepLoad, Timing
 
 if TYPE_CHECKING:
     from stopline.deployments.engine.pytorch.sampling.device import DeviceSampler, Draws  # brings in Triton
@@ -29,6 +32,9 @@ class Steps:
         self._scheduler = scheduler
         self._sampler = sampler
         self._pending: Draws | None = None
+        self._timings: list[Timing] = []
+        self._pending_load = StepLoad()
+        self._busy_since: float | None = None  # the last step's end, if it left work
 
     @property
     def has_work(self) -> bool:
@@ -38,10 +44,29 @@ class Steps:
         self._scheduler.remove(sequence_id)
         if self._pending is not None:
             self._pending.forget(sequence_id)
+        if not self.has_work:
+            self._busy_since = None
 
     def run(self) -> list[Output]:
         """Runs a step. Where steps overlap, the outputs are those of the one before."""
+        started_at = self._busy_since or time.monotonic()
         batch = self._scheduler.schedule()
+        load, was_pending = count_load(batch), self._pending is not None
+        outputs = self._compute(batch)
+        if was_pending or self._pending is not None:  # this call has waited for the step before
+            load, self._pending_load = self._pending_load, load
+        ended_at = time.monotonic()
+        if any(load):
+            self._timings.append(Timing(load, ended_at - started_at))
+        self._busy_since = ended_at if self.has_work else None
+        return outputs
+
+    def take_timings(self) -> list[Timing]:
+        """From one step's end to the next one's, since a stream also waits for what happens in between."""
+        timings, self._timings = self._timings, []
+        return timings
+
+    def _compute(self, batch: list[Work]) -> list[Output]:
         logits = self._runner.forward([work.as_chunk() for work in batch]) if batch else None
         # With drafts, the next step depends on how many of their tokens are accepted.
         if self._sampler and not self._scheduler.drafters:

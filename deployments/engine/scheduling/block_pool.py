@@ -24,6 +24,8 @@ class BlockPool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._block_by_hash: dict[bytes, int] = {}
         self._hash_by_block: dict[int, bytes] = {}
+        self._keys_by_block: dict[int, list[int]] = {}  # the routers' names of prefixes that end in it
+        self._changes: dict[int, bool] = {}  # whether each of those is now held
 
     @property
     def num_available(self) -> int:
@@ -52,13 +54,23 @@ class BlockPool:
         else:
             block, _ = self._idle.popitem(last=False)
             del self._block_by_hash[self._hash_by_block.pop(block)]
+            for key in self._keys_by_block.pop(block, ()):
+                self._changes[key] = False
         self._num_holders[block] = 1
         return block
 
-    def publish(self, block: int, block_hash: bytes) -> None:
+    def publish(self, block: int, block_hash: bytes, keys: list[int] | None = None) -> None:
         """Makes a held block findable, unless another with the same contents already is."""
         if self._block_by_hash.setdefault(block_hash, block) == block:
             self._hash_by_block[block] = block_hash
+            if keys:
+                self._keys_by_block[block] = keys
+                for key in keys:
+                    self._changes[key] = True
+
+    def take_changes(self) -> dict[int, bool]:
+        changes, self._changes = self._changes, {}
+        return changes
 
     def release(self, blocks: list[int]) -> None:
         # Last first, so that eviction shortens a cached prefix rather than cutting off its start.

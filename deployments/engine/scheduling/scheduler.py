@@ -19,6 +19,7 @@ from typing import Protocol
 
 from stopline.deployments.engine.scheduling.batch import Capacity, Chunk
 from stopline.deployments.engine.scheduling.block_pool import BlockPool, hash_block
+from stopline.deployments.engine.scheduling.news import name_prefixes
 from stopline.deployments.engine.scheduling.sequence import Sequence
 from stopline.deployments.engine.scheduling.side_pools import make_side_pools
 from stopline.deployments.fleet.fairness import FairQueue
@@ -113,6 +114,10 @@ class Scheduler:
             kv_blocks_total=self._pool.num_blocks,
             preemptions=self._num_preemptions,
         )
+
+    def take_cache_changes(self) -> dict[int, bool]:
+        """For `Step.cache`."""
+        return self._pool.take_changes()
 
     def add(self, sequence: Sequence) -> None:
         """Queues a sequence. It must never need more than the whole cache."""
@@ -256,7 +261,8 @@ class Scheduler:
         # Publishing before the step runs lets choices and beams that arrive together share one prefill.
         num_full = self._hash_blocks(sequence, min(end, sequence.num_known))
         for place in range(sequence.num_published, num_full):
-            self._pool.publish(sequence.blocks[place], sequence.block_hashes[place])
+            keys = name_prefixes(sequence, place * self._block_size, (place + 1) * self._block_size)
+            self._pool.publish(sequence.blocks[place], sequence.block_hashes[place], keys)
         for pool in self._side_pools:
             pool.publish(sequence, range(sequence.num_published, num_full))
         sequence.num_published = num_full

@@ -37,6 +37,7 @@ class Sequence:
         self.state: tuple[int, int] | None = None
         self.is_long = False
         self.block_hashes: list[bytes] = []
+        self.prefix_hashes: list[int] = []  # as routers name its prefixes
         self.num_published = 0  # blocks
         self.queued_s: float | None = None  # set, like `num_cached`, when it first runs
         self.num_cached = 0

@@ -62,7 +62,7 @@ class SimulatedBackend:
         step, refusals = self._core.finish_step(), list(self._refusals.values())
         self._refusals.clear()
         stats = msgspec.structs.replace(step.stats, waiting=step.stats.waiting + len(self._building))
-        return Step(refusals + step.outputs, stats)
+        return msgspec.structs.replace(step, outputs=refusals + step.outputs, stats=stats)
 
     def close(self) -> None:
         """There is no other rank."""

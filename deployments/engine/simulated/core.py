@@ -4,13 +4,14 @@ from collections.abc import Callable
 from typing import Protocol
 
 from stopline.deployments.engine.scheduling.batch import BLOCK_SIZE, Capacity
+from stopline.deployments.engine.scheduling.news import count_load
 from stopline.deployments.engine.scheduling.scheduler import Scheduler, Work
 from stopline.deployments.engine.scheduling.sequence import Sequence
 from stopline.deployments.engine.simulated.config import SimulatedConfig
 from stopline.deployments.fleet.fairness import FairQueue
-from stopline.deployments.fleet.step_model import StepLoad
 from stopline.deployments.messages import Admission, Logprob, Output, Step
 from stopline.deployments.messages.errors import ServingError
+from stopline.deployments.messages.reports import Timing
 
 _BATCH_TOKENS = 8192  # as on a GPU
 
@@ -42,6 +43,7 @@ class SimulatedCore:
         )
         self._sources: dict[int, TokenSource] = {}
         self._batch: list[Work] = []
+        self._timings: list[Timing] = []
 
     def add(self, sequence: Sequence, source: TokenSource) -> None:
         """The sequence must fit the cache. One that comes during a step waits for the next."""
@@ -55,13 +57,11 @@ class SimulatedCore:
     def start_step(self) -> float:
         """Plans a step, and says how many seconds it takes."""
         self._batch = self.scheduler.schedule()
-        chunks, contexts = [], []
-        for work in self._batch:
-            if work.sequence.num_generated and work.catches_up and work.end - work.start == 1:
-                contexts.append(work.end)
-            else:  # a prompt, or what a preempted or resumed sequence computes again
-                chunks.append((work.start, work.end))
-        return self._profile.predict_s(StepLoad.count(chunks, contexts)) if self._batch else 0.0
+        if not self._batch:
+            return 0.0
+        seconds = self._profile.predict_s(load := count_load(self._batch))
+        self._timings.append(Timing(load, seconds))
+        return seconds
 
     def finish_step(self) -> Step:
         batch = [work for work in self._batch if work.sequence.id in self._sources]
@@ -71,7 +71,8 @@ class SimulatedCore:
         for output in outputs:
             if output.finished or output.failure:
                 self.remove(output.sequence)
-        return Step(outputs, self.scheduler.stats())
+        timings, self._timings = self._timings, []
+        return Step(outputs, self.scheduler.stats(), timings, self.scheduler.take_cache_changes())
 
     def _compute(self, work: Work) -> Output | None:
         sequence, source = work.sequence, self._sources[work.sequence.id]
