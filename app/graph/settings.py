@@ -22,6 +22,7 @@ from stopline.deployments.messages.config import (
     LoraConfig,
     ModelConfig,
     RecoveryConfig,
+    RoutingConfig,
     StopConfig,
     TracingConfig,
 )
@@ -98,8 +99,6 @@ class ScalingConfig(Config):
     """Ray's custom resources that a group reserves on each of its nodes, as a JSON object."""
     wait_for_gpus: bool = False
     """For clusters that add GPU nodes on demand: check for GPUs and the backend on the engine's node."""
-    prefix_routing: bool = True
-    """Send a request to the group that has the start of its prompt cached, unless that one is overloaded."""
     max_open_requests: int = Field(2048, ge=1)
     """Requests for one model that one ingress replica holds, running or waiting. Further ones get a 429."""
 
@@ -116,6 +115,7 @@ class Settings(
     Limits,
     RecoveryConfig,
     ScalingConfig,
+    RoutingConfig,
     TracingConfig,
     StoreConfig,
     ApiConfig,
@@ -217,6 +217,7 @@ GROUPS = {
     "APIs": _own_fields(ApiConfig),
     "Store": _own_fields(StoreConfig),
     "Tracing": _own_fields(TracingConfig),
+    "Routing": _own_fields(RoutingConfig),
     "Scaling": _own_fields(ScalingConfig),
     "Recovery": _own_fields(RecoveryConfig),
     "Limits": _own_fields(Limits),

@@ -150,11 +150,12 @@ class Reporter:
 
     def _make_report(self, stored: list[int], removed: list[int], is_snapshot: bool) -> GroupReport:
         model, stats = self._fit.model, self._stats
+        num_made = sum(each.num_made for each in self._open.values() if not each.is_flex)
         load = GroupLoad(
             waiting=self._num_waiting,
             prefill_tokens=max(0, self._waiting_tokens - self._done_tokens),
             attended_pairs=max(0, self._waiting_pairs - self._done_pairs),
-            answer_tokens=self._answer_tokens / self._answer_ends,
+            answer_tokens=(self._answer_tokens + num_made) / self._answer_ends,
         )
         if self._open and stats.kv_blocks_total:
             load.kv_tokens_used = self.info.kv_tokens * stats.kv_blocks_used // stats.kv_blocks_total
@@ -163,7 +164,9 @@ class Reporter:
             if each.is_flex:
                 load.flex += 1
                 continue
-            load.tokens_left += max(0, min(each.max_tokens - each.num_made, usual))
+            if (num_left := each.max_tokens - each.num_made) < load.fewest_tokens_left:
+                load.fewest_tokens_left = num_left
+            load.tokens_left += num_left if num_left < usual else usual
             if each.has_begun:
                 load.running += 1
                 load.running_context += each.length + each.num_made

@@ -10,8 +10,9 @@ from stopline.deployments.messages.reports import Timing
 _NUM_PRICES = 5
 _SUBSETS = np.array(list(itertools.product((0.0, 1.0), repeat=_NUM_PRICES))[1:])
 _MEMORY_STEPS = 32  # of one kind; older ones fade
+_KEPT_WEIGHT, _LEAST_WEIGHT = 0.7, 1e-4  # of a kind, after each ten seconds of steps
 _MAX_SURPRISE = 2.0  # a pause of the process, or a kernel's first run, is no price of the work
-_SIMPLER_BY = 1e-6  # prices that the steps cannot tell apart go to the plainer kind of work
+_SIMPLER_BY = 1e-9  # prices that the steps cannot tell apart go to the plainer kind of work
 
 
 class StepFit:
@@ -26,7 +27,7 @@ class StepFit:
         self._model: StepModel | None = None
         self._num_steps = self._num_fitted = 0
         self._has_new_kind = False
-        self._unfitted_s = 0.0
+        self._unfitted_s = self._unfaded_s = 0.0
 
     def add(self, timing: Timing) -> None:
         load, steps = timing.load, timing.steps
@@ -42,6 +43,11 @@ class StepFit:
         )
         self._num_steps += steps
         self._unfitted_s += timing.seconds
+        self._unfaded_s += timing.seconds
+        if self._unfaded_s > 10:
+            self._unfaded_s = 0.0
+            for each in self._kinds.values():
+                each[0] = max(each[0] * _KEPT_WEIGHT, _LEAST_WEIGHT)
         if (mean := self._kinds.get(kind)) is None:
             self._kinds[kind] = [1, seconds, tokens, pairs, sequences, context]
             self._has_new_kind = True
@@ -78,7 +84,7 @@ def _solve_nonnegative(rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """The prices for which each row comes nearest to 1. With five, every choice of zeros can be tried."""
     weighted = rows.T * (weights / weights.sum())
     gram, moments = weighted @ rows, weighted.sum(axis=1)
-    grams = gram * _SUBSETS[:, :, None] * _SUBSETS[:, None, :] + 1e-12 * np.eye(_NUM_PRICES)
+    grams = gram * _SUBSETS[:, :, None] * _SUBSETS[:, None, :] + 1e-13 * np.eye(_NUM_PRICES)
     candidates = np.maximum(np.linalg.solve(grams, (moments * _SUBSETS)[:, :, None])[:, :, 0], 0)
     errors = ((candidates @ gram) * candidates).sum(axis=1) - 2 * candidates @ moments
     best: np.ndarray = candidates[np.argmin(errors + _SIMPLER_BY * _SUBSETS @ (1.0, 1.1, 1.3, 1.2, 1.4))]

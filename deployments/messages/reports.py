@@ -69,6 +69,7 @@ class GroupLoad(Struct, kw_only=True):
     running: int = 0
     running_context: int = 0
     tokens_left: int = 0  # that all of them are expected to generate yet
+    fewest_tokens_left: int = 2**31  # before `max_tokens` ends one of them
     kv_tokens_used: int = 0
     flex: int = 0  # open sequences that take only spare capacity; no other field counts them
     answer_tokens: float = 256  # the mean length of an answer that `max_tokens` does not cut short

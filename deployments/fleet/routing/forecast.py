@@ -43,11 +43,13 @@ def predict_wait_s(info: GroupInfo, load: GroupLoad, model: StepModel, context_t
     if info.kv_tokens:
         # Running sequences may share blocks, which only the group can count.
         held = min(load.kv_tokens_used or load.running_context, load.running_context) + load.waiting_context
-        places = min(places, max(1, num_open * (info.kv_tokens - context_tokens) / max(1, held)))
+        places = min(places, 1 + num_open * max(0, info.kv_tokens - context_tokens) / max(1, held))
     if (num_to_end := num_open + 1 - places) <= 0:
         return ahead_s
     step_s = model.base_ms / 1000 + model.price_s(0, 0, places, places * context / num_open)
-    return ahead_s + num_to_end / places * load.tokens_left / num_open * step_s
+    first_end = min(load.fewest_tokens_left, load.answer_tokens / places)
+    later_ends = max(0, num_to_end - 1) / places * load.tokens_left / num_open
+    return ahead_s + (first_end + later_ends) * step_s
 
 
 def make_forecast(

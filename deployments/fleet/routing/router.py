@@ -82,7 +82,9 @@ class Router:
         if len(forecasts) == 1:
             return forecasts[0], math.inf
         targets = Targets.settle(self.config, forecasts[0].model)
-        costs = sorted((predict_cost_s(each, targets), self._random.random(), each) for each in forecasts)
+        costs = sorted(
+            (predict_cost_s(demand, each, targets), self._random.random(), each) for each in forecasts
+        )
         return costs[0][2], costs[1][0] - costs[0][0]
 
     def book(self, demand: Demand, chosen: Forecast, now: float, margin_s: float = math.inf) -> Booking:
@@ -96,9 +98,9 @@ class Router:
             most_tokens = group.load.prefill_tokens + int(margin_s / token_s) + info.max_batch_tokens // 4
         ticket = Ticket(self.id, next(self._numbers), chosen.cached_tokens, keys, most_tokens)
         adapter = demand.first.adapter.digest if demand.first.adapter else ""
-        answer_tokens = chosen.answer_tokens * len(demand.sequences)
         is_flex = demand.first.queue_key.is_flex
-        group.book(booking := Booking(group.name, ticket, chosen.work, answer_tokens, adapter, now, is_flex))
+        booking = Booking(group.name, ticket, chosen.work, chosen.answer_tokens, adapter, now, is_flex)
+        group.book(booking)
         return booking
 
 

@@ -50,7 +50,7 @@ class Booking:
     group: str
     ticket: Ticket
     work: StepLoad  # its prefill, and what it then adds to each step
-    answer_tokens: int  # expected, over all its sequences
+    answer_tokens: int  # expected of each of its sequences
     adapter: str
     made_at: float
     is_flex: bool
@@ -133,4 +133,5 @@ class GroupView:
         load.waiting_context += work.context_tokens
         load.prefill_tokens += work.prefill_tokens
         load.attended_pairs += work.attended_pairs
-        load.tokens_left += booking.answer_tokens
+        load.tokens_left += booking.answer_tokens * work.decode_sequences
+        load.fewest_tokens_left = min(load.fewest_tokens_left, booking.answer_tokens)

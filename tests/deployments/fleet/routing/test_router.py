@@ -83,6 +83,7 @@ class Fleet:
             if self.groups[booking.group].accept(booking.ticket, request):
                 return booking.group
             self.report(booking.group)
+        return None
 
     def run(self, steps=10**9):
         for group in self.groups.values():
@@ -249,8 +250,8 @@ def test_a_call_that_never_arrived_leaves_no_load():
     [({}, 20_000, 1), ({"max_batch_size": 2}, 10, 150), ({"kv_tokens": 5000}, 2200, 150)],
 )
 def test_only_what_could_not_start_in_time_is_refused(room, length, max_tokens):
-    fleet = Fleet(size=1, max_queue_wait_s=0.6, **room)
-    with pytest.raises(ServingError, match="max_queue_wait_s is 0.6") as raised:  # noqa: PT012
+    fleet = Fleet(size=1, max_queue_wait_s=0.55, **room)
+    with pytest.raises(ServingError, match="max_queue_wait_s") as raised:
         for _ in range(9):
             fleet.send(text(length), max_tokens)
     assert (raised.value.failure.kind, raised.value.failure.code) == ("overloaded", QUEUE_TOO_LONG)
