@@ -79,7 +79,9 @@ async def _read_query(http: Request, kind: type[QueryType]) -> QueryType:
     if "tags" in values:
         values["tags"] = http.query_params.getlist("tags")
     if unknown := values.keys() - kind.model_fields.keys():
-        raise RequestError(f"unknown parameter {min(unknown)[:64]!r}; there are {', '.join(kind.model_fields)}")
+        raise RequestError(
+            f"unknown parameter {min(unknown)[:64]!r}; there are {', '.join(kind.model_fields)}"
+        )
     return parse(kind, values)
 
 
@@ -113,7 +115,9 @@ def routes(models: ModelRegistry, list_controls: Callable[[], Sequence[ModelCont
         try:
             body = await read_request(http, UpdateRequest, models.settings)
             control = find_one(body.model)
-            weights = await control.update(body.model_path, body.weight_version, aborts=body.abort_all_requests)
+            weights = await control.update(
+                body.model_path, body.weight_version, aborts=body.abort_all_requests
+            )
         except ServingError as error:
             status = 409 if error.failure.kind == "overloaded" else STATUSES[error.failure.kind]
             return JsonResponse({"success": False, "message": str(error), "num_paused_requests": 0}, status)

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from stopline.deployments.channel import Handler, IncomingCall
 from stopline.deployments.engine.backend import GROUP_SPENT
+from stopline.deployments.engine.gate import CallGate
 from stopline.deployments.engine.gauges import StepGauges
 from stopline.deployments.fleet.tiers import TieredSemaphore
 from stopline.deployments.messages import (
@@ -64,7 +65,14 @@ class _OpenCall:
 class _Sequence:
     call: _OpenCall
     key: int
-    num_tokens: int
+    request: SequenceRequest
+    token_ids: list[int]  # all of the answer so far
+
+    def rest(self) -> SequenceRequest:
+        if len(self.token_ids) == len(self.request.output_ids):
+            return self.request
+        sampling = replace(self.request.sampling, prompt_logprobs=None)
+        return replace(self.request, output_ids=self.token_ids.copy(), sampling=sampling)
 
 
 class Replica:
@@ -82,9 +90,13 @@ class Replica:
     ) -> None:
         # One batch runs and one waits in the group. The rest wait here, free to go to another group.
         self.queue = TieredSemaphore(2 * max_batch_size, 2 * max_batch_size)
+        self.gate = CallGate()
         self.broken_by: str | None = None
+        self.weights = weights  # their fingerprint. It changes only while no call runs.
+        self.weight_version: str | None = None  # if they can be updated
+        self.is_set_aside = False
+        self.on_idle: Callable[[], None] = lambda: None
         self._model_identity = model_identity
-        self._weights = weights
         self._meter = meter
         self._gauges = StepGauges(meter)
         self._notify_broken = on_broken
@@ -93,6 +105,11 @@ class Replica:
         self._calls: set[_OpenCall] = set()
         self._num_resets = 0
         self._drained_for: str | None = None
+
+    @property
+    def num_calls(self) -> int:
+        """Those that are past the gate."""
+        return len(self._calls)
 
     def handlers(self) -> dict[Method, Handler]:
         async def get_max_seq_len(*_: object) -> int | None:
@@ -109,12 +126,14 @@ class Replica:
 
     async def generate(self, request: EngineCall, caller: IncomingCall) -> None:
         """Sends `caller` the outputs. Raises `ServingError`."""
-        if request.model_identity != self._model_identity or request.weights not in (None, self._weights):
-            raise ServingError("overloaded", "no engine group has the weights that this request began on")
+        self._check_weights(request)
         arrived_at, unpacker = time.monotonic(), Unpacker()
         sequences = dict(unpacker.unpack(request.packed))
         ended = asyncio.get_running_loop().create_future()
         async with self.queue.enter(request.queue_key):
+            if not self.gate.is_open:
+                await self.gate.wait()
+            self._check_weights(request)
             if self.broken_by or self._drained_for:
                 raise ServingError("overloaded", _BEING_REPLACED)
             logger.info("request %s: engine takes %d sequence(s)", request.request_id, len(sequences))
@@ -125,6 +144,30 @@ class Replica:
     def reset_prefix_cache(self) -> None:
         """Later sequences find nothing that is cached now, on any backend. Running ones go on unharmed."""
         self._num_resets += 1
+
+    def end_calls(self, failure: Failure) -> None:
+        self.is_set_aside = False
+        for call in self._calls:
+            call.end(failure)
+
+    def set_aside(self) -> None:
+        """Takes every sequence out of the group, to be continued exactly by `take_up`."""
+        self.is_set_aside = True
+        for call in self._calls:
+            self.group.abort(call.open.values())
+            for key, old_id in call.open.items():  # under new ids, so that outputs on their way are dropped
+                call.open[key] = sequence_id = next(self._ids)
+                self._sequences[sequence_id] = self._sequences.pop(old_id)
+
+    def take_up(self) -> None:
+        self.is_set_aside = False
+        for call in self._calls:
+            if call.open:
+                self._submit(call, {key: self._sequences.pop(each).rest() for key, each in call.open.items()})
+
+    def _check_weights(self, request: EngineCall) -> None:
+        if request.model_identity != self._model_identity or request.weights not in (None, self.weights):
+            raise ServingError("overloaded", "no engine group has the weights that this request began on")
 
     async def _run(self, call: _OpenCall, sequences: dict[int, SequenceRequest]) -> None:
         self._calls.add(call)
@@ -141,6 +184,8 @@ class Replica:
             if self._drained_for and not (self._calls or self.broken_by):
                 self.broken_by = self._drained_for
                 self._notify_broken()
+            if not self._calls:
+                self.on_idle()
 
     def on_step(self, step: Step) -> None:
         for output in step.outputs:
@@ -148,13 +193,13 @@ class Replica:
             sequence = self._sequences.get(sequence_id)
             if sequence is None:
                 continue
-            sequence.num_tokens += len(output.token_ids)
+            sequence.token_ids += output.token_ids
             if sequence.key not in sequence.call.open:  # cancelled, and kept only to count its tokens
                 continue
             output.sequence = sequence.key
             if output.admission:
                 output.admission = replace(
-                    output.admission, weights=self._weights, max_seq_len=self.group.max_seq_len
+                    output.admission, weights=self.weights, max_seq_len=self.group.max_seq_len
                 )
             if output.failure and output.failure.code == GROUP_SPENT:
                 self._drain(output.failure.message)
@@ -168,8 +213,8 @@ class Replica:
         logger.error("The engine group failed: %s", reason)
         self.broken_by = reason
         self.queue.turn_away(_BEING_REPLACED)
-        for call in self._calls:
-            call.end(Failure("unavailable", f"the engine group failed: {reason}"))
+        self.gate.set("failed", _BEING_REPLACED)
+        self.end_calls(Failure("unavailable", f"the engine group failed: {reason}"))
         self._notify_broken()
 
     def _drain(self, reason: str) -> None:
@@ -182,8 +227,9 @@ class Replica:
     def _submit(self, call: _OpenCall, sequences: dict[int, SequenceRequest]) -> None:
         for key, sequence in sequences.items():
             call.open[key] = sequence_id = next(self._ids)
-            self._sequences[sequence_id] = _Sequence(call, key, len(sequence.output_ids))
-        self.group.submit({call.open[key]: self._adapt(sequence) for key, sequence in sequences.items()})
+            self._sequences[sequence_id] = _Sequence(call, key, sequence, sequence.output_ids.copy())
+        if not self.is_set_aside:
+            self.group.submit({call.open[key]: self._adapt(sequence) for key, sequence in sequences.items()})
 
     def _adapt(self, sequence: SequenceRequest) -> SequenceRequest:
         """To this group, whose cache may have been reset, and may be shorter than the context."""
@@ -210,4 +256,4 @@ class Replica:
             )
 
     def _count_waste(self, sequence_id: int, num_counted: int) -> None:
-        self._meter.record(metrics.PAST_STOP, self._sequences.pop(sequence_id).num_tokens - num_counted)
+        self._meter.record(metrics.PAST_STOP, len(self._sequences.pop(sequence_id).token_ids) - num_counted)

@@ -45,11 +45,17 @@ class Finish(Struct, frozen=True, kw_only=True):
     reason: Literal["stop", "length", "tool_calls"]
     stop_reason: str | int | None = None
     matched_string: bool = False  # `stop_reason` is one of the stop strings
+    is_aborted: bool = False  # by an operator's pause; `reason` is then "length"
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int = 0
     reasoning_tokens: int = 0
     explanation: Explanation | None = None
+
+    @property
+    def vllm_reason(self) -> str:
+        """For the APIs on which vLLM has a word for an abort."""
+        return "abort" if self.is_aborted else self.reason
 
 
 class Delta(Struct, omit_defaults=True):
@@ -63,7 +69,7 @@ class Delta(Struct, omit_defaults=True):
     logprobs: list[ScoredToken] | None = None
     prompt_logprobs: list[ScoredToken] | None = None  # on the first delta; a prompt's choices share the list
     finish: Finish | None = None
-    admission: Admission | None = None  # on the first delta, for the ingress alone
+    admission: Admission | None = None  # on the first delta
     vectors: list[bytes] | None = None  # for `pooling`: each prompt's, in little-endian float32
     is_padding: bool = False  # empty, in the place of a beam that the search did not find
 

@@ -9,6 +9,7 @@ from stopline.deployments.messages.dialect import Dialect
 FailureKind = Literal["invalid", "overloaded", "unavailable", "internal"]
 Task = Literal["generate", "embed", "rerank"]
 Side = Literal["left", "right"]
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 
 
 def carry(base: type[Struct], message: Struct, **changes: Any) -> dict[str, Any]:
@@ -74,6 +75,13 @@ class Sampling(LogitEdits, frozen=True, kw_only=True):
     logprobs: int | None = None  # how many alternatives come with each new token's logprob
     prompt_logprobs: int | None = None  # likewise for the prompt's tokens
     logprobs_after_rules: bool = False  # for beams: penalties count, and masked tokens are left out
+    logprobs_mode: LogprobsMode | None = None  # the ingress puts the setting in the place of None
+
+    @property
+    def has_processed_logprobs(self) -> bool:
+        """Whether new tokens are scored by the distribution that they are drawn from."""
+        is_asked = self.logprobs is not None and self.logprobs_mode == "processed_logprobs"
+        return is_asked and not self.logprobs_after_rules
 
 
 class Stops(Struct, frozen=True, kw_only=True):

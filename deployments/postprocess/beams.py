@@ -22,6 +22,7 @@ from stopline.deployments.messages import (
     Sampling,
     SequenceRequest,
 )
+from stopline.deployments.messages.control import ABORTED
 from stopline.deployments.messages.errors import RequestError, ServingError
 from stopline.deployments.postprocess.chain import Chain
 from stopline.deployments.postprocess.choice import Choice
@@ -195,7 +196,7 @@ class BeamSearch:
     def wants(self, sequence: int) -> bool:
         return sequence in self._search_of
 
-    def expire(self) -> list[Delta]:
+    def expire(self, is_aborted: bool = False) -> list[Delta]:
         searches, self._search_of = dict.fromkeys(self._search_of.values()), {}
-        name = self._timeout.name if self._timeout else "deadline"
+        name = ABORTED if is_aborted else self._timeout.name if self._timeout else "deadline"
         return [answer for search in searches for answer in search.answers(name)]

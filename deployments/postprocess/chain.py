@@ -13,7 +13,16 @@ from stopline.deployments.stop import Criterion, Piece, Stop
 from stopline.deployments.stop.registry import report_fault
 
 Cause = Literal[
-    "eos", "token_id", "token_sequence", "string", "pattern", "criterion", "format", "max_tokens", "timeout"
+    "eos",
+    "token_id",
+    "token_sequence",
+    "string",
+    "pattern",
+    "criterion",
+    "format",
+    "max_tokens",
+    "timeout",
+    "abort",
 ]
 
 

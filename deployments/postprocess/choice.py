@@ -18,6 +18,7 @@ from stopline.deployments.messages import (
     ScoredToken,
     Token,
 )
+from stopline.deployments.messages.control import ABORTED
 from stopline.deployments.model.dialect.reading.parser import CallParser
 from stopline.deployments.postprocess.chain import Chain, Ending
 from stopline.deployments.postprocess.explanation import summarize
@@ -72,7 +73,7 @@ class Choice:
         return None
 
     def expire(self, stop_reason: str | None) -> Delta:
-        self.chain.close("timeout", stop_reason)
+        self.chain.close("abort" if stop_reason == ABORTED else "timeout", stop_reason)
         delta = self._take_delta()
         assert delta is not None, "an ending always makes a delta"
         return delta
@@ -129,6 +130,7 @@ class Choice:
             reason=reason,
             stop_reason=ending.stop_reason,
             matched_string=ending.cause == "string",
+            is_aborted=ending.cause == "abort",
             prompt_tokens=len(self.prompt.token_ids),
             completion_tokens=self.chain.num_tokens,
             cached_tokens=self.admission.cached_tokens if self.admission else 0,

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from stopline.deployments.messages import Delta, Job, Output, Progress, SequenceRequest
+from stopline.deployments.messages.control import ABORTED
 from stopline.deployments.messages.errors import ServingError
 from stopline.deployments.postprocess.choice import Choice
 
@@ -67,6 +68,7 @@ class Choices:
     def wants(self, sequence: int) -> bool:
         return sequence in self._open
 
-    def expire(self) -> list[Delta]:
+    def expire(self, is_aborted: bool = False) -> list[Delta]:
         choices, self._open = self._open.values(), {}
-        return [choice.expire(self._timeout.name if self._timeout else None) for choice in choices]
+        name = ABORTED if is_aborted else self._timeout.name if self._timeout else None
+        return [choice.expire(name) for choice in choices]

@@ -14,6 +14,7 @@ _SENTENCES: dict[Cause, str] = {
     "format": "Token {count} completed the output format.",
     "max_tokens": "The answer was cut short at its token limit, {count}, set by max_tokens or the room left.",
     "timeout": "Time ran out for the stop criterion {reason}, with the token count at {count}.",
+    "abort": "The operator ended the answer, with the token count at {count}.",
 }
 
 

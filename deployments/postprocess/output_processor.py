@@ -27,5 +27,5 @@ class OutputProcessor(Protocol):
     def wants(self, sequence: int) -> bool:
         """False once the sequence has ended, whether the engine knows it or not."""
 
-    def expire(self) -> list[Delta]:
-        """Ends every open choice with its text so far."""
+    def expire(self, is_aborted: bool = False) -> list[Delta]:
+        """Ends every open choice with its text so far: at its deadline, or on an operator's order."""

@@ -1,6 +1,6 @@
 """The `OutputProcessor` of a job to embed or rerank."""
 
-from stopline.deployments.messages import Delta, Finish, Job, Output, Progress, SequenceRequest
+from stopline.deployments.messages import Admission, Delta, Finish, Job, Output, Progress, SequenceRequest
 from stopline.deployments.messages.errors import ServingError
 
 
@@ -13,6 +13,7 @@ class PoolingOutputs:
     def __init__(self, job: Job) -> None:
         self._open = {index: job.sequence(prompt, [], 0) for index, prompt in enumerate(job.prompts)}
         self._vectors = [b""] * len(job.prompts)
+        self._admission: Admission | None = None
         self._finish = Finish(reason="stop", prompt_tokens=job.num_prompt_tokens, completion_tokens=0)
 
     def pending(self) -> dict[int, SequenceRequest]:
@@ -24,7 +25,10 @@ class PoolingOutputs:
         assert output.vector is not None, "an input ends with its one output"
         self._vectors[output.sequence] = output.vector
         del self._open[output.sequence]
-        return [] if self._open else [Delta(0, vectors=self._vectors, finish=self._finish)]
+        self._admission = self._admission or output.admission
+        if self._open:
+            return []
+        return [Delta(0, vectors=self._vectors, finish=self._finish, admission=self._admission)]
 
     def restore(self, index: int, delivered: Progress) -> None:
         """The delta goes out only whole."""
@@ -32,5 +36,6 @@ class PoolingOutputs:
     def wants(self, sequence: int) -> bool:
         return sequence in self._open
 
-    def expire(self) -> list[Delta]:
+    def expire(self, is_aborted: bool = False) -> list[Delta]:
+        """There is no part of a vector to give, so an aborted job stays pending."""
         return []

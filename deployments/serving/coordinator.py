@@ -14,6 +14,8 @@ from ray.exceptions import RayError
 
 from stopline.deployments.fleet.broker import REPORT_EVERY_S, Broker
 from stopline.deployments.fleet.directory import Directory, Listings
+from stopline.deployments.fleet.register import StateRegister
+from stopline.deployments.messages.control import DesiredState
 from stopline.deployments.messages.errors import ServingError
 from stopline.deployments.observability.registry import MetricsRegistry, Reading, Report
 from stopline.deployments.serving.ray_compat import HEAD_NODE_RESOURCE
@@ -74,6 +76,7 @@ class _Coordinator(Broker):
         self._actor_names = ""
         self._metrics = MetricsRegistry(lambda replica: replica in self._actor_names)
         self._directory = Directory()
+        self._states = StateRegister()
         self._keys: dict[str, object] = {}  # by file
         self._started_at = self._posted_at = time.monotonic()
         self._leaving = asyncio.create_task(self._leave_when_unused())
@@ -84,6 +87,14 @@ class _Coordinator(Broker):
 
     async def watch(self, known_version: str) -> tuple[str, Listings | None]:
         return await self._directory.watch(known_version)
+
+    async def exchange_state(
+        self, key: str, holder: str, state: DesiredState, is_deciding: bool
+    ) -> DesiredState:
+        return await self._states.exchange(key, holder, state, is_deciding)
+
+    async def release_state(self, key: str, holder: str) -> None:
+        self._states.release(key, holder)
 
     async def post(self, deployment: str, replica: str, report: Report, is_last: bool) -> None:
         self._metrics.post(deployment, replica, report, is_last)

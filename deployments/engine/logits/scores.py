@@ -1,10 +1,30 @@
-"""Reads logprobs out of tensors."""
+"""Makes logprobs, and reads them out of tensors."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 
-from stopline.deployments.messages import Logprob
+from stopline.deployments.engine.logits.draw import find_scale
+from stopline.deployments.engine.logits.truncation import truncate
+from stopline.deployments.messages import Logprob, Sampling
+
+
+def process_logprobs(
+    logits: torch.Tensor, samplings: Sequence[Sampling], drawn: torch.Tensor
+) -> torch.Tensor:
+    """Of the distributions that `draw` takes from these edited logits, which it leaves as they are.
+
+    As in vLLM, a temperature of 0 scores like 1 with nothing cut off. The `drawn` ids stay possible, should
+    a kernel have rounded the cut otherwise.
+    """
+    samplings = [each if each.temperature else Sampling() for each in samplings]
+    scales = logits.new_tensor([[find_scale(each)] for each in samplings])
+    exponents = (logits - logits.amax(-1, keepdim=True)).mul_(scales)
+    weights = exponents.exp2()
+    truncate(weights, logits, samplings)
+    is_cut = (weights == 0).scatter_(1, drawn[:, None], False)
+    return exponents.mul_(math.log(2)).masked_fill_(is_cut, -math.inf).log_softmax(-1)
 
 
 def look_up(logprobs: torch.Tensor, token_ids: list[int], num_top: int) -> list[Logprob]:

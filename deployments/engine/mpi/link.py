@@ -10,10 +10,11 @@ from typing import Any, cast
 import msgspec
 
 from stopline.deployments.messages import Abort, Fatal, Ready, Step, Submit
+from stopline.deployments.messages.control import Arrange, Arranged
 from stopline.deployments.messages.frames import make_frame, take_frames
 
-Command = Submit | Abort
-Report = Ready | Fatal | Step
+Command = Submit | Abort | Arrange
+Report = Ready | Fatal | Step | Arranged
 
 
 def pack(message: Command | Report) -> bytes:

@@ -99,7 +99,9 @@ class ModelHost:
 
     @torch.no_grad()
     def _apply(self, order: Arrange) -> Arranged:
-        self._parked = {name: each for name, each in self._parked.items() if name in (order.serve, order.keep)}
+        self._parked = {
+            name: each for name, each in self._parked.items() if name in (order.serve, order.keep)
+        }
         if self._model and self._folder != order.serve:
             if order.keep is not None and self._folder == order.keep:
                 if not all(self._context.ranks.exchange(self._has_room(self._model, order))):

@@ -112,6 +112,8 @@ def _check_tensors(path: Path) -> None:
                 for offset in range(start, end, slab_bytes):
                     bits = np.frombuffer(file.read(min(slab_bytes, end - offset)), kind)
                     if (bits & kind(np.iinfo(kind).max >> 1)).max() > limit:
-                        raise StartupError(f"the tensor {name[:200]} in {path} has values that are not finite")
+                        raise StartupError(
+                            f"the tensor {name[:200]} in {path} has values that are not finite"
+                        )
     except (OSError, ValueError, SafetensorError) as error:
         raise StartupError(f"cannot read the weights in {path}: {one_line(error)}") from None

@@ -80,7 +80,7 @@ class OutputWriter:
         else:
             put("text_output", flat, [delta.text for delta in deltas])
         ends = [None if delta.is_padding else delta.finish for delta in deltas]
-        put("finish_reason", flat, [finish and finish.reason for finish in ends])
+        put("finish_reason", flat, [finish and finish.vllm_reason for finish in ends])
         reasons = [delta.finish and delta.finish.stop_reason for delta in deltas]
         put("stop_reason", flat, [None if reason in self._eos_ids else reason for reason in reasons])
 

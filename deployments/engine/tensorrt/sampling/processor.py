@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from stopline.deployments.engine.logits.draw import NO_TOKEN, draw
 from stopline.deployments.engine.logits.rules import RuleFactory, Rules, no_token_failure
-from stopline.deployments.engine.logits.scores import look_up
+from stopline.deployments.engine.logits.scores import look_up, process_logprobs
 from stopline.deployments.engine.tensorrt.sampling.reports import Report, send_report
 from stopline.deployments.messages import Failure, SequenceRequest
 from stopline.deployments.messages.config import ModelConfig
@@ -129,5 +129,8 @@ class RulesProcessor(TrackingProcessor):
         if token_id == NO_TOKEN:
             raise ServingError.from_failure(no_token_failure(scores))
         report.token_id = token_id
+        if sampling.has_processed_logprobs:
+            drawn = torch.tensor([token_id], device=scores.device)
+            logprobs = process_logprobs(scores[None], [sampling], drawn)[0]
         if logprobs is not None:
             [report.logprob] = look_up(logprobs[None], [token_id], sampling.logprobs or 0)

@@ -41,6 +41,7 @@ def list_fields(request: SequenceRequest) -> list[str]:
         "min_tokens": request.ending_ids and sampling.min_tokens > max(1, len(request.output_ids)),
         "logprobs": sampling.logprobs is not None,
         "logprobs_after_rules": sampling.logprobs_after_rules,
+        "logprobs_mode": sampling.has_processed_logprobs,
     }
     return request.logit_edits + [name for name, is_used in others.items() if is_used]
 

@@ -53,7 +53,7 @@ def test_every_field_is_accounted_for():
     mapped |= {"pooling"}  # such models have a backend of their own
     mapped |= {"adapter", "images"}  # the second is refused
     mapped |= {"temperature", "top_k", "top_p", "min_p", "seed", "min_tokens"}
-    mapped |= {"logprobs", "prompt_logprobs", "logprobs_after_rules"}
+    mapped |= {"logprobs", "prompt_logprobs", "logprobs_after_rules", "logprobs_mode"}
     mapped |= {"grammar", "grammar_prefix", "reasoning", "skip_special_tokens", "strips_leading_space"}
     fields = {*SequenceRequest.__struct_fields__, *Sampling.__struct_fields__}
     assert fields - set(LogitEdits.__struct_fields__) == mapped
