@@ -1,0 +1,36 @@
+"""One request of a trace, on its way through the fleet."""
+
+from stopline.deployments.engine.scheduling.sequence import Sequence
+from stopline.deployments.fleet.prefixes import count_keys, count_tokens
+from stopline.deployments.fleet.routing import Demand
+from stopline.deployments.fleet.traces.trace import Arrival
+from stopline.deployments.messages import QueueKey, SequenceRequest
+
+
+class Visit:
+    """Its tokens are all its own number. What it shares with others is in its ready-made hashes."""
+
+    def __init__(self, number: int, arrival: Arrival, block_size: int, router: int) -> None:
+        self.number = number
+        self.arrival = arrival
+        self.router = router
+        num_own = arrival.prompt_tokens // block_size + 1 - len(arrival.prefix_ids)
+        blocks = [*arrival.prefix_ids, *range(-(number + 1) << 24, (-(number + 1) << 24) + num_own)]
+        ends = map(count_tokens, range(1, count_keys(arrival.prompt_tokens) + 1))
+        self._block_hashes = [block.to_bytes(8, "big", signed=True) for block in blocks[:-1]]
+        self._prefix_hashes = [hash((blocks[(end - 1) // block_size], end)) for end in ends]
+
+    def make_demand(self) -> Demand:
+        request = SequenceRequest(
+            prompt_ids=[self.number] * self.arrival.prompt_tokens,
+            max_tokens=self.arrival.output_tokens,
+            queue_key=QueueKey(arrived_at=self.arrival.at_s, request_id=str(self.number)),
+        )
+        demand = Demand([request])
+        demand.hashes = self._prefix_hashes
+        return demand
+
+    def make_sequence(self, request: SequenceRequest) -> Sequence:
+        sequence = Sequence(self.number, request)
+        sequence.block_hashes, sequence.prefix_hashes = self._block_hashes.copy(), self._prefix_hashes.copy()
+        return sequence
