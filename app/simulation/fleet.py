@@ -20,7 +20,9 @@ class Headcount(NamedTuple):
 
 
 class VirtualFleet:
-    def __init__(self, blueprint: Blueprint, scaler: Scaler, routers: list[Router], clock: VirtualClock) -> None:
+    def __init__(
+        self, blueprint: Blueprint, scaler: Scaler, routers: list[Router], clock: VirtualClock
+    ) -> None:
         """Its fewest groups are ready from the start."""
         self.routers = routers
         self.ready: dict[str, VirtualGroup] = {}  # oldest first

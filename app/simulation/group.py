@@ -23,7 +23,11 @@ class Blueprint(NamedTuple):
 
 class VirtualGroup:
     def __init__(
-        self, name: str, blueprint: Blueprint, clock: VirtualClock, publish: Callable[[str, GroupReport], None]
+        self,
+        name: str,
+        blueprint: Blueprint,
+        clock: VirtualClock,
+        publish: Callable[[str, GroupReport], None],
     ) -> None:
         engine = blueprint.engine
         self.name = name

@@ -60,7 +60,9 @@ class Stepper:
         if not self._is_busy:
             self._is_busy = True
             self._clock.call_later(0, self._start)
-        elif (run := self._run) and (begun := run.count_steps(self._clock.now - run.started_at)) < run.num_steps:
+        elif (run := self._run) and (
+            begun := run.count_steps(self._clock.now - run.started_at)
+        ) < run.num_steps:
             self._end_after(run, begun)
 
     def _start(self) -> None:

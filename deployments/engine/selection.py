@@ -11,7 +11,7 @@ from stopline.deployments.messages.errors import StartupError
 
 # A GPU's decode step is bound by reading the weights up to about this many sequences. It is only a limit:
 # a smaller cache runs fewer. So it need not depend on the kind of GPU, which a head node cannot see.
-_GPU_BATCH_SIZE = 256
+GPU_BATCH_SIZE = 256
 
 # A simulated group's profile stands for all of these.
 _NOT_SIMULATED = (
@@ -52,7 +52,7 @@ def select_engine(engine: BackendConfig, has_gpus: bool) -> BackendConfig:
         backend = "tensorrt" if device == "cuda" and tensorrt.is_available(engine) else "pytorch"
     settled: dict[str, object] = {"engine": backend, "device": device}
     if (device == "cuda" or backend == "simulated") and "max_batch_size" not in engine.model_fields_set:
-        settled["max_batch_size"] = _GPU_BATCH_SIZE
+        settled["max_batch_size"] = GPU_BATCH_SIZE
     return engine.model_copy(update=settled)
 
 

@@ -13,8 +13,6 @@ from stopline.deployments.messages import Admission, Logprob, Output, Step
 from stopline.deployments.messages.errors import ServingError
 from stopline.deployments.messages.reports import Timing
 
-_BATCH_TOKENS = 8192  # as on a GPU
-
 
 class TokenSource(Protocol):
     """Stands in for the model, for one sequence."""
@@ -30,17 +28,23 @@ class TokenSource(Protocol):
         """The next token, scored if the request asks. Raises `ServingError`."""
 
 
+def make_scheduler(
+    engine: SimulatedConfig, clock: Callable[[], float], block_size: int = BLOCK_SIZE
+) -> Scheduler:
+    return Scheduler(
+        capacity=Capacity(-(-engine.profile.kv_tokens // block_size), block_size=block_size),
+        max_batch_size=engine.max_batch_size,
+        max_batch_tokens=engine.batch_tokens,
+        order=FairQueue(clock),
+        prefix_caching=engine.prefix_caching,
+        clock=clock,
+    )
+
+
 class SimulatedCore:
     def __init__(self, engine: SimulatedConfig, clock: Callable[[], float]) -> None:
         self._profile = engine.profile
-        self.scheduler = Scheduler(
-            capacity=Capacity(-(-self._profile.kv_tokens // BLOCK_SIZE)),
-            max_batch_size=engine.max_batch_size,
-            max_batch_tokens=engine.max_batch_tokens or _BATCH_TOKENS,
-            order=FairQueue(clock),
-            prefix_caching=engine.prefix_caching,
-            clock=clock,
-        )
+        self.scheduler = make_scheduler(engine, clock)
         self._sources: dict[int, TokenSource] = {}
         self._batch: list[Work] = []
         self._timings: list[Timing] = []
