@@ -1,4 +1,4 @@
-"""One deployment of groups with its routers. It starts and stops groups as Serve does, on the scaler's word."""
+"""One deployment of groups with its routers. It starts and stops groups as Serve does."""
 
 import itertools
 from collections.abc import Callable
