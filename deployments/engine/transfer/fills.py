@@ -1,0 +1,172 @@
+"""Brings a sequence's prefix into the cache before the sequence is queued."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from stopline.deployments.engine.scheduling.scheduler import Scheduler
+from stopline.deployments.engine.scheduling.sequence import Sequence
+from stopline.deployments.engine.transfer.ledger import Ledger
+from stopline.deployments.engine.transfer.pace import Pace
+from stopline.deployments.engine.transfer.pull import Pulled, Wanted
+from stopline.deployments.engine.transfer.rank import BlockCommand, PollPulls, RankBlocks, StartPull, StopPull
+from stopline.deployments.engine.transfer.wire import Lender
+
+_POLL_S = 0.003
+_RECALL_PATIENCE_S = 5.0
+_MAX_PULLS = 16  # each has a thread and a few MiB on every rank
+_SPARE_SHARE = 0.01  # of a pool is left for the running sequences to grow into
+
+_decode_lender = msgspec.msgpack.Decoder(Lender).decode
+
+
+@dataclass(eq=False)
+class _Fill:
+    hashes: list[bytes]
+    lender: Lender | None
+    deadline: float
+    task: "asyncio.Task[range]" = None  # type: ignore[assignment]  # gives the places that it fetched
+    num_users: int = 0
+
+
+class Fills:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        blocks: RankBlocks,
+        command: Callable[[BlockCommand], Any],
+        ledger: Ledger,
+        pace: Pace,
+        max_patience_s: float,
+    ) -> None:
+        self._scheduler, self._blocks, self._command = scheduler, blocks, command
+        self._ledger, self._pace, self._max_patience_s = ledger, pace, max_patience_s
+        self._pools = scheduler.pools
+        self._numbers = itertools.count()
+        self._fills: dict[bytes, _Fill] = {}  # by the first hash that each lacks
+        self._pulls: set[int] = set()
+        self._done: set[int] = set()
+        self._polled_at = 0.0
+
+    @property
+    def holds_blocks(self) -> bool:
+        return bool(self._pulls)
+
+    def would_help(self, sequence: Sequence) -> bool:
+        if sequence.request.loan is None and not self._blocks.inventory.uses_host:
+            return False
+        hashes = self._find_reach(sequence, self._find_lender(sequence))
+        return any(map(self._find_missing, self._pools, itertools.repeat(hashes)))
+
+    async def fill(self, sequence: Sequence) -> None:
+        """Never fails. Sequences that lack the same blocks, as a request's choices do, share one fill."""
+        lender, loan = self._find_lender(sequence), sequence.request.loan
+        hashes = self._find_reach(sequence, lender)
+        patience_s = min(loan.patience_s if loan and lender else _RECALL_PATIENCE_S, self._max_patience_s)
+        deadline, num_held = time.monotonic() + patience_s, -1
+        while hashes and num_held < (num_held := len(self._pools[0].find_prefix(hashes))):
+            first = hashes[min(num_held, len(hashes) - 1)]
+            if (other := self._fills.get(first)) is None:
+                self._fills[first] = own = _Fill(hashes, lender, deadline)
+                own.task = asyncio.create_task(self._run(own))
+                places, size = await self._join(first, own), self._scheduler.block_size
+                sequence.fetched = range(places.start * size, places.stop * size)
+                return
+            await self._join(first, other, deadline - time.monotonic())
+            if other.hashes[-1] == hashes[-1]:
+                return
+
+    async def _join(self, first: bytes, fill: _Fill, timeout_s: float | None = None) -> range:
+        fill.num_users += 1
+        try:
+            await asyncio.wait([fill.task], timeout=timeout_s)
+            return fill.task.result() if fill.task.done() else range(0)
+        finally:
+            fill.num_users -= 1
+            if (fill.task.done() or not fill.num_users) and self._fills.get(first) is fill:
+                del self._fills[first]
+                fill.task.cancel()
+
+    def _find_lender(self, sequence: Sequence) -> Lender | None:
+        if (loan := sequence.request.loan) is None or (own := self._blocks.lender) is None:
+            return None
+        lender = _decode_lender(loan.terms)
+        return lender if lender.kind == own.kind and lender != own else None
+
+    def _find_reach(self, sequence: Sequence, lender: Lender | None) -> list[bytes]:
+        """The hashes of as many of its blocks as may be had."""
+        hashes, loan = self._scheduler.hash_prefix(sequence), sequence.request.loan
+        count = loan.num_tokens // self._scheduler.block_size if loan and lender else 0
+        is_on_host = self._blocks.inventory.is_on_host
+        while count < len(hashes) and (self._pools[0].holds(hashes[count]) or is_on_host((0, hashes[count]))):
+            count += 1
+        return hashes[:count]
+
+    def _list_needed(self, pool: int, hashes: list[bytes]) -> list[bytes]:
+        """Layers with a window need only the blocks that the next token sees."""
+        size = self._scheduler.block_size
+        return hashes[max(0, len(hashes) * size - pool + 1) // size :] if pool else hashes
+
+    def _find_missing(self, pool: int, hashes: list[bytes]) -> list[bytes]:
+        return [each for each in self._list_needed(pool, hashes) if not self._pools[pool].holds(each)]
+
+    def _find_held(self, pool: int, hashes: list[bytes]) -> list[int]:
+        return self._pools[pool].find_prefix(filter(self._pools[pool].holds, self._list_needed(pool, hashes)))
+
+    def _has_room(self, hashes: list[bytes]) -> bool:
+        for name, pool in self._pools.items():
+            held, num_used = self._find_held(name, hashes), pool.num_blocks - pool.num_available
+            num_spare = min(num_used, int(pool.num_blocks * _SPARE_SHARE))
+            if not pool.can_take(len(self._list_needed(name, hashes)) - len(held) + num_spare, held):
+                return False
+        return len(self._pulls) < _MAX_PULLS
+
+    async def _run(self, fill: _Fill) -> range:
+        hashes = fill.hashes
+        while not self._has_room(hashes):
+            if time.monotonic() >= fill.deadline:
+                return range(0)
+            await asyncio.sleep(10 * _POLL_S)
+        num_before = len(self._pools[0].find_prefix(hashes))
+        held = {name: self._find_held(name, hashes) for name in self._pools}
+        wanted: list[Wanted] = []
+        for name, pool in self._pools.items():
+            pool.share(held[name])  # or making room for the rest might evict them
+            wanted += (Wanted(name, each, pool.take()) for each in self._find_missing(name, hashes))
+        self._pulls.add(number := next(self._numbers))
+        evicted, patience_s = self._ledger.take_evicted(), fill.deadline - time.monotonic()
+        self._command(StartPull(number, evicted, wanted, fill.lender, hashes[-1], patience_s))
+        try:
+            while not self._is_done(number) and time.monotonic() < fill.deadline:
+                await asyncio.sleep(_POLL_S)
+        finally:
+            num_fetched = self._finish(number, wanted, held)
+        num_after = len(self._pools[0].find_prefix(hashes))
+        return range(max(num_before, num_after - num_fetched), num_after)
+
+    def _is_done(self, number: int) -> bool:
+        """One poll of the ranks serves every fill."""
+        if time.monotonic() >= self._polled_at + _POLL_S:
+            self._done, self._polled_at = self._command(PollPulls()), time.monotonic()
+        return number in self._done
+
+    def _finish(self, number: int, wanted: list[Wanted], held: dict[int, list[int]]) -> int:
+        """Publishes the blocks that every rank has written, and says how many the lender gave."""
+        self._pulls.remove(number)
+        ranks: list[Pulled] = self._command(StopPull(number))
+        written = set.intersection(*({*each.recalled, *each.fetched} for each in ranks))
+        for pool, block_hash, block in wanted:
+            held[pool].append(block)
+            if (pool, block) in written:
+                self._pools[pool].publish(block, block_hash)
+        for pool, blocks in held.items():
+            self._pools[pool].release(blocks)
+        num_fetched = sum(pool == 0 for pool, _ in written.intersection(ranks[0].fetched))
+        fetch_s = max(each.fetch_s for each in ranks)
+        self._pace.add(num_fetched * self._scheduler.block_size, fetch_s, time.monotonic())
+        return num_fetched

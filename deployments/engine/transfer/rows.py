@@ -1,0 +1,66 @@
+"""A block as it travels: one row of bytes. A rank's row has, for each tensor, each of the rank's heads."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+Rows = np.ndarray  # [blocks, bytes]
+
+
+class Part(NamedTuple):
+    """A rank's share of one tensor, such as a layer's keys."""
+
+    first_head: int
+    num_heads: int
+    head_bytes: int  # in one block
+
+
+Layout = dict[int, list[Part]]  # for each pool, which is named by its layers' window, or 0
+
+
+class BlockMemory(Protocol):
+    """A rank's KV cache. Any thread may read or write it, beside the steps."""
+
+    layout: Layout
+    kind: str  # all but the heads that two caches must have in common
+
+    def read(self, pool: int, blocks: list[int]) -> Rows: ...
+
+    def write(self, pool: int, blocks: list[int], rows: Rows) -> None: ...
+
+
+class Cut(NamedTuple):
+    """Bytes that go from a lender's row to a borrower's."""
+
+    source: int
+    target: int
+    size: int
+
+
+def count_row_bytes(parts: Sequence[Part]) -> int:
+    return sum(part.num_heads * part.head_bytes for part in parts)
+
+
+def plan_cuts(own: Sequence[Part], lenders: Sequence[Sequence[Part]], rank: int) -> dict[int, list[Cut]]:
+    """What a rank takes from each of the lender's ranks, however many either group has."""
+    order = [(rank + step) % len(lenders) for step in range(len(lenders))]  # copies of a head share the load
+    cuts: dict[int, list[Cut]] = {}
+    offsets, target = [0] * len(lenders), 0
+    for place, (first, count, size) in enumerate(own):
+        theirs = [parts[place] for parts in lenders]
+        for head in range(first, first + count):
+            holder = next(each for each in order if 0 <= head - theirs[each].first_head < theirs[each].num_heads)
+            source = offsets[holder] + (head - theirs[holder].first_head) * size
+            _append(cuts.setdefault(holder, []), Cut(source, target, size))
+            target += size
+        offsets = [offset + part.num_heads * size for offset, part in zip(offsets, theirs, strict=True)]
+    return cuts
+
+
+def _append(cuts: list[Cut], cut: Cut) -> None:
+    """Joins neighbours, so that between groups of one size a row is one cut."""
+    if cuts and (last := cuts[-1]).source + last.size == cut.source and last.target + last.size == cut.target:
+        cuts[-1] = last._replace(size=last.size + cut.size)
+    else:
+        cuts.append(cut)
