@@ -52,7 +52,7 @@ _ADVICE = {
     "enable_prompt_tokens_details": "leave it out: usage always counts the cached tokens",
     "swap_space": "leave it out: nothing is swapped, and preempted work is recomputed",
     "cpu_offload_gb": "weights stay on the GPUs: raise {tensor_parallel_size}, or use a quantized checkpoint",
-    "kv_offloading_size": "on TensorRT-LLM, use {kv_cache_host_memory}",
+    "kv_offloading_size": "use {kv_cache_host_memory}",
     "runner": "use {task}",
     "convert": "use {task}",
     "tokenizer_revision": "give {tokenizer} as id@revision",

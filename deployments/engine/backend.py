@@ -6,7 +6,7 @@ Each backend is a package with its settings in `config`, and two faces:
 - a program that `mpirun` starts, which reads a `GroupSpec` and hands a `Backend` to `worker.serve`.
 """
 
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, Literal, Protocol, TypeVar
 
 from pydantic import BaseModel, SerializeAsAny
 
@@ -14,6 +14,8 @@ from stopline.deployments.messages import ModelInfo, SequenceRequest, Step
 from stopline.deployments.messages.config import EngineConfig, ModelConfig
 
 BackendConfig = TypeVar("BackendConfig", bound=EngineConfig)
+
+Role = Literal["mixed", "prefill", "decode"]  # the last two where `prefill_replicas` allows both
 
 # The code of an "overloaded" failure by which a sound backend asks to be drained and replaced.
 GROUP_SPENT = "group_spent"
@@ -27,6 +29,12 @@ class GroupSpec(BaseModel, Generic[BackendConfig]):
     max_seq_len: int
     link_path: str  # the replica's Unix socket, on rank 0's node
     vocab_size: int = 0  # `ModelInfo`'s, for a backend that does not see the weights
+    hosts: list[str] = []  # the address of each of its nodes. With none, it lends no blocks.
+    role: Role = "mixed"
+
+    @property
+    def rank_hosts(self) -> list[str]:
+        return [host for host in self.hosts for _ in range(self.engine.num_ranks // len(self.hosts))]
 
 
 class Launcher(Protocol):

@@ -107,6 +107,15 @@ class Job(Options, frozen=True, kw_only=True):
         )
 
 
+class Loan(Struct, frozen=True, array_like=True):
+    """Where a sequence's first tokens can be fetched. If they cannot after all, they are computed."""
+
+    terms: bytes  # which only the backend reads. They hold the lender's secrets.
+    num_tokens: int
+    patience_s: float = 0.0
+    weights: str = ""  # the lender's
+
+
 class SequenceRequest(Conditions, frozen=True, kw_only=True):
     """One run of token ids for an engine to extend.
 
@@ -122,6 +131,8 @@ class SequenceRequest(Conditions, frozen=True, kw_only=True):
     sampling: Sampling = field(default_factory=Sampling)
     skip_special_tokens: bool = True  # a bad word passes over hidden tokens
     queue_key: QueueKey = QueueKey()
+    loan: Loan | None = None
+    is_lending: bool = False  # its prompt is read for another group: an early output has a `Loan` of it
 
     @property
     def routing_ids(self) -> list[int]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import ByteSize, Field
+from pydantic import Field
 
 from stopline.deployments.engine.backend import GroupSpec
 from stopline.deployments.messages.config import EngineConfig, FromJson, FromJsonOrFile
@@ -16,8 +16,6 @@ class TensorRTConfig(EngineConfig):
     """Divide an MoE model's experts among this many of the `tensor_parallel_size` ranks."""
     attention_data_parallel: bool = False
     """Give each rank sequences of its own in attention, up to `max_batch_size`."""
-    kv_cache_host_memory: ByteSize | None = Field(None, gt=0)
-    """Host memory of each rank, such as `32GiB`, for cached blocks that leave the GPU."""
     speculative_config: Annotated[dict[str, Any] | None, FromJson] = None
     """TensorRT-LLM's speculative decoding settings, as a JSON object with a `decoding_type`."""
     max_lora_rank: int = Field(64, ge=1)

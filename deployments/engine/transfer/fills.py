@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from stopline.deployments.engine.scheduling.news import name_prefixes
 from stopline.deployments.engine.scheduling.scheduler import Scheduler
 from stopline.deployments.engine.scheduling.sequence import Sequence
 from stopline.deployments.engine.transfer.ledger import Ledger
@@ -27,6 +28,7 @@ _decode_lender = msgspec.msgpack.Decoder(Lender).decode
 
 @dataclass(eq=False)
 class _Fill:
+    sequence: Sequence  # the first that wanted it
     hashes: list[bytes]
     lender: Lender | None
     deadline: float
@@ -72,7 +74,7 @@ class Fills:
         while hashes and num_held < (num_held := len(self._pools[0].find_prefix(hashes))):
             first = hashes[min(num_held, len(hashes) - 1)]
             if (other := self._fills.get(first)) is None:
-                self._fills[first] = own = _Fill(hashes, lender, deadline)
+                self._fills[first] = own = _Fill(sequence, hashes, lender, deadline)
                 own.task = asyncio.create_task(self._run(own))
                 places, size = await self._join(first, own), self._scheduler.block_size
                 sequence.fetched = range(places.start * size, places.stop * size)
@@ -80,6 +82,12 @@ class Fills:
             await self._join(first, other, deadline - time.monotonic())
             if other.hashes[-1] == hashes[-1]:
                 return
+
+    def close(self) -> None:
+        """No command follows."""
+        self._pulls.clear()
+        for fill in self._fills.values():
+            fill.task.cancel()
 
     async def _join(self, first: bytes, fill: _Fill, timeout_s: float | None = None) -> range:
         fill.num_users += 1
@@ -95,7 +103,10 @@ class Fills:
     def _find_lender(self, sequence: Sequence) -> Lender | None:
         if (loan := sequence.request.loan) is None or (own := self._blocks.lender) is None:
             return None
-        lender = _decode_lender(loan.terms)
+        try:
+            lender = _decode_lender(loan.terms)
+        except msgspec.DecodeError:  # from a group that runs another version
+            return None
         return lender if lender.kind == own.kind and lender != own else None
 
     def _find_reach(self, sequence: Sequence, lender: Lender | None) -> list[bytes]:
@@ -145,7 +156,7 @@ class Fills:
             while not self._is_done(number) and time.monotonic() < fill.deadline:
                 await asyncio.sleep(_POLL_S)
         finally:
-            num_fetched = self._finish(number, wanted, held)
+            num_fetched = self._finish(number, fill, wanted, held) if number in self._pulls else 0
         num_after = len(self._pools[0].find_prefix(hashes))
         return range(max(num_before, num_after - num_fetched), num_after)
 
@@ -155,18 +166,22 @@ class Fills:
             self._done, self._polled_at = self._command(PollPulls()), time.monotonic()
         return number in self._done
 
-    def _finish(self, number: int, wanted: list[Wanted], held: dict[int, list[int]]) -> int:
+    def _finish(self, number: int, fill: _Fill, wanted: list[Wanted], held: dict[int, list[int]]) -> int:
         """Publishes the blocks that every rank has written, and says how many the lender gave."""
         self._pulls.remove(number)
         ranks: list[Pulled] = self._command(StopPull(number))
         written = set.intersection(*({*each.recalled, *each.fetched} for each in ranks))
+        size = self._scheduler.block_size
+        starts = {block_hash: place * size for place, block_hash in enumerate(fill.hashes)}
         for pool, block_hash, block in wanted:
             held[pool].append(block)
             if (pool, block) in written:
-                self._pools[pool].publish(block, block_hash)
+                start = starts[block_hash]
+                keys = None if pool else name_prefixes(fill.sequence, start, start + size)
+                self._pools[pool].publish(block, block_hash, keys)
         for pool, blocks in held.items():
             self._pools[pool].release(blocks)
         num_fetched = sum(pool == 0 for pool, _ in written.intersection(ranks[0].fetched))
         fetch_s = max(each.fetch_s for each in ranks)
-        self._pace.add(num_fetched * self._scheduler.block_size, fetch_s, time.monotonic())
+        self._pace.add(num_fetched * size, fetch_s, time.monotonic())
         return num_fetched

@@ -8,6 +8,10 @@ import numpy as np
 Rows = np.ndarray  # [blocks, bytes]
 
 
+class ImmovableError(Exception):
+    """Says why a model's blocks are not all that another group would need."""
+
+
 class Part(NamedTuple):
     """A rank's share of one tensor, such as a layer's keys."""
 
@@ -50,7 +54,9 @@ def plan_cuts(own: Sequence[Part], lenders: Sequence[Sequence[Part]], rank: int)
     for place, (first, count, size) in enumerate(own):
         theirs = [parts[place] for parts in lenders]
         for head in range(first, first + count):
-            holder = next(each for each in order if 0 <= head - theirs[each].first_head < theirs[each].num_heads)
+            holder = next(
+                each for each in order if 0 <= head - theirs[each].first_head < theirs[each].num_heads
+            )
             source = offsets[holder] + (head - theirs[holder].first_head) * size
             _append(cuts.setdefault(holder, []), Cut(source, target, size))
             target += size

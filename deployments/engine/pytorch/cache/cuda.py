@@ -16,7 +16,7 @@ from stopline.deployments.engine.pytorch.kernels.cuda.attention import (
 )
 from stopline.deployments.engine.pytorch.kernels.cuda.flash import Flash, lay_out_flash
 from stopline.deployments.engine.pytorch.kernels.cuda.pages import Pages, write
-from stopline.deployments.engine.scheduling.batch import Capacity, Chunk
+from stopline.deployments.engine.scheduling.batch import BLOCK_SIZE, Capacity, Chunk
 
 
 class DeviceCache:
@@ -37,6 +37,10 @@ class DeviceCache:
     @staticmethod
     def block_bytes(layer: AttentionLayer, dtype: torch.dtype) -> int:
         return Pages.allocate(layer, 1, dtype, torch.device("meta")).nbytes
+
+    def view_blocks(self, index: int) -> list[Tensor]:
+        """A layer's tensors, each as `[blocks, heads, ...]`."""
+        return [each.unflatten(0, (-1, BLOCK_SIZE)).transpose(1, 2) for each in self.pages[index].tensors]
 
     def lay_out(self, chunks: Sequence[Chunk], shape: Shape, is_eager: bool) -> list[list[np.ndarray]]:
         """The two groups of arrays that `begin_step` takes. In a graph only the last array's size varies."""

@@ -56,6 +56,10 @@ class TorchCache:
     def block_bytes(layer: AttentionLayer, dtype: torch.dtype) -> int:
         return BLOCK_SIZE * layer.num_kv_heads * _width(layer) * dtype.itemsize
 
+    def view_blocks(self, index: int) -> list[Tensor]:
+        """A layer's tensors, each as `[blocks, heads, ...]`."""
+        return [self._slots[index].unflatten(0, (-1, BLOCK_SIZE)).transpose(1, 2)]
+
     def begin_step(self, chunks: Sequence[Chunk]) -> Attend:
         """A function that stores a layer's keys and values for these chunks, and attends."""
         plans: dict[tuple[int | None, bool, bool], tuple[Tensor, list[_Group]]] = {}

@@ -10,6 +10,7 @@ from stopline.deployments.engine.pytorch.lora.store import AdapterStore
 from stopline.deployments.engine.pytorch.runtime.ranks import Ranks
 from stopline.deployments.engine.scheduling.batch import Capacity, Chunk
 from stopline.deployments.engine.scheduling.scheduler import Drafter
+from stopline.deployments.engine.transfer.rows import BlockMemory, ImmovableError
 
 if TYPE_CHECKING:
     from stopline.deployments.engine.pytorch.sampling.device import DeviceSampler  # brings in Triton
@@ -39,6 +40,10 @@ class Model(ABC):
         Each layer stores all chunks' keys and values before it attends, so a chunk may read blocks that
         another chunk of the same step fills. The caller may overwrite the logits until its next call.
         """
+
+    def view_cache(self) -> BlockMemory:
+        """Raises `ImmovableError`, on every rank or on none."""
+        raise ImmovableError("its cache is of an unknown kind")
 
     def close(self) -> None:  # noqa: B027 (most have nothing to do)
         """Ends the steps."""

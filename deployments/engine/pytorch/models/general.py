@@ -10,6 +10,7 @@ from torch import Tensor
 from stopline.deployments.engine.pytorch.cache.layout import Shape, lay_out_tokens
 from stopline.deployments.engine.pytorch.cache.plain import TorchCache
 from stopline.deployments.engine.pytorch.cache.planning import CacheCost, estimate_step_bytes
+from stopline.deployments.engine.pytorch.cache.rows import CacheRows
 from stopline.deployments.engine.pytorch.images.splicing import Splicer
 from stopline.deployments.engine.pytorch.kernels.attention import Attend, AttentionLayer
 from stopline.deployments.engine.pytorch.kernels.cpu.attention import NativeCache
@@ -21,6 +22,7 @@ from stopline.deployments.engine.pytorch.network.states import StateGroup, group
 from stopline.deployments.engine.pytorch.runtime.context import RankContext
 from stopline.deployments.engine.pytorch.runtime.transfer import TransferBuffer
 from stopline.deployments.engine.scheduling.batch import Capacity, Chunk
+from stopline.deployments.engine.transfer.rows import ImmovableError
 
 
 class GeneralModel(Model):
@@ -87,6 +89,25 @@ class GeneralModel(Model):
     def make_adaptable(self) -> Adaptable:
         """Every rank calls this, before the first step."""
         return LayerAdapters(self.network, self.forward)
+
+    def view_cache(self) -> CacheRows:
+        network, spec = self.network, self.context.spec
+        if network.states:
+            raise ImmovableError("it has recurrent layers, whose state cannot move")
+        first_heads = network.find_first_heads()
+        if not all(self.ranks.exchange(first_heads is not None)) or first_heads is None:
+            raise ImmovableError("its key-value heads are not split plainly over the ranks")
+        tensors = [
+            (layer.window or 0, first_heads[index], tensor)
+            for index, layer in enumerate(network.layers)
+            for tensor in self._view_blocks(index)
+        ]
+        # Beside the checkpoint, these decide what is computed for a token.
+        kind = f"{network.kernels.weight_dtype} {spec.engine.quantization} {spec.max_seq_len}"
+        return CacheRows(kind, tensors, network.device)
+
+    def _view_blocks(self, index: int) -> list[Tensor]:
+        return self._cache.view_blocks(index)
 
     def _describe_path(self) -> str:
         return f"transformers' layers on {self.network.kernels.name} kernels"

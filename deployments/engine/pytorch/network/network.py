@@ -47,6 +47,7 @@ class Network:
         self.tower: Any = None  # on rank 0 of a group that takes images
         self.kernels = placer.kernels
         self.splits = placer.plan.linears
+        self._units = placer.plan.units
         self.device, self.dtype = self.kernels.device, self.kernels.dtype
         self.weight_bytes = placer.weight_bytes
         self._long_rope = LongRope(module, max_seq_len)
@@ -79,6 +80,18 @@ class Network:
         inner = inner if isinstance(inner, int) else 4 * config.hidden_size
         copies = 8 + 2 * (getattr(config, "num_experts_per_tok", None) or 0)
         return (4 * inner + copies * config.hidden_size) * self.dtype.itemsize
+
+    def find_first_heads(self) -> list[int] | None:
+        """Which of each layer's key-value heads is this rank's first. None if they are not split plainly."""
+        firsts = [0] * len(self.layers)
+        for path, module in self.module.named_modules():
+            if module in self.layers_of and module not in self.latents:
+                around = [each for each in self._units if not each or f"{path}.".startswith(f"{each}.")]
+                for index in self.layers_of[module] if around else ():
+                    if (heads := self._units[max(around, key=len)]).size != self.layers[index].num_kv_heads:
+                        return None
+                    firsts[index] = heads.parts[0].start
+        return firsts
 
     def run(self, inputs: StepInputs) -> Tensor:
         """`[logit rows, vocabulary]`, on every rank."""

@@ -32,6 +32,7 @@ class SplitPlan(NamedTuple):
     linears: dict[str, LinearSplit]  # by path; a layer that is left out is whole
     vectors: dict[str, Shard]  # parameters with an entry for each head
     group_sizes: dict[str, int]  # of attention modules whose key-value heads are each on several ranks
+    units: dict[str, Shard]  # of each module that is split as a whole: key-value heads, or else inner width
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -45,7 +46,7 @@ def read_matrix(module: Any) -> Any:
 
 
 def plan_splits(model: Any, rank: int, num_ranks: int) -> SplitPlan:
-    plan = SplitPlan({}, {}, {})
+    plan = SplitPlan({}, {}, {}, {})
     if num_ranks == 1:
         return plan
     styles = model.tp_plan or {}
@@ -125,6 +126,9 @@ def _pair(
             plan.linears[prefix + name] = LinearSplit("inputs" if styles[name] == _ROWS else "outputs", shard)
         else:
             plan.vectors[prefix + name] = shard
+    plan.units[prefix.removesuffix(".")] = Shard.share(
+        num_units, 1, rank // num_copies, num_ranks // num_copies
+    )
     if num_copies > 1:
         plan.group_sizes[prefix.removesuffix(".")] = group_size // num_copies
     return True

@@ -65,6 +65,11 @@ class NativeCache:
         head_size = math.ceil(layer.key_size / library.panel_size) * library.panel_size
         return 2 * layer.num_kv_heads * BLOCK_SIZE * head_size * torch.float32.itemsize
 
+    def view_blocks(self, index: int) -> list[Tensor]:
+        """A layer's keys and its values, each as `[blocks, heads, ...]`."""
+        blocks, num_heads = self._blocks[index], self._layers[index].num_kv_heads
+        return list(blocks.view(2, num_heads, len(blocks), -1).transpose(1, 2))
+
     def describe(self, index: int) -> Attention:
         layer, blocks = self._layers[index], self._blocks[index]
         keys, values = (half.data_ptr() for half in blocks.view(2, -1))

@@ -37,9 +37,14 @@ class Pages(NamedTuple):
         return cls(keys, values, scales, layer.is_latent)
 
     @property
-    def nbytes(self) -> int:
+    def tensors(self) -> list[Tensor]:
+        """Those with memory of their own."""
         parts = (self.keys, None if self.is_latent else self.values, self.scales)
-        return sum(part.nbytes for part in parts if part is not None)
+        return [part for part in parts if part is not None]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
 
 
 def write(pages: Pages, key: Tensor, value: Tensor, slots: Tensor) -> None:

@@ -94,6 +94,9 @@ class CudaModel(GeneralModel):
     def _count_block_bytes(self, layer: AttentionLayer) -> int:
         return DeviceCache.block_bytes(layer, self.cache_dtype)
 
+    def _view_blocks(self, index: int) -> list[Tensor]:
+        return self._device_cache.view_blocks(index)
+
     def _allocate_cache(self) -> None:
         self.close()  # the graphs hold the old one's addresses
         self._device_cache = DeviceCache(
