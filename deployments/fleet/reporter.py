@@ -121,8 +121,10 @@ class Reporter:
             self.has_news = True
         if step.adapters is not None:
             self.describe(adapters=step.adapters[0], adapter_load_s=step.adapters[1])
+        if lending := step.lending:
+            self.describe(fetch_token_s=lending.token_s, lends_prefixes=lending.terms is not None)
         for output in step.outputs:
-            if (each := self._open.get(output.sequence)) is None:
+            if (each := self._open.get(output.sequence)) is None or output.loan:
                 continue
             each.num_made += len(output.token_ids)
             if not each.has_begun:

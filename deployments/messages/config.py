@@ -215,7 +215,7 @@ class EngineConfig(LoraConfig):
     kv_cache_fraction: float = Field(0.9, gt=0, lt=1)
     """Share of a GPU's free memory that the KV cache takes."""
     kv_cache_host_memory: ByteSize | None = Field(None, gt=0)
-    """Main memory of each rank, such as `32GiB`, for blocks that leave the KV cache. A hit brings them back."""
+    """Main memory of each rank, such as `32GiB`, for blocks that leave the KV cache, until a hit."""
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     """On GPUs, `fp8` halves the KV cache's size, at some cost in accuracy."""
     prompt_lookup_tokens: int = Field(0, ge=0, le=16)

@@ -2,6 +2,7 @@
 
 from msgspec import Raw, Struct, field
 
+from stopline.deployments.messages.job import Loan
 from stopline.deployments.messages.reports import Ticket, Timing
 from stopline.deployments.messages.request import Failure, QueueKey
 
@@ -36,6 +37,7 @@ class Admission(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How a sequence began."""
 
     cached_tokens: int = 0
+    fetched_tokens: int = 0  # those of them that came from another group
     queued_s: float = 0.0
     prompt_logprobs: list[Logprob] | None = None  # for each prompt token but the first
     # The replica adds these two of its group.
@@ -53,6 +55,7 @@ class Output(Struct, array_like=True, omit_defaults=True):
     admission: Admission | None = None  # on the sequence's first output
     failure: Failure | None = None
     vector: bytes | None = None  # what `Pooling` asked for, in little-endian float32
+    loan: Loan | None = None  # of a sequence that `is_lending`. It has an admission, as does the next output.
 
 
 class Cancel(Struct, frozen=True, array_like=True, tag=True):
@@ -99,6 +102,13 @@ class EngineStats(Struct, frozen=True, array_like=True):
     preemptions: int = 0  # since the start
 
 
+class Lending(Struct, frozen=True, array_like=True):
+    """A group moves KV to and from others."""
+
+    terms: bytes | None  # of a `Loan` of anything in its cache, if it makes those
+    token_s: float  # how long it takes to fetch
+
+
 class Step(Struct, frozen=True, tag=True, omit_defaults=True):
     """One engine step. Even without outputs it shows that the group is making progress."""
 
@@ -108,3 +118,4 @@ class Step(Struct, frozen=True, tag=True, omit_defaults=True):
     timings: list[Timing] = []
     cache: dict[int, bool] = {}  # whether each of these prefixes is now held, by its key
     adapters: tuple[tuple[str, ...], float] | None = None  # on a change: those held, and a load's seconds
+    lending: Lending | None = None  # at the start, and on a change

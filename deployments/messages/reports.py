@@ -57,6 +57,10 @@ class GroupInfo(Struct, frozen=True, kw_only=True):
     is_open: bool = True  # if not, it turns every call away
     adapters: tuple[str, ...] = ()  # the digests of those that it holds
     adapter_load_s: float = 0.0  # how long it has lately taken to load one
+    fetch_token_s: float | None = None  # to get a token's KV from another group; None if it cannot
+    lends_prefixes: bool = (
+        False  # whatever it has cached. If not, only a prompt that it reads for one answer.
+    )
 
 
 class GroupLoad(Struct, kw_only=True):

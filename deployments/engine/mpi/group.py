@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from stopline.deployments.engine.backend import GroupSpec
+from stopline.deployments.engine.backend import GroupSpec, Role
 from stopline.deployments.engine.launchers import get_launcher
 from stopline.deployments.engine.mpi import mpirun
 from stopline.deployments.engine.mpi.link import Link, Report
@@ -85,11 +85,19 @@ class EngineGroup:
         on_broken: Callable[[str], None],
         hosts: mpirun.Hosts | None = None,
         vocab_size: int = 0,
+        *,
+        address: str | None = None,
+        role: Role = "mixed",
     ) -> "EngineGroup":
-        """Returns once the model is loaded. Raises `StartupError`, leaving nothing behind."""
+        """Returns once the model is loaded. Raises `StartupError`, leaving nothing behind.
+
+        Given its node's `address`, the group lends blocks to others.
+        """
         group = cls(engine, on_step, on_broken)
         try:
-            await group._launch(make_spec(model, engine, max_seq_len, vocab_size, group._folder), hosts)
+            spec = make_spec(model, engine, max_seq_len, vocab_size, group._folder)
+            spec.role, spec.hosts = role, hosts.addresses if hosts else [address] if address else []
+            await group._launch(spec, hosts)
             group.description = await asyncio.wait_for(group._started, engine.start_timeout_s)
         except BaseException as error:
             await group.close()

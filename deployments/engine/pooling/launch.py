@@ -13,6 +13,8 @@ def check(model: ModelConfig, engine: PoolingConfig, info: ModelInfo) -> None:
         raise StartupError(
             f"a model with task={info.task} runs on one rank: set tensor_parallel_size=1, and add replicas"
         )
+    if engine.kv_cache_host_memory:
+        raise StartupError("kv_cache_host_memory is not a setting of an embedder or a reranker: remove it")
     if "quantization_config" in read_json(locate(model, weights=False) / "config.json"):
         raise StartupError(f"a checkpoint with a quantization_config is not supported for task={info.task}")
 

@@ -20,9 +20,11 @@ from stopline.deployments.engine.pytorch.steps import Steps
 from stopline.deployments.engine.scheduling.prompt_lookup import PromptLookup
 from stopline.deployments.engine.scheduling.scheduler import Scheduler
 from stopline.deployments.engine.scheduling.sequence import Sequence
+from stopline.deployments.engine.transfer.mover import Mover
+from stopline.deployments.engine.transfer.rows import ImmovableError
 from stopline.deployments.fleet.fairness import FairQueue
-from stopline.deployments.messages import Failure, Output, SequenceRequest, Step
-from stopline.deployments.messages.errors import ServingError
+from stopline.deployments.messages import Failure, Output, Sampling, SequenceRequest, Step
+from stopline.deployments.messages.errors import ServingError, StartupError
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +32,24 @@ logger = logging.getLogger(__name__)
 def _can_afford_tables(model: Model) -> bool:
     """Grammars need about 1 KiB for each token of the vocabulary. Beside a small model that would count."""
     return model.weight_bytes + model.block_bytes * model.capacity.num_blocks > 2**30
+
+
+def _open_mover(runner: Runner, scheduler: Scheduler, spec: PyTorchSpec) -> Mover | None:
+    """A model whose blocks cannot move does without, unless a setting depends on it."""
+    engine = spec.engine
+    needs = {"prefill_replicas": spec.role != "mixed", "kv_cache_host_memory": engine.kv_cache_host_memory}
+    setting = next((name for name, is_set in needs.items() if is_set), None)
+    if not (setting or spec.hosts):
+        return None
+    try:
+        if not engine.prefix_caching:
+            raise ImmovableError("prefix_caching is off")
+        blocks = runner.open_blocks(spec.rank_hosts, engine.kv_cache_host_memory or 0)
+    except ImmovableError as error:
+        if setting:
+            raise StartupError(f"{setting} cannot be used with {spec.model.model}: {error}.") from None
+        return None
+    return Mover(scheduler, blocks, runner.move_blocks, engine)
 
 
 class PyTorchBackend:
@@ -46,7 +66,8 @@ class PyTorchBackend:
             drafters=filter(None, (lookup, model.drafter)),  # the free guesses first
         )
         self._runner = Runner(model)
-        self._steps = Steps(self._runner, self.scheduler, model.sampler)
+        self._mover = _open_mover(self._runner, self.scheduler, spec)
+        self._steps = Steps(self._runner, self.scheduler, model.sampler, self._mover)
         if lookup and model.capacity.num_states:
             logger.warning("prompt_lookup_tokens is ignored: a recurrent state cannot forget a wrong guess.")
         self.max_seq_len = min(spec.max_seq_len, model.capacity.num_blocks * model.capacity.block_size)
@@ -59,6 +80,8 @@ class PyTorchBackend:
         self._building: dict[int, asyncio.Future[Rules | None]] = {}
         self._refusals: dict[int, Output] = {}  # from builds, for the next step to report
         self._has_news = asyncio.Event()
+        if self._mover:
+            self._has_news.set()
         self._images = ImageStore(
             model.encode_image, engine.image_cache_memory, lambda: self.has_work, self._has_news.set
         )
@@ -68,9 +91,11 @@ class PyTorchBackend:
         return self._steps.has_work
 
     def submit(self, sequence_id: int, request: SequenceRequest) -> None:
+        if request.is_lending:  # it draws nothing, so it needs no rules
+            request = msgspec.structs.replace(request, grammar=None, reasoning=None, sampling=Sampling())
         sequence = Sequence(sequence_id, request)
         sequence.check_length(self.max_seq_len)
-        if request.images or self._rule_factory.is_slow(request):
+        if request.images or self._rule_factory.is_slow(request) or self._can_fill(sequence):
             build = asyncio.create_task(self._build(sequence))
             build.add_done_callback(partial(self._finish_build, sequence))
             self._building[sequence_id] = build
@@ -90,26 +115,38 @@ class PyTorchBackend:
         """Runs the model on the event loop's own thread, so nothing can change a batch once it is planned."""
         if not self.has_work:
             await self._has_news.wait()
+        elif self._mover:
+            await self._mover.fills.make_way()
         self._has_news.clear()
         with torch.inference_mode():
             outputs = [*self._refusals.values(), *self._steps.run()]
         self._refusals.clear()
         stats = self.scheduler.stats()
         stats = msgspec.structs.replace(stats, waiting=stats.waiting + len(self._building))
-        return Step(outputs, stats, self._steps.take_timings(), self.scheduler.take_cache_changes())
+        timings, cache = self._steps.take_timings(), self.scheduler.take_cache_changes()
+        return Step(
+            outputs, stats, timings, cache, lending=self._mover.take_lending() if self._mover else None
+        )
 
     def close(self) -> None:
         self._builders.shutdown(wait=False, cancel_futures=True)
         self._images.close()
+        if self._mover:
+            self._mover.fills.close()
         self._runner.close()
 
     async def _build(self, sequence: Sequence) -> Rules | None:
         """The slow parts of a request, which are made beside the steps."""
         if sequence.request.images:
             sequence.images = await self._images.lay_out(sequence.request)
+        if self._mover and self._can_fill(sequence):
+            await self._mover.fills.fill(sequence)
         if not self._rule_factory.is_slow(sequence.request):
             return self._rule_factory.build(sequence.request)
         return await asyncio.wrap_future(self._builders.submit(self._rule_factory.build, sequence.request))
+
+    def _can_fill(self, sequence: Sequence) -> bool:
+        return self._mover is not None and self._mover.fills.would_help(sequence)
 
     def _finish_build(self, sequence: Sequence, build: "asyncio.Future[Rules | None]") -> None:
         error = None if build.cancelled() else build.exception()

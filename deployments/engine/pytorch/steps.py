@@ -19,6 +19,7 @@ from stopline.deployments.engine.pytorch.runner import Runner
 from stopline.deployments.engine.pytorch.sampling.host import is_open, sample
 from stopline.deployments.engine.scheduling.news import count_load
 from stopline.deployments.engine.scheduling.scheduler import Scheduler, Work
+from stopline.deployments.engine.transfer.mover import Mover
 from stopline.deployments.messages import Output
 from stopline.deployments.messages.reports import StepLoad, Timing
 
@@ -27,7 +28,14 @@ if TYPE_CHECKING:
 
 
 class Steps:
-    def __init__(self, runner: Runner, scheduler: Scheduler, sampler: "DeviceSampler | None") -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        scheduler: Scheduler,
+        sampler: "DeviceSampler | None",
+        mover: Mover | None = None,
+    ) -> None:
+        self._mover = mover
         self._runner = runner
         self._scheduler = scheduler
         self._sampler = sampler
@@ -42,6 +50,8 @@ class Steps:
 
     def abort(self, sequence_id: int) -> None:
         self._scheduler.remove(sequence_id)
+        if self._mover:
+            self._mover.abort(sequence_id)
         if self._pending is not None:
             self._pending.forget(sequence_id)
         if not self.has_work:
@@ -52,7 +62,11 @@ class Steps:
         started_at = self._busy_since or time.monotonic()
         batch = self._scheduler.schedule()
         load, was_pending = count_load(batch), self._pending is not None
+        if self._mover:
+            self._mover.before_step(batch)
         outputs = self._compute(batch)
+        if self._mover:
+            outputs = self._mover.after_step() + outputs
         if was_pending or self._pending is not None:  # this call has waited for the step before
             load, self._pending_load = self._pending_load, load
         ended_at = time.monotonic()

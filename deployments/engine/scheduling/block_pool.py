@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import Counter, OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 
 def hash_block(parent: bytes, token_ids: list[int]) -> bytes:
@@ -26,10 +26,16 @@ class BlockPool:
         self._hash_by_block: dict[int, bytes] = {}
         self._keys_by_block: dict[int, list[int]] = {}  # the routers' names of prefixes that end in it
         self._changes: dict[int, bool] = {}  # whether each of those is now held
+        self.watchers: list[
+            Callable[[bytes, int | None], None]
+        ] = []  # told of a hash's block, or of its loss
 
     @property
     def num_available(self) -> int:
         return len(self._empty) + len(self._idle)
+
+    def holds(self, block_hash: bytes) -> bool:
+        return block_hash in self._block_by_hash
 
     def find_prefix(self, hashes: Iterable[bytes]) -> list[int]:
         """The published blocks for as many of the first hashes as have one."""
@@ -53,7 +59,9 @@ class BlockPool:
             block = self._empty.pop()
         else:
             block, _ = self._idle.popitem(last=False)
-            del self._block_by_hash[self._hash_by_block.pop(block)]
+            del self._block_by_hash[block_hash := self._hash_by_block.pop(block)]
+            for watcher in self.watchers:
+                watcher(block_hash, None)
             for key in self._keys_by_block.pop(block, ()):
                 self._changes[key] = False
         self._num_holders[block] = 1
@@ -61,8 +69,10 @@ class BlockPool:
 
     def publish(self, block: int, block_hash: bytes, keys: list[int] | None = None) -> None:
         """Makes a held block findable, unless another with the same contents already is."""
-        if self._block_by_hash.setdefault(block_hash, block) == block:
-            self._hash_by_block[block] = block_hash
+        if block_hash not in self._block_by_hash:
+            self._block_by_hash[block_hash], self._hash_by_block[block] = block, block_hash
+            for watcher in self.watchers:
+                watcher(block_hash, block)
             if keys:
                 self._keys_by_block[block] = keys
                 for key in keys:

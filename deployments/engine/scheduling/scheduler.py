@@ -21,7 +21,7 @@ from stopline.deployments.engine.scheduling.batch import Capacity, Chunk
 from stopline.deployments.engine.scheduling.block_pool import BlockPool, hash_block
 from stopline.deployments.engine.scheduling.news import name_prefixes
 from stopline.deployments.engine.scheduling.sequence import Sequence
-from stopline.deployments.engine.scheduling.side_pools import make_side_pools
+from stopline.deployments.engine.scheduling.side_pools import WindowPool, make_side_pools
 from stopline.deployments.fleet.fairness import FairQueue
 from stopline.deployments.messages import EngineStats
 
@@ -90,7 +90,7 @@ class Scheduler:
     ) -> None:
         self._pool = BlockPool(capacity.num_blocks)
         self._side_pools = make_side_pools(capacity, max_batch_tokens, prefix_caching)
-        self._block_size = capacity.block_size
+        self.block_size = capacity.block_size
         self._rotary_limit = capacity.rotary_limit or sys.maxsize
         self._max_batch_size = max_batch_size
         self._max_batch_tokens = max_batch_tokens
@@ -118,6 +118,19 @@ class Scheduler:
     def take_cache_changes(self) -> dict[int, bool]:
         """For `Step.cache`."""
         return self._pool.take_changes()
+
+    @property
+    def pools(self) -> dict[int, BlockPool]:
+        """By their layers' window, or 0. Between steps, others may take blocks to fill and publish."""
+        windows = (each for each in self._side_pools if isinstance(each, WindowPool))
+        return {0: self._pool} | {each.window: each.pool for each in windows}
+
+    def hash_prefix(self, sequence: Sequence) -> list[bytes]:
+        """Of the blocks that it need not compute if they are cached."""
+        if self._outgrows_rotary(sequence):
+            sequence.is_long, sequence.block_hashes = True, []
+        num_reusable = self._hash_blocks(sequence, sequence.first_logits_position)
+        return sequence.block_hashes[:num_reusable]
 
     def add(self, sequence: Sequence) -> None:
         """Queues a sequence. It must never need more than the whole cache."""
@@ -181,7 +194,7 @@ class Scheduler:
         self._pool.share(shared)
         sequence.blocks = shared
         sequence.num_published = len(shared)
-        sequence.num_computed = len(shared) * self._block_size
+        sequence.num_computed = len(shared) * self.block_size
         if sequence.queued_s is None:
             sequence.queued_s = self._clock() - sequence.queued_at
             sequence.num_cached = min(sequence.num_computed, len(sequence.request.prompt_ids))
@@ -194,8 +207,6 @@ class Scheduler:
         """The cached blocks that a waiting sequence would start with, or None if it does not fit."""
         if len(self._running) == self._max_batch_size:
             return None
-        if self._outgrows_rotary(sequence):
-            sequence.is_long, sequence.block_hashes = True, []
         shared = self._find_known(sequence)
         while not all(pool.can_resume(sequence, len(shared)) for pool in self._side_pools):
             shared.pop()
@@ -205,8 +216,7 @@ class Scheduler:
         return shared if self._pool.can_take(num_new, shared) else None
 
     def _find_known(self, sequence: Sequence) -> list[int]:
-        num_reusable = self._hash_blocks(sequence, sequence.first_logits_position)
-        return self._pool.find_prefix(sequence.block_hashes[:num_reusable])
+        return self._pool.find_prefix(self.hash_prefix(sequence))
 
     def _outgrows_rotary(self, sequence: Sequence) -> bool:
         """All its keys change then, so it starts again."""
@@ -261,7 +271,7 @@ class Scheduler:
         # Publishing before the step runs lets choices and beams that arrive together share one prefill.
         num_full = self._hash_blocks(sequence, min(end, sequence.num_known))
         for place in range(sequence.num_published, num_full):
-            keys = name_prefixes(sequence, place * self._block_size, (place + 1) * self._block_size)
+            keys = name_prefixes(sequence, place * self.block_size, (place + 1) * self.block_size)
             self._pool.publish(sequence.blocks[place], sequence.block_hashes[place], keys)
         for pool in self._side_pools:
             pool.publish(sequence, range(sequence.num_published, num_full))
@@ -291,7 +301,7 @@ class Scheduler:
         """Hashes the blocks that the first `num_tokens` fill, and says how many can be shared."""
         if not self._prefix_caching:
             return 0
-        hashes, size = sequence.block_hashes, self._block_size
+        hashes, size = sequence.block_hashes, self.block_size
         for start in range(len(hashes) * size, num_tokens - size + 1, size):
             parent = hashes[-1] if hashes else sequence.request.cache_seed + b"long" * sequence.is_long
             parent += sequence.images.name(start, start + size)
@@ -299,4 +309,4 @@ class Scheduler:
         return num_tokens // size
 
     def _count_blocks(self, num_tokens: int) -> int:
-        return -(-num_tokens // self._block_size)
+        return -(-num_tokens // self.block_size)

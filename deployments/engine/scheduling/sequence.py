@@ -3,7 +3,7 @@
 from typing import Any, Protocol
 
 from stopline.deployments.engine.scheduling.image_layout import NO_IMAGES
-from stopline.deployments.messages import Logprob, SequenceRequest
+from stopline.deployments.messages import Admission, Logprob, SequenceRequest
 from stopline.deployments.messages.errors import CONTEXT_OVERFLOW, RequestError
 
 
@@ -41,6 +41,7 @@ class Sequence:
         self.num_published = 0  # blocks
         self.queued_s: float | None = None  # set, like `num_cached`, when it first runs
         self.num_cached = 0
+        self.fetched = range(0)  # the tokens whose blocks came from another group for its sake
 
         # The sampler's.
         self.rules: LogitRules | None = None
@@ -57,6 +58,15 @@ class Sequence:
                 "max_tokens",
                 CONTEXT_OVERFLOW,
             )
+
+    @property
+    def admission(self) -> Admission:
+        return Admission(
+            cached_tokens=self.num_cached,
+            fetched_tokens=len(range(self.fetched.start, min(self.fetched.stop, self.num_cached))),
+            queued_s=self.queued_s or 0.0,
+            prompt_logprobs=self.prompt_logprobs,
+        )
 
     @property
     def num_generated(self) -> int:

@@ -59,64 +59,64 @@ class WindowPool:
     """A sequence takes these blocks a step at a time, and frees each when the window has passed it."""
 
     def __init__(self, window: int, num_blocks: int, block_size: int, max_batch_tokens: int) -> None:
-        self._window = window
-        self._pool = BlockPool(num_blocks)
+        self.window = window
+        self.pool = BlockPool(num_blocks)
         self._block_size = block_size
         self._max_batch_tokens = max_batch_tokens
         self._first_held: dict[int, int] = {}  # a place in each sequence's table
 
     def can_resume(self, sequence: Sequence, num_blocks: int) -> bool:
         places = range(self._first_seen(num_blocks * self._block_size), num_blocks)
-        return len(self._pool.find_prefix(sequence.block_hashes[i] for i in reversed(places))) == len(places)
+        return len(self.pool.find_prefix(sequence.block_hashes[i] for i in reversed(places))) == len(places)
 
     def can_admit(self, sequence: Sequence, num_blocks: int) -> bool:
         shared = self._find_window(sequence, num_blocks)
         num_wanted = self._count_blocks(len(sequence.token_ids)) - num_blocks + len(shared)
-        most = self._count_blocks(self._window) + self._count_blocks(self._max_batch_tokens) + 1
-        return self._pool.can_take(min(num_wanted, most) - len(shared), shared)
+        most = self._count_blocks(self.window) + self._count_blocks(self._max_batch_tokens) + 1
+        return self.pool.can_take(min(num_wanted, most) - len(shared), shared)
 
     def admit(self, sequence: Sequence, num_blocks: int, num_known: int) -> None:
         shared = self._find_window(sequence, num_blocks)
-        self._pool.share(shared)
+        self.pool.share(shared)
         first = self._first_held[sequence.id] = num_blocks - len(shared)
-        sequence.window_blocks[self._window] = [0] * first + shared
+        sequence.window_blocks[self.window] = [0] * first + shared
 
     def limit(self, sequence: Sequence, end: int) -> int:
         return end
 
     def settle(self, sequence: Sequence) -> None:
-        table, first = sequence.window_blocks[self._window], self._first_seen(sequence.num_computed)
+        table, first = sequence.window_blocks[self.window], self._first_seen(sequence.num_computed)
         for place in range(self._first_held[sequence.id], first):
-            self._pool.release([table[place]])
+            self.pool.release([table[place]])
             table[place] = 0
         self._first_held[sequence.id] = first
 
     def has_room(self, sequence: Sequence, end: int) -> bool:
-        return self._pool.can_take(self._count_blocks(end) - len(sequence.window_blocks[self._window]))
+        return self.pool.can_take(self._count_blocks(end) - len(sequence.window_blocks[self.window]))
 
     def take(self, sequence: Sequence, end: int) -> None:
-        table = sequence.window_blocks[self._window]
-        table += [self._pool.take() for _ in range(len(table), self._count_blocks(end))]
+        table = sequence.window_blocks[self.window]
+        table += [self.pool.take() for _ in range(len(table), self._count_blocks(end))]
 
     def publish(self, sequence: Sequence, places: range) -> None:
         for place in range(max(places.start, self._first_held[sequence.id]), places.stop):
-            self._pool.publish(sequence.window_blocks[self._window][place], sequence.block_hashes[place])
+            self.pool.publish(sequence.window_blocks[self.window][place], sequence.block_hashes[place])
 
     def release(self, sequence: Sequence) -> None:
-        self._pool.release(sequence.window_blocks.pop(self._window)[self._first_held.pop(sequence.id) :])
+        self.pool.release(sequence.window_blocks.pop(self.window)[self._first_held.pop(sequence.id) :])
 
     def check_integrity(self, running: list[Sequence]) -> None:
         assert len(self._first_held) == len(running)
-        self._pool.check_integrity(
-            each.window_blocks[self._window][self._first_held[each.id] :] for each in running
+        self.pool.check_integrity(
+            each.window_blocks[self.window][self._first_held[each.id] :] for each in running
         )
 
     def _find_window(self, sequence: Sequence, num_blocks: int) -> list[int]:
         first = self._first_seen(num_blocks * self._block_size)
-        return self._pool.find_prefix(sequence.block_hashes[first:num_blocks])
+        return self.pool.find_prefix(sequence.block_hashes[first:num_blocks])
 
     def _first_seen(self, position: int) -> int:
-        return max(0, position - self._window + 1) // self._block_size
+        return max(0, position - self.window + 1) // self._block_size
 
     def _count_blocks(self, num_tokens: int) -> int:
         return -(-num_tokens // self._block_size)

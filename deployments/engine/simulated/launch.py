@@ -7,6 +7,8 @@ from stopline.deployments.messages.errors import StartupError
 
 
 def check(model: ModelConfig, engine: SimulatedConfig, info: ModelInfo) -> None:
+    if engine.kv_cache_host_memory:
+        raise StartupError("kv_cache_host_memory is not simulated: remove it")
     if engine.profile.startup_s >= engine.start_timeout_s:
         raise StartupError("simulated_profile's startup_s must be less than start_timeout_s")
 

@@ -55,9 +55,10 @@ class Fills:
         self._done: set[int] = set()
         self._polled_at = 0.0
 
-    @property
-    def holds_blocks(self) -> bool:
-        return bool(self._pulls)
+    async def make_way(self) -> None:
+        """Await it before a step. While fills hold the blocks that the queue needs, steps would only spin."""
+        if self._pulls and not self._scheduler.stats().running:
+            await asyncio.sleep(_POLL_S)
 
     def would_help(self, sequence: Sequence) -> bool:
         if sequence.request.loan is None and not self._blocks.inventory.uses_host:

@@ -11,7 +11,7 @@ from stopline.deployments.engine.transfer.fills import Fills
 from stopline.deployments.engine.transfer.ledger import Ledger
 from stopline.deployments.engine.transfer.pace import Pace
 from stopline.deployments.engine.transfer.rank import BlockCommand, RankBlocks, UpdateBlocks
-from stopline.deployments.messages import Admission, Loan, Output
+from stopline.deployments.messages import Lending, Loan, Output
 from stopline.deployments.messages.config import EngineConfig
 
 _ASSUMED_BYTES_PER_S = 4e8  # of a rank, until a fetch has been timed
@@ -30,7 +30,7 @@ class Mover:
     ) -> None:
         """`blocks` are rank 0's, and `command` has every rank apply one. `token_s` is a fetch's, if known."""
         self._scheduler, self._command = scheduler, command
-        self.terms = msgspec.msgpack.encode(blocks.lender) if blocks.lender else None
+        self._terms = msgspec.msgpack.encode(blocks.lender) if blocks.lender else None
         token_bytes = blocks.inventory.row_bytes[0] / scheduler.block_size
         self._pace = Pace(token_bytes / _ASSUMED_BYTES_PER_S if token_s is None else token_s)
         self._ledger = Ledger(scheduler.pools)
@@ -38,28 +38,33 @@ class Mover:
         self.fills = Fills(scheduler, blocks, command, self._ledger, self._pace, engine.stall_timeout_s / 2)
         self._goals: dict[int, bytes] = {}  # of the sequences that are being read for other groups
         self._told_goals: set[bytes] = set()
+        self._told_token_s: float | None = None
+        self._last_chunks: list[int] = []
         self._offers: list[Output] = []
 
-    @property
-    def fetch_token_s(self) -> float | None:
-        return self._pace.estimate_token_s(time.monotonic()) if self.terms else None
+    def take_lending(self) -> Lending | None:
+        """For `Step.lending`. Make a step at the start, to tell of it."""
+        token_s = self._pace.estimate_token_s(time.monotonic())
+        if self._terms is None or token_s == self._told_token_s:
+            return None
+        self._told_token_s = token_s
+        return Lending(self._terms, token_s)
 
     def before_step(self, batch: list[Work]) -> None:
         for work in batch:
             sequence = work.sequence
-            if sequence.request.is_lending and sequence.id not in self._goals and self.terms:
+            if sequence.request.is_lending and sequence.id not in self._goals and self._terms:
                 hashes = self._scheduler.hash_prefix(sequence)
                 self._goals[sequence.id] = hashes[-1] if hashes else b""
-                loan = Loan(self.terms, len(hashes) * self._scheduler.block_size)
-                admission = Admission(cached_tokens=sequence.num_cached)
-                self._offers.append(Output(sequence.id, [], admission=admission, loan=loan))
+                loan = Loan(self._terms, len(hashes) * self._scheduler.block_size)
+                self._offers.append(Output(sequence.id, [], admission=sequence.admission, loan=loan))
+        self._last_chunks = [work.sequence.id for work in batch if work.catches_up] if self._goals else []
         self._update(self._ledger.take_evicted(), [])
 
-    def after_step(self, batch: list[Work]) -> list[Output]:
-        """The loans of the sequences whose first chunk this was. They come before the step's other outputs."""
-        for work in batch if self._goals else ():
-            if work.catches_up:
-                self._goals.pop(work.sequence.id, None)
+    def after_step(self) -> list[Output]:
+        """The loans of the sequences whose first chunk this was, to go before the step's other outputs."""
+        for sequence_id in self._last_chunks:
+            self._goals.pop(sequence_id, None)
         self._update(self._ledger.take_evicted(), self._ledger.take_stored())
         offers, self._offers = self._offers, []
         return offers

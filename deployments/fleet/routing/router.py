@@ -72,7 +72,7 @@ class Router:
         for group in groups:
             cached = group.count_cached_keys(demand) if self.config.prefix_routing else 0
             if cached not in works:
-                works[cached] = count_work(demand, count_tokens(cached))
+                works[cached] = count_work(demand, max(count_tokens(cached), demand.lent_tokens))
             model = (eldest.model if eldest and _is_new(group) else group.model) or _UNFITTED
             forecasts.append(make_forecast(demand, group, model, cached, works[cached]))
         return forecasts
@@ -96,7 +96,8 @@ class Router:
         most_tokens = None
         if margin_s < math.inf and (token_s := chosen.model.price_s(1, 0, 0, 0)):
             most_tokens = group.load.prefill_tokens + int(margin_s / token_s) + info.max_batch_tokens // 4
-        ticket = Ticket(self.id, next(self._numbers), chosen.cached_tokens, keys, most_tokens)
+        cached_tokens = max(chosen.cached_tokens, demand.lent_tokens)
+        ticket = Ticket(self.id, next(self._numbers), cached_tokens, keys, most_tokens)
         adapter = demand.first.adapter.digest if demand.first.adapter else ""
         is_flex = demand.first.queue_key.is_flex
         booking = Booking(group.name, ticket, chosen.work, chosen.answer_tokens, adapter, now, is_flex)

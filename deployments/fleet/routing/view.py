@@ -22,6 +22,7 @@ class Demand:
     weights: str | None = None  # that its answer began on
     avoid: Collection[str] = ()  # groups that have failed it, to be tried last
     num_tries: int = 0
+    lent_tokens: int = 0  # that a prefill group supplies, whichever group is chosen
     _masks: dict[bytes, int] = field(default_factory=dict)
 
     @cached_property

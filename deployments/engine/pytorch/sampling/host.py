@@ -12,7 +12,7 @@ from stopline.deployments.engine.logits.rules import no_token_failure
 from stopline.deployments.engine.logits.scores import look_up
 from stopline.deployments.engine.scheduling.scheduler import Work
 from stopline.deployments.engine.scheduling.sequence import Sequence
-from stopline.deployments.messages import Admission, Output
+from stopline.deployments.messages import Output
 from stopline.deployments.messages.errors import ServingError
 
 
@@ -74,11 +74,7 @@ def start_output(sequence: Sequence) -> Output:
     if not sequence.has_output:
         sequence.has_output = True
         output.finished = _is_done(sequence)
-        output.admission = Admission(
-            cached_tokens=sequence.num_cached,
-            queued_s=sequence.queued_s or 0.0,
-            prompt_logprobs=sequence.prompt_logprobs,
-        )
+        output.admission = sequence.admission
     return output
 
 
