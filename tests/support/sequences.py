@@ -108,7 +108,7 @@ class Driver:
         return answer
 
 
-async def start_group(model, max_seq_len=512, **settings):
+async def start_group(model, max_seq_len=512, address=None, **settings):
     driver = Driver()
     driver.engine = await EngineGroup.start(
         ModelConfig(model=str(model)),
@@ -117,6 +117,7 @@ async def start_group(model, max_seq_len=512, **settings):
         driver.on_step,
         driver.on_broken,
         vocab_size=len(PIECES),
+        address=address,
     )
     return driver
 

@@ -10,8 +10,11 @@ from stopline.deployments.engine.logits.rules import RuleFactory, Rules
 from stopline.deployments.engine.scheduling.sequence import Sequence
 from stopline.deployments.engine.simulated.config import NOTICE, SimulatedSpec
 from stopline.deployments.engine.simulated.core import SimulatedCore
+from stopline.deployments.engine.simulated.memory import SimulatedMemory
 from stopline.deployments.engine.simulated.sampler import WordSampler, refusal
 from stopline.deployments.engine.simulated.words import NUM_CANDIDATES, WordModel
+from stopline.deployments.engine.transfer.mover import Mover
+from stopline.deployments.engine.transfer.rank import RankBlocks
 from stopline.deployments.messages import Failure, Output, SequenceRequest, Step
 from stopline.deployments.messages.errors import ServingError
 
@@ -35,12 +38,18 @@ class SimulatedBackend:
         self._refusals: dict[int, Output] = {}  # from builds, for the next step to report
         self._has_news = asyncio.Event()
         self._deadline = 0.0  # of the last step
+        self._mover: Mover | None = None
+        if spec.hosts and spec.engine.prefix_caching:
+            token_s = spec.engine.profile.fetch_token_s
+            self._blocks = blocks = RankBlocks(SimulatedMemory(token_s), spec.hosts[0])
+            self._mover = Mover(self._core.scheduler, blocks, blocks.apply, spec.engine, token_s)
+            self._has_news.set()
 
     def submit(self, sequence_id: int, request: SequenceRequest) -> None:
         sequence = Sequence(sequence_id, request)
         sequence.check_length(self.max_seq_len)
         _check_fields(request)
-        if self._rule_factory.is_slow(request):
+        if self._rule_factory.is_slow(request) or (self._mover and self._mover.fills.would_help(sequence)):
             self._building[sequence_id] = asyncio.create_task(self._build(sequence))
         else:
             self._add(sequence, self._rule_factory.build(request))
@@ -50,22 +59,33 @@ class SimulatedBackend:
             build.cancel()
         self._refusals.pop(sequence_id, None)
         self._core.remove(sequence_id)
+        if self._mover:
+            self._mover.abort(sequence_id)
         self._has_news.set()
 
     async def step(self) -> Step:
         """A step begins where the last was due to end, so neither our own work nor a late timer adds up."""
         if not self._core.scheduler.has_work:
             await self._has_news.wait()
+        elif self._mover:
+            await self._mover.fills.make_way()
         self._has_news.clear()
         self._deadline = max(self._deadline, time.monotonic() - _MAX_LAG_S) + self._core.start_step()
+        if self._mover:
+            self._mover.before_step(self._core.batch)
         await asyncio.sleep(self._deadline - time.monotonic())
         step, refusals = self._core.finish_step(), list(self._refusals.values())
         self._refusals.clear()
+        if self._mover:
+            outputs = self._mover.after_step() + step.outputs
+            step = msgspec.structs.replace(step, outputs=outputs, lending=self._mover.take_lending())
         stats = msgspec.structs.replace(step.stats, waiting=step.stats.waiting + len(self._building))
         return msgspec.structs.replace(step, outputs=refusals + step.outputs, stats=stats)
 
     def close(self) -> None:
-        """There is no other rank."""
+        if self._mover:
+            self._mover.fills.close()
+            self._blocks.close()
 
     def _add(self, sequence: Sequence, rules: Rules | None) -> None:
         if not self._core.scheduler.has_work:  # idle time is not made up for
@@ -75,8 +95,10 @@ class SimulatedBackend:
         self._has_news.set()
 
     async def _build(self, sequence: Sequence) -> None:
-        """Compiles a grammar or a word list beside the steps."""
+        """Fetches its blocks, and compiles a grammar or a word list, beside the steps."""
         try:
+            if self._mover and self._mover.fills.would_help(sequence):
+                await self._mover.fills.fill(sequence)
             self._add(sequence, await asyncio.to_thread(self._rule_factory.build, sequence.request))
         except ServingError as error:
             self._refusals[sequence.id] = Output(sequence.id, [], failure=error.failure)

@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, ValidationError
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, ValidationError
 
 from stopline.deployments.engine.backend import GroupSpec
 from stopline.deployments.engine.scheduling.batch import BLOCK_SIZE
@@ -21,6 +21,12 @@ class Profile(StepModel):
 
     kv_tokens: int = Field(2_000_000, ge=BLOCK_SIZE, le=2**26)  # the pool's books take memory for each block
     startup_s: NonNegativeFloat = 0
+    kv_token_bytes: NonNegativeInt = 0
+    transfer_gb_s: PositiveFloat = 40
+
+    @property
+    def fetch_token_s(self) -> float:
+        return self.kv_token_bytes / (self.transfer_gb_s * 1e9)
 
 
 PROFILES = {
@@ -32,6 +38,7 @@ PROFILES = {
         decode_sequence_ms=0.0154,
         context_token_ms=1.74e-5,
         kv_tokens=1_000_000,
+        kv_token_bytes=65_536,
     ),
     "instant": Profile(),
 }

@@ -9,7 +9,7 @@ from stopline.deployments.engine.scheduling.scheduler import Scheduler, Work
 from stopline.deployments.engine.scheduling.sequence import Sequence
 from stopline.deployments.engine.simulated.config import SimulatedConfig
 from stopline.deployments.fleet.fairness import FairQueue
-from stopline.deployments.messages import Admission, Logprob, Output, Step
+from stopline.deployments.messages import Logprob, Output, Step
 from stopline.deployments.messages.errors import ServingError
 from stopline.deployments.messages.reports import Timing
 
@@ -46,7 +46,7 @@ class SimulatedCore:
         self._profile = engine.profile
         self.scheduler = make_scheduler(engine, clock)
         self._sources: dict[int, TokenSource] = {}
-        self._batch: list[Work] = []
+        self.batch: list[Work] = []  # of the step under way
         self._timings: list[Timing] = []
 
     def add(self, sequence: Sequence, source: TokenSource) -> None:
@@ -60,16 +60,16 @@ class SimulatedCore:
 
     def start_step(self) -> float:
         """Plans a step, and says how many seconds it takes."""
-        self._batch = self.scheduler.schedule()
-        if not self._batch:
+        self.batch = self.scheduler.schedule()
+        if not self.batch:
             return 0.0
-        seconds = self._profile.predict_s(load := count_load(self._batch))
+        seconds = self._profile.predict_s(load := count_load(self.batch))
         self._timings.append(Timing(load, seconds))
         return seconds
 
     def finish_step(self) -> Step:
-        batch = [work for work in self._batch if work.sequence.id in self._sources]
-        self._batch = []
+        batch = [work for work in self.batch if work.sequence.id in self._sources]
+        self.batch = []
         outputs = [output for work in batch if (output := self._compute(work))]
         self.scheduler.record(batch)
         for output in outputs:
@@ -87,11 +87,7 @@ class SimulatedCore:
         output = Output(sequence.id, [], logprobs=None if sequence.request.sampling.logprobs is None else [])
         if not sequence.has_output:
             sequence.has_output = True
-            output.admission = Admission(
-                cached_tokens=sequence.num_cached,
-                queued_s=sequence.queued_s or 0.0,
-                prompt_logprobs=sequence.prompt_logprobs,
-            )
+            output.admission = sequence.admission
             if len(sequence.token_ids) >= sequence.max_length or source.is_complete:
                 output.finished = True
                 return output

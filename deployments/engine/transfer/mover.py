@@ -72,6 +72,7 @@ class Mover:
     def abort(self, sequence_id: int) -> None:
         """Its borrowers hear of it at the next step."""
         self._goals.pop(sequence_id, None)
+        self._offers = [each for each in self._offers if each.sequence != sequence_id]
 
     def _update(self, evicted: list[tuple[int, bytes]], stored: list[tuple[int, bytes, int]]) -> None:
         goals = set(self._goals.values())
