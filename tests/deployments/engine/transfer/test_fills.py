@@ -151,7 +151,7 @@ async def test_a_block_that_is_evicted_while_it_is_read_is_not_sent(start):
     stock, is_reading, may_go_on = lender.blocks.inventory, threading.Event(), threading.Event()
     keys, read_rows = list(stock._entries), stock.memory.read
     stock.memory.read = lambda *call: (is_reading.set(), may_go_on.wait(), read_rows(*call))[-1]
-    task = asyncio.create_task(asyncio.to_thread(stock.read, 0, [each for _, each in keys]))
+    task = asyncio.get_running_loop().run_in_executor(None, stock.read, 0, [each for _, each in keys])
     await eventually(is_reading.is_set)
     block = stock._entries[keys[0]].block
     stock.evict(keys[:1])
