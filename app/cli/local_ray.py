@@ -33,6 +33,17 @@ LOCAL_ENVIRONMENT = {
 # Serve's proxy starts before any application, so its variables cannot wait to be set by one.
 PROXY_DEFAULTS = {"RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "stopline.proxy_middleware"}
 
+# Ray's usual periods suit a large cluster. On one machine they only keep an idle server busy.
+_SLOW_POLLING = {
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.4",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_gcs_pull_resource_loads_period_milliseconds": "5000",
+    "RAY_memory_monitor_refresh_ms": "1000",
+    "RAY_task_events_report_interval_ms": "0",  # off: the only tasks are health checks and reports
+    "RAY_event_stats": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "15000",
+}
+
 # With these, the proxy spends a third less on each token that it streams to Triton's gRPC clients.
 TRANSPORT = {
     "RAY_SERVE_PROXY_USE_GRPC": "1",
@@ -65,7 +76,7 @@ def ray_environment(
 
     Workers run in `directory` with the present home, and call `next_hook` when they start.
     """
-    defaults = PROXY_DEFAULTS.copy()
+    defaults = PROXY_DEFAULTS | _SLOW_POLLING
     if max_body_size:
         defaults[ray_compat.GRPC_LIMIT_VARIABLE] = str(min(max_body_size, 2**31 - 1))
     worker = {"directory": directory, "home": str(Path.home()), "next_hook": next_hook}

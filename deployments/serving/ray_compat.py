@@ -41,10 +41,8 @@ def would_start_ray(address: str | None) -> bool:
     """Whether `ray.init(address)` would start a cluster rather than join one."""
     from ray._private import services
 
-    return address == "local" or services.get_ray_address_from_environment(address or "", None) in (
-        None,
-        "local",
-    )
+    found = services.get_ray_address_from_environment(address, None)  # type: ignore[arg-type]
+    return address == "local" or found in (None, "local")
 
 
 def keep_node_on_loopback() -> None:

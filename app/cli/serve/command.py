@@ -98,7 +98,6 @@ def _make_folder(resources: contextlib.ExitStack) -> Path:
 
 def _ray_environment(settings: Settings, folder: Path) -> dict[str, str]:
     defaults = {
-        "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",  # at its usual 0.1, it takes a tenth of a core
         "RAY_DEDUP_LOGS": "0",  # or Ray would fold different requests' lines into one
         **TRANSPORT,
     }
