@@ -14,7 +14,7 @@ class Backlog:
 
     def __init__(self, job: Job) -> None:
         self.deltas: dict[int, Delta] = {}
-        self.has_news = asyncio.Event()
+        self._waiter: asyncio.Future[None] | None = None  # an `Event` would cost each token several calls
         self._n = job.n
         is_shared = job.n > 1 and job.sampling.prompt_logprobs is not None
         self._unbegun = set(range(len(job.prompts) * job.n) if is_shared else ())
@@ -33,7 +33,16 @@ class Backlog:
                 self._unbegun.discard(each.index)
                 each.prompt_logprobs = scores
                 each.merge_into(self.deltas)
-        self.has_news.set()
+        self.wake()
+
+    def wait(self) -> asyncio.Future[None]:
+        """Until the next `add` or `wake`. There is only one reader."""
+        self._waiter = asyncio.get_running_loop().create_future()
+        return self._waiter
+
+    def wake(self, _: object = None) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
 
     def pop(self) -> Delta:
         return self.deltas.pop(next(iter(self.deltas)))

@@ -1,7 +1,6 @@
 """The ingress's logic: takes a request through the stages, and hands its deltas to an API."""
 
 import asyncio
-import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import NamedTuple, Protocol
@@ -18,10 +17,9 @@ from stopline.deployments.messages import Delta, Job, ModelInfo, Prompt, Request
 from stopline.deployments.messages.config import TracingConfig
 from stopline.deployments.messages.errors import RequestError, ServingError
 from stopline.deployments.messages.notices import warn
+from stopline.deployments.observability import trail
 from stopline.deployments.observability.tracing import make_tracer, traced
 from stopline.deployments.preprocess.workers.threads import FairThreadPool
-
-logger = logging.getLogger("ray.serve")
 
 _USES = {
     "generate": "only generates text: use /v1/chat/completions or /v1/completions",
@@ -89,12 +87,11 @@ class Pipeline:
                 job = await self._prepare(replace(request, trace=span.headers) if span else request)
                 backlog, checkers = Backlog(job), make_checkers(job, self._checks)
                 answering = asyncio.create_task(self._answer(job, backlog))
-                answering.add_done_callback(lambda _: backlog.has_news.set())
+                answering.add_done_callback(backlog.wake)
                 try:
                     while backlog.deltas or not answering.done():
                         if not backlog.deltas:
-                            backlog.has_news.clear()
-                            await backlog.has_news.wait()
+                            await backlog.wait()
                             continue
                         delta = backlog.pop()
                         if checkers:
@@ -153,9 +150,9 @@ class Pipeline:
     async def _prepare(self, request: Request) -> Job:
         if self.settings.log_prompts:
             query = [request.pooling.query] if request.pooling and request.pooling.query else []
-            logger.info("request %s: accepted %a", request.id, [*query, *request.prompts])
+            trail.note(request.id, f"accepted {[*query, *request.prompts]!a}")
         else:
-            logger.info("request %s: accepted", request.id)
+            trail.note(request.id, "accepted")
         if request.truncate_history or request.truncate_prompt_tokens == -1:
             await self.learn_max_seq_len()
         job: Job = await self._preprocess(replace(request, max_seq_len=self.model.max_seq_len))

@@ -28,7 +28,7 @@ from stopline.deployments.messages.cache_seed import mix_seed
 from stopline.deployments.messages.errors import ServingError
 from stopline.deployments.messages.methods import GENERATE, GET_MAX_SEQ_LEN, RESET_PREFIX_CACHE, Method
 from stopline.deployments.messages.packing import Unpacker
-from stopline.deployments.observability import metrics
+from stopline.deployments.observability import metrics, trail
 
 logger = logging.getLogger("ray.serve")
 
@@ -136,7 +136,7 @@ class Replica:
             self._check_weights(request)
             if self.broken_by or self._drained_for:
                 raise ServingError("overloaded", _BEING_REPLACED)
-            logger.info("request %s: engine takes %d sequence(s)", request.request_id, len(sequences))
+            trail.note(request.request_id, f"engine takes {len(sequences)} sequence(s)")
             await self._run(_OpenCall(caller, ended, unpacker if request.has_rounds else None), sequences)
         if next(iter(sequences.values())).pooling:
             self._meter.record(metrics.POOLING_TIME, time.monotonic() - arrived_at)

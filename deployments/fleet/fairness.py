@@ -7,7 +7,10 @@ fewest places goes first, and then the earliest. Places are given up in the oppo
 
 import asyncio
 import contextlib
+import itertools
+import math
 import time
+from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable, Hashable
 from typing import Generic, TypeVar
@@ -16,38 +19,71 @@ from stopline.deployments.messages import QueueKey
 from stopline.deployments.messages.errors import ServingError
 
 Item = TypeVar("Item", bound=Hashable)
+_Rank = tuple[int, int, float, int]
 
 # This often, a tenant's longest-waiting request becomes as urgent as any of its others, so that none starves.
 PROMOTE_EVERY_S = 30.0
 
 
 class _Request(Generic[Item]):
-    def __init__(self, queue_key: QueueKey, now: float) -> None:
+    def __init__(self, queue_key: QueueKey, number: int, now: float) -> None:
         self.queue_key = queue_key
         self.priority = queue_key.priority
         self.queued_at = now
         self.waiting: OrderedDict[Item, None] = OrderedDict()
         self.running: dict[Item, None] = {}  # oldest first
+        self._number = number  # so that no two ranks are equal
 
-    def rank(self) -> tuple[int, int, float]:
-        return self.priority, len(self.running), self.queue_key.arrived_at
+    def rank(self) -> _Rank:
+        return self.priority, len(self.running), self.queue_key.arrived_at, self._number
 
 
 class _Tenant(Generic[Item]):
+    """Its requests are kept sorted by rank. So `unlist` one before it changes, and `relist` it afterwards."""
+
     def __init__(self, now: float) -> None:
-        self.requests: dict[QueueKey, _Request[Item]] = {}
+        self.requests: dict[QueueKey, _Request[Item]] = {}  # oldest first
         self.num_waiting = self.num_running = 0
+        self._waiting: list[tuple[_Rank, _Request[Item]]] = []
+        self._running: list[tuple[_Rank, _Request[Item]]] = []
         self._promoted_at = now
+        self._waiting_since = math.inf  # no request that waits was queued earlier
+
+    def unlist(self, request: _Request[Item]) -> None:
+        place = (request.rank(),)
+        if request.waiting:
+            del self._waiting[bisect_left(self._waiting, place)]
+            self.num_waiting -= len(request.waiting)
+        if request.running:
+            del self._running[bisect_left(self._running, place)]
+            self.num_running -= len(request.running)
+
+    def relist(self, request: _Request[Item]) -> None:
+        entry = request.rank(), request
+        if request.waiting:
+            insort(self._waiting, entry)
+            self.num_waiting += len(request.waiting)
+            self._waiting_since = min(self._waiting_since, request.queued_at)
+        if request.running:
+            insort(self._running, entry)
+            self.num_running += len(request.running)
 
     def first(self, now: float) -> _Request[Item]:
-        waiting = [request for request in self.requests.values() if request.waiting]
-        if now - max(self._promoted_at, waiting[0].queued_at) > PROMOTE_EVERY_S:
-            self._promoted_at = now
-            waiting[0].priority = min(request.priority for request in self.requests.values())
-        return min(waiting, key=_Request.rank)
+        if now - max(self._promoted_at, self._waiting_since) > PROMOTE_EVERY_S:
+            self._promote(now)
+        return self._waiting[0][1]
 
     def last(self) -> _Request[Item]:
-        return max((request for request in self.requests.values() if request.running), key=_Request.rank)
+        return self._running[-1][1]
+
+    def _promote(self, now: float) -> None:
+        oldest = next(request for request in self.requests.values() if request.waiting)
+        self._waiting_since = oldest.queued_at
+        if now - oldest.queued_at > PROMOTE_EVERY_S:
+            self._promoted_at = now
+            self.unlist(oldest)
+            oldest.priority = min(request.priority for request in self.requests.values())
+            self.relist(oldest)
 
 
 class FairQueue(Generic[Item]):
@@ -55,43 +91,46 @@ class FairQueue(Generic[Item]):
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
+        self._numbers = itertools.count()
         self._tenants: dict[str, _Tenant[Item]] = {}  # the one whose last turn is longest ago comes first
         self._requests: dict[Item, _Request[Item]] = {}
 
     def add(self, item: Item, queue_key: QueueKey) -> None:
-        now = self._clock()
-        tenant = self._tenants.setdefault(queue_key.tenant, _Tenant(now))
-        request = self._requests[item] = tenant.requests.setdefault(queue_key, _Request(queue_key, now))
+        if (tenant := self._tenants.get(queue_key.tenant)) is None:
+            tenant = self._tenants[queue_key.tenant] = _Tenant(self._clock())
+        if (request := tenant.requests.get(queue_key)) is None:
+            request = tenant.requests[queue_key] = _Request(queue_key, next(self._numbers), self._clock())
+        else:
+            tenant.unlist(request)
+        self._requests[item] = request
         request.waiting[item] = None
-        tenant.num_waiting += 1
+        tenant.relist(request)
 
     def start(self, item: Item) -> None:
         request = self._requests[item]
         name = request.queue_key.tenant
         tenant = self._tenants[name] = self._tenants.pop(name)
+        tenant.unlist(request)
         request.running[item] = request.waiting.pop(item)
-        tenant.num_waiting -= 1
-        tenant.num_running += 1
+        tenant.relist(request)
 
     def set_aside(self, item: Item) -> None:
         """Has a running item wait again, at the head of its request's."""
         request = self._requests[item]
         tenant = self._tenants[request.queue_key.tenant]
+        tenant.unlist(request)
         request.waiting[item] = request.running.pop(item)
         request.waiting.move_to_end(item, last=False)
-        tenant.num_waiting += 1
-        tenant.num_running -= 1
+        tenant.relist(request)
 
     def remove(self, item: Item) -> None:
         request = self._requests.pop(item)
         tenant = self._tenants[request.queue_key.tenant]
-        if item in request.running:
-            del request.running[item]
-            tenant.num_running -= 1
+        tenant.unlist(request)
+        del (request.running if item in request.running else request.waiting)[item]
+        if request.waiting or request.running:
+            tenant.relist(request)
         else:
-            del request.waiting[item]
-            tenant.num_waiting -= 1
-        if not (request.waiting or request.running):
             del tenant.requests[request.queue_key]
         if not tenant.requests:
             del self._tenants[request.queue_key.tenant]

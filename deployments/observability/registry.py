@@ -4,7 +4,8 @@ A report is always a replica's whole totals, so one that is late or lost leaves 
 """
 
 import time
-from collections.abc import Callable
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,24 @@ KEPT_S = 300.0  # after a replica has gone, so that every scraper sees its last 
 _METHODS = {"counter": "inc", "gauge": "set", "histogram": "observe"}
 
 Report = dict[str, list[Sample]]  # by metric
+
+
+class Tally:
+    """What has been recorded and not yet passed on. Any thread may `add`, cheaply; one may `take`."""
+
+    def __init__(self) -> None:
+        self._values: defaultdict[tuple[Any, ...], deque[float]] = defaultdict(deque)
+
+    def add(self, metric: Metric, value: float, labels: dict[str, str]) -> None:
+        self._values[(metric, *labels.items())].append(value)
+
+    def take(self) -> Iterator[tuple[Metric, float, dict[str, str]]]:
+        """Each counter's sum, each gauge's last value, and every observation of a histogram."""
+        for (metric, *labels), pending in self._values.copy().items():
+            values = [pending.popleft() for _ in range(len(pending))]
+            if values and metric.kind != "histogram":
+                values = [sum(values) if metric.kind == "counter" else values[-1]]
+            yield from ((metric, value, dict(labels)) for value in values)
 
 
 class Totals:

@@ -9,7 +9,7 @@ from stopline.deployments.messages import Delta, Job, Progress
 from stopline.deployments.messages.config import RecoveryConfig
 from stopline.deployments.messages.errors import ServingError
 from stopline.deployments.messages.methods import ANSWER, Method
-from stopline.deployments.observability import metrics
+from stopline.deployments.observability import metrics, trail
 from stopline.deployments.postprocess.engines import Engines
 from stopline.deployments.postprocess.output_processor import OutputProcessor
 from stopline.deployments.postprocess.session import Session
@@ -53,11 +53,14 @@ class PostprocessStage:
                 weights
             )
         except ServingError as error:
-            logger.warning("request %s: failed (%s)", job.id, error.failure.kind)
+            if error.failure.kind == "overloaded":  # a flood of refusals must not flood the console too
+                trail.note(job.id, "failed (overloaded)")
+            else:
+                logger.warning("request %s: failed (%s)", job.id, error.failure.kind)
             self._meter.record(metrics.FINISHES, reason="error")
             raise
         except asyncio.CancelledError:
-            logger.info("request %s: cancelled", job.id)
+            trail.note(job.id, "cancelled")
             self._meter.record(metrics.FINISHES, reason="cancelled")
             raise
         for index in sorted(answers):

@@ -1,7 +1,5 @@
 """The preprocessor's logic: runs the preparer where a costly request cannot hold up the others."""
 
-import logging
-
 from stopline.deployments.channel import Handler, IncomingCall
 from stopline.deployments.messages import ChatPrompt, Job, ModelInfo, Prompt, QueueKey, Request, Token
 from stopline.deployments.messages.config import Limits, ModelConfig, StopConfig
@@ -9,11 +7,11 @@ from stopline.deployments.messages.errors import ServingError
 from stopline.deployments.messages.methods import DETOKENIZE, PREPARE, TOKENIZE, Method
 from stopline.deployments.messages.parts import restore_images
 from stopline.deployments.model.files.pin import reading_pinned
+from stopline.deployments.observability import trail
 from stopline.deployments.preprocess.pooling import PoolingPreparer
 from stopline.deployments.preprocess.preparer import Preparer
+from stopline.deployments.preprocess.quick import is_quick
 from stopline.deployments.preprocess.workers.threads import FairThreadPool
-
-logger = logging.getLogger("ray.serve")
 
 _CONVERSION = QueueKey(tenant="/tokenize")  # all such calls share the pool as one more tenant
 
@@ -35,13 +33,15 @@ class PreprocessStage:
 
     async def prepare(self, request: Request) -> Job:
         try:
-            job = await self._choose_threads(*request.prompts).run(
-                request.queue_key, self._preparer.prepare, request
-            )
+            if is_quick(request):
+                job = self._preparer.prepare(request)
+            else:
+                threads = self._choose_threads(*request.prompts)
+                job = await threads.run(request.queue_key, self._preparer.prepare, request)
         except ServingError:
-            logger.info("request %s: refused", request.id)
+            trail.note(request.id, "refused")
             raise
-        logger.info("request %s: %d prompt tokens", job.id, job.num_prompt_tokens)
+        trail.note(job.id, f"{job.num_prompt_tokens} prompt tokens")
         return job
 
     async def tokenize(self, prompt: Prompt) -> list[Token]:

@@ -15,7 +15,7 @@ from ray.serve import metrics as serve_metrics
 from stopline.deployments.fleet.broker import REPORT_EVERY_S
 from stopline.deployments.messages.errors import ServingError
 from stopline.deployments.observability.metrics import Metric
-from stopline.deployments.observability.registry import Reading, Totals
+from stopline.deployments.observability.registry import Reading, Tally, Totals
 from stopline.deployments.serving.coordinator import call_coordinator
 
 logger = logging.getLogger("ray.serve")
@@ -25,22 +25,14 @@ class ServeMeter:
     def __init__(self, model_name: str = "") -> None:
         """Without a model, each record names its own."""
         self._model_name = model_name
-        self._reporter = _reporter()
-        self._gauges: dict[Metric, float] = {}
+        self._tally = _reporter().tally
 
     def record(self, metric: Metric, value: float = 1, **labels: str) -> None:
         labels.setdefault("model", self._model_name)
-        self._reporter.totals.record(metric, value, labels)
-        self._reporter.has_news = True
-        if value or metric.kind != "counter":  # Ray refuses to add 0
-            _ray_recorder(metric)(value, labels)
-        if metric.kind == "gauge":
-            self._gauges[metric] = value
+        self._tally.add(metric, value, labels)
 
     def repeat_gauges(self) -> None:
-        """Call this every few seconds: Ray drops a gauge that has not been set lately."""
-        for metric, value in list(self._gauges.items()):
-            _ray_recorder(metric)(value, {"model": self._model_name})
+        _reporter().gather()
 
 
 async def read_metrics() -> Reading:
@@ -60,7 +52,7 @@ async def replaces_a_failure() -> bool:
 
 async def send_last_report() -> None:
     """Call it when a healthy replica shuts down."""
-    if _reporter().posted_at or _reporter().totals.report():
+    if _reporter().posted_at or _reporter().gather():
         with contextlib.suppress(ServingError):
             await _reporter().post(is_last=True)
 
@@ -71,19 +63,36 @@ class _Reporter:
     def __init__(self) -> None:
         context = serve.get_replica_context()
         self._deployment, self._replica = context.deployment, context.replica_id.unique_id
-        self.totals = Totals(self._replica)
-        self.has_news = True
+        self.tally = Tally()
+        self._totals = Totals(self._replica)
+        self._gauges: dict[tuple[Any, ...], float] = {}
+        self._lock = threading.Lock()
         self.posted_at = 0.0
         threading.Thread(target=asyncio.run, args=[self._post_forever()], name="metrics", daemon=True).start()
 
+    def gather(self) -> bool:
+        """Passes on what has been recorded, and says whether there was anything."""
+        with self._lock:
+            records = list(self.tally.take())
+            for metric, value, labels in records:
+                self._totals.record(metric, value, labels)
+                if metric.kind == "gauge":
+                    self._gauges[(metric, *labels.items())] = value
+                elif value or metric.kind != "counter":  # Ray refuses to add 0
+                    _ray_recorder(metric)(value, labels)
+            for (metric, *pairs), value in self._gauges.items():  # Ray drops one that is not set again
+                _ray_recorder(metric)(value, dict(pairs))
+            return bool(records)
+
     async def post(self, is_last: bool = False) -> None:
-        self.has_news, self.posted_at = False, time.monotonic()
-        report = await asyncio.to_thread(self.totals.report)
+        self.posted_at = time.monotonic()
+        await asyncio.to_thread(self.gather)
+        report = await asyncio.to_thread(self._totals.report)
         await call_coordinator("post", self._deployment, self._replica, report, is_last)
 
     async def _post_forever(self) -> None:
         while True:
-            if self.has_news or time.monotonic() - self.posted_at > 2 * REPORT_EVERY_S:
+            if self.gather() or time.monotonic() - self.posted_at > 2 * REPORT_EVERY_S:
                 with contextlib.suppress(ServingError):  # `/metrics` says so if it lasts
                     await self.post()
             await asyncio.sleep(REPORT_EVERY_S)

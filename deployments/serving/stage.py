@@ -14,6 +14,7 @@ from stopline.deployments.fleet.directory import ANNOUNCE_EVERY_S
 from stopline.deployments.messages import Failure
 from stopline.deployments.messages.errors import ServingError, StartupError
 from stopline.deployments.messages.methods import Method
+from stopline.deployments.observability import trail
 from stopline.deployments.serving import ray_compat
 from stopline.deployments.serving.autoscaling import OPEN_REQUESTS, USABLE_CORES
 from stopline.deployments.serving.coordinator import call_coordinator
@@ -61,6 +62,7 @@ class StageReplica:
         self.leave()
         if self._server:
             await self._server.drain()
+        trail.flush()
 
     async def wake(self) -> None:
         """What a caller asks through Serve while it knows of no replica."""

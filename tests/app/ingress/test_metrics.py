@@ -6,7 +6,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from stopline.app.ingress.metrics import DECLARED, render
 from stopline.deployments.observability import metrics, registry
-from stopline.deployments.observability.registry import MetricsRegistry, Totals
+from stopline.deployments.observability.registry import MetricsRegistry, Tally, Totals
 from tests.support.doc_pages import ROOT
 
 
@@ -29,6 +29,19 @@ def reports(alive):
 
 def lines(reports, prefix):
     return [line for line in render(reports.read()).decode().splitlines() if line.startswith(prefix)]
+
+
+def test_a_tally_gives_sums_last_values_and_every_observation_once():
+    tally = Tally()
+    for value in (2, 3):
+        for metric in (metrics.FINISHES, metrics.RUNNING, metrics.QUEUE_TIME):
+            tally.add(metric, value, {"model": "m"})
+    tally.add(metrics.FINISHES, 0, {"model": "other"})
+    assert [(metric.kind, value, labels["model"]) for metric, value, labels in tally.take()] == [
+        *(("counter", 5, "m"), ("gauge", 3, "m"), ("histogram", 2, "m"), ("histogram", 3, "m")),
+        ("counter", 0, "other"),
+    ]
+    assert list(tally.take()) == []
 
 
 def test_replicas_are_merged_into_one_page(reports):

@@ -79,6 +79,31 @@ def test_displacing_comes_to_rest_with_equal_shares(seed):
     )
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_the_order_is_that_of_a_search_through_all_requests(seed):
+    rng, queue = random.Random(seed), FairQueue(lambda: 0)
+    keys = [QueueKey("", rng.randrange(2), arrived_at) for arrived_at in range(8)]
+    waiting, running = {}, {}
+
+    def rank(key):
+        return key.priority, list(running.values()).count(key), key.arrived_at
+
+    for item in range(1, 200):
+        waiting[item] = rng.choice(keys)
+        queue.add(item, waiting[item])
+        if rng.random() < 0.7:
+            queue.start(chosen := rng.choice(list(waiting)))
+            running[chosen] = waiting.pop(chosen)
+        if running and rng.random() < 0.2:
+            queue.set_aside(chosen := rng.choice(list(running)))
+            waiting[chosen] = running.pop(chosen)
+        if rng.random() < 0.8:
+            queue.remove(chosen := rng.choice([*waiting, *running]))
+            del (waiting if chosen in waiting else running)[chosen]
+        assert waiting.get(queue.first()) == min(waiting.values(), key=rank, default=None)
+        assert not running or running[queue.last()] == max(running.values(), key=rank)
+
+
 async def test_a_semaphore_lets_the_deserving_past_a_flood_and_loses_no_place():
     semaphore, inside = FairSemaphore(2), []
 

@@ -44,6 +44,22 @@ def test_later_rounds_carry_only_what_is_new():
         assert (size < 200) == (length > 0)
 
 
+def test_a_lone_first_sequence_goes_whole_and_rounds_may_follow_it():
+    packer, unpacker, sizes = Packer(), Unpacker(), []
+    for length, count in enumerate([1, 2, 1, 2]):
+        sequences = choices(count, range(length))
+        size, packed = over_the_wire(packer.pack(sequences))
+        assert dict(unpacker.unpack(packed)) == sequences
+        assert (len(packed.sequences[0]) == 1) == (length == 0)
+        sizes.append(size)
+    assert max(sizes[2:]) < 200
+
+
+def test_a_required_field_is_sent_whatever_its_value():
+    sequences = dict.fromkeys([0, 1], SequenceRequest(prompt_ids=[], max_tokens=0))
+    assert dict(Unpacker().unpack(Packer().pack(sequences))) == sequences
+
+
 def test_no_sampling_field_has_the_name_of_a_sequence_field():
     assert set(Sampling.__struct_fields__).isdisjoint(SequenceRequest.__struct_fields__)
 
