@@ -59,9 +59,8 @@ class _HandleCall:
     async def whole(self) -> Json:
         whole = await (await self._translate(stream=False)).collect(dict)
         choices = whole["choices"]
-        others = {
-            name: whole[name] for name in ("prompt_logprobs", "prompt_token_ids", "usage") if name in whole
-        }
+        shared = ("prompt_logprobs", "prompt_token_ids", "usage", "weight_version")
+        others = {name: whole[name] for name in shared if name in whole}
         return choices[0] | ({"choices": choices} if len(choices) > 1 else {}) | others
 
     async def chunks(self) -> AsyncGenerator[Json, None]:
@@ -69,7 +68,10 @@ class _HandleCall:
         num_open = len(reply.request.prompts) * reply.request.n
         async with aclosing(await reply.generate()) as deltas:
             async for delta in deltas:
+                reply.note_admission(delta.admission)
                 if choice := reply.choice(delta):
+                    if reply.weight_version is not None:
+                        choice["weight_version"] = reply.weight_version
                     num_open -= delta.finish is not None
                     yield {"stop_reason": None, "usage": None if num_open else reply.usage(), **choice}
 

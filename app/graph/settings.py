@@ -13,6 +13,7 @@ from stopline.deployments.engine.launchers import CONFIGS
 from stopline.deployments.engine.pytorch.config import PyTorchConfig
 from stopline.deployments.engine.simulated.config import SimulatedConfig
 from stopline.deployments.engine.tensorrt.config import TensorRTConfig
+from stopline.deployments.messages import LogprobsMode
 from stopline.deployments.messages.config import (
     Config,
     EngineConfig,
@@ -62,6 +63,8 @@ class ApiConfig(Config):
     """A YAML file of named API keys and their limits, reread when it changes. See docs/tenants.md."""
     stream_interval_s: float | None = Field(None, ge=0, le=10)
     """Least time between two writes of an HTTP stream. Unset, 0.04 beside an engine on CPU, or else 0."""
+    logprobs_mode: LogprobsMode = "raw_logprobs"
+    """Unless a request says: `raw_logprobs`, or `processed_logprobs` of the distribution drawn from."""
     log_prompts: bool = False
     """Write each request's prompts to the log."""
 

@@ -6,12 +6,13 @@ Each backend is a package with its settings in `config`, and two faces:
 - a program that `mpirun` starts, which reads a `GroupSpec` and hands a `Backend` to `worker.serve`.
 """
 
-from typing import Generic, Literal, Protocol, TypeVar
+from typing import Generic, Literal, Protocol, TypeVar, runtime_checkable
 
 from pydantic import BaseModel, SerializeAsAny
 
 from stopline.deployments.messages import ModelInfo, SequenceRequest, Step
 from stopline.deployments.messages.config import EngineConfig, ModelConfig
+from stopline.deployments.messages.control import Arrange, Arranged
 
 BackendConfig = TypeVar("BackendConfig", bound=EngineConfig)
 
@@ -65,6 +66,20 @@ class Backend(Protocol):
 
     async def step(self) -> Step:
         """Waits until there is progress, or an abort has changed the stats. Raising breaks the group."""
+
+    def close(self) -> None:
+        """Lets the other ranks exit, or under a `Reloader` await its next order."""
+
+
+@runtime_checkable
+class Reloader(Protocol):
+    """What a backend that `loads_in_place` hands to `worker.serve` instead."""
+
+    def open(self) -> Backend:
+        """One with an empty cache, on the weights that are served now."""
+
+    def arrange(self, order: Arrange) -> Arranged:
+        """The last backend has been closed and forgotten."""
 
     def close(self) -> None:
         """Lets the other ranks exit."""

@@ -18,7 +18,6 @@ from stopline.deployments.messages.control import DesiredState
 from stopline.deployments.messages.errors import ServingError
 
 EXCHANGE_EVERY_S = 2.0
-_WARM_UP_S = 1.5 * EXCHANGE_EVERY_S
 _SILENT_S = 5 * EXCHANGE_EVERY_S
 
 
@@ -31,9 +30,9 @@ class _Entry:
 class StateRegister:
     """The coordinator's side."""
 
-    def __init__(self) -> None:
+    def __init__(self, warm_up_s: float = 1.5 * EXCHANGE_EVERY_S) -> None:
         self._entries: dict[str, _Entry] = {}
-        self._warm_at = time.monotonic() + _WARM_UP_S
+        self._warm_at = time.monotonic() + warm_up_s
 
     async def exchange(self, key: str, holder: str, state: DesiredState, is_deciding: bool) -> DesiredState:
         """The newest state. Of two with one serial, the first stays."""

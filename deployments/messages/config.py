@@ -152,6 +152,8 @@ class Limits(Config):
     """Most beams for one prompt."""
     max_logprobs: int = Field(20, ge=0)
     """Most alternatives returned for a token."""
+    max_prompt_logprobs: int = Field(100, ge=0)
+    """Most alternatives in `prompt_logprobs`, if that is more than `max_logprobs`."""
     max_reply_tokens: int = Field(2**21, ge=1)
     """Most echoed, scored or explained tokens in one reply, over all its choices. Alternatives count."""
     max_stops: int = Field(1024, ge=1)
@@ -224,6 +226,8 @@ class EngineConfig(LoraConfig):
     """CPU threads of each rank. Unset, the node's cores shared among its ranks."""
     rank_python: str | None = None
     """The Python that runs the ranks, if not the server's."""
+    weights_root: Annotated[tuple[_Text, ...], FromCommas] = ()
+    """Folders from under which `/update_weights_from_disk` may load. With none, it is refused."""
     start_timeout_s: float = Field(1800, gt=0)
     """How long a group may take to load."""
     stall_timeout_s: float = Field(120, gt=0)
@@ -234,6 +238,11 @@ class EngineConfig(LoraConfig):
     @property
     def num_ranks(self) -> int:
         return self.tensor_parallel_size
+
+    @property
+    def loads_in_place(self) -> bool:
+        """Whether running ranks can take other weights. Otherwise they start again."""
+        return False
 
 
 class TracingConfig(Config):

@@ -40,8 +40,9 @@ class Admission(Struct, frozen=True, kw_only=True, omit_defaults=True):
     fetched_tokens: int = 0  # those of them that came from another group
     queued_s: float = 0.0
     prompt_logprobs: list[Logprob] | None = None  # for each prompt token but the first
-    # The replica adds these two of its group.
+    # The replica adds these of its group.
     weights: str | None = None
+    weight_version: str | None = None  # where they can be updated
     max_seq_len: int | None = None
 
 

@@ -22,7 +22,8 @@ def check_request(request: Request, limits: Limits, vocab_size: int) -> None:
     check_ids("logit_bias", sampling.logit_bias, vocab_size)
     check_ids("allowed_token_ids", sampling.allowed_token_ids, vocab_size)
     _at_most("logprobs", sampling.logprobs or 0, "alternatives", limits, "max_logprobs")
-    _at_most("prompt_logprobs", sampling.prompt_logprobs or 0, "alternatives", limits, "max_logprobs")
+    higher = "max_logprobs" if limits.max_logprobs > limits.max_prompt_logprobs else "max_prompt_logprobs"
+    _at_most("prompt_logprobs", sampling.prompt_logprobs or 0, "alternatives", limits, higher)
     if request.output_format is not None:
         _check_size("response_format", request.output_format.value, limits)
     if request.max_tokens is not None and sampling.min_tokens > request.max_tokens:

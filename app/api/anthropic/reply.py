@@ -54,6 +54,9 @@ class MessagesReply(BlockReply[MessagesRequest]):
     def needs_prompt_ids(self) -> bool:
         return self.request.stream
 
+    def name_weights(self, fields: Json) -> None:
+        self._head |= fields
+
     def whole(self, answers: list[Delta]) -> Json:
         *_, ending, _ = self.feed(answers[0])
         content = [self._content(block) for block in self.blocks]

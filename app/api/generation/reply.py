@@ -12,7 +12,7 @@ from stopline.app.api.generation.translation import BodyType
 from stopline.app.api.http.errors import HttpError
 from stopline.app.api.http.responses import EventStream, JsonResponse
 from stopline.app.ingress.service import Service
-from stopline.deployments.messages import Delta, Prompt, Request, TokenPrompt
+from stopline.deployments.messages import Admission, Delta, Prompt, Request, TokenPrompt
 from stopline.deployments.messages.errors import RequestError
 
 Json = dict[str, Any]
@@ -27,6 +27,8 @@ class BaseReply(Generic[BodyType]):
         self.request = request
         self.service = service
         self.prompt_ids: list[list[int]] = []  # by prompt, from the first delta on, if they are needed
+        self.weight_version: str | None = None
+        self._weights: str | None = None
 
     @property
     def needs_prompt_ids(self) -> bool:
@@ -52,8 +54,18 @@ class BaseReply(Generic[BodyType]):
 
     @property
     def fingerprint(self) -> str | None:
-        base, adapter = self.service.model.fingerprint, self.request.adapter
+        base, adapter = self._weights or self.service.model.fingerprint, self.request.adapter
         return f"{base}_{adapter.digest[:16]}" if adapter else base or None
+
+    def name_weights(self, fields: Json) -> None:
+        """Adds them to all that is written from now on."""
+        raise NotImplementedError
+
+    def note_admission(self, admission: Admission | None) -> None:
+        """Where weights can be updated, only the group that answers knows which it has."""
+        if admission and admission.weight_version is not None and self.weight_version is None:
+            self._weights, self.weight_version = admission.weights, admission.weight_version
+            self.name_weights({"system_fingerprint": self.fingerprint, "weight_version": self.weight_version})
 
     async def respond(self) -> Response:
         if self.request.stream:
@@ -68,6 +80,8 @@ class BaseReply(Generic[BodyType]):
     async def collect(self, wrap: Callable[[Json], Result]) -> Result:
         async with aclosing(await self.generate()) as deltas:
             answers = [delta async for delta in deltas]
+        for answer in answers:
+            self.note_admission(answer.admission)
 
         def write() -> Result:
             return wrap(self.whole(answers))
@@ -80,6 +94,8 @@ class BaseReply(Generic[BodyType]):
     async def _events(self, deltas: AsyncGenerator[Delta, None]) -> AsyncGenerator[bytes, None]:
         async with aclosing(deltas):
             async for delta in deltas:
+                if delta.admission:
+                    self.note_admission(delta.admission)
                 # A prompt's scores come all at once, and would hold up the other streams.
                 yield (
                     await asyncio.to_thread(self.write, delta) if delta.prompt_logprobs else self.write(delta)

@@ -55,6 +55,9 @@ class ChoicesReply(BaseReply[ChoicesType]):
     def needs_prompt_ids(self) -> bool:
         return self.body.return_token_ids or self._has_running_usage
 
+    def name_weights(self, fields: Json) -> None:
+        self._head |= fields | {"metadata": {"weight_version": self.weight_version}}  # where SGLang has it
+
     def content(self, delta: Delta) -> Json:
         raise NotImplementedError
 
@@ -86,7 +89,7 @@ class ChoicesReply(BaseReply[ChoicesType]):
             choice["prompt_logprobs"] = self._prompt_scores[prompt]
         if finish:
             self._finishes[delta.index] = finish
-            choice |= {"finish_reason": finish.reason, "stop_reason": finish.stop_reason}
+            choice |= {"finish_reason": finish.vllm_reason, "stop_reason": finish.stop_reason}
             choice |= explanation_field(finish)
         return choice
 

@@ -31,10 +31,12 @@ async def answer(
     vectors, finish = delta.vectors, delta.finish
     assert vectors is not None and finish is not None
     name = service.settings.model_names[0]
-    shared = {
+    shared: dict[str, Any] = {
         "usage": {"prompt_tokens": finish.prompt_tokens, "total_tokens": finish.prompt_tokens},
         "system_fingerprint": service.model.fingerprint,
     }
+    if (admission := delta.admission) and admission.weight_version is not None:
+        shared |= {"system_fingerprint": admission.weights, "weight_version": admission.weight_version}
     return await run_sized(
         sum(map(len, vectors)), lambda: write(body.reply(request.id, name, vectors) | shared)
     )

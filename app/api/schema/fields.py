@@ -17,7 +17,7 @@ from stopline.app.api.schema.validation import (
     Whole,
     neutral_at,
 )
-from stopline.deployments.messages import Finish, Request, Sampling, Stops, Token
+from stopline.deployments.messages import Finish, LogprobsMode, Request, Sampling, Stops, Token
 
 MAX_BIAS = 100
 MAX_SALT_LENGTH = 1024
@@ -103,6 +103,8 @@ class SharedFields(Body):
     """Above 1, tokens of the prompt and the answer become less likely."""
     max_reasoning_tokens: Count | None = None
     """Close the model's reasoning after this many tokens, and go on to the answer."""
+    logprobs_mode: LogprobsMode | None = None
+    """Score by the model's own distribution, or by the one drawn from. Unset, the server's setting."""
     explain: bool = False
     """Add an `explanation` of why the answer stopped where it did."""
     cache_salt: str = Field("", max_length=MAX_SALT_LENGTH)
@@ -183,6 +185,7 @@ class SharedFields(Body):
             "repetition_penalty": self.repetition_penalty,
             "allowed_token_ids": tuple(self.allowed_token_ids),
             "bad_words": tuple(self.bad_words),
+            "logprobs_mode": self.logprobs_mode,
         }
         return Sampling(**ours | more)
 

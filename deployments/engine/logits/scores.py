@@ -3,28 +3,49 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from stopline.deployments.engine.logits.draw import find_scale
-from stopline.deployments.engine.logits.truncation import truncate
+from stopline.deployments.engine.logits.truncation import mark_head, truncate
 from stopline.deployments.messages import Logprob, Sampling
 
 
-def process_logprobs(
-    logits: torch.Tensor, samplings: Sequence[Sampling], drawn: torch.Tensor
-) -> torch.Tensor:
-    """Of the distributions that `draw` takes from these edited logits, which it leaves as they are.
-
-    As in vLLM, a temperature of 0 scores like 1 with nothing cut off. The `drawn` ids stay possible, should
-    a kernel have rounded the cut otherwise.
-    """
-    samplings = [each if each.temperature else Sampling() for each in samplings]
-    scales = logits.new_tensor([[find_scale(each)] for each in samplings])
-    exponents = (logits - logits.amax(-1, keepdim=True)).mul_(scales)
+def process_logprobs(logits: torch.Tensor, sampling: Sampling, drawn_id: int) -> torch.Tensor:
+    """Of the distribution that `draw` takes from one row of edited logits, which it leaves as it is."""
+    sampling, logits = _as_scored(sampling), logits[None]
+    exponents = (logits - logits.max()).mul_(find_scale(sampling))
     weights = exponents.exp2()
-    truncate(weights, logits, samplings)
-    is_cut = (weights == 0).scatter_(1, drawn[:, None], False)
-    return exponents.mul_(math.log(2)).masked_fill_(is_cut, -math.inf).log_softmax(-1)
+    truncate(weights, logits, [sampling])
+    return _normalize(exponents, weights > 0, torch.tensor([drawn_id], device=logits.device))[0]
+
+
+def pack_distributions(samplings: Sequence[Sampling], vocab_size: int) -> np.ndarray:
+    """The table that `process_batch` takes."""
+    rows = [
+        (find_scale(each), min(each.top_k or vocab_size, vocab_size), each.top_p, each.min_p)
+        for each in map(_as_scored, samplings)
+    ]
+    return np.array(rows, np.float32)
+
+
+def process_batch(logits: torch.Tensor, table: torch.Tensor, drawn_ids: torch.Tensor) -> torch.Tensor:
+    """`process_logprobs` of many rows, with no copy to the device or from it."""
+    scale, top_k, top_p, min_p = table.split(1, dim=1)
+    exponents = (logits - logits.amax(-1, keepdim=True)).mul_(scale)
+    weights = exponents.exp2()
+    is_kept = mark_head(weights, logits, top_k.long(), top_p) & (weights >= min_p) & (weights > 0)
+    return _normalize(exponents, is_kept, drawn_ids)
+
+
+def _as_scored(sampling: Sampling) -> Sampling:
+    """As in vLLM, a temperature of 0 scores like 1 with nothing cut off."""
+    return sampling if sampling.temperature else Sampling()
+
+
+def _normalize(exponents: torch.Tensor, is_kept: torch.Tensor, drawn_ids: torch.Tensor) -> torch.Tensor:
+    is_kept.scatter_(1, drawn_ids[:, None], True)  # a kernel may have rounded the cut otherwise
+    return exponents.mul_(math.log(2)).masked_fill_(~is_kept, -math.inf).log_softmax(-1)
 
 
 def look_up(logprobs: torch.Tensor, token_ids: list[int], num_top: int) -> list[Logprob]:

@@ -36,10 +36,17 @@ def keep_head_by_sorting(
     rows = list(limits)
     top_k = torch.tensor([[k] for k, _ in limits.values()], device=logits.device)
     top_p = logits.new_tensor([[p] for _, p in limits.values()])
-    ranked, order = logits[rows].sort(descending=True)
-    mass = (weights[rows].gather(1, order) * (ranked >= ranked.gather(1, top_k - 1))).cumsum(1)
+    weights[rows] *= mark_head(weights[rows], logits[rows], top_k, top_p)
+
+
+def mark_head(
+    weights: torch.Tensor, logits: torch.Tensor, top_k: torch.Tensor, top_p: torch.Tensor
+) -> torch.Tensor:
+    """The tokens to keep. The limits are columns."""
+    ranked, order = logits.sort(descending=True)
+    mass = (weights.gather(1, order) * (ranked >= ranked.gather(1, top_k - 1))).cumsum(1)
     last = torch.where(top_p < 1, (mass < top_p * mass[:, -1:]).sum(1, keepdim=True), top_k - 1)
-    weights[rows] *= logits[rows] >= ranked.gather(1, last)
+    return logits >= ranked.gather(1, last)
 
 
 def keep_head_by_scanning(

@@ -17,6 +17,7 @@ from stopline.deployments.engine.mpi.rank_log import RankLog
 from stopline.deployments.engine.mpi.worker import FOLDER_VARIABLE, SPEC_VARIABLE
 from stopline.deployments.messages import Abort, Fatal, Ready, SequenceRequest, Step, Submit
 from stopline.deployments.messages.config import EngineConfig, ModelConfig
+from stopline.deployments.messages.control import Arrange, Arranged
 from stopline.deployments.messages.errors import StartupError
 from stopline.deployments.messages.packing import Packer
 
@@ -66,6 +67,7 @@ class EngineGroup:
         self._loop = asyncio.get_running_loop()
         self._folder = Path(tempfile.mkdtemp(prefix="stopline-"))  # private to this user
         self._started: asyncio.Future[str] = self._loop.create_future()
+        self._arranged: asyncio.Future[Arranged] | None = None
         self._is_over = False
         self._link: Link | None = None
         self._server: asyncio.AbstractServer | None = None
@@ -127,6 +129,21 @@ class EngineGroup:
             self._open -= still_open
             self._link.send(Abort(list(still_open)))
 
+    async def arrange(self, order: Arrange) -> Arranged:
+        """For an idle backend that `loads_in_place`. Raises `StartupError` if the group breaks."""
+        assert self._link is not None
+        self._arranged = self._loop.create_future()
+        self._link.send(order)
+        timeout_s = self._engine.start_timeout_s
+        late = f"the engine did not load in {timeout_s:g} s; raise start_timeout_s"
+        timer = self._loop.call_later(timeout_s, self._break, late)
+        try:
+            result = await self._arranged
+        finally:
+            timer.cancel()
+        self.max_seq_len = result.max_seq_len or self.max_seq_len
+        return result
+
     async def close(self) -> None:
         """Asks a healthy group to exit, and kills whatever is left of any."""
         is_healthy = not self._is_over and self._link is not None
@@ -176,6 +193,8 @@ class EngineGroup:
                 self._link, self.max_seq_len = link, report.max_seq_len
                 self._log.is_reading = False
                 self._started.set_result(report.description)
+            elif isinstance(report, Arranged) and self._arranged and not self._arranged.done():
+                self._arranged.set_result(report)
             elif isinstance(report, Fatal):
                 self._break(report.reason)
 
@@ -213,6 +232,8 @@ class EngineGroup:
         if self._is_over:
             return
         self._is_over = True
+        if self._arranged and not self._arranged.done():
+            self._arranged.set_exception(StartupError(reason))
         if self._started.done():
             self._on_broken(reason)
         else:

@@ -7,14 +7,18 @@ import socket
 from collections.abc import Callable
 from typing import TypeVar
 
-from stopline.deployments.engine.backend import Backend, GroupSpec
+from msgspec.structs import replace
+
+from stopline.deployments.engine.backend import Backend, GroupSpec, Reloader
 from stopline.deployments.engine.mpi.intake import Intake
 from stopline.deployments.engine.mpi.link import Command, Link, pack
 from stopline.deployments.messages import Abort, EngineStats, Fatal, Output, Ready, SequenceRequest, Step
+from stopline.deployments.messages.control import Arrange
 from stopline.deployments.messages.errors import ServingError, StartupError
 
 SPEC_VARIABLE = "STOPLINE_GROUP_SPEC"
 FOLDER_VARIABLE = "STOPLINE_GROUP_FOLDER"  # private, on rank 0's node
+_UNWIND_S = 0.01  # for a closed backend's cancelled tasks to let go of its model
 
 Spec = TypeVar("Spec", bound=GroupSpec)
 
@@ -30,7 +34,7 @@ def report_fatal(spec: GroupSpec, reason: str) -> None:
         connection.sendall(pack(Fatal(reason)))
 
 
-def serve(spec: GroupSpec, load: Callable[[], Backend]) -> None:
+def serve(spec: GroupSpec, load: Callable[[], Backend | Reloader]) -> None:
     try:
         asyncio.run(_serve(spec, load))
     except StartupError as error:
@@ -41,13 +45,17 @@ def serve(spec: GroupSpec, load: Callable[[], Backend]) -> None:
         raise
 
 
-async def _serve(spec: GroupSpec, load: Callable[[], Backend]) -> None:
-    await _BackendLoop(load()).run(spec.link_path)
+async def _serve(spec: GroupSpec, load: Callable[[], Backend | Reloader]) -> None:
+    await BackendLoop(load()).run(spec.link_path)
 
 
-class _BackendLoop:
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+class BackendLoop:
+    _backend: Backend  # absent while no weights are served, and then no sequences come
+
+    def __init__(self, loaded: Backend | Reloader) -> None:
+        self._reloader = loaded if isinstance(loaded, Reloader) else None
+        self._backend = loaded.open() if isinstance(loaded, Reloader) else loaded
+        self._stepping: asyncio.Task[None] | None = None
         self._stats = EngineStats()
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._intake = Intake(self._submit)
@@ -56,12 +64,34 @@ class _BackendLoop:
     async def run(self, link_path: str) -> None:
         await asyncio.get_running_loop().create_unix_connection(lambda: self._link, link_path)
         self._link.send(Ready(self._backend.description, self._backend.max_seq_len))
-        stepping = asyncio.create_task(self._step_forever())
+        self._stepping = asyncio.create_task(self._step_forever())
         try:
             await self._ended
         finally:
-            stepping.cancel()
-        self._backend.close()
+            if self._stepping:
+                self._stepping.cancel()
+        if self._stepping:
+            self._backend.close()
+        if self._reloader:
+            self._reloader.close()
+
+    async def _arrange(self, order: Arrange) -> None:
+        assert self._reloader is not None
+        try:
+            if self._stepping:
+                self._stepping.cancel()
+                self._backend.close()
+                self._stepping = None
+                del self._backend
+                await asyncio.sleep(_UNWIND_S)
+            result = self._reloader.arrange(order)
+            if order.serve is not None and not (result.error or result.lacks_room):
+                self._backend = self._reloader.open()
+                self._stepping = asyncio.create_task(self._step_forever())
+                result = replace(result, max_seq_len=self._backend.max_seq_len)
+            self._link.send(result)
+        except Exception as error:
+            self._end(error)
 
     def _end(self, error: Exception | None = None) -> None:
         if self._ended.done():
@@ -91,6 +121,8 @@ class _BackendLoop:
                 self._intake.discard(command.sequences)
                 for sequence_id in command.sequences:
                     self._backend.abort(sequence_id)
+            elif isinstance(command, Arrange):
+                self._arranging = asyncio.create_task(self._arrange(command))
             else:
                 self._intake.add(command.packed)
         except Exception as error:

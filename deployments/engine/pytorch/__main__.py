@@ -1,22 +1,24 @@
 """One rank of a group. Rank 0 serves the replica, and the others follow its steps."""
 
+import gc
+
 from mpi4py import MPI
 
 from stopline.deployments.engine.mpi import worker
-from stopline.deployments.engine.pytorch.backend import open_backend
 from stopline.deployments.engine.pytorch.config import PyTorchSpec
-from stopline.deployments.engine.pytorch.runner import Runner, load_model
+from stopline.deployments.engine.pytorch.host import ModelHost
 from stopline.deployments.messages.errors import StartupError
 
 
 def main() -> None:
     spec = worker.read_spec(PyTorchSpec)
     world = MPI.COMM_WORLD
+    gc.freeze()  # what was imported, so that collecting a dropped model is quick
     if world.rank == 0:
-        worker.serve(spec, lambda: open_backend(load_model(spec, world), spec))
+        worker.serve(spec, lambda: ModelHost(spec, world))
         return
     try:
-        Runner(load_model(spec, world)).follow()
+        ModelHost(spec, world).follow()
     except StartupError:
         return  # rank 0 has the same error, and reports it
     except Exception as error:

@@ -53,7 +53,7 @@ def _open_mover(runner: Runner, scheduler: Scheduler, spec: PyTorchSpec) -> Move
 
 
 class PyTorchBackend:
-    def __init__(self, model: Model, spec: PyTorchSpec) -> None:
+    def __init__(self, model: Model, spec: PyTorchSpec, rule_factory: RuleFactory | None = None) -> None:
         engine = spec.engine
         self.description = model.description
         lookup = PromptLookup(engine.prompt_lookup_tokens) if engine.prompt_lookup_tokens else None
@@ -71,7 +71,7 @@ class PyTorchBackend:
         if lookup and model.capacity.num_states:
             logger.warning("prompt_lookup_tokens is ignored: a recurrent state cannot forget a wrong guess.")
         self.max_seq_len = min(spec.max_seq_len, model.capacity.num_blocks * model.capacity.block_size)
-        self._rule_factory = RuleFactory(spec.model, model.vocab_size)
+        self._rule_factory = rule_factory or RuleFactory(spec.model, model.vocab_size)
         if _can_afford_tables(model):
             with contextlib.suppress(Exception):  # it will recur for the requests that need the tables
                 self._rule_factory.prepare()
@@ -164,6 +164,6 @@ class PyTorchBackend:
         self._has_news.set()
 
 
-def open_backend(model: Model, spec: PyTorchSpec) -> Backend:
-    backend = PyTorchBackend(model, spec)
+def open_backend(model: Model, spec: PyTorchSpec, rule_factory: RuleFactory | None = None) -> Backend:
+    backend = PyTorchBackend(model, spec, rule_factory)
     return AdapterGate(backend, Runner(model), spec.engine) if model.adapters else backend

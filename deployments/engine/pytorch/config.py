@@ -25,6 +25,10 @@ class PyTorchConfig(EngineConfig):
     """Most tokens that `draft_model` guesses for a sequence in one step."""
 
     @property
+    def loads_in_place(self) -> bool:
+        return self.engine == "pytorch"
+
+    @property
     def batch_tokens(self) -> int:
         """`max_batch_tokens`, or the device's default."""
         return self.max_batch_tokens or _DEFAULT_BATCH_TOKENS[self.device]

@@ -15,7 +15,7 @@ from stopline.deployments.engine.pytorch.loading.startup import Startup
 from stopline.deployments.engine.pytorch.lora.store import AdapterCommand, DropAdapter, LoadAdapter
 from stopline.deployments.engine.pytorch.models.base import Model
 from stopline.deployments.engine.pytorch.models.general import GeneralModel
-from stopline.deployments.engine.pytorch.runtime.context import init_rank
+from stopline.deployments.engine.pytorch.runtime.context import RankContext, init_rank
 from stopline.deployments.engine.scheduling.batch import Chunk
 from stopline.deployments.engine.transfer.rank import BlockCommand, RankBlocks
 from stopline.deployments.engine.transfer.rows import ImmovableError
@@ -70,7 +70,6 @@ class Runner:
     def close(self) -> None:
         self._announce(None)
         self._close_blocks()
-        self._model.close()
 
     def follow(self) -> None:
         """Runs rank 0's steps until it closes."""
@@ -87,7 +86,6 @@ class Runner:
                 with contextlib.suppress(AdapterError):  # rank 0 has the same error, and reports it
                     self._apply(message)
         self._close_blocks()
-        self._model.close()
 
     # Not inference mode: the caller could not edit the logits outside it.
     @torch.no_grad()
@@ -117,11 +115,14 @@ class Runner:
             self._model.ranks.announce(msgspec.msgpack.encode(message))
 
 
-@torch.no_grad()
 def load_model(spec: PyTorchSpec, comm: Any = None) -> GeneralModel:
     """Every rank of the MPI communicator calls this. A `StartupError` on one is raised on all."""
-    context = init_rank(spec, comm)
-    if spec.engine.draft_model:
+    return load_in(init_rank(spec, comm))
+
+
+@torch.no_grad()
+def load_in(context: RankContext) -> GeneralModel:
+    if context.spec.engine.draft_model:
         return load_with_draft(context)
     startup = Startup(context)
     return startup.finish(startup.plan_cache())

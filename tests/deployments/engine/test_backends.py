@@ -208,6 +208,25 @@ async def test_logprobs_are_the_models_own(engine, sampling, num_top):
     assert_scores(answer.logprobs, IDS["1"], answer.token_ids, num_top)
 
 
+@pytest.mark.parametrize("temperature", [0, 8])
+async def test_processed_logprobs_are_of_the_distribution_drawn_from(engine, temperature):
+    edits = {"logit_bias": {ELSE: 2}, "temperature": temperature, "top_k": 2}
+    sampling = {**edits, "seed": 1, "logprobs": 3, "logprobs_mode": "processed_logprobs"}
+    answer = await engine.run(recite("1", 1, sampling=sampling))
+    logits = true_logits(IDS["1"]).clone()
+    logits[ELSE] += 2
+    kept = logits.topk(2)
+    expected = (
+        (kept.values / temperature).log_softmax(-1) if temperature else logits.log_softmax(-1)[kept.indices]
+    )
+    [logprob] = answer.logprobs
+    assert len(logprob.top) == (2 if temperature else 3)
+    assert dict(logprob.top[:2]) == pytest.approx(
+        dict(zip(kept.indices.tolist(), expected.tolist(), strict=True)), abs=TOLERANCE
+    )
+    assert logprob.value == pytest.approx(dict(logprob.top)[answer.token_ids[0]])
+
+
 async def test_a_beams_logprobs_count_the_rules(engine):
     sampling = {"logprobs": 30, "logprobs_after_rules": True, "bad_words": ("tick",), "logit_bias": {ELSE: 2}}
     [logprob] = (await engine.run(recite("6", 1, sampling=sampling))).logprobs

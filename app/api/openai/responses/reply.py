@@ -56,6 +56,9 @@ class ResponsesReply(BlockReply[ResponsesRequest]):
             **body.model_dump(include={"tools", "tool_choice"}, exclude_unset=True),
         }
 
+    def name_weights(self, fields: Json) -> None:
+        self._response |= fields
+
     def whole(self, answers: list[Delta]) -> Json:
         *_, last = self.feed(answers[0])
         return last["response"]

@@ -39,6 +39,7 @@ async def _write(deltas: AsyncGenerator[Delta, None], writer: OutputWriter, grou
     groups: dict[int, list[Delta]] = {}
     async with aclosing(deltas):
         async for delta in deltas:
+            writer.note_admission(delta)
             if not writer.shows(delta):
                 continue
             num_unfinished -= delta.finish is not None

@@ -24,6 +24,7 @@ COMMON_OUTPUTS = (
     TensorSpec("sequence_index", "INT32", (-1,)),
     TensorSpec("num_input_tokens", "INT32", (-1,)),
     TensorSpec("num_output_tokens", "INT32", (-1,)),
+    TensorSpec("weight_version", "BYTES", (-1,)),
 )
 _DATATYPES = {spec.name: spec.datatype for spec in (*TEXT_OUTPUTS, *ID_OUTPUTS, *COMMON_OUTPUTS)}
 PADDING = -1
@@ -50,8 +51,13 @@ class OutputWriter:
         ]
         self.num_choices = len(self._echo_ids) * self._n
         self._echoed: set[int] = set()
+        self._versions: dict[int, str] = {}  # by prompt, since a batch's rows may be requests of their own
         self._total_logprobs: defaultdict[int, float] = defaultdict(float)
         self._scores_tokens = options.return_log_probs or options.return_cumulative_logprob
+
+    def note_admission(self, delta: Delta) -> None:
+        if delta.admission and delta.admission.weight_version is not None:
+            self._versions[delta.index // self._n] = delta.admission.weight_version
 
     def shows(self, delta: Delta) -> bool:
         """False for a delta whose text is all held back, unless the tokens themselves are wanted."""
@@ -83,6 +89,8 @@ class OutputWriter:
         put("finish_reason", flat, [finish and finish.vllm_reason for finish in ends])
         reasons = [delta.finish and delta.finish.stop_reason for delta in deltas]
         put("stop_reason", flat, [None if reason in self._eos_ids else reason for reason in reasons])
+        if self._versions:
+            put("weight_version", flat, [self._versions.get(delta.index // self._n) for delta in deltas])
 
         finishes = [delta.finish for delta in deltas if delta.finish]
         if finishes and options.explain:

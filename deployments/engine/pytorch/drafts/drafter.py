@@ -53,7 +53,7 @@ class ModelDrafter:
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         """`vocab_size` is the target's, and `max_length` the draft model's context."""
-        self._model = model
+        self.model = model
         self._vocab_size = vocab_size
         self._max_length = max_length
         self._max_tokens = max_tokens
@@ -95,7 +95,7 @@ class ModelDrafter:
     def _find_progress(self, sequence: Sequence) -> _Progress:
         progress = self._progress.get(sequence)
         if progress is None or progress.blocks is not sequence.blocks:
-            size = self._model.capacity.block_size
+            size = self.model.capacity.block_size
             hashes = sequence.block_hashes[: sequence.num_computed // size]
             is_known = [self._contents.get(sequence.blocks[i]) == each for i, each in enumerate(hashes)]
             progress = _Progress(sequence.blocks, [*is_known, False].index(False) * size)
@@ -144,7 +144,7 @@ class ModelDrafter:
 
     def _advance(self, attempt: _Attempt, end: int, num_logits: int) -> Chunk:
         """The chunk that brings the draft model's cache up to `end`."""
-        work, sequence, size = attempt.work, attempt.work.sequence, self._model.capacity.block_size
+        work, sequence, size = attempt.work, attempt.work.sequence, self.model.capacity.block_size
         start, attempt.progress.num_computed = attempt.progress.num_computed, end
         # The block before may have been filled with guesses, which have come true since.
         for place in range(max(0, start // size - 1), -(-end // size)):
@@ -152,13 +152,13 @@ class ModelDrafter:
             self._contents[sequence.blocks[place]] = sequence.block_hashes[place] if is_full else b""
         token_ids = sequence.token_ids[start:end] + work.draft[max(0, start - work.end) :]
         # The target may have ids that the draft model lacks, such as those of a picture.
-        token_ids = [token_id if token_id < self._model.vocab_size else 0 for token_id in token_ids]
+        token_ids = [token_id if token_id < self.model.vocab_size else 0 for token_id in token_ids]
         return Chunk(token_ids, start, sequence.blocks, num_logits)
 
     def _run(self, chunks: list[Chunk]) -> Tensor:
         """The logits have the target's width, so that the same noise falls on the same tokens."""
         started = self._clock()
-        logits = self._model.forward(chunks)
+        logits = self.model.forward(chunks)
         logits[:1, :1].tolist()  # waits for a GPU
         self._pacer.draft_time.observe(sum(len(each.token_ids) for each in chunks), self._clock() - started)
         num_missing = self._vocab_size - logits.shape[1]

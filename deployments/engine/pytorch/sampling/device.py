@@ -10,7 +10,7 @@ from torch import Tensor
 
 from stopline.deployments.engine.logits.edits import Edits
 from stopline.deployments.engine.logits.rules import ALL_MASKED, NOT_FINITE
-from stopline.deployments.engine.logits.scores import process_logprobs
+from stopline.deployments.engine.logits.scores import pack_distributions, process_batch
 from stopline.deployments.engine.pytorch.kernels.cuda import sampling as kernels
 from stopline.deployments.engine.pytorch.runtime.transfer import Download, TransferBuffer
 from stopline.deployments.engine.pytorch.sampling.host import accept, failing, is_open, start_output
@@ -32,7 +32,7 @@ class _Order:
     edits: dict[int, Edits] = field(default_factory=dict)  # by row
     scored: list[tuple[int, int]] = field(default_factory=list)  # a row, and a token id or a placeholder
     rescored: list[int] = field(default_factory=list)  # those of `scored` whose logprobs the rules edit
-    processed: list[tuple[int, int]] = field(default_factory=list)  # a place in `scored`, and its draw
+    processed: dict[int, Sampling] = field(default_factory=dict)  # those scored as they were drawn
     num_top: int = 0
 
     def score(self, row: int, token_id: int, num_top: int) -> None:
@@ -82,8 +82,7 @@ class DeviceSampler:
         """Takes as much memory as any batch with these logits could."""
         rows = list(range(len(logits)))
         order = _Order([0], [Sampling()], [0], {0: Edits(logits.shape[1])}, [(row, 0) for row in rows], rows)
-        order.samplings[0] = Sampling(top_p=0.5)
-        order.processed = [(row, 0) for row in rows[:_PROCESSED_AT_ONCE]]
+        order.processed = dict.fromkeys(rows[:_PROCESSED_AT_ONCE], Sampling())
         order.num_top = min(num_top, logits.shape[1])
         self._run(order, logits)
         self._drawn.zero_()  # the ranks sum their draws, and all but rank 0 must have none
@@ -98,7 +97,11 @@ class DeviceSampler:
         scoring = [rows, *self.split(token_ids), np.array(order.rescored, np.int64)] if order.scored else []
         editing = kernels.pack_edits(order.edits) if order.edits else []
         drawing = kernels.pack_draws(order.rows, order.samplings, order.positions, logits.shape[1])
-        to_score, to_edit, to_draw = self._buffer.upload(scoring, editing, drawing)
+        processing = []
+        if order.processed:
+            table = pack_distributions(list(order.processed.values()), logits.shape[1])
+            processing = [np.array(list(order.processed), np.int64), table]
+        to_score, to_edit, to_draw, to_process = self._buffer.upload(scoring, editing, drawing, processing)
 
         if order.scored:
             scored_rows, given, index, rescored = to_score
@@ -111,10 +114,10 @@ class DeviceSampler:
             logprobs.index_copy_(0, rescored, logits[scored_rows[rescored]])
         if order.rows:
             kernels.draw(logits, to_draw, self._drawn)
-        for first in range(0, len(order.processed), _PROCESSED_AT_ONCE):
-            places, draws = map(list, zip(*order.processed[first : first + _PROCESSED_AT_ONCE], strict=True))
-            samplings, drawn = [order.samplings[each] for each in draws], self.look_up(index[places]).long()
-            logprobs[places] = process_logprobs(logits[scored_rows[places]], samplings, drawn)
+        if order.processed:
+            for places, table in zip(*(each.split(_PROCESSED_AT_ONCE) for each in to_process), strict=True):
+                drawn_ids = self.look_up(index[places]).long()
+                logprobs.index_copy_(0, places, process_batch(logits[scored_rows[places]], table, drawn_ids))
         if order.scored:
             chosen = logprobs.gather(1, (given + self.look_up(index))[:, None])
             top = logprobs.topk(order.num_top)
@@ -151,7 +154,7 @@ def _add_work(order: _Order, work: Work, first_row: int) -> _Share:
             if sampling.logprobs_after_rules:
                 order.rescored.append(len(order.scored))
             elif sampling.has_processed_logprobs:
-                order.processed.append((len(order.scored), len(order.rows)))
+                order.processed[len(order.scored)] = sampling
             order.score(row + ahead, ~len(order.rows), sampling.logprobs)
         order.rows.append(row + ahead)
         order.samplings.append(sampling)

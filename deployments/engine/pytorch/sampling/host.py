@@ -9,7 +9,7 @@ import torch
 
 from stopline.deployments.engine.logits.draw import NO_TOKEN, draw
 from stopline.deployments.engine.logits.rules import no_token_failure
-from stopline.deployments.engine.logits.scores import look_up
+from stopline.deployments.engine.logits.scores import look_up, process_logprobs
 from stopline.deployments.engine.scheduling.scheduler import Work
 from stopline.deployments.engine.scheduling.sequence import Sequence
 from stopline.deployments.messages import Output
@@ -83,7 +83,7 @@ def _extend(cursors: list[_Cursor], logits: torch.Tensor) -> None:
     samplings = [cursor.sequence.request.sampling for cursor in cursors]
     logprobs: dict[int, torch.Tensor] = {}
     for row, (cursor, sampling) in enumerate(zip(cursors, samplings, strict=True)):
-        if sampling.logprobs is not None:
+        if sampling.logprobs is not None and not sampling.has_processed_logprobs:
             logprobs[row] = logits[row].log_softmax(-1)
             if sampling.logprobs_after_rules:
                 logprobs[row] = logits[row].copy_(logprobs[row])  # a view of what the rules edit
@@ -98,6 +98,8 @@ def _extend(cursors: list[_Cursor], logits: torch.Tensor) -> None:
             output.failure = output.failure or no_token_failure(logits[row])
         if output.failure is not None:
             continue
+        if samplings[row].has_processed_logprobs:
+            logprobs[row] = process_logprobs(logits[row], samplings[row], token_id)
         if output.logprobs is not None:
             output.logprobs += look_up(logprobs[row][None], [token_id], samplings[row].logprobs or 0)
         accept(sequence, output, token_id)

@@ -130,7 +130,6 @@ class RulesProcessor(TrackingProcessor):
             raise ServingError.from_failure(no_token_failure(scores))
         report.token_id = token_id
         if sampling.has_processed_logprobs:
-            drawn = torch.tensor([token_id], device=scores.device)
-            logprobs = process_logprobs(scores[None], [sampling], drawn)[0]
+            logprobs = process_logprobs(scores, sampling, token_id)
         if logprobs is not None:
             [report.logprob] = look_up(logprobs[None], [token_id], sampling.logprobs or 0)

@@ -40,6 +40,7 @@ MIXED = [
         "seed": 1,
         "repetition_penalty": 1.5,
         "logit_bias": {7: 2},
+        "logprobs_mode": "processed_logprobs",
     },
     {"grammar": "start: /[a-m]+/", "temperature": 2, "top_k": 5, "seed": 2, "frequency_penalty": 1},
     {"bad_token_sequences": ((9,),), "min_tokens": 9, "ending_ids": (0,), "logprobs": 0},
