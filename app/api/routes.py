@@ -1,7 +1,7 @@
 """Every HTTP API as one application."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from starlette.datastructures import Headers
@@ -21,11 +21,14 @@ from stopline.app.api.http.uploads import Reserve, Uploads, reserve_nothing
 from stopline.app.api.openai import replies as openai_replies
 from stopline.app.api.openai import routes as openai
 from stopline.app.api.openai import tokens
+from stopline.app.api.openai.batches import routes as batches
+from stopline.app.api.openai.batches.work import BatchWork
 from stopline.app.api.pooling import routes as pooling
 from stopline.app.api.registry import ModelRegistry
 from stopline.app.api.triton.http import routes as triton
 from stopline.app.store.client import Store
 from stopline.app.store.config import StoreConfig
+from stopline.app.store.sql.batches import TASK_KIND
 from stopline.app.store.worker import Worker
 
 # Health checks, and the playground's own files, which hold no data.
@@ -65,6 +68,7 @@ def make_http_app(
 
     routes: list[BaseRoute] = [
         *openai.routes(models),
+        *batches.routes(models, worker),
         *anthropic.routes(models),
         *pooling.routes(models),
         *triton.routes(models),
@@ -74,14 +78,17 @@ def make_http_app(
         Route("/openapi.json", get_document),
         *extra_routes,
     ]
-    return RequestMiddleware(
+    make_app = partial(
+        RequestMiddleware,
         Router(routes),
         keys=keys,
-        uploads=Uploads(models.settings, reserve),
         is_open=_is_open,
         admin_paths=ADMIN_PATHS,
         error_shape=_error_shape,
     )
+    for_lines = make_app(uploads=Uploads(models.settings, reserve_nothing))  # they take no client's room
+    worker.register(TASK_KIND, BatchWork(for_lines, models, keys, worker.store))
+    return make_app(uploads=Uploads(models.settings, reserve))
 
 
 def _is_open(path: str) -> bool:

@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from stopline.app.api.http.errors import ErrorShape, HttpError, to_http_error
-from stopline.app.api.http.keys import Keys, authenticate
+from stopline.app.api.http.keys import Keys, act_for, authenticate
 from stopline.app.api.http.request_ids import is_plain
 from stopline.app.api.http.responses import JsonResponse
 from stopline.app.api.http.uploads import Upload, Uploads
@@ -22,6 +22,7 @@ MAX_WARNING_BYTES = 2048
 PROXY_ECHOES_ID = (
     "proxy_echoes_id"  # in the scope of a request whose `X-Request-Id` Serve copies to its reply
 )
+ACTS_FOR = "acts_for"  # in the scope of a request that this process makes itself: its tenant's name
 
 
 class Arrival(NamedTuple):
@@ -98,7 +99,10 @@ class RequestMiddleware:
 
         try:
             with collecting(request_id) as warnings:
-                self._check_key(path, headers)
+                if ACTS_FOR in scope:
+                    act_for(self._keys, scope[ACTS_FOR])
+                else:
+                    self._check_key(path, headers)
                 async with upload:
                     await _run_until_hangup(self._app, scope, receive, send_with_headers)
         except ClientDisconnect:

@@ -10,6 +10,7 @@ import math
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 _BURST = 4  # writes that may follow each other at once
+_MAX_HELD_BYTES = 2**16  # a download gains nothing by waiting
 
 
 def paced(app: ASGIApp, interval_s: float) -> ASGIApp:
@@ -42,7 +43,7 @@ class _Pacer:
         self._held += message.get("body", b"")
         if not message.get("more_body"):
             await self._write(is_last=True)
-        elif self._loop.time() >= self._due_at:
+        elif self._loop.time() >= self._due_at or len(self._held) >= _MAX_HELD_BYTES:
             await self._write()
         elif self._timer is None:
             # Mostly the next event comes first, which saves the timer's wake-up.

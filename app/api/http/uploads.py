@@ -78,16 +78,23 @@ class Upload(AsyncExitStack):
 
     @asynccontextmanager
     async def arriving(self) -> AsyncIterator[None]:
-        self.tenant, timeout_s = CALLER.get().identify().name, self._uploads.timeout_s
+        self.tenant = CALLER.get().identify().name
         self.callback(self._release)
         await self.enter_async_context(self._uploads.reserve(self._release))
         self._reader = asyncio.current_task()
         self.hold(0)
-        deadline = asyncio.get_running_loop().call_later(timeout_s, self._time_out)
+        self._deadline = asyncio.get_running_loop().call_later(self._uploads.timeout_s, self._time_out)
         try:
             yield
         finally:
-            deadline.cancel()
+            self._deadline.cancel()
+
+    def start_over(self) -> None:
+        """While `arriving`, for a body that is passed on in parts: the next has its own time and room."""
+        self._deadline.cancel()
+        self._deadline = asyncio.get_running_loop().call_later(self._uploads.timeout_s, self._time_out)
+        self.began_at = time.monotonic()
+        self.hold(0)
 
     def hold(self, num_bytes: int) -> None:
         """The body's size so far."""

@@ -7,7 +7,7 @@ from stopline.app.store.sql.transaction import Transaction
 
 _ROWS_AT_ONCE = 100  # of each table, since the tenant's requests wait meanwhile
 
-_PLAIN_TABLES = [tables.conversations]  # their rows need only be deleted
+_PLAIN_TABLES = [tables.files, tables.batches, tables.conversations]  # their rows need only be deleted
 
 
 def list_tenants(tx: Transaction) -> list[str]:

@@ -94,3 +94,22 @@ conversation_items = Table(
     Column("id", Text, nullable=False, index=True),
     Column("body", LargeBinary, nullable=False),
 )
+
+files = Table(
+    "files",
+    metadata,
+    *owned(),
+    Column("purpose", Text, nullable=False),
+    Column("body", LargeBinary, nullable=False),
+    Index("ix_files_tenant", "tenant", "id"),
+)
+
+batches = Table(
+    "batches",
+    metadata,
+    *owned(),
+    Column("body", LargeBinary, nullable=False),
+    Column("reads", Text, index=True),  # its input file's id, until it ends; likewise the next
+    Column("checkpoint", LargeBinary),
+    Index("ix_batches_tenant", "tenant", "id"),
+)

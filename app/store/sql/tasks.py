@@ -36,6 +36,11 @@ def hold(tx: Transaction, task: Task) -> None:
         raise errors.lease_lost()
 
 
+def assign(tx: Transaction, task: Task, model: str) -> None:
+    """For one whose model is known only once it has begun."""
+    tx.execute(tasks.update().where(_are([task])).values(model=model))
+
+
 def end(tx: Transaction, task_id: str) -> None:
     """By its holder, or by anyone who cancels it: the holder then stops."""
     tx.lock()

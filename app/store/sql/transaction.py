@@ -34,8 +34,10 @@ class Transaction:
             return None
         return self.execute(select(table).where(self.visible(table), table.c.id == row_id)).first()
 
-    def insert(self, table: Table, row_id: str, num_bytes: int, **columns: Any) -> None:
-        self.charge(num_bytes + ROW_BYTES)
+    def insert(
+        self, table: Table, row_id: str, num_bytes: int, *, may_exceed: bool = False, **columns: Any
+    ) -> None:
+        self.charge(num_bytes + ROW_BYTES, may_exceed=may_exceed)
         row = {"id": row_id, "tenant": self.tenant, "created_at": self.now, "expires_at": self.expires_at}
         self.execute(table.insert(), row | {"num_bytes": num_bytes + ROW_BYTES} | columns)
 

@@ -35,6 +35,7 @@ def upgrade() -> None:
     )
     op.create_table("blobs", *_owned())
     _create_responses()
+    _create_batches()
 
 
 def _create_responses() -> None:
@@ -72,4 +73,22 @@ def _create_responses() -> None:
         Column("position", Integer, primary_key=True),
         Column("id", Text, nullable=False, index=True),
         Column("body", LargeBinary, nullable=False),
+    )
+
+
+def _create_batches() -> None:
+    op.create_table(
+        "files",
+        *_owned(),
+        Column("purpose", Text, nullable=False),
+        Column("body", LargeBinary, nullable=False),
+        Index("ix_files_tenant", "tenant", "id"),
+    )
+    op.create_table(
+        "batches",
+        *_owned(),
+        Column("body", LargeBinary, nullable=False),
+        Column("reads", Text, index=True),
+        Column("checkpoint", LargeBinary),
+        Index("ix_batches_tenant", "tenant", "id"),
     )

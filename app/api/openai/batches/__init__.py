@@ -1,0 +1,1 @@
+"""OpenAI's Files and Batch APIs, and the work that a batch sets going."""
