@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from stopline.app.simulation.clock import VirtualClock
 from stopline.deployments.engine.scheduling.news import count_load
-from stopline.deployments.engine.scheduling.scheduler import Work
 from stopline.deployments.engine.scheduling.sequence import Sequence
+from stopline.deployments.engine.scheduling.work import Work
 from stopline.deployments.engine.simulated.config import SimulatedConfig
 from stopline.deployments.engine.simulated.core import make_scheduler
 from stopline.deployments.messages import Admission, Output, Step

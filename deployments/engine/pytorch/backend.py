@@ -17,6 +17,7 @@ from stopline.deployments.engine.pytorch.models.base import Model
 from stopline.deployments.engine.pytorch.runner import Runner
 from stopline.deployments.engine.pytorch.runtime.background import Background
 from stopline.deployments.engine.pytorch.steps import Steps
+from stopline.deployments.engine.scheduling.flex import rest
 from stopline.deployments.engine.scheduling.prompt_lookup import PromptLookup
 from stopline.deployments.engine.scheduling.scheduler import Scheduler
 from stopline.deployments.engine.scheduling.sequence import Sequence
@@ -115,6 +116,8 @@ class PyTorchBackend:
         """Runs the model on the event loop's own thread, so nothing can change a batch once it is planned."""
         if not self.has_work:
             await self._has_news.wait()
+        elif rest_s := self._steps.rest_s:
+            await rest(rest_s, self._has_news)
         elif self._mover:
             await self._mover.fills.make_way()
         self._has_news.clear()

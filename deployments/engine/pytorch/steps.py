@@ -18,7 +18,8 @@ from torch import Tensor
 from stopline.deployments.engine.pytorch.runner import Runner
 from stopline.deployments.engine.pytorch.sampling.host import is_open, sample
 from stopline.deployments.engine.scheduling.news import count_load
-from stopline.deployments.engine.scheduling.scheduler import Scheduler, Work
+from stopline.deployments.engine.scheduling.scheduler import Scheduler
+from stopline.deployments.engine.scheduling.work import Work
 from stopline.deployments.engine.transfer.mover import Mover
 from stopline.deployments.messages import Output
 from stopline.deployments.messages.reports import StepLoad, Timing
@@ -48,6 +49,10 @@ class Steps:
     def has_work(self) -> bool:
         return self._scheduler.has_work or self._pending is not None
 
+    @property
+    def rest_s(self) -> float:
+        return self._scheduler.rest_s if self._pending is None else 0.0
+
     def abort(self, sequence_id: int) -> None:
         self._scheduler.remove(sequence_id)
         if self._mover:
@@ -72,7 +77,8 @@ class Steps:
         ended_at = time.monotonic()
         if any(load):
             self._timings.append(Timing(load, ended_at - started_at))
-        self._busy_since = ended_at if self.has_work else None
+            self._scheduler.flex.learn(self._timings[-1])
+        self._busy_since = ended_at if self.has_work and not self.rest_s else None
         return outputs
 
     def take_timings(self) -> list[Timing]:

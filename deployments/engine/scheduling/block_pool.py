@@ -92,6 +92,12 @@ class BlockPool:
                 else:
                     self._empty.append(block)
 
+    def demote(self, blocks: list[int]) -> None:
+        """Those that are idle become the first to be evicted, from the last one back."""
+        for block in blocks:
+            if block in self._idle:
+                self._idle.move_to_end(block, last=False)
+
     def check_integrity(self, tables: Iterable[list[int]]) -> None:
         """Asserts that the books balance, given every live sequence's blocks."""
         held = Counter(block for table in tables for block in table)

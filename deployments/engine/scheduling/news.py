@@ -1,16 +1,12 @@
 """What a scheduler's steps and cache mean to the routers."""
 
-from typing import TYPE_CHECKING
-
 from stopline.deployments.engine.scheduling.sequence import Sequence
+from stopline.deployments.engine.scheduling.work import Work
 from stopline.deployments.fleet.prefixes import count_keys, hash_prefixes, make_mask
 from stopline.deployments.messages.reports import StepLoad
 
-if TYPE_CHECKING:
-    from stopline.deployments.engine.scheduling.scheduler import Work
 
-
-def count_load(batch: "list[Work]") -> StepLoad:
+def count_load(batch: list[Work]) -> StepLoad:
     """Call it before the step's tokens are in their sequences."""
     chunks, num_decoding, context = [], 0, 0
     for work in batch:

@@ -3,8 +3,8 @@
 from itertools import cycle, islice
 from weakref import WeakKeyDictionary
 
-from stopline.deployments.engine.scheduling.scheduler import Extend, Work
 from stopline.deployments.engine.scheduling.sequence import Sequence
+from stopline.deployments.engine.scheduling.work import Extend, Work
 
 _MATCH_LENGTHS = (2, 3, 4, 8, 16)
 

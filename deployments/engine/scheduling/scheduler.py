@@ -9,71 +9,27 @@ a long prompt gets just the budget that the running streams leave. One that recu
 counts as caught up: its remaining tokens are taken from the budget, so the next step has room for them.
 
 Who is admitted next, and who is preempted for lack of blocks or for the next one's sake, is up to `order`.
+
+All this holds within each tier. Flex sequences come last, get what `flex` allows, and give way to any other.
 """
 
 import sys
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from typing import Protocol
 
-from stopline.deployments.engine.scheduling.batch import Capacity, Chunk
+from stopline.deployments.engine.scheduling.batch import Capacity
 from stopline.deployments.engine.scheduling.block_pool import BlockPool, hash_block
+from stopline.deployments.engine.scheduling.flex import FlexBudget
 from stopline.deployments.engine.scheduling.news import name_prefixes
 from stopline.deployments.engine.scheduling.sequence import Sequence
 from stopline.deployments.engine.scheduling.side_pools import WindowPool, make_side_pools
+from stopline.deployments.engine.scheduling.work import Drafter, Work
 from stopline.deployments.fleet.fairness import FairQueue
+from stopline.deployments.fleet.tiers import TieredQueue
 from stopline.deployments.messages import EngineStats
 
 # Scoring a prompt takes a row of logits for each token; this bounds their memory.
 MAX_LOGITS_PER_CHUNK = 128
-
-
-@dataclass(slots=True)
-class Work:
-    """A sequence's share of a step: its tokens from `start` to `end`, then a guess at the next ones."""
-
-    sequence: Sequence
-    start: int
-    end: int
-    logits_start: int  # at most `end`
-    draft: list[int] = field(default_factory=list)
-
-    @property
-    def num_logits(self) -> int:
-        return self.end - self.logits_start + len(self.draft)
-
-    @property
-    def catches_up(self) -> bool:
-        return self.end == len(self.sequence.token_ids)
-
-    def as_chunk(self) -> Chunk:
-        sequence = self.sequence
-        token_ids = sequence.token_ids[self.start : self.end] + self.draft
-        return Chunk(
-            token_ids,
-            self.start,
-            sequence.blocks,
-            self.num_logits,
-            sequence.window_blocks,
-            sequence.state,
-            sequence.is_long,
-            adapter=sequence.adapter,
-            shift=sequence.images.shift(self.start),
-            image_rows=sequence.images.rows(self.start, self.end),
-        )
-
-
-Extend = Callable[[Work, list[int]], bool]  # lengthens a draft, and says whether there was room for all
-
-
-class Drafter(Protocol):
-    """Guesses for a whole batch at once."""
-
-    def draft(self, batch: list[Work], extend: Extend) -> None: ...
-
-    def record(self, batch: list[Work]) -> None:
-        """Follows each step, once its new tokens are in their sequences."""
 
 
 class Scheduler:
@@ -96,7 +52,8 @@ class Scheduler:
         self._max_batch_tokens = max_batch_tokens
         self._prefix_caching = prefix_caching
         self.drafters = [] if capacity.num_states else list(drafters)  # state cannot forget a wrong guess
-        self._order = order
+        self._order = TieredQueue(order, clock)
+        self.flex = FlexBudget(clock)
         self._clock = clock
         self._waiting: dict[int, Sequence] = {}
         self._running: dict[int, Sequence] = {}  # oldest first
@@ -105,6 +62,12 @@ class Scheduler:
     @property
     def has_work(self) -> bool:
         return bool(self._running or self._waiting)
+
+    @property
+    def rest_s(self) -> float:
+        """For how long steps would be empty, unless a request comes."""
+        is_all_flex = 0 < len(self._order.flex_items) == len(self._running) + len(self._waiting)
+        return self.flex.rest_s if is_all_flex else 0.0
 
     def stats(self) -> EngineStats:
         return EngineStats(
@@ -137,35 +100,33 @@ class Scheduler:
         sequence.queued_at = self._clock()
         self._waiting[sequence.id] = sequence
         self._order.add(sequence, sequence.request.queue_key)
+        if not sequence.request.queue_key.is_flex:
+            self.flex.awaited.add(sequence)
 
     def remove(self, sequence_id: int) -> None:
         if sequence_id in self._running:
             self._release(self._running[sequence_id])
         if sequence := self._waiting.pop(sequence_id, None) or self._running.pop(sequence_id, None):
             self._order.remove(sequence)
+            self.flex.awaited.discard(sequence)
 
     def schedule(self) -> list[Work]:
         """Plans a step, which must then be run: its blocks are already offered to other sequences."""
         # Any sequence may be preempted, so that comes before any has its share of the step.
         for each in list(self._running.values()):
             self._make_room(each)
-        self._make_way()
-        batch: list[Work] = []
-        budget = self._max_batch_tokens
-        running = iter(list(self._running.values()))
-        while budget > 0 and (sequence := next(running, None) or self._admit()):
-            end = min(
-                len(sequence.token_ids),
-                sequence.num_computed + budget,
-                sequence.first_logits_position + MAX_LOGITS_PER_CHUNK,
-            )
-            batch.append(work := self._plan(sequence, end))
-            budget -= end - work.start
-            if end < len(sequence.token_ids):
-                return batch
-            if work.num_logits > 1 and sum(each.num_logits - 1 for each in batch) >= MAX_LOGITS_PER_CHUNK:
-                break
-        self._add_drafts(batch, budget)
+        order, batch = self._order, list[Work]()
+        self._make_way(order.interactive)
+        self._make_way(order.flex)
+        running = [each for each in self._running.values() if each not in order.running_flex]
+        budget = self._fill(batch, running, order.interactive, self._max_batch_tokens)
+        may_draft = len(batch)
+        if budget > 0 and order.flex_items and not order.interactive.first() and self.flex.open(batch):
+            budget = self._fill(batch, list(order.running_flex), order.flex, budget)
+            self.flex.close(batch)
+            may_draft = may_draft if self.flex.is_limited else len(batch)
+        if budget >= 0:
+            self._add_drafts(batch, budget, batch[may_draft:])
         return batch
 
     def record(self, batch: list[Work]) -> None:
@@ -177,6 +138,8 @@ class Scheduler:
                 pool.settle(work.sequence)
         for drafter in self.drafters:
             drafter.record(batch)
+        if self.flex.awaited:
+            self.flex.note_first_tokens(batch)
 
     def check_integrity(self) -> None:
         self._pool.check_integrity(sequence.blocks for sequence in self._running.values())
@@ -185,9 +148,33 @@ class Scheduler:
         assert not any(sequence.blocks for sequence in self._waiting.values())
         assert len(self._running) <= self._max_batch_size
 
-    def _admit(self) -> Sequence | None:
+    def _fill(
+        self, batch: list[Work], running: list[Sequence], tier: FairQueue[Sequence], budget: int
+    ) -> int:
+        """Adds a tier's work. Returns the tokens that are left, or -1 if a sequence could not catch up."""
+        oldest, flex = iter(running), self.flex if tier is self._order.flex else None
+        while (
+            budget > 0
+            and (not flex or flex.has_room)
+            and (sequence := next(oldest, None) or self._admit(tier))
+        ):
+            end = min(
+                len(sequence.token_ids),
+                sequence.num_computed + budget,
+                sequence.first_logits_position + MAX_LOGITS_PER_CHUNK,
+            )
+            end = flex.take(sequence, end) if flex else end
+            batch.append(work := self._plan(sequence, end))
+            budget -= end - work.start
+            if end < len(sequence.token_ids):
+                return -1
+            if work.num_logits > 1 and sum(each.num_logits - 1 for each in batch) >= MAX_LOGITS_PER_CHUNK:
+                break
+        return budget
+
+    def _admit(self, tier: FairQueue[Sequence]) -> Sequence | None:
         """Starts the next in line if there is room for all the tokens that it has."""
-        if (sequence := self._order.first()) is None or (shared := self._find_room(sequence)) is None:
+        if (sequence := tier.first()) is None or (shared := self._clear_room(sequence)) is None:
             return None
         for pool in self._side_pools:
             pool.admit(sequence, len(shared), len(self._find_known(sequence)))
@@ -202,6 +189,14 @@ class Scheduler:
         self._running[sequence.id] = self._waiting.pop(sequence.id)
         self._order.start(sequence)
         return sequence
+
+    def _clear_room(self, sequence: Sequence) -> list[int] | None:
+        """`_find_room`, once flex sequences have given way to an interactive one."""
+        while (shared := self._find_room(sequence)) is None and self._order.running_flex:
+            if sequence.request.queue_key.is_flex:
+                break
+            self._preempt(self._order.last())
+        return shared
 
     def _find_room(self, sequence: Sequence) -> list[int] | None:
         """The cached blocks that a waiting sequence would start with, or None if it does not fit."""
@@ -229,12 +224,12 @@ class Scheduler:
         while sequence.id in self._running and not self._grow(sequence, len(sequence.token_ids)):
             self._preempt(self._order.last())
 
-    def _make_way(self) -> None:
+    def _make_way(self, tier: FairQueue[Sequence]) -> None:
         """Preempts those whose place the next in line deserves, while they keep it from starting."""
-        sequence = self._order.first()
-        while sequence and (rival := self._order.displaced_by(sequence)):
+        sequence = tier.first()
+        while sequence and (rival := tier.displaced_by(sequence)):
             takes_the_step = len(rival.token_ids) - rival.num_computed > self._max_batch_tokens
-            if not takes_the_step and self._find_room(sequence) is not None:
+            if not takes_the_step and self._clear_room(sequence) is not None:
                 return
             self._preempt(rival)
 
@@ -253,6 +248,8 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self._pool.release(sequence.blocks)
+        if sequence.request.queue_key.is_flex:  # or a batch would flush other requests' prefixes
+            self._pool.demote(sequence.blocks[sequence.num_cached // self.block_size :])
         sequence.blocks = []
         for pool in self._side_pools:
             pool.release(sequence)
@@ -278,13 +275,14 @@ class Scheduler:
         sequence.num_published = num_full
         return Work(sequence, start, end, min(logits_start, end))
 
-    def _add_drafts(self, batch: list[Work], budget: int) -> None:
+    def _add_drafts(self, batch: list[Work], budget: int, barred: list[Work]) -> None:
         """Drafts get only the budget and blocks that nothing else wants."""
+        barred_ids = {work.sequence.id for work in barred}
 
         def extend(work: Work, token_ids: list[int]) -> bool:
             nonlocal budget
             end = work.end + len(work.draft)
-            room = min(budget, work.sequence.max_length - end - 1)
+            room = 0 if work.sequence.id in barred_ids else min(budget, work.sequence.max_length - end - 1)
             if not work.sequence.is_long:
                 room = min(room, self._rotary_limit - end)
             fitting = token_ids[: max(room, 0)]

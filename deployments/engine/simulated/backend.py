@@ -7,6 +7,7 @@ import time
 import msgspec
 
 from stopline.deployments.engine.logits.rules import RuleFactory, Rules
+from stopline.deployments.engine.scheduling.flex import rest
 from stopline.deployments.engine.scheduling.sequence import Sequence
 from stopline.deployments.engine.simulated.config import NOTICE, SimulatedSpec
 from stopline.deployments.engine.simulated.core import SimulatedCore
@@ -67,6 +68,9 @@ class SimulatedBackend:
         """A step begins where the last was due to end, so neither our own work nor a late timer adds up."""
         if not self._core.scheduler.has_work:
             await self._has_news.wait()
+        elif rest_s := self._core.scheduler.rest_s:
+            await rest(rest_s, self._has_news)
+            self._deadline = max(self._deadline, time.monotonic())
         elif self._mover:
             await self._mover.fills.make_way()
         self._has_news.clear()

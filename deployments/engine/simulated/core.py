@@ -5,8 +5,9 @@ from typing import Protocol
 
 from stopline.deployments.engine.scheduling.batch import BLOCK_SIZE, Capacity
 from stopline.deployments.engine.scheduling.news import count_load
-from stopline.deployments.engine.scheduling.scheduler import Scheduler, Work
+from stopline.deployments.engine.scheduling.scheduler import Scheduler
 from stopline.deployments.engine.scheduling.sequence import Sequence
+from stopline.deployments.engine.scheduling.work import Work
 from stopline.deployments.engine.simulated.config import SimulatedConfig
 from stopline.deployments.fleet.fairness import FairQueue
 from stopline.deployments.messages import Logprob, Output, Step
@@ -65,6 +66,7 @@ class SimulatedCore:
             return 0.0
         seconds = self._profile.predict_s(load := count_load(self.batch))
         self._timings.append(Timing(load, seconds))
+        self.scheduler.flex.learn(self._timings[-1])
         return seconds
 
     def finish_step(self) -> Step:

@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from stopline.deployments.engine.scheduling.scheduler import Scheduler, Work
+from stopline.deployments.engine.scheduling.scheduler import Scheduler
+from stopline.deployments.engine.scheduling.work import Work
 from stopline.deployments.engine.transfer.fills import Fills
 from stopline.deployments.engine.transfer.ledger import Ledger
 from stopline.deployments.engine.transfer.pace import Pace

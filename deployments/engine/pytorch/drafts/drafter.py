@@ -18,8 +18,8 @@ from stopline.deployments.engine.logits.draw import NO_TOKEN, draw, is_random
 from stopline.deployments.engine.pytorch.drafts.pacing import DraftPlan, Pacer
 from stopline.deployments.engine.pytorch.models.base import Model
 from stopline.deployments.engine.scheduling.batch import Chunk
-from stopline.deployments.engine.scheduling.scheduler import Extend, Work
 from stopline.deployments.engine.scheduling.sequence import Sequence
+from stopline.deployments.engine.scheduling.work import Extend, Work
 
 _HORIZON_TOKENS = 256  # that a sequence may be hoped to go on for, whatever its `max_tokens`
 

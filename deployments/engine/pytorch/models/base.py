@@ -9,7 +9,7 @@ from stopline.deployments.engine.pytorch.images.store import Encode
 from stopline.deployments.engine.pytorch.lora.store import AdapterStore
 from stopline.deployments.engine.pytorch.runtime.ranks import Ranks
 from stopline.deployments.engine.scheduling.batch import Capacity, Chunk
-from stopline.deployments.engine.scheduling.scheduler import Drafter
+from stopline.deployments.engine.scheduling.work import Drafter
 from stopline.deployments.engine.transfer.rows import BlockMemory, ImmovableError
 
 if TYPE_CHECKING:

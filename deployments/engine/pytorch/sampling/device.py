@@ -14,8 +14,8 @@ from stopline.deployments.engine.logits.scores import pack_distributions, proces
 from stopline.deployments.engine.pytorch.kernels.cuda import sampling as kernels
 from stopline.deployments.engine.pytorch.runtime.transfer import Download, TransferBuffer
 from stopline.deployments.engine.pytorch.sampling.host import accept, failing, is_open, start_output
-from stopline.deployments.engine.scheduling.scheduler import Work
 from stopline.deployments.engine.scheduling.sequence import Sequence
+from stopline.deployments.engine.scheduling.work import Work
 from stopline.deployments.messages import Logprob, Output, Sampling
 
 _UNSCORED = Logprob(math.nan, [])

@@ -10,8 +10,8 @@ import torch
 from stopline.deployments.engine.logits.draw import NO_TOKEN, draw
 from stopline.deployments.engine.logits.rules import no_token_failure
 from stopline.deployments.engine.logits.scores import look_up, process_logprobs
-from stopline.deployments.engine.scheduling.scheduler import Work
 from stopline.deployments.engine.scheduling.sequence import Sequence
+from stopline.deployments.engine.scheduling.work import Work
 from stopline.deployments.messages import Output
 from stopline.deployments.messages.errors import ServingError
 

@@ -51,7 +51,9 @@ def random_request(rng):
         frequency_penalty=rng.choice([0, 0.25]),
         logprobs=rng.choice([None, 2]),
         prompt_logprobs=rng.choice([None, None, 0]),
-        queue_key=QueueKey(rng.choice("aab"), rng.choice([0, 0, 1]), rng.randrange(3)),
+        queue_key=QueueKey(
+            rng.choice("aab"), rng.choice([0, 0, 1]), rng.randrange(3), is_flex=rng.random() < 0.3
+        ),
         cache_seed=rng.choice([b"", b"", b"salted"]),
     )
 
