@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import re
+import secrets
 from collections.abc import Mapping
 from typing import Any
 
@@ -48,33 +49,38 @@ def build(args: Mapping[str, Any]) -> Application:
 
 
 def bind(settings: Settings, models: list[CheckedModel | FailedModel]) -> Application:
+    build = secrets.token_hex(3)
     subgraphs = [
-        _bind_model(model, _suffix(model.settings) if settings.models else "", is_alone=len(models) == 1)
+        _bind_model(
+            model, build, _suffix(model.settings) if settings.models else "", is_alone=len(models) == 1
+        )
         if isinstance(model, CheckedModel)
         else model
         for model in models
     ]
-    return Ingress.options(**scaling.ingress_options(settings)).bind(settings, subgraphs)
+    return Ingress.options(**scaling.in_build(scaling.ingress_options(settings), build)).bind(
+        build, settings, subgraphs
+    )
 
 
-def _bind_model(checked: CheckedModel, suffix: str, *, is_alone: bool) -> Subgraph:
+def _bind_model(checked: CheckedModel, build: str, suffix: str, *, is_alone: bool) -> Subgraph:
     settings, info = checked
     model, stops, name = settings.part(ModelConfig), settings.part(StopConfig), settings.model_names[0]
-    engine = Engine.options(name=f"Engine{suffix}", **scaling.engine_options(settings)).bind(
-        name, model, settings.backend_part(), info, is_alone
-    )
+    engine = Engine.options(
+        name=f"Engine{suffix}", **scaling.in_build(scaling.engine_options(settings), build)
+    ).bind(name, model, settings.backend_part(), info, is_alone)
     # Handed this, a postprocessor starts without importing transformers.
     with reading_pinned(info):
         vocabulary = load_vocabulary(model) if info.task == "generate" else None
     if settings.placement == "colocated":
         return Subgraph(settings, info, engine, vocabulary=vocabulary)
     preprocessor = Preprocessor.options(
-        name=f"Preprocessor{suffix}", **scaling.preprocessor_options(settings)
+        name=f"Preprocessor{suffix}", **scaling.in_build(scaling.preprocessor_options(settings), build)
     ).bind(model, info, stops, settings.part(Limits), name, is_alone)
     if vocabulary is None:
         return Subgraph(settings, info, engine, preprocessor)
     postprocessor = Postprocessor.options(
-        name=f"Postprocessor{suffix}", **scaling.postprocessor_options(settings)
+        name=f"Postprocessor{suffix}", **scaling.in_build(scaling.postprocessor_options(settings), build)
     ).bind(engine, name, vocabulary, stops, settings.part(RecoveryConfig), settings.part(TracingConfig))
     return Subgraph(settings, info, engine, preprocessor, postprocessor)
 

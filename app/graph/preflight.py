@@ -77,13 +77,13 @@ def settle(asked: Settings, has_gpus: bool) -> CheckedModel:
         if settings.lora_root:  # it may be a default that is meant for other entries
             logger.warning("lora_root does not apply to %s, which does not generate.", settings.model)
         adapters = {"lora_root": None}
+        if not asked.target_requests:  # it has no tokens to time
+            settings = settings.model_copy(update={"target_requests": max(1, asked.max_batch_size * 3 / 4)})
         settings, info = select_pooling(settings, asked.engine, task), inspect_pooler(model, folder, task)
     info = pin.attach(info, *(getattr(settings, name) for name in _IN_FINGERPRINT))
     if settings.engine == "simulated":
         info = msgspec.structs.replace(info, fingerprint=info.fingerprint + FINGERPRINT_SUFFIX)
-    # Not from a GPU's larger default batch, which a small GPU's cache may never fill.
-    target = asked.target_requests or max(1, asked.max_batch_size * 3 / 4)
-    return CheckedModel(settings.model_copy(update={"target_requests": target, **adapters}), info)
+    return CheckedModel(settings.model_copy(update=adapters), info)
 
 
 def _inspect_generator(settings: Settings) -> ModelInfo:

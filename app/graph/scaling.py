@@ -5,7 +5,8 @@ from typing import Any
 
 from stopline.app.api.http.keys import KEY_EXPECTED_VARIABLE
 from stopline.app.graph.settings import API_KEY_VARIABLE, MAX_CALL_BYTES, Settings
-from stopline.deployments.serving.autoscaling import scale_by_load
+from stopline.deployments.fleet.scaling.rules import ScalingRules
+from stopline.deployments.serving.autoscaling import BUILD, scale_by_load
 
 Options = dict[str, Any]
 
@@ -18,24 +19,37 @@ _REPLICA_ENVIRONMENT = {
 
 # Ray leaves a bundle that reserves nothing out of its placement group.
 _TOKEN_CPUS = 0.001
+_UNBOUNDED = 10_000
+
+
+def stage_rules(settings: Settings, target: float) -> ScalingRules:
+    """Of the ingress, a preprocessor or a postprocessor."""
+    replicas = settings.min_stage_replicas, settings.max_stage_replicas
+    return ScalingRules(*replicas, target, settings.upscale_delay_s, settings.downscale_delay_s)
+
+
+def in_build(options: Options, build: str) -> Options:
+    """Has the deployment follow the rules that the coordinator is given for `build`."""
+    policy = {"policy_function": scale_by_load, "policy_kwargs": {BUILD: build}}
+    return options | {"autoscaling_config": options["autoscaling_config"] | {"policy": policy}}
 
 
 def ingress_options(settings: Settings) -> Options:
     # The ingress turns away what is beyond `max_open_requests` itself, in each API's own shape. The
     # headroom lets those requests, and health checks, reach it.
     max_open = sum(entry.max_open_requests for entry in settings.entries())
-    options = _stage_options(settings, settings.target_streams)
+    options = _stage_options(settings)
     if API_KEY_VARIABLE in os.environ:
         options["ray_actor_options"]["runtime_env"]["env_vars"][KEY_EXPECTED_VARIABLE] = "1"
     return {**options, "max_ongoing_requests": max_open * 2 + 64, "max_queued_requests": max_open}
 
 
 def preprocessor_options(settings: Settings) -> Options:
-    return _stage_options(settings, settings.target_prompts)
+    return _stage_options(settings)
 
 
 def postprocessor_options(settings: Settings) -> Options:
-    return _stage_options(settings, settings.target_streams)
+    return _stage_options(settings)
 
 
 def engine_options(settings: Settings) -> Options:
@@ -45,8 +59,7 @@ def engine_options(settings: Settings) -> Options:
     gpus = ranks_per_node if settings.device == "cuda" else 0
     options = _options(
         settings,
-        replicas=(settings.min_replicas, settings.max_replicas or max(1, settings.min_replicas)),
-        target=settings.target_requests or max(1, settings.max_batch_size * 3 / 4),
+        num_replicas=settings.min_replicas,
         resources={"num_cpus": cpus, "num_gpus": gpus, "resources": settings.engine_resources},
     )
     if num_nodes > 1:
@@ -62,24 +75,21 @@ def engine_options(settings: Settings) -> Options:
     return options
 
 
-def _stage_options(settings: Settings, target: float) -> Options:
-    replicas = (settings.min_stage_replicas, settings.max_stage_replicas)
+def _stage_options(settings: Settings) -> Options:
     resources = {"num_cpus": settings.stage_cpus, "resources": settings.stage_resources}
-    return _options(settings, replicas, target, resources)
+    return _options(settings, settings.min_stage_replicas, resources)
 
 
-def _options(settings: Settings, replicas: tuple[int, int], target: float, resources: Options) -> Options:
-    # Load is averaged over a window no longer than it must last to count. Serve hears of it every 10 s.
-    window_s = min(max(settings.upscale_delay_s, 11), 30)
+def _options(settings: Settings, num_replicas: int, resources: Options) -> Options:
     return {
+        # The scaler has the bounds and the delays, so that they can change in place. Serve must add none.
         "autoscaling_config": {
-            "min_replicas": replicas[0],
-            "max_replicas": replicas[1],
-            "target_ongoing_requests": target,
-            "upscale_delay_s": settings.upscale_delay_s,
-            "downscale_delay_s": settings.downscale_delay_s,
-            "look_back_period_s": window_s,
-            "policy": {"policy_function": scale_by_load},
+            "min_replicas": 0,
+            "initial_replicas": num_replicas,
+            "max_replicas": _UNBOUNDED,
+            "upscale_delay_s": 0,
+            "downscale_delay_s": 0,
+            "look_back_period_s": 11,  # for requests that wait for a replica. Serve hears of them every 10 s
         },
         "ray_actor_options": {**resources, "runtime_env": {"env_vars": dict(_REPLICA_ENVIRONMENT)}},
         "graceful_shutdown_timeout_s": settings.drain_timeout_s,

@@ -22,6 +22,7 @@ from stopline.app.ingress import metrics, prefix_cache
 from stopline.app.ingress.connect import Subgraph, connect
 from stopline.app.ingress.pipeline import Pipeline
 from stopline.app.ingress.quotas import Quotas
+from stopline.app.ingress.scaling_rules import publish_rules
 from stopline.app.ingress.service import FailedModel
 from stopline.app.ingress.shared_keys import load_keys, watch_keys
 from stopline.app.ingress.tenants import Ledger
@@ -62,9 +63,12 @@ def _choose_stream_interval(settings: Settings, subgraphs: list[Subgraph | Faile
 @serve.deployment
 @serve.ingress(_Forwarder())
 class Ingress(TritonRpcs, StageReplica):
-    async def __init__(self, settings: Settings, subgraphs: list[Subgraph | FailedModel]) -> None:  # type: ignore[misc]
+    async def __init__(self, build: str, settings: Settings, subgraphs: list[Subgraph | FailedModel]) -> None:  # type: ignore[misc]
         self._tracing = settings.part(TracingConfig)
         StageReplica.__init__(self)
+        checked = [each for each in subgraphs if isinstance(each, Subgraph)]
+        own_name = serve.get_replica_context().deployment
+        self._publishing = asyncio.create_task(publish_rules(build, own_name, settings, checked))
         guard_log_prefix(logging.getLogger("ray.serve"))
         self.keys = await load_keys(keys_file := settings.api_keys_file)
         self._meter, self._quotas = ServeMeter(), Quotas(call_coordinator if keys_file else None)

@@ -3,6 +3,7 @@
 Serve's controller gets this module by value, so it imports nothing of ours, and it must never wait.
 """
 
+import math
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -22,23 +23,20 @@ def name_coordinator(application: str) -> str:
 
 
 def scale_by_load(context: "AutoscalingContext") -> tuple[int, dict[str, Any]]:
-    """The scaler's answer if there is a new one, or else the present count."""
-    from ray.exceptions import RayError
-
+    """The scaler's latest answer, or the present count while there is none to it."""
     state, now, count = dict(context.policy_state), time.monotonic(), context.target_num_replicas
-    waited_s = now - state.get("asked_at", now - _STALE_S)
+    asked_at, asked_of, answer = state.get("question", (-math.inf, None, None))
     try:
-        if (answer := state.get("answer")) is not None and (answer.done() or waited_s >= _STALE_S):
-            del state["answer"]
-            if waited_s < _STALE_S and state["asked_of"] == count:
-                state["wanted"] = answer.result()
-        elif answer is None and waited_s >= _ASK_EVERY_S:
-            state.pop("wanted", None)
-            state.update(asked_at=now, asked_of=count)
-            state["answer"] = _ask(context, state)
-    except (RayError, ValueError):  # the coordinator is away
+        if answer is not None and answer.done():
+            state["question"] = asked_at, asked_of, None
+            state["decision"] = asked_at, asked_of, answer.result()
+        elif now - asked_at >= (_ASK_EVERY_S if answer is None else _STALE_S):
+            state["question"] = now, count, None
+            state["question"] = now, count, _ask(context, state)
+    except Exception:  # the coordinator is away, which must not stop the controller's loop
         state.pop("coordinator", None)
-    return state.pop("wanted", count), state
+    asked_at, asked_of, wanted = state.get("decision", (-math.inf, None, None))
+    return wanted if asked_of == count and now - asked_at < _STALE_S else count, state
 
 
 def _ask(context: "AutoscalingContext", state: dict[str, Any]) -> Any:
@@ -48,9 +46,7 @@ def _ask(context: "AutoscalingContext", state: dict[str, Any]) -> Any:
     if "coordinator" not in state:
         state["coordinator"] = ray.get_actor(name_coordinator(context.app_name or ""), NAMESPACE)
     # A config's own numbers are `ScalingRules` with no delays, which Serve adds.
-    rules = config.policy.policy_kwargs.get(BUILD) or (
-        *(config.min_replicas, config.max_replicas, config.get_target_ongoing_requests()),
-        *(0, config.look_back_period_s),
-    )
+    own = config.min_replicas, config.max_replicas, config.get_target_ongoing_requests(), 0, 0
+    rules = config.policy.policy_kwargs.get(BUILD, own)
     census = context.current_num_replicas, context.target_num_replicas, float(context.total_queued_requests)
     return state["coordinator"].scale.remote(context.deployment_name, rules, census).future()

@@ -15,21 +15,25 @@ from ray.exceptions import RayError
 from stopline.deployments.fleet.broker import REPORT_EVERY_S, Broker
 from stopline.deployments.fleet.directory import Directory, Listings
 from stopline.deployments.fleet.register import StateRegister
+from stopline.deployments.fleet.scaling.rules import ScalingRules
+from stopline.deployments.fleet.scaling.scaler import Census, Decision
+from stopline.deployments.fleet.scaling.scalers import Scalers
+from stopline.deployments.fleet.scaling.work import WorkSample
 from stopline.deployments.messages.control import DesiredState
 from stopline.deployments.messages.errors import ServingError
 from stopline.deployments.observability.registry import MetricsRegistry, Reading, Report
+from stopline.deployments.serving.autoscaling import NAMESPACE, name_coordinator
 from stopline.deployments.serving.ray_compat import HEAD_NODE_RESOURCE
 
 _ANSWER_WAIT_S = 8.0  # longer than `listen` and `watch`, and within Prometheus's own 10 s
 _UNUSED_S = 60.0
-_NAMESPACE = "stopline"
 
 
 class CoordinatorClient:
     """For any event loop."""
 
     def __init__(self, application: str, *, may_start: bool = False) -> None:
-        self._name = f"coordinator of {application}"
+        self._name = name_coordinator(application)
         self._may_start = may_start
         self._actor: Any = None
 
@@ -46,12 +50,12 @@ class CoordinatorClient:
     def _find(self) -> Any:
         if not self._may_start:
             try:
-                return ray.get_actor(self._name, _NAMESPACE)
+                return ray.get_actor(self._name, NAMESPACE)
             except ValueError:
                 raise LookupError(self._name) from None
         return _Coordinator.options(  # type: ignore[attr-defined]
             name=self._name,
-            namespace=_NAMESPACE,
+            namespace=NAMESPACE,
             get_if_exists=True,
             lifetime="detached",
             num_cpus=0,
@@ -76,6 +80,7 @@ class _Coordinator(Broker):
         self._actor_names = ""
         self._metrics = MetricsRegistry(lambda replica: replica in self._actor_names)
         self._directory = Directory()
+        self._scalers = Scalers()
         self._states = StateRegister()
         self._keys: dict[str, object] = {}  # by file
         self._started_at = self._posted_at = time.monotonic()
@@ -108,6 +113,22 @@ class _Coordinator(Broker):
     async def take_failure(self, deployment: str) -> bool:
         await self._list_actors()
         return self._metrics.take_failure(deployment)
+
+    async def set_scaling_rules(self, build: str, rules: dict[str, ScalingRules]) -> None:
+        self._scalers.set_rules(build, rules)
+
+    async def post_work(self, deployment: str, sample: WorkSample, max_useful: float) -> None:
+        self._scalers.hear(deployment, sample, max_useful)
+
+    async def scale(self, deployment: str, rules: str | tuple[Any, ...], census: tuple[Any, ...]) -> int:
+        """For the policy, which has none of our types."""
+        known = rules if isinstance(rules, str) else ScalingRules(*rules)
+        return self._scalers.decide(deployment, known, Census(*census), time.monotonic())
+
+    async def read_scaling(self) -> dict[str, Decision]:
+        """Each deployment's last change, with its time since the epoch."""
+        shift_s = time.time() - time.monotonic()
+        return {name: last._replace(at=last.at + shift_s) for name, last in self._scalers.read().items()}
 
     async def put_keys(self, file: str, keys: object) -> None:
         self._keys[file] = keys

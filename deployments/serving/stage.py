@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import math
 import time
 from collections.abc import Mapping
 
@@ -11,12 +12,12 @@ from ray import serve
 
 from stopline.deployments.channel import Handler, Listing, Server
 from stopline.deployments.fleet.directory import ANNOUNCE_EVERY_S
+from stopline.deployments.fleet.scaling.work import SAMPLE_EVERY_S, WorkSample
 from stopline.deployments.messages import Failure
 from stopline.deployments.messages.errors import ServingError, StartupError
 from stopline.deployments.messages.methods import Method
 from stopline.deployments.observability import trail
 from stopline.deployments.serving import ray_compat
-from stopline.deployments.serving.autoscaling import OPEN_REQUESTS, USABLE_CORES
 from stopline.deployments.serving.coordinator import call_coordinator
 from stopline.deployments.serving.discovery import own_discovery
 
@@ -45,6 +46,7 @@ class StageReplica:
         server = Server(handlers)
         address = await server.listen(ray.util.get_node_ip_address())
         self._server = server
+        self._posting = asyncio.create_task(self._post_work())
         await self._announce(address, stage)
 
     async def refuse(self, failure: Failure) -> None:
@@ -73,14 +75,26 @@ class StageReplica:
         self._sampled = open_s, now = self._server.count_open_s() if self._server else 0, time.monotonic()
         return (open_s - before_s) / (now - before_at)
 
-    async def record_autoscaling_stats(self) -> dict[str, float]:
-        stats = {OPEN_REQUESTS: self.measure_load()}
+    def measure_work(self, span_s: float) -> WorkSample | None:
+        """Since the last call, `span_s` ago. None if there was none."""
+        return WorkSample(load * span_s) if (load := self.measure_load()) else None
+
+    async def _post_work(self) -> None:
+        deployment, sampled_at = serve.get_replica_context().deployment, time.monotonic()
+        while True:
+            await asyncio.sleep(SAMPLE_EVERY_S)
+            before, sampled_at = sampled_at, time.monotonic()
+            if (sample := self.measure_work(sampled_at - before)) is not None:
+                with contextlib.suppress(ServingError):
+                    await call_coordinator("post_work", deployment, sample, await self._count_usable_cores())
+
+    async def _count_usable_cores(self) -> float:
         # Replicas that reserve CPUs are bounded by Ray, and those left pending are what adds nodes.
-        if self.needs_a_core and not ray.get_runtime_context().get_assigned_resources().get("CPU"):
-            if time.monotonic() - self._cores[1] >= _COUNT_CORES_EVERY_S:
-                self._cores = (await asyncio.to_thread(ray.cluster_resources)).get("CPU", 0), time.monotonic()
-            stats[USABLE_CORES] = max(1, self._cores[0])
-        return stats
+        if not self.needs_a_core or ray.get_runtime_context().get_assigned_resources().get("CPU"):
+            return math.inf
+        if time.monotonic() - self._cores[1] >= _COUNT_CORES_EVERY_S:
+            self._cores = (await asyncio.to_thread(ray.cluster_resources)).get("CPU", 0), time.monotonic()
+        return max(1, round(self._cores[0]))
 
     async def _announce(self, listing: Listing, stage: str | None) -> None:
         context = serve.get_replica_context()

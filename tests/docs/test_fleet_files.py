@@ -61,24 +61,22 @@ def test_the_cluster_exposes_only_the_ingress_and_needs_both_secrets():
 def test_the_graph_builds_on_a_head_without_gpus_and_its_groups_fit_the_workers(reciter):
     stages = build_stages(PRODUCTION, reciter)
     assert stages.keys() == {"Ingress", "Preprocessor", "Engine", "Postprocessor"}
-    assert all(stage._deployment_config.autoscaling_config.max_replicas > 1 for stage in stages.values())
     worker = CLUSTER["available_node_types"]["gpu"]
     assert stages["Engine"].ray_actor_options["num_gpus"] == worker["resources"]["GPU"]
 
 
-def test_a_stages_target_and_resources_change_and_the_rest_stays(reciter):
+def test_a_stages_resources_change_and_the_rest_stays(reciter):
     gpu = {"accelerator_type:L40S": 0.01}
-    stages = build_stages(PRODUCTION, reciter, target_streams=64, target_prompts=2, engine_resources=gpu)
+    stages = build_stages(PRODUCTION, reciter, engine_resources=gpu)
     expected = {
-        "Ingress": (64, 20, 1, {"stages": 1}),
-        "Preprocessor": (2, 20, 1, {"stages": 1}),
-        "Engine": (96, 16, 16, gpu),
-        "Postprocessor": (64, 20, 1, {"stages": 1}),
+        "Ingress": (1, {"stages": 1}),
+        "Preprocessor": (1, {"stages": 1}),
+        "Engine": (16, gpu),
+        "Postprocessor": (1, {"stages": 1}),
     }
     for name, stage in stages.items():
-        scaling, actor = stage._deployment_config.autoscaling_config, stage.ray_actor_options
-        found = scaling.target_ongoing_requests, scaling.max_replicas, actor["num_cpus"], actor["resources"]
-        assert found == expected[name]
+        actor = stage.ray_actor_options
+        assert (actor["num_cpus"], actor["resources"]) == expected[name]
         assert actor["runtime_env"]["env_vars"]["RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD"] == "0"
     assert stages["Engine"].ray_actor_options["num_gpus"] == 4
 

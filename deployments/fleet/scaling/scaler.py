@@ -5,7 +5,7 @@ from collections import deque
 from typing import NamedTuple
 
 from stopline.deployments.fleet.scaling.rules import ScalingRules
-from stopline.deployments.fleet.scaling.sizing import Need, RequestSizing, TargetSizing
+from stopline.deployments.fleet.scaling.sizing import LEAST_MEAN_S, Need, RequestSizing, TargetSizing
 from stopline.deployments.fleet.scaling.work import WorkSample
 
 
@@ -50,7 +50,7 @@ class Scaler:
             self._count = max(self._count, census.ordered)
             self._kept_until = now + rules.downscale_delay_s
         if self._heard or census.queued:
-            self._active_until = now + rules.downscale_delay_s
+            self._active_until = now + max(rules.downscale_delay_s, LEAST_MEAN_S)
         if need := self._size(census, now):
             self._follow(need, census, now, int(min(rules.max_replicas, max_useful)))
         if self._count < rules.min_replicas:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from stopline.deployments.fleet.scaling.rules import ScalingRules
 from stopline.deployments.fleet.scaling.work import WorkSample
 
-_MAX_MEAN_S = 30.0
+# Open requests are averaged for as long as they must last to count, within these bounds.
+LEAST_MEAN_S, _MOST_MEAN_S = 3.0, 30.0
 
 
 class Need(NamedTuple):
@@ -26,7 +27,7 @@ class RequestSizing:
     def size(self, open_requests: float, target: float, rules: ScalingRules, now: float) -> Need:
         recent, peaks = self._recent, self._peaks
         recent.append((now, open_requests))
-        while len(recent) > 1 and recent[0][0] <= now - min(rules.upscale_delay_s, _MAX_MEAN_S):
+        while recent[0][0] <= now - min(max(rules.upscale_delay_s, LEAST_MEAN_S), _MOST_MEAN_S):
             recent.popleft()
         mean = sum(count for _, count in recent) / len(recent)
         while peaks and peaks[-1][1] <= mean:

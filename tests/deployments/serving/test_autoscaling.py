@@ -1,22 +1,82 @@
+"""The policy between Serve's controller and the coordinator's scalers."""
+
+from concurrent.futures import Future
 from types import SimpleNamespace
 
 import pytest
+import ray
 from ray.serve.config import AutoscalingConfig
 
 from stopline import scale_by_load
-from stopline.deployments.serving.autoscaling import OPEN_REQUESTS, USABLE_CORES
+from stopline.app.graph import scaling
+from stopline.app.graph.settings import Settings
+from stopline.deployments.serving import autoscaling
+
+BUILT = AutoscalingConfig(**scaling.in_build(scaling.engine_options(Settings()), "abc")["autoscaling_config"])
+OWN = AutoscalingConfig(max_replicas=6, target_ongoing_requests=9, policy={"policy_function": scale_by_load})
 
 
-@pytest.mark.parametrize(
-    ("stats", "num_queued", "wanted"),
-    [
-        (None, 25, 2.5),
-        ({OPEN_REQUESTS: {"a": 30, "b": 40}}, 10, 8),
-        ({OPEN_REQUESTS: {"a": 30, "b": 40}, USABLE_CORES: {"a": 2.0000001}}, 0, 2),
-        ({OPEN_REQUESTS: {"a": 0}, USABLE_CORES: {"a": 2}}, 0, 0),
-    ],
-)
-def test_a_stage_follows_its_load_but_not_beyond_its_cores(stats, num_queued, wanted):
-    config = AutoscalingConfig(target_ongoing_requests=10)
-    context = SimpleNamespace(config=config, aggregated_metrics=stats, total_queued_requests=num_queued)
-    assert scale_by_load(context)[0] == wanted
+class Controller:
+    def __init__(self, monkeypatch):
+        self.now, self.state, self.questions, self.is_away = 0.0, {}, [], False
+        monkeypatch.setattr(autoscaling, "time", SimpleNamespace(monotonic=lambda: self.now))
+        monkeypatch.setattr(ray, "get_actor", self.get_actor)
+
+    def get_actor(self, name, namespace):
+        assert name == "coordinator of default"
+        if self.is_away:
+            raise ValueError(name)
+        return SimpleNamespace(scale=SimpleNamespace(remote=self.ask))
+
+    def ask(self, *question):
+        self.questions.append(question)
+        self.answer = Future()
+        return SimpleNamespace(future=lambda: self.answer)
+
+    def loop(self, count, after_s=0.1, config=BUILT):
+        self.now += after_s
+        context = SimpleNamespace(
+            app_name="default~1f",
+            deployment_name="Engine",
+            config=config,
+            current_num_replicas=1,
+            target_num_replicas=count,
+            total_queued_requests=0,
+            policy_state=self.state,
+        )
+        wanted, self.state = scale_by_load(context)
+        return wanted
+
+
+@pytest.fixture
+def controller(monkeypatch):
+    return Controller(monkeypatch)
+
+
+def test_the_count_stands_until_the_scaler_answers(controller):
+    assert [controller.loop(2), controller.loop(2)] == [2, 2]
+    controller.answer.set_result(5)
+    assert [controller.loop(2), controller.loop(2)] == [5, 5]
+    assert controller.questions == [("Engine", "abc", (1, 2, 0))]
+
+
+@pytest.mark.parametrize(("count", "after_s"), [(3, 0.1), (2, 60)])
+def test_an_answer_to_an_older_question_is_not_followed(controller, count, after_s):
+    controller.loop(2)
+    controller.answer.set_result(0)
+    assert controller.loop(count, after_s) == count
+
+
+def test_the_count_stands_while_the_coordinator_is_away(controller):
+    controller.loop(2)
+    controller.is_away = True
+    controller.answer.set_exception(ray.exceptions.RayActorError())
+    assert [controller.loop(2), controller.loop(2, 1)] == [2, 2]
+    controller.is_away = False
+    controller.loop(2, 1)
+    assert len(controller.questions) == 2
+
+
+def test_a_configs_own_numbers_are_the_rules(controller):
+    controller.loop(1, config=OWN)
+    assert controller.questions[0][1] == (1, 6, 9, 0, 0)
