@@ -17,6 +17,7 @@ from stopline.deployments.channel.server import Handler, IncomingCall
 from stopline.deployments.messages.methods import Codec, Method
 
 WINDOW_BYTES = 2**18
+CANCELS_ON_HANGUP = "cancels_on_hangup"  # in the scope of an app that need not listen for one
 
 
 class _Head(Struct, array_like=True):
@@ -124,7 +125,7 @@ def serve_http(app: ASGIApp) -> dict[Method, Handler]:
 
 async def _run_app(app: ASGIApp, head: _Head, call: IncomingCall) -> None:
     scope: dict[str, Any] = {name: getattr(head, name) for name in _Head.__struct_fields__}
-    scope |= {"type": "http", "asgi": {"version": "3.0", "spec_version": "2.4"}}
+    scope |= {"type": "http", "asgi": {"version": "3.0", "spec_version": "2.4"}, CANCELS_ON_HANGUP: True}
     exchange = _AppExchange(call)
     await app(scope, exchange.receive, exchange.send)
 

@@ -20,7 +20,7 @@ from stopline.deployments.messages import (
 from stopline.deployments.messages.config import RecoveryConfig
 from stopline.deployments.messages.errors import NoReplicaError, ServingError
 from stopline.deployments.messages.packing import Packer
-from stopline.deployments.observability import metrics
+from stopline.deployments.observability import metrics, trail
 from stopline.deployments.postprocess.engines import Engines
 from stopline.deployments.postprocess.output_processor import OutputProcessor
 
@@ -149,7 +149,7 @@ class Session:
             if processor.has_rounds and not self._awaited:
                 self._begin_round()
         self._pass_on(deltas)
-        if time.monotonic() >= self._reported_at + _REPORT_EVERY_S:
+        if self._num_made > self._num_streamed and time.monotonic() >= self._reported_at + _REPORT_EVERY_S:
             self._report_made()
 
     def _report_made(self) -> None:
@@ -171,10 +171,8 @@ class Session:
             self._emit(delta)
 
     def _account(self, index: int, finish: Finish) -> None:
-        logger.info(
-            "request %s: choice %d ended (%s) after %d tokens",
-            *(self._job.id, index, finish.reason, finish.completion_tokens),
-        )
+        ended = f"choice {index} ended ({finish.reason}) after {finish.completion_tokens} tokens"
+        trail.note(self._job.id, ended)
         self._meter.record(metrics.FINISHES, reason=finish.reason)
         self._meter.record(metrics.PROMPT_TOKENS, finish.prompt_tokens)
         self._meter.record(metrics.CACHED_TOKENS, finish.cached_tokens)

@@ -69,7 +69,7 @@ def _count_listed(num_alternatives: int | None) -> int:
 
 
 def check_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
-    for extreme in (min(ids, default=0), max(ids, default=0)):
+    for extreme in (min(ids), max(ids)) if ids else ():
         if not 0 <= extreme < vocab_size:
             raise RequestError(
                 f"{field} has the token id {extreme}; ids run from 0 to {vocab_size - 1}", field
@@ -112,8 +112,9 @@ def _check_lists(request: Request, limits: Limits) -> None:
         ("embedding_bias_words", request.word_bias, "characters", "max_stops"),
     )
     for field, entries, unit, setting in lists:
-        _at_most(field, len(entries), "entries", limits, setting)
-        _at_most(field, max(map(len, entries), default=0), f"{unit} in one entry", limits, "max_stop_length")
+        if entries:
+            _at_most(field, len(entries), "entries", limits, setting)
+            _at_most(field, max(map(len, entries)), f"{unit} in one entry", limits, "max_stop_length")
 
 
 def _check_prompt_kind(request: Request, prompt: Prompt) -> None:
@@ -133,5 +134,5 @@ def _check_size(field: str, value: Any, limits: Limits) -> None:
 
 
 def _at_most(field: str, count: int, unit: str, limits: Limits, setting: str) -> None:
-    if count > (limit := int(getattr(limits, setting))):
+    if count and count > (limit := int(getattr(limits, setting))):
         raise RequestError(f"{field} has {count} {unit}, but the server's {setting} is {limit}", field)

@@ -18,6 +18,7 @@ from stopline.deployments.channel import Pool
 from stopline.deployments.channel.http import forward
 from stopline.deployments.serving.coordinator import CoordinatorClient
 from stopline.deployments.serving.discovery import Discovery
+from stopline.deployments.serving.garbage import start_collecting
 
 logger = logging.getLogger("ray.serve")
 
@@ -31,8 +32,13 @@ def middleware() -> list[Middleware]:
     try:
         serve.get_replica_context()
     except RayServeException:
-        return [Middleware(Relay)]
+        return [Middleware(_start_relay)]
     return []  # in high-throughput mode each replica has its own HTTP server, and asks too
+
+
+def _start_relay(app: ASGIApp) -> ASGIApp:
+    start_collecting()
+    return Relay(app)
 
 
 async def is_routed_here() -> bool:

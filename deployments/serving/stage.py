@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import math
 import time
 from collections.abc import Mapping
@@ -20,6 +19,7 @@ from stopline.deployments.observability import trail
 from stopline.deployments.serving import ray_compat
 from stopline.deployments.serving.coordinator import call_coordinator
 from stopline.deployments.serving.discovery import own_discovery
+from stopline.deployments.serving.garbage import start_collecting
 
 _COUNT_CORES_EVERY_S = 30.0
 
@@ -112,6 +112,6 @@ class StageReplica:
             finally:
                 await announce(None)
 
-        gc.freeze()  # or each full collection would stop every stream to walk all that was imported
+        start_collecting()
         await announce(listing)
         self._announcing = asyncio.create_task(repeat())

@@ -16,6 +16,7 @@ from stopline.app.api.http.keys import Keys, act_for, authenticate
 from stopline.app.api.http.request_ids import is_plain
 from stopline.app.api.http.responses import JsonResponse
 from stopline.app.api.http.uploads import Upload, Uploads
+from stopline.deployments.channel.http import CANCELS_ON_HANGUP
 from stopline.deployments.messages.notices import collecting
 
 MAX_WARNING_BYTES = 2048
@@ -104,7 +105,7 @@ class RequestMiddleware:
                 else:
                     self._check_key(path, headers)
                 async with upload:
-                    await _run_until_hangup(self._app, scope, receive, send_with_headers)
+                    await self._run(upload, scope, receive, send_with_headers)
         except ClientDisconnect:
             pass
         except Exception as error:
@@ -115,6 +116,17 @@ class RequestMiddleware:
             reply = JsonResponse(self._error_shape(path, headers)(failure), failure.status, failure.headers)
             await reply(scope, receive, send_with_headers)
 
+    async def _run(self, upload: Upload, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            if CANCELS_ON_HANGUP in scope:
+                await self._app(scope, receive, send)
+            else:
+                await _run_until_hangup(self._app, scope, receive, send)
+        except asyncio.CancelledError:
+            if upload.failure:
+                raise upload.failure from None
+            raise
+
     def _check_key(self, path: str, headers: Headers) -> None:
         tenant = authenticate(self._keys, headers, needs_key=not self._is_open(path))
         if tenant and not tenant.admin and path in self._admin_paths:
@@ -122,7 +134,7 @@ class RequestMiddleware:
 
 
 async def _run_until_hangup(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-    """Cancels the app when its client leaves. Serve does so itself; uvicorn only tells who listens."""
+    """Cancels the app when its client leaves. Uvicorn only tells who listens."""
     listener: asyncio.Task[None] | None = None
 
     async def listen() -> None:
@@ -141,8 +153,6 @@ async def _run_until_hangup(app: ASGIApp, scope: Scope, receive: Receive, send: 
     try:
         await work
     except asyncio.CancelledError:
-        if failure := scope["state"]["upload"].failure:
-            raise failure from None
         if listener is None or not listener.done():
             raise
     finally:

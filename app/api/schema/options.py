@@ -89,13 +89,14 @@ class GenerationBody(SharedFields):
         self, arrived: Arrival, limits: Limits, own_formats: dict[str, ResponseFormat | None], **more: Any
     ) -> Request:
         """`own_formats` are the API's own fields for a format, by name."""
-        guided = StructuredOutputs.model_construct(
-            json_=self.guided_json,
-            regex=self.guided_regex,
-            choice=self.guided_choice,
-            grammar=self.guided_grammar,
-        )
-        formats = read_formats(own_formats) | guided.formats("guided_", limits)
+        formats = read_formats(own_formats)
+        if self.guided_json is not None or self.guided_regex or self.guided_choice or self.guided_grammar:
+            formats |= StructuredOutputs.model_construct(
+                json_=self.guided_json,
+                regex=self.guided_regex,
+                choice=self.guided_choice,
+                grammar=self.guided_grammar,
+            ).formats("guided_", limits)
         if self.structured_outputs:
             formats |= self.structured_outputs.formats("structured_outputs.", limits)
         if self.prompt_cache_options and self.prompt_cache_options.prewarm:

@@ -164,8 +164,9 @@ class Body(Strict):
     def unknown_fields(self) -> list[str]:
         known = (self.bookkeeping, self.unsupported, self.ignored)
         names = [name for name in self.model_extra or {} if not any(name in group for group in known)]
+        sent = self.model_fields_set
         for outer, value in vars(self).items():
-            if isinstance(value, Body):
+            if outer in sent and isinstance(value, Body):
                 names += [f"{outer}.{name}" for name in value.unknown_fields]
         return names
 

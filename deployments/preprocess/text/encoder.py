@@ -6,6 +6,7 @@ from stopline.deployments.model.tokenizer.vocabulary import Vocabulary
 from stopline.deployments.preprocess.workers.cancellation import raise_if_cancelled
 
 _CHUNK_CHARS = 2**16
+_LIKELY_CHARS_A_TOKEN = 6  # at most; English has 4 to 5
 _MAX_TOKENS_ADDED_BY_A_SPLIT = 64
 
 
@@ -71,11 +72,12 @@ class PromptEncoder:
         return start + ids[skipped:]
 
     def _refuse_if_huge(self, text: str, limit: int) -> None:
-        """Counts a chunk at a time, since tokenizing takes about a hundred bytes a character."""
-        if len(text) <= max(_CHUNK_CHARS, 4 * limit):
-            return
+        """Counts a chunk at a time, since tokenizing takes about a hundred bytes a character.
+
+        As much as a prompt that fits is likely to have goes uncounted, or it would be tokenized twice.
+        """
         count = 0
-        for offset in range(0, len(text), _CHUNK_CHARS):
+        for offset in range(0, len(text) - max(_CHUNK_CHARS, _LIKELY_CHARS_A_TOKEN * limit), _CHUNK_CHARS):
             count += len(self.encode(text[offset : offset + _CHUNK_CHARS])) - _MAX_TOKENS_ADDED_BY_A_SPLIT
             if count > limit:
                 raise TooManyTokens(f"more than {count} tokens ({len(text)} characters)")

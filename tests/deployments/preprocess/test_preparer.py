@@ -102,6 +102,13 @@ def test_a_huge_prompt_is_refused_after_reading_little_of_it(monkeypatch):
     assert sum(read) <= 2**16
 
 
+def test_a_long_prompt_that_just_fits_is_tokenized_once(monkeypatch):
+    encoder, read = make_preparer("byte_level")._encoder, []
+    monkeypatch.setattr(encoder, "encode", lambda text: read.append(len(text)) or [9] * (len(text) // 5))
+    assert len(encoder.encode_prompt("a" * 150_000, add_start=False, limit=30_000)) == 30_000
+    assert read == [150_000]
+
+
 def test_tokenize_counts_beyond_the_context():
     assert len(pieces("byte_level", TextPrompt("~" * 70_000))) == 70_000
 

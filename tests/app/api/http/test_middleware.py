@@ -6,9 +6,12 @@ import pytest
 from starlette.responses import PlainTextResponse
 from starlette.routing import Route
 
+from stopline.app.api.http.keys import Keys
+from stopline.app.api.routes import make_http_app
+from stopline.deployments.channel.http import CANCELS_ON_HANGUP
 from stopline.deployments.messages import Delta
 from stopline.deployments.messages.errors import RequestError, ServingError
-from tests.support.api import HANG, ScriptedService, events, said, serving
+from tests.support.api import HANG, ScriptedService, as_fleet, events, said, serving
 from tests.support.waiting import eventually
 
 BODIES = {
@@ -127,3 +130,25 @@ async def test_a_client_that_hangs_up_closes_the_generator(scripted, path, strea
     await eventually(lambda: scripted.service.num_open == 1)
     writer.transport.abort()
     await eventually(lambda: scripted.service.num_open == 0, timeout_s=5)
+
+
+@pytest.mark.parametrize("is_stalled", [False, True])
+async def test_where_a_hang_up_cancels_the_task_a_late_body_still_gets_its_408(is_stalled):
+    service, unread, reply = ScriptedService(HANG, body_timeout_s=0.05), asyncio.Queue(), asyncio.Queue()
+    unread.put_nowait({"type": "http.request", "body": b'{"prompt": "a"}', "more_body": is_stalled})
+    scope = {
+        "type": "http",
+        "method": "POST",
+        "path": "/v1/completions",
+        "headers": [],
+        CANCELS_ON_HANGUP: True,
+    }
+    call = asyncio.create_task(make_http_app(as_fleet(service), Keys())(scope, unread.get, reply.put))
+    if is_stalled:
+        await call
+        assert reply.get_nowait()["status"] == 408
+    else:
+        await eventually(lambda: service.num_open == 1)
+        call.cancel()
+        await asyncio.wait([call])
+        assert (call.cancelled(), service.num_open, reply.qsize()) == (True, 0, 0)
