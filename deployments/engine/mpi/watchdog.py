@@ -17,7 +17,7 @@ import time
 
 import psutil
 
-POLL_S = 0.1
+POLL_S = 0.25
 
 
 def is_alive(process: psutil.Process) -> bool:
