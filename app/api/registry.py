@@ -1,16 +1,18 @@
 """The server's models, by the names that requests give."""
 
 import asyncio
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain, islice
 
-from stopline.app.api.adapters import Adapters
+from stopline.app.api.adapters import AdaptedService, Adapters
 from stopline.app.api.http.errors import HIDES_CAUSES, HttpError
 from stopline.app.api.http.key_file import Tenant
 from stopline.app.api.http.keys import CALLER
+from stopline.app.control.operations import Control
 from stopline.app.graph.settings import Settings
-from stopline.app.ingress.service import FailedModel, Service
+from stopline.app.ingress.service import UNLOADED, FailedModel, Service
 from stopline.deployments.messages import Task
 
 _MAX_LISTED, _MAX_SUGGESTED = 1000, 20  # of the adapters under each `lora_root`
@@ -23,6 +25,19 @@ class ModelRegistry:
     """
 
     def __init__(self, settings: Settings, models: Sequence[Service | FailedModel]) -> None:
+        self.control: Control | None = None  # what loads and unloads models, in a server on Ray
+        self.on_update: list[Callable[[], None]] = []
+        self._fill(settings, models)
+
+    def update(self, settings: Settings, models: Sequence[Service | FailedModel]) -> None:
+        """All at once, since requests are translated on other threads."""
+        updated = copy.copy(self)
+        updated._fill(settings, models)
+        vars(self).update(vars(updated))
+        for listener in self.on_update:
+            listener()
+
+    def _fill(self, settings: Settings, models: Sequence[Service | FailedModel]) -> None:
         self.settings = settings
         self.services = [model for model in models if not isinstance(model, FailedModel)]
         # Two entries may serve one checkpoint. Its id then leads to the first, unless it names the other.
@@ -58,12 +73,20 @@ class ModelRegistry:
             return None
         return "it failed to load; see the server's log" if HIDES_CAUSES.get() else model.reason
 
+    def settings_of(self, name: str | None) -> Settings:
+        """Of a failed model too."""
+        return self._look_up(name).settings
+
+    def is_adapter(self, name: str) -> bool:
+        model = self._look_up(name)
+        return isinstance(model, AdaptedService) or name not in model.settings.model_names
+
     def find(self, name: str | None, task: Task = "generate") -> Service:
         """A request that names no model gets the first that may have its task."""
         model = self._look_up(name, task)
         if isinstance(model, FailedModel):
-            message = f"model {name or model.settings.model_names[0]!r} failed to load: {model.reason}"
-            raise HttpError(503, message, "model")
+            cause = "has been unloaded" if model.reason == UNLOADED else f"failed to load: {model.reason}"
+            raise HttpError(503, f"model {name or model.settings.model_names[0]!r} {cause}", "model")
         return model
 
     async def is_ready(self) -> bool:

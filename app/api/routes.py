@@ -1,6 +1,7 @@
 """Every HTTP API as one application."""
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute, Route, Router
 from starlette.types import ASGIApp
 
+from stopline.app.api.admin.versions import library_versions
 from stopline.app.api.anthropic import reply as anthropic_reply
 from stopline.app.api.anthropic import routes as anthropic
 from stopline.app.api.http import openapi
@@ -44,6 +46,7 @@ def make_http_app(
     *,
     reserve: Reserve = reserve_nothing,
     worker: Worker | None = None,
+    count_response: Callable[[str, int], None] = lambda route, status: None,
 ) -> ASGIApp:
     """The APIs that keep state register their background work with `worker`, and use its store."""
     worker = worker or Worker(Store(StoreConfig(store_url="none")))
@@ -55,8 +58,9 @@ def make_http_app(
         return JsonResponse({"status": "ok"})
 
     async def version(http: Request) -> Response:
-        """The server's version."""
-        return JsonResponse({"version": openapi.server_version()})
+        """The server's version, and those of the libraries in this replica's Python."""
+        libraries = await asyncio.to_thread(library_versions)
+        return JsonResponse({"version": openapi.server_version(), "libraries": libraries})
 
     @cache
     def document() -> dict[str, Any]:
@@ -85,10 +89,17 @@ def make_http_app(
         is_open=_is_open,
         admin_paths=ADMIN_PATHS,
         error_shape=_error_shape,
+        count_response=count_response,
     )
-    for_lines = make_app(uploads=Uploads(models.settings, reserve_nothing))  # they take no client's room
+    for_lines = make_app(uploads=_follow_limits(models, reserve_nothing))  # they take no client's room
     worker.register(TASK_KIND, BatchWork(for_lines, models, keys, worker.store))
-    return make_app(uploads=Uploads(models.settings, reserve))
+    return make_app(uploads=_follow_limits(models, reserve))
+
+
+def _follow_limits(models: ModelRegistry, reserve: Reserve) -> Uploads:
+    uploads = Uploads(models.settings, reserve)
+    models.on_update.append(lambda: uploads.reconfigure(models.settings))
+    return uploads
 
 
 def _is_open(path: str) -> bool:

@@ -3,17 +3,21 @@
 import argparse
 import sys
 import typing
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NoReturn
 
 from pydantic import ByteSize
 from pydantic.fields import FieldInfo
 
+from stopline.app.cli.admin.client import DEFAULT_URL
+from stopline.app.cli.config_file import read_config
 from stopline.app.cli.local_ray import DEFAULTS
 from stopline.app.graph.settings import API_KEY_VARIABLE, GROUPS, Settings
 from stopline.app.graph.vllm_names import ALIASES, DTYPES, SHORT_FLAGS, advise
 from stopline.deployments.messages.config import EngineConfig, ModelConfig
 from stopline.deployments.messages.errors import StartupError
+
+_ADDRESSES = {"host": "127.0.0.1", "port": 8000, "grpc_port": 8001}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -28,6 +32,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
             from stopline.app.cli.check.run import check
 
             return check(options.url, options.model, options.prompt)
+        if options.command == "status":
+            from stopline.app.cli.admin.status import show_status
+
+            return show_status(options.url, options.json)
+        if options.command == "apply":
+            from stopline.app.cli.admin.apply import apply
+
+            return apply(options.file, options.url, options.dry_run)
+        if options.command == "serve":
+            _add_config_file(options)
         if options.command == "serve" and options.dry_run:
             from stopline.app.cli.dry_run import dry_run
 
@@ -54,7 +68,9 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = _Parser(
         prog="stopline", description="An LLM server whose answers start and end where you asked."
     )
-    commands = parser.add_subparsers(dest="command", required=True, metavar="{serve,check,doctor}")
+    commands = parser.add_subparsers(
+        dest="command", required=True, metavar="{serve,status,apply,check,doctor}"
+    )
     _add_serve_flags(
         commands.add_parser(
             "serve",
@@ -64,6 +80,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
             allow_abbrev=False,
         )
     )
+    _add_admin_commands(commands.add_parser)
     check = commands.add_parser("check", help="test a running server on its own model")
     check.add_argument("url", metavar="URL", help=f"The server. Its key, if any, goes in {API_KEY_VARIABLE}.")
     check.add_argument("--model", help="Which of its models. Default: the first.")
@@ -84,15 +101,39 @@ def given_settings(options: argparse.Namespace) -> dict[str, Any]:
     return given | {"dtype": DTYPES[given["dtype"]]} if given.get("dtype") in DTYPES else given
 
 
+def _add_config_file(options: argparse.Namespace) -> None:
+    """Flags come before the file, and that before the defaults."""
+    settings, addresses = read_config(options.config) if options.config else ({}, {})
+    if unknown := settings.keys() - Settings.model_fields.keys():
+        Settings.parse({name: settings[name] for name in unknown})  # which refuses them, with advice
+    flags = {name: value for name, value in vars(options).items() if value is not None}
+    vars(options).update(_ADDRESSES | addresses | settings | flags)
+
+
+def _add_admin_commands(add_command: Callable[..., argparse.ArgumentParser]) -> None:
+    key = f"An admin's key, if it needs one, goes in {API_KEY_VARIABLE}."
+    status = add_command("status", help="show a running server's models and groups")
+    status.add_argument(
+        "url", metavar="URL", nargs="?", default=DEFAULT_URL, help=f"The server. {key} Default: %(default)s."
+    )
+    status.add_argument("--json", action="store_true", help="Print all of /admin/status.")
+    apply = add_command("apply", help="make a running server match a config file")
+    apply.add_argument("file", metavar="FILE", help="Its settings, as for `stopline serve --config`.")
+    apply.add_argument(
+        "url", metavar="URL", nargs="?", help=f"The server. {key} Default: the file's host and port."
+    )
+    apply.add_argument("--dry-run", action="store_true", help="Say what would change and what would restart.")
+
+
 def _add_serve_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--host", default="127.0.0.1", help="The address to listen on. Default: %(default)s.")
-    parser.add_argument("--port", type=_port, default=8000, help="The HTTP port. Default: %(default)s.")
+    parser.add_argument("--config", metavar="FILE", help="A YAML file of settings. Flags override it.")
+    parser.add_argument("--host", help=f"The address to listen on. Default: {_ADDRESSES['host']}.")
+    parser.add_argument("--port", type=_port, help=f"The HTTP port. Default: {_ADDRESSES['port']}.")
     parser.add_argument(
         "--grpc-port",
         type=_port,
-        default=8001,
         metavar="PORT",
-        help="Triton's gRPC port. Default: %(default)s.",
+        help=f"Triton's gRPC port. Default: {_ADDRESSES['grpc_port']}.",
     )
     parser.add_argument("--dry-run", action="store_true", help="Print how the engine would start, and exit.")
     parser.add_argument(
@@ -156,6 +197,6 @@ def _suggest(argument: str) -> str:
         return f" (set the key in {API_KEY_VARIABLE}: other users can read a command line)"
     if not (equals or argument.startswith("-")):
         return f" (did you mean --model {argument}?)"
-    names = [*Settings.model_fields, "host", "port", "grpc_port", "dry_run", "verbose"]
+    names = [*Settings.model_fields, "host", "port", "grpc_port", "config", "dry_run", "verbose"]
     advice = advise(name.replace("-", "_"), names, _flag)
     return f" ({advice})" if advice else ""

@@ -1,6 +1,7 @@
 """Everything that can be checked before a replica starts. `serve run` exits with 0 if one fails later."""
 
 import logging
+import tempfile
 from pathlib import Path
 
 import msgspec
@@ -37,8 +38,19 @@ def check_keys(settings: Settings) -> None:
     Keys(read_operator_key(), file if file and Path(file).expanduser().exists() else None)
 
 
+def make_log_dir(settings: Settings) -> None:
+    """Raises `StartupError`. Logs may hold prompts, so a new folder is for its owner alone."""
+    if settings.log_dir:
+        try:
+            Path(settings.log_dir).expanduser().mkdir(0o700, parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=Path(settings.log_dir).expanduser()).close()
+        except OSError as error:
+            raise StartupError(f"cannot write to log_dir {settings.log_dir!r}: {error.strerror}") from None
+
+
 def preflight(settings: Settings) -> list[CheckedModel | FailedModel]:
     """Raises `StartupError` if no model can be served."""
+    make_log_dir(settings)
     num_gpus = int(ray.cluster_resources().get("GPU", 0)) if ray.is_initialized() else count_local_gpus()
     models: list[CheckedModel | FailedModel] = []
     num_free = num_gpus
@@ -62,6 +74,13 @@ def preflight(settings: Settings) -> list[CheckedModel | FailedModel]:
     if len(failures) == len(models):
         raise StartupError("; ".join(failures))
     return models
+
+
+def check_model(asked: Settings) -> CheckedModel:
+    """One more, for a server that is running. Raises `StartupError`."""
+    [model] = preflight(asked)
+    assert isinstance(model, CheckedModel)
+    return model
 
 
 def settle(asked: Settings, has_gpus: bool) -> CheckedModel:

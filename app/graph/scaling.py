@@ -1,11 +1,13 @@
 """Each stage's Serve options. Serve's defaults suit short calls, so all that matter are set here."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from stopline.app.api.http.keys import KEY_EXPECTED_VARIABLE
 from stopline.app.graph.settings import API_KEY_VARIABLE, MAX_CALL_BYTES, Settings
 from stopline.deployments.fleet.scaling.rules import ScalingRules
+from stopline.deployments.observability.json_log import DIRECTORY_VARIABLE
 from stopline.deployments.serving.autoscaling import BUILD, scale_by_load
 
 Options = dict[str, Any]
@@ -75,12 +77,24 @@ def engine_options(settings: Settings) -> Options:
     return options
 
 
+def group_bundles(settings: Settings) -> list[dict[str, float]]:
+    """What one group reserves on each of its nodes. Empty if it reserves nothing."""
+    options = engine_options(settings)
+    actor = options["ray_actor_options"]
+    own = {"CPU": actor["num_cpus"], "GPU": actor["num_gpus"], **actor["resources"]}
+    bundle = {name: amount for name, amount in own.items() if amount}
+    bundles: list[dict[str, float]] = options.get("placement_group_bundles", [bundle] if bundle else [])
+    return bundles
+
+
 def _stage_options(settings: Settings) -> Options:
     resources = {"num_cpus": settings.stage_cpus, "resources": settings.stage_resources}
     return _options(settings, settings.min_stage_replicas, resources)
 
 
 def _options(settings: Settings, num_replicas: int, resources: Options) -> Options:
+    logs = settings.log_dir and str(Path(settings.log_dir).expanduser().resolve())
+    variables = _REPLICA_ENVIRONMENT | ({DIRECTORY_VARIABLE: logs} if logs else {})
     return {
         # The scaler has the bounds and the delays, so that they can change in place. Serve must add none.
         "autoscaling_config": {
@@ -91,12 +105,13 @@ def _options(settings: Settings, num_replicas: int, resources: Options) -> Optio
             "downscale_delay_s": 0,
             "look_back_period_s": 11,  # for requests that wait for a replica. Serve hears of them every 10 s
         },
-        "ray_actor_options": {**resources, "runtime_env": {"env_vars": dict(_REPLICA_ENVIRONMENT)}},
+        "ray_actor_options": {**resources, "runtime_env": {"env_vars": variables}},
         "graceful_shutdown_timeout_s": settings.drain_timeout_s,
         "graceful_shutdown_wait_loop_s": 0.5,
         "health_check_period_s": 2,
         "health_check_timeout_s": settings.health_check_timeout_s,
         # On one machine a failed start should be reported soon. A cluster may just have met a bad node.
         "max_constructor_retry_count": 20 if settings.wait_for_gpus else 2,
-        "logging_config": {"enable_access_log": False},  # each stage logs a line with our own request id
+        # No access log, since each stage logs a line with our own request id.
+        "logging_config": {"enable_access_log": False, "logs_dir": logs},
     }

@@ -38,7 +38,7 @@ MAX_CALL_BYTES = 2**30
 SERVER_WIDE = (
     *("models", "placement", "api_keys_file", "grpc_local_only", "otlp_traces_endpoint"),
     *("max_body_size", "body_timeout_s", "max_upload_memory"),
-    *("max_nesting", "max_tensor_elements", "stream_interval_s"),
+    *("max_nesting", "max_tensor_elements", "stream_interval_s", "log_dir"),
     *StoreConfig.model_fields,
 )
 
@@ -67,6 +67,8 @@ class ApiConfig(Config):
     """Unless a request says: `raw_logprobs`, or `processed_logprobs` of the distribution drawn from."""
     log_prompts: bool = False
     """Write each request's prompts to the log."""
+    log_dir: str | None = Field(None, min_length=1)
+    """A folder, on each node, that keeps the replicas' logs, as text and as JSON lines."""
 
 
 class ScalingConfig(Config):

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from ray.serve.handle import DeploymentHandle
 
-from stopline.app.graph.settings import Settings
+from stopline.app.control.effects import live_values
+from stopline.app.graph.settings import Part, Settings
 from stopline.app.ingress.pipeline import Pipeline, PostprocessClient, PreprocessClient, Stages
 from stopline.app.ingress.remote import RemotePostprocessor, RemotePreprocessor
 from stopline.app.ingress.service import FailedModel
@@ -13,6 +14,7 @@ from stopline.app.ingress.tenants import Ledger
 from stopline.deployments.channel import Pool
 from stopline.deployments.messages import ModelInfo
 from stopline.deployments.messages.config import (
+    Config,
     Limits,
     ModelConfig,
     RecoveryConfig,
@@ -23,7 +25,7 @@ from stopline.deployments.messages.methods import GET_MAX_SEQ_LEN
 from stopline.deployments.model.tokenizer.vocabulary import Vocabulary
 from stopline.deployments.postprocess.deployment import make_stage
 from stopline.deployments.preprocess.stage import load_stage
-from stopline.deployments.serving.discovery import open_pool
+from stopline.deployments.serving.discovery import close_pool, open_pool
 from stopline.deployments.serving.failed_load import fail_load
 
 
@@ -38,38 +40,78 @@ class Subgraph:
     postprocessor: DeploymentHandle | None = None
     vocabulary: Vocabulary | None = None  # for a postprocessor in the ingress, if the model generates
 
+    @property
+    def handles(self) -> list[DeploymentHandle]:
+        return [each for each in vars(self).values() if isinstance(each, DeploymentHandle)]
 
-async def connect(model: Subgraph, groups: Pool, ledger: Ledger, *, is_alone: bool) -> Pipeline | FailedModel:
-    """Only a server's sole model fails the replica, or one whose files have changed."""
-    settings, part = model.settings, model.settings.part
-    needed = [groups] if settings.min_replicas else []
 
-    def reach(stage: DeploymentHandle) -> Pool:
-        needed.append(open_pool(stage, settings.stage_wait_s))
-        return needed[-1]
+class Connection:
+    """An ingress replica's way to one subgraph. `connect` makes it."""
 
-    preprocessor: PreprocessClient
-    postprocessor: PostprocessClient
-    try:
+    pipeline: Pipeline
+
+    def __init__(self, model: Subgraph) -> None:
+        self.model = model
+        self.groups = open_pool(model.engine, model.settings.engine_wait_s)
+        self.text_stages: list[Pool] = []  # those in other processes
+        self._configs: list[Config] = []
+
+    def reconfigure(self, settings: Settings) -> None:
+        """Takes up the live ones."""
+        self.pipeline.settings = settings
+        for config in self._configs:
+            config.change_in_place(live_values(settings))
+        self.groups.patience_s = settings.engine_wait_s
+        for pool in self.text_stages:
+            pool.patience_s = settings.stage_wait_s
+
+    def close(self) -> None:
+        for pool in (self.groups, *self.text_stages):
+            close_pool(pool)
+
+    async def open_stages(self) -> Stages:
+        model, part = self.model, self._follow
+        preprocessor: PreprocessClient
+        postprocessor: PostprocessClient
         if model.preprocessor is not None:
-            preprocessor = RemotePreprocessor(reach(model.preprocessor))
+            preprocessor = RemotePreprocessor(self._reach(model.preprocessor))
         else:
             limits = part(StopConfig), part(Limits)
             preprocessor = await asyncio.to_thread(load_stage, part(ModelConfig), model.info, *limits)
         if model.postprocessor is not None:
-            postprocessor = RemotePostprocessor(reach(model.postprocessor))
+            postprocessor = RemotePostprocessor(self._reach(model.postprocessor))
         else:
             configs = part(StopConfig), part(RecoveryConfig), part(TracingConfig)
-            postprocessor = make_stage(groups, settings.model_names[0], model.vocabulary, *configs)
+            postprocessor = make_stage(self.groups, model.settings.model_names[0], model.vocabulary, *configs)
+        return Stages(preprocessor, postprocessor, self._are_ready, self._get_max_seq_len)
+
+    def _follow(self, kind: type[Part]) -> Part:
+        self._configs.append(config := self.model.settings.part(kind))
+        return config
+
+    def _reach(self, stage: DeploymentHandle) -> Pool:
+        self.text_stages.append(open_pool(stage, self.model.settings.stage_wait_s))
+        return self.text_stages[-1]
+
+    async def _are_ready(self) -> bool:
+        has_groups = bool(self.groups.peers) or not self.pipeline.settings.min_replicas
+        return has_groups and all(pool.peers for pool in self.text_stages)
+
+    async def _get_max_seq_len(self) -> int | None:
+        return await (await self.groups.pick()).call(GET_MAX_SEQ_LEN)
+
+
+async def connect(
+    model: Subgraph, ledger: Ledger, *, is_alone: bool, is_starting: bool
+) -> Connection | FailedModel:
+    """Only a replica that `is_starting` fails: for a sole model, or one whose files have changed."""
+    connection = Connection(model)
+    try:
+        stages = await connection.open_stages()
     except Exception as error:
-        await fail_load(settings.model_names[0], error, is_alone=is_alone, is_shared=True)
-        return FailedModel(settings, str(error))
-
-    async def are_ready() -> bool:
-        return all(pool.peers for pool in needed)
-
-    async def get_max_seq_len() -> int | None:
-        return await (await groups.pick()).call(GET_MAX_SEQ_LEN)
-
-    stages = Stages(preprocessor, postprocessor, are_ready, get_max_seq_len)
-    return Pipeline(settings, model.info, stages, ledger)
+        connection.close()
+        if is_starting:
+            await fail_load(model.settings.model_names[0], error, is_alone=is_alone, is_shared=True)
+        return FailedModel(model.settings, str(error))
+    connection.pipeline = Pipeline(model.settings, model.info, stages, ledger)
+    return connection

@@ -10,19 +10,20 @@ from ray import serve
 from starlette.types import Receive, Scope, Send
 
 from stopline.app.api import handle
+from stopline.app.api.admin import routes as admin
 from stopline.app.api.http.middleware import PROXY_ECHOES_ID
 from stopline.app.api.http.pacing import paced
 from stopline.app.api.http.request_ids import guard_log_prefix
-from stopline.app.api.registry import ModelRegistry
 from stopline.app.api.routes import make_http_app
 from stopline.app.api.triton.grpc.servicer import TritonRpcs
 from stopline.app.api.web import routes as web
+from stopline.app.control.client import ManagerClient
+from stopline.app.control.state import FleetState
 from stopline.app.graph.settings import Settings
 from stopline.app.ingress import metrics, prefix_cache
-from stopline.app.ingress.connect import Subgraph, connect
-from stopline.app.ingress.pipeline import Pipeline
+from stopline.app.ingress.connect import Subgraph
+from stopline.app.ingress.follower import Follower
 from stopline.app.ingress.quotas import Quotas
-from stopline.app.ingress.scaling_rules import publish_rules
 from stopline.app.ingress.service import FailedModel
 from stopline.app.ingress.shared_keys import load_keys, watch_keys
 from stopline.app.ingress.tenants import Ledger
@@ -30,16 +31,17 @@ from stopline.app.store.client import Store
 from stopline.app.store.config import StoreConfig
 from stopline.app.store.storage.head import HeadStorage
 from stopline.app.store.worker import Worker
-from stopline.deployments.channel import Pool
 from stopline.deployments.channel.http import serve_http
 from stopline.deployments.messages.config import TracingConfig
+from stopline.deployments.observability.metrics import RESPONSES
 from stopline.deployments.observability.tracing import send_last_spans
 from stopline.deployments.serving import relay
 from stopline.deployments.serving.coordinator import call_coordinator
-from stopline.deployments.serving.discovery import open_pool
 from stopline.deployments.serving.meter import ServeMeter, send_last_report
 from stopline.deployments.serving.ray_compat import AsgiApp
 from stopline.deployments.serving.stage import StageReplica
+
+logger = logging.getLogger("ray.serve")
 
 _STREAM_INTERVAL_ON_CPU_S = 0.04
 
@@ -63,44 +65,54 @@ def _choose_stream_interval(settings: Settings, subgraphs: list[Subgraph | Faile
 @serve.deployment
 @serve.ingress(_Forwarder())
 class Ingress(TritonRpcs, StageReplica):
-    async def __init__(self, build: str, settings: Settings, subgraphs: list[Subgraph | FailedModel]) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, build: str, settings: Settings, subgraphs: list[Subgraph | FailedModel]
+    ) -> None:
         self._tracing = settings.part(TracingConfig)
         StageReplica.__init__(self)
-        checked = [each for each in subgraphs if isinstance(each, Subgraph)]
-        own_name = serve.get_replica_context().deployment
-        self._publishing = asyncio.create_task(publish_rules(build, own_name, settings, checked))
-        guard_log_prefix(logging.getLogger("ray.serve"))
+        guard_log_prefix(logger)
         self.keys = await load_keys(keys_file := settings.api_keys_file)
         self._meter, self._quotas = ServeMeter(), Quotas(call_coordinator if keys_file else None)
         if keys_file:
             self._watching_keys = asyncio.create_task(watch_keys(self.keys, keys_file, self._meter))
         joining = asyncio.create_task(self._quotas.join())
         ledger = self._ledger = Ledger(settings, self._meter, self._quotas)
-        engines: list[Pool] = []
-        models: list[Pipeline | FailedModel] = []
-        for model in subgraphs:
-            if isinstance(model, FailedModel):
-                models.append(model)
-            else:
-                engines.append(open_pool(model.engine, model.settings.engine_wait_s))
-                models.append(await connect(model, engines[-1], ledger, is_alone=len(subgraphs) == 1))
-        self._pipelines = [each for each in models if isinstance(each, Pipeline)]
-        self._asking = [  # so that `/v1/models` has the length before the first answer
-            asyncio.create_task(each.learn_max_seq_len())
-            for each in self._pipelines
-            if each.settings.engine == "tensorrt" and each.settings.min_replicas
+        stage = relay.HTTP_STAGE if await relay.is_routed_here() else None
+        self.control = ManagerClient(build, stage)
+        self._follower = follower = Follower(FleetState.first(build, settings, subgraphs), ledger)
+        await follower.start()
+        self.models = follower.models
+        self.models.control = self.control
+        own_routes = [
+            *admin.routes(self.models, self.control, follower.describe),
+            *metrics.routes(),
+            *prefix_cache.routes(lambda: [each.groups for each in follower.connections]),
+            *web.routes(),
         ]
-        self.models = ModelRegistry(settings, models)
-        own_routes = [*metrics.routes(), *prefix_cache.routes(engines), *web.routes()]
         config = settings.part(StoreConfig)
         store = Store(config, HeadStorage(config, serve.get_replica_context().app_name))
-        self._worker = Worker(store, [each.settings.model_names[0] for each in self._pipelines])
-        http = make_http_app(self.models, self.keys, own_routes, reserve=ledger.reserve, worker=self._worker)
+        self._worker = Worker(store)
+        self.models.on_update.append(self._list_models_for_worker)
+        self._list_models_for_worker()
+        http = make_http_app(
+            self.models,
+            self.keys,
+            own_routes,
+            reserve=ledger.reserve,
+            worker=self._worker,
+            count_response=self.count_response,
+        )
         self.http = paced(http, _choose_stream_interval(settings, subgraphs))
         await joining
-        stage = relay.HTTP_STAGE if await relay.is_routed_here() else None
-        await self.listen(serve_http(self.http), stage)
+        await self.listen(serve_http(self.http) | follower.handlers(), stage)
         self._worker.open()
+
+    async def reconfigure(self, user_config: object) -> None:
+        """Settings that a Serve config lays over `args`. To raise would have Serve replace this replica."""
+        if not isinstance(user_config, dict):
+            logger.error("The Ingress's user_config must be a mapping of settings; it is ignored.")
+        elif user_config != self._follower.state.user_config:
+            self._passing_on = asyncio.create_task(self.control.take_user_config(user_config))
 
     async def generate(self, request: dict[str, Any]) -> dict[str, Any]:
         """The whole answer, for `handle.generate.remote(request)`."""
@@ -123,9 +135,15 @@ class Ingress(TritonRpcs, StageReplica):
     async def stop_admitting(self) -> tuple[str, int, float]:
         """Internal, for `draining`. Returns this replica's id, its open requests and their time to finish."""
         await self._worker.stop()
-        num_open = sum(pipeline.stop_admitting() for pipeline in self._pipelines)
+        num_open = self._follower.stop_admitting()
         replica = serve.get_replica_context().replica_id.unique_id
         return replica, num_open, self.models.settings.drain_timeout_s
+
+    def count_response(self, route: str, status: int) -> None:
+        self._meter.record(RESPONSES, route=route, status=str(status))
+
+    def _list_models_for_worker(self) -> None:
+        self._worker.models = [each.settings.model_names[0] for each in self.models.services]
 
     def measure_load(self) -> float:
         """By any API, and not those that are only here to be refused."""

@@ -1,6 +1,7 @@
 """The ingress's logic: takes a request through the stages, and hands its deltas to an API."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import NamedTuple, Protocol
@@ -100,6 +101,7 @@ class Pipeline:
                             span.record(delta)
                         yield delta
                     answering.result()
+                    self._ledger.count_time(self._name, time.time() - request.arrived_at)
                 finally:
                     if not answering.cancel() and not answering.cancelled():
                         answering.exception()  # seen, even if the client left first
@@ -120,6 +122,10 @@ class Pipeline:
     def stop_admitting(self) -> int:
         """Refuses requests from now on. Returns how many are still open."""
         self._is_closed = True
+        return self.num_open
+
+    @property
+    def num_open(self) -> int:
         return self._num_open + self._num_flex
 
     async def learn_max_seq_len(self) -> None:
@@ -141,11 +147,13 @@ class Pipeline:
             raise ServingError("overloaded", f"the server is full, with {self._num_open} open requests")
         self._num_open += not is_flex
         self._num_flex += is_flex
+        self._ledger.count_open(self._name, 1)
         try:
             yield
         finally:
             self._num_open -= not is_flex
             self._num_flex -= is_flex
+            self._ledger.count_open(self._name, -1)
 
     async def _prepare(self, request: Request) -> Job:
         if self.settings.log_prompts:

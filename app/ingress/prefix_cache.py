@@ -1,7 +1,7 @@
 """`/reset_prefix_cache`, which must reach every engine group of every model."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -12,10 +12,10 @@ from stopline.deployments.channel import Pool
 from stopline.deployments.messages.methods import RESET_PREFIX_CACHE
 
 
-def routes(engines: Sequence[Pool]) -> list[BaseRoute]:
+def routes(list_engines: Callable[[], Sequence[Pool]]) -> list[BaseRoute]:
     async def reset_prefix_cache(request: Request) -> Response:
         """Makes every engine group forget the prompts that it has cached."""
-        await asyncio.gather(*(groups.broadcast(RESET_PREFIX_CACHE) for groups in engines))
+        await asyncio.gather(*(groups.broadcast(RESET_PREFIX_CACHE) for groups in list_engines()))
         return JsonResponse({"success": True})
 
     return [Route("/reset_prefix_cache", reset_prefix_cache, methods=["POST"])]

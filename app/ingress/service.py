@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 from stopline.app.graph.settings import Settings
 from stopline.deployments.messages import Delta, ModelInfo, Prompt, Request, Token
 
+UNLOADED = "unloaded"  # the reason of a `FailedModel` that the operator has unloaded, in Triton's word
+
 
 class Service(Protocol):
     """Every method raises `ServingError`, and `RequestError` when the request is at fault."""

@@ -33,17 +33,21 @@ class Ledger:
     """One ingress replica's accounts, over all its models. It refuses with a 429."""
 
     def __init__(self, settings: Settings, meter: metrics.Meter, quotas: Quotas | None = None) -> None:
-        self._capacity = settings.max_open_requests if settings.api_keys_file else math.inf
+        self.reconfigure(settings)
         self._meter = meter
         self._quotas = quotas or Quotas()
         self._tenants: dict[str, Tenant] = {}  # as last admitted, so that a revoked key is still charged
         self._reserved: dict[Caller, tuple[str, Callable[[], None]]] = {}
         self._open: dict[Hashable, _OpenRequest] = {}
         self._calls: Counter[str] = Counter()
+        self._open_by_model: Counter[str] = Counter()
         self.num_calls = 0  # not flex ones, for which nobody is refused and no replica is added
-        self._flex_capacity = settings.max_open_requests // 2
         self._flex_calls: Counter[str] = Counter()
         self._num_flex = 0
+
+    def reconfigure(self, settings: Settings) -> None:
+        self._capacity = settings.max_open_requests if settings.api_keys_file else math.inf
+        self._flex_capacity = settings.max_open_requests // 2
 
     @asynccontextmanager
     async def reserve(self, on_taken: Callable[[], None]) -> AsyncIterator[None]:
@@ -141,6 +145,14 @@ class Ledger:
         self._quotas[name].num_open -= 1
         on_taken()
         return name
+
+    def count_open(self, model: str, change: int) -> None:
+        """A model has two pipelines while it rolls, and one gauge."""
+        self._open_by_model[model] += change
+        self._meter.record(metrics.OPEN_REQUESTS, self._open_by_model[model], model=model)
+
+    def count_time(self, model: str, duration_s: float) -> None:
+        self._meter.record(metrics.REQUEST_TIME, duration_s, model=model)
 
     def _count_call(self, tenant: Tenant, request: _OpenRequest, change: int) -> None:
         request.num_calls += change

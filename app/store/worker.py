@@ -27,7 +27,7 @@ Work = Callable[[Task], Awaitable[None]]
 class Worker:
     def __init__(self, store: Store, models: Collection[str] = ()) -> None:
         self.store = store
-        self._models = list(models)
+        self.models = list(models)
         self._work: dict[str, Work] = {}
         self._running: dict[Task, asyncio.Task[None]] = {}
         self._loops: list[asyncio.Task[None]] = []
@@ -63,7 +63,7 @@ class Worker:
         elif await self.store.is_unused():
             return
         kinds = list(self._work)
-        for task in await self.store.run(NO_TENANT, tasks.claim, kinds, self._models, _CLAIMS_AT_ONCE):
+        for task in await self.store.run(NO_TENANT, tasks.claim, kinds, self.models, _CLAIMS_AT_ONCE):
             logger.info("Taking over %s, as attempt %d.", task.id, task.attempt)
             self.interrupt(task.id)
             self.start(task)

@@ -27,7 +27,7 @@ class Pool:
     ) -> None:
         """A call that finds no replica runs `wake` while it waits, for up to `patience_s`."""
         self.stage = stage
-        self._patience_s = patience_s
+        self.patience_s = patience_s
         self._wake = wake
         self._listings: Mapping[str, Listing] = {}
         self._peers: dict[str, Peer] = {}
@@ -61,9 +61,9 @@ class Pool:
             return peers
         waking = asyncio.ensure_future(self._wake() if self._wake else asyncio.sleep(0))
         try:
-            return await asyncio.wait_for(self._wait(waking), self._patience_s)
+            return await asyncio.wait_for(self._wait(waking), self.patience_s)
         except asyncio.TimeoutError:
-            raise NoReplicaError(f"no {self.stage} replica came up in {self._patience_s:g} s") from None
+            raise NoReplicaError(f"no {self.stage} replica came up in {self.patience_s:g} s") from None
         finally:
             if not waking.cancel() and not waking.cancelled():
                 waking.exception()

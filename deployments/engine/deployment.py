@@ -17,6 +17,7 @@ from stopline.deployments.engine.mpi.daemons import Daemon, DaemonRelay
 from stopline.deployments.engine.mpi.group import EngineGroup
 from stopline.deployments.engine.mpi.mpirun import Hosts
 from stopline.deployments.engine.replica import Replica
+from stopline.deployments.engine.status import describe_group
 from stopline.deployments.messages import ModelInfo
 from stopline.deployments.messages.config import EngineConfig, ModelConfig
 from stopline.deployments.model.files.pin import check_files
@@ -25,6 +26,7 @@ from stopline.deployments.serving.discovery import own_discovery
 from stopline.deployments.serving.failed_load import FailedLoad, fail_load
 from stopline.deployments.serving.meter import ServeMeter, replaces_a_failure, send_last_report
 from stopline.deployments.serving.stage import StageReplica
+from stopline.deployments.serving.status import StatusPoster
 
 logger = logging.getLogger("ray.serve")
 
@@ -49,7 +51,7 @@ class Engine(StageReplica):
     needs_a_core = False
 
     async def __init__(  # type: ignore[misc]
-        self, name: str, model: ModelConfig, engine: EngineConfig, info: ModelInfo, is_alone: bool
+        self, name: str, model: ModelConfig, engine: EngineConfig, info: ModelInfo, is_alone: bool, build: str
     ) -> None:
         self._cleanup = contextlib.AsyncExitStack()
         self._meter = ServeMeter(name)
@@ -57,15 +59,19 @@ class Engine(StageReplica):
         self._nodes: list[Any] = []  # an actor lives as long as its handle
         self._replica: Replica | FailedLoad
         super().__init__()
+        self._status = StatusPoster(name)
         try:
             replica = await self._load(model, engine, info)
         except Exception as error:
             await self._cleanup.aclose()
+            failure = {"state": "failed", "failure": " ".join(str(error).split())[:1000] or repr(error)}
+            await self._status.follow(failure.copy)
             self._replica = await fail_load(name, error, is_alone=is_alone)
             await self.refuse(self._replica.failure)
         else:
             await self.listen(replica.handlers())
             _share_queue(replica)
+            await self._status.follow(lambda: describe_group(replica, is_leaving=self.is_leaving))
 
     async def _load(self, model: ModelConfig, engine: EngineConfig, info: ModelInfo) -> Replica:
         launcher = get_launcher(engine.engine)
@@ -96,6 +102,7 @@ class Engine(StageReplica):
     async def __del__(self) -> None:
         await self.drain()
         await self._cleanup.aclose()
+        await self._status.close()
         if self._leaving is None:
             await send_last_report()
 

@@ -2,20 +2,40 @@
 
 import time
 
-from stopline.deployments.messages import EngineStats, Step
+from stopline.deployments.messages import Admission, EngineStats, SequenceRequest, Step
 from stopline.deployments.observability import metrics
+
+_HIT_MEMORY = 0.995  # of earlier prompts, at each new one: about the last 200 count
 
 
 class StepGauges:
     def __init__(self, meter: metrics.Meter) -> None:
         self._meter = meter
-        self._stats = EngineStats(running=-1, waiting=-1, kv_blocks_used=-1)  # so that all count as changed
+        self.stats = EngineStats(running=-1, waiting=-1, kv_blocks_used=-1)  # so that all count as changed
         self._last_tokens_at: float | None = None
+        self.adapter_names: dict[str, str] = {}  # by digest
+        self._prompt_tokens = self._hit_tokens = 0.0
         self.record(Step([], EngineStats()))
 
+    @property
+    def hit_rate(self) -> float | None:
+        return self._hit_tokens / self._prompt_tokens if self._prompt_tokens else None
+
+    def record_start(self, request: SequenceRequest, admission: Admission, waited_s: float) -> None:
+        """At a sequence's first output. One that goes on from earlier tokens has been counted."""
+        if request.adapter:
+            self.adapter_names[request.adapter.digest] = request.adapter.name
+        if not (request.output_ids or request.pooling):
+            num_prompt, num_hit = len(request.prompt_ids), admission.cached_tokens
+            self._prompt_tokens = self._prompt_tokens * _HIT_MEMORY + num_prompt
+            self._hit_tokens = self._hit_tokens * _HIT_MEMORY + num_hit
+            self._meter.record(metrics.GROUP_PROMPT_TOKENS, num_prompt)
+            self._meter.record(metrics.GROUP_CACHED_TOKENS, num_hit)
+            self._meter.record(metrics.GROUP_FIRST_TOKEN, waited_s)
+
     def record(self, step: Step) -> None:
-        stats, before, record = step.stats, self._stats, self._meter.record
-        self._stats = stats
+        stats, before, record = step.stats, self.stats, self._meter.record
+        self.stats = stats
         if step.outputs and step.outputs[0].vector:
             record(metrics.POOLING_BATCH, len(step.outputs))
             record(metrics.POOLED_INPUTS, len(step.outputs))

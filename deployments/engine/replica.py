@@ -49,6 +49,7 @@ class _OpenCall:
     caller: IncomingCall
     ended: asyncio.Future[Failure | None]
     rounds: Unpacker | None
+    arrived_at: float
     open: dict[int, int] = field(default_factory=dict)  # the caller's key of a sequence -> the group's id
 
     def end(self, failure: Failure | None = None) -> None:
@@ -98,7 +99,7 @@ class Replica:
         self.on_idle: Callable[[], None] = lambda: None
         self._model_identity = model_identity
         self._meter = meter
-        self._gauges = StepGauges(meter)
+        self.gauges = StepGauges(meter)
         self._notify_broken = on_broken
         self._ids = itertools.count()
         self._sequences: dict[int, _Sequence] = {}
@@ -137,7 +138,9 @@ class Replica:
             if self.broken_by or self._drained_for:
                 raise ServingError("overloaded", _BEING_REPLACED)
             trail.note(request.request_id, f"engine takes {len(sequences)} sequence(s)")
-            await self._run(_OpenCall(caller, ended, unpacker if request.has_rounds else None), sequences)
+            await self._run(
+                _OpenCall(caller, ended, unpacker if request.has_rounds else None, arrived_at), sequences
+            )
         if next(iter(sequences.values())).pooling:
             self._meter.record(metrics.POOLING_TIME, time.monotonic() - arrived_at)
 
@@ -198,6 +201,8 @@ class Replica:
                 continue
             output.sequence = sequence.key
             if output.admission:
+                waited_s = time.monotonic() - sequence.call.arrived_at
+                self.gauges.record_start(sequence.request, output.admission, waited_s)
                 output.admission = replace(
                     output.admission, weights=self.weights, max_seq_len=self.group.max_seq_len
                 )
@@ -207,7 +212,7 @@ class Replica:
             if output.finished or output.failure:
                 del self._sequences[sequence_id]
                 sequence.call.close_sequence(sequence.key)
-        self._gauges.record(step)
+        self.gauges.record(step)
 
     def on_broken(self, reason: str) -> None:
         logger.error("The engine group failed: %s", reason)

@@ -5,6 +5,7 @@ The descriptions are the documentation: the settings page and the command line's
 
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -81,6 +82,10 @@ class Config(BaseModel):
         protected_namespaces=(),
         allow_inf_nan=False,
     )
+
+    def change_in_place(self, values: Mapping[str, Any]) -> None:
+        """For live settings, which are already checked: all who hold this object see them from now on."""
+        vars(self).update({name: values[name] for name in type(self).model_fields if name in values})
 
 
 class ModelConfig(Config):

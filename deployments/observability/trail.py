@@ -31,7 +31,10 @@ def flush() -> None:
         notes = _notes.copy()
         _notes.clear()
     if notes:
-        logger.info("\n".join(f"{_show(at)} request {request_id}: {text}" for at, request_id, text in notes))
+        logger.info(
+            "\n".join(f"{_show(at)} request {request_id}: {text}" for at, request_id, text in notes),
+            extra={"notes": notes},
+        )
 
 
 def _show(at: float) -> str:

@@ -12,6 +12,7 @@ from stopline.deployments.postprocess.planner import Planner
 from stopline.deployments.postprocess.pooling import PoolingOutputs
 from stopline.deployments.postprocess.stage import PostprocessStage
 from stopline.deployments.serving.discovery import open_pool
+from stopline.deployments.serving.following import follow_settings
 from stopline.deployments.serving.meter import ServeMeter, send_last_report
 from stopline.deployments.serving.stage import StageReplica
 
@@ -40,10 +41,14 @@ class Postprocessor(StageReplica):
         stops: StopConfig,
         recovery: RecoveryConfig,
         tracing: TracingConfig,
+        build: str,
     ) -> None:
         self._tracing = tracing
         super().__init__()
         groups = open_pool(engine, recovery.engine_wait_s)
+        self._following = await follow_settings(
+            build, recovery, on_change=lambda: setattr(groups, "patience_s", recovery.engine_wait_s)
+        )
         await self.listen(make_stage(groups, model_name, vocabulary, stops, recovery, tracing).handlers())
 
     async def __del__(self) -> None:

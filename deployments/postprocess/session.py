@@ -58,6 +58,7 @@ class Session:
         self._call: Call
         self._packer: Packer
         self._awaited: set[int]
+        self._began_at: float | None = None  # not for an answer that another postprocessor began
 
     async def run(self, weights: str | None = None) -> None:
         """Emits every choice to its finish, or raises `ServingError`. Give the weights of a begun answer."""
@@ -134,6 +135,7 @@ class Session:
             raise ServingError.from_failure(output.failure)
         if output.admission and self._weights is None:
             self._weights = output.admission.weights
+            self._began_at = time.monotonic()
             self._meter.record(metrics.QUEUE_TIME, output.admission.queued_s)
             if output.vector is None:
                 self._meter.record(metrics.FIRST_TOKEN, time.time() - self._job.arrived_at)
@@ -175,5 +177,10 @@ class Session:
         trail.note(self._job.id, ended)
         self._meter.record(metrics.FINISHES, reason=finish.reason)
         self._meter.record(metrics.PROMPT_TOKENS, finish.prompt_tokens)
+        self._meter.record(metrics.PROMPT_SIZE, finish.prompt_tokens)
+        self._meter.record(metrics.ANSWER_SIZE, finish.completion_tokens)
+        if self._began_at is not None and finish.completion_tokens > 1:
+            taken_s = time.monotonic() - self._began_at
+            self._meter.record(metrics.TOKEN_TIME, taken_s / (finish.completion_tokens - 1))
         self._meter.record(metrics.CACHED_TOKENS, finish.cached_tokens)
         self._meter.record(metrics.COMPLETION_TOKENS, finish.completion_tokens)

@@ -8,6 +8,7 @@ from stopline.deployments.messages import ModelInfo
 from stopline.deployments.messages.config import Limits, ModelConfig, StopConfig
 from stopline.deployments.preprocess.stage import load_stage
 from stopline.deployments.serving.failed_load import FailedLoad, fail_load
+from stopline.deployments.serving.following import follow_settings
 from stopline.deployments.serving.stage import StageReplica
 
 
@@ -21,6 +22,7 @@ class Preprocessor(StageReplica):
         limits: Limits,
         name: str,
         is_alone: bool,
+        build: str,
     ) -> None:
         super().__init__()
         self._failed: FailedLoad | None = None
@@ -30,6 +32,7 @@ class Preprocessor(StageReplica):
             self._failed = await fail_load(name, error, is_alone=is_alone)
             await self.refuse(self._failed.failure)
         else:
+            self._following = await follow_settings(build, stops, limits)
             await self.listen(stage.handlers())
 
     async def check_health(self) -> None:

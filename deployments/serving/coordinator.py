@@ -12,15 +12,19 @@ import ray
 from ray import serve
 from ray.exceptions import RayError
 
+from stopline.deployments.fleet.board import Board
 from stopline.deployments.fleet.broker import REPORT_EVERY_S, Broker
 from stopline.deployments.fleet.directory import Directory, Listings
 from stopline.deployments.fleet.register import StateRegister
+from stopline.deployments.fleet.roster import Roster
 from stopline.deployments.fleet.scaling.rules import ScalingRules
 from stopline.deployments.fleet.scaling.scaler import Census, Decision
 from stopline.deployments.fleet.scaling.scalers import Scalers
 from stopline.deployments.fleet.scaling.work import WorkSample
 from stopline.deployments.messages.control import DesiredState
 from stopline.deployments.messages.errors import ServingError
+from stopline.deployments.messages.status import GroupStatus
+from stopline.deployments.observability.recent import Latencies, RecentLatencies
 from stopline.deployments.observability.registry import MetricsRegistry, Reading, Report
 from stopline.deployments.serving.autoscaling import NAMESPACE, name_coordinator
 from stopline.deployments.serving.ray_compat import HEAD_NODE_RESOURCE
@@ -82,6 +86,9 @@ class _Coordinator(Broker):
         self._directory = Directory()
         self._scalers = Scalers()
         self._states = StateRegister()
+        self._board = Board()
+        self._roster = Roster()
+        self._latencies = RecentLatencies()
         self._keys: dict[str, object] = {}  # by file
         self._started_at = self._posted_at = time.monotonic()
         self._leaving = asyncio.create_task(self._leave_when_unused())
@@ -101,8 +108,27 @@ class _Coordinator(Broker):
     async def release_state(self, key: str, holder: str) -> None:
         self._states.release(key, holder)
 
+    async def publish(
+        self, build: str, version: int, values: dict[str, bytes], rules: dict[str, ScalingRules]
+    ) -> None:
+        if self._board.publish(build, version, values):
+            self._scalers.set_rules(build, rules)
+
+    async def watch_board(self, build: str, key: str, known_version: int) -> tuple[int, bytes | None]:
+        return await self._board.watch(build, key, known_version)
+
+    async def post_group(self, group: GroupStatus, is_last: bool) -> None:
+        self._roster.post(group, is_last)
+
+    async def list_groups(self) -> list[GroupStatus]:
+        return self._roster.read()
+
+    async def read_latencies(self) -> Latencies:
+        return self._latencies.read(time.monotonic())
+
     async def post(self, deployment: str, replica: str, report: Report, is_last: bool) -> None:
         self._metrics.post(deployment, replica, report, is_last)
+        self._latencies.post(replica, report, time.monotonic())
         self._posted_at = time.monotonic()
 
     async def read(self) -> Reading:
@@ -113,9 +139,6 @@ class _Coordinator(Broker):
     async def take_failure(self, deployment: str) -> bool:
         await self._list_actors()
         return self._metrics.take_failure(deployment)
-
-    async def set_scaling_rules(self, build: str, rules: dict[str, ScalingRules]) -> None:
-        self._scalers.set_rules(build, rules)
 
     async def post_work(self, deployment: str, sample: WorkSample, max_useful: float) -> None:
         self._scalers.hear(deployment, sample, max_useful)

@@ -32,6 +32,9 @@ class Discovery:
         self._subscribers[stage].append(on_listings)
         on_listings(self._listings.get(stage, {}))
 
+    def unsubscribe(self, stage: str) -> None:
+        self._subscribers.pop(stage, None)
+
     def close(self) -> None:
         self._watching.cancel()
 
@@ -60,6 +63,11 @@ def open_pool(stage: DeploymentHandle, patience_s: float) -> Pool:
     pool = Pool(stage.deployment_name, patience_s, partial(_wake, stage))
     own_discovery().subscribe(stage.deployment_name, pool.update)
     return pool
+
+
+def close_pool(pool: Pool) -> None:
+    own_discovery().unsubscribe(pool.stage)
+    pool.update({})  # a call that is still open keeps its connection
 
 
 async def _wake(stage: DeploymentHandle) -> None:

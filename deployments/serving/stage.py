@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import logging
 import math
+import os
 import time
 from collections.abc import Mapping
 
@@ -16,6 +18,7 @@ from stopline.deployments.messages import Failure
 from stopline.deployments.messages.errors import ServingError, StartupError
 from stopline.deployments.messages.methods import Method
 from stopline.deployments.observability import trail
+from stopline.deployments.observability.json_log import DIRECTORY_VARIABLE, keep_json_lines
 from stopline.deployments.serving import ray_compat
 from stopline.deployments.serving.coordinator import call_coordinator
 from stopline.deployments.serving.discovery import own_discovery
@@ -37,6 +40,11 @@ class StageReplica:
                 f"the autoscaling_config of {serve.get_replica_context().deployment} would never see any "
                 "load: add 'policy: {policy_function: stopline.scale_by_load}' to it, or use the settings"
             )
+        if folder := os.environ.get(DIRECTORY_VARIABLE):
+            context = serve.get_replica_context()
+            keep_json_lines(
+                logging.getLogger("ray.serve"), folder, context.deployment, context.replica_id.unique_id
+            )
         own_discovery()  # which starts the coordinator while this replica loads
         self._sampled = 0.0, time.monotonic()
         self._cores = 0.0, -_COUNT_CORES_EVERY_S
@@ -52,6 +60,10 @@ class StageReplica:
     async def refuse(self, failure: Failure) -> None:
         """Takes no calls. While no other replica does either, callers get `failure`."""
         await self._announce(failure, None)
+
+    @property
+    def is_leaving(self) -> bool:
+        return bool(self._server and self._server.is_leaving)
 
     def leave(self) -> None:
         if self._announcing:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pydantic import ByteSize
 
+from stopline.app.control.effects import effect_of
 from stopline.app.graph.settings import GROUPS, Settings
 
 PAGE = Path(__file__).parents[2] / "docs" / "settings.md"
@@ -21,8 +22,10 @@ def show(default):
 def render():
     lines = [PAGE.read_text().partition("\n## ")[0]]
     for title, section in GROUPS.items():
-        lines += [f"## {title}", "", "| Setting | Default | Meaning |", "|---|---|---|"]
-        lines += [f"| `{n}` | {show(f.default)} | {f.description} |" for n, f in section.items()]
+        lines += [f"## {title}", "", "| Setting | Default | Change | Meaning |", "|---|---|---|---|"]
+        lines += [
+            f"| `{n}` | {show(f.default)} | {effect_of(n)} | {f.description} |" for n, f in section.items()
+        ]
         lines.append("")
     return "\n".join(lines)
 

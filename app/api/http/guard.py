@@ -26,10 +26,14 @@ def admin_route(
 
     @wraps(endpoint)
     async def guarded(request: Request) -> Response:
-        require_admin(path, request.client.host if request.client else None)
+        require_admin(path, find_peer(request))
         return await endpoint(request)
 
     return Route(path, guarded, methods=list(methods))
+
+
+def find_peer(request: Request) -> str | None:
+    return request.client.host if request.client else None
 
 
 def require_admin(action: str, peer: str | None) -> None:

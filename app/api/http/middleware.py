@@ -20,6 +20,7 @@ from stopline.deployments.channel.http import CANCELS_ON_HANGUP
 from stopline.deployments.messages.notices import collecting
 
 MAX_WARNING_BYTES = 2048
+_CLIENT_LEFT = 499  # as nginx counts it
 PROXY_ECHOES_ID = (
     "proxy_echoes_id"  # in the scope of a request whose `X-Request-Id` Serve copies to its reply
 )
@@ -64,7 +65,9 @@ class RequestMiddleware:
         is_open: Callable[[str], bool],
         admin_paths: Collection[str],
         error_shape: Callable[[str, Headers], ErrorShape],
+        count_response: Callable[[str, int], None],
     ) -> None:
+        self._count_response = count_response
         self._app = app
         self._keys = keys
         self._uploads = uploads
@@ -84,12 +87,12 @@ class RequestMiddleware:
         scope["state"] = {"request_id": request_id, "arrived_at": arrived_at, "upload": upload}
         scope["app"] = self._app  # with it, Starlette's router raises its 404 and 405 for us to render
         path = scope["path"].removeprefix(scope.get("root_path", "")) or "/"
-        has_started = False
+        has_started, status = False, _CLIENT_LEFT
 
         async def send_with_headers(message: Message) -> None:
-            nonlocal has_started
+            nonlocal has_started, status
             if message["type"] == "http.response.start":
-                has_started = True
+                has_started, status = True, message["status"]
                 added = message["headers"] = list(message.get("headers", ()))
                 if not (PROXY_ECHOES_ID in scope and request_id == client_id):
                     added.append((b"x-request-id", request_id.encode()))
@@ -115,6 +118,8 @@ class RequestMiddleware:
             error.__traceback__ = None  # its frames hold the body in a cycle, until a full collection
             reply = JsonResponse(self._error_shape(path, headers)(failure), failure.status, failure.headers)
             await reply(scope, receive, send_with_headers)
+        finally:
+            self._count_response(getattr(scope.get("route"), "path_format", ""), status)
 
     async def _run(self, upload: Upload, scope: Scope, receive: Receive, send: Send) -> None:
         try:

@@ -26,13 +26,16 @@ class Uploads:
 
     def __init__(self, settings: Settings, reserve: Reserve) -> None:
         self.reserve = reserve
+        self._sizes: dict[Upload, int] = {}
+        self._by_tenant: Counter[str] = Counter()
+        self._total = 0
+        self.reconfigure(settings)
+
+    def reconfigure(self, settings: Settings) -> None:
         self.timeout_s = settings.body_timeout_s
         self._budget = max(settings.max_upload_memory, settings.max_body_size)
         # Even an empty one takes a place in Serve's queue, so the budget bounds their number too.
         self._least_bytes = self._budget // sum(each.max_open_requests for each in settings.entries())
-        self._sizes: dict[Upload, int] = {}
-        self._by_tenant: Counter[str] = Counter()
-        self._total = 0
 
     def hold(self, upload: "Upload", num_bytes: int) -> None:
         """Makes room by ending others, or raises if this is the one to end."""

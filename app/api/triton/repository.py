@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from stopline.app.api.http.errors import HttpError
+from stopline.app.api.http.guard import require_admin
 from stopline.app.api.http.keys import CALLER
 from stopline.app.api.http.middleware import Arrival
 from stopline.app.api.http.openapi import server_version
@@ -158,15 +159,31 @@ class Repository:
                 entries.append({"name": name, "version": VERSION, "state": "UNAVAILABLE", "reason": reason})
         return entries
 
-    def load(self, name: str, *, has_overrides: bool) -> None:
-        """Succeeds if what is served is what the model's folder holds. Reads the disk."""
+    async def load(self, name: str, peer: str | None, *, has_overrides: bool) -> None:
+        """Serves a listed model's files as they are now. If it already does, any caller may ask."""
         self.find(name)
         if has_overrides:
             raise unsupported("loading a model with another config or other files")
-        try:
-            check_files(self._service(name).model, weights=True)
-        except FilesChangedError as error:
-            raise HttpError(400, str(error)) from None
+        if (reason := self._failure(name)) is None:
+            try:
+                return await asyncio.to_thread(check_files, self._service(name).model, weights=True)
+            except FilesChangedError as error:
+                reason = str(error)
+        own_name = name if self._models.has(name) else None
+        if self._models.control is None or (own_name and self._models.is_adapter(own_name)):
+            raise HttpError(400, reason)
+        require_admin("loading a model", peer)
+        return await self._models.control.load(self._models.settings_of(own_name).model_names[0])
+
+    async def unload(self, name: str, peer: str | None) -> None:
+        """Returns once its requests have ended and its groups have gone."""
+        if self._models.control is None:
+            raise unsupported("unloading a model")
+        require_admin("unloading a model", peer)
+        self.find(name)
+        if not self._models.has(name) or self._models.is_adapter(name):
+            raise HttpError(400, f"{name!r} only leads to a model: unload that by its own name")
+        await self._models.control.unload(self._models.settings_of(name).model_names[0])
 
     @property
     def _names(self) -> list[str]:

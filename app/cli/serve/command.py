@@ -63,9 +63,8 @@ def serve(args: Mapping[str, Any], addresses: Addresses, verbose: bool) -> int:
         console.is_serving = True
         console.step("Ready")
         try:
-            print(
-                make_banner(models, addresses, folder / "ray/session_latest/logs/serve", has_key), flush=True
-            )
+            logs = Path(settings.log_dir or folder / "ray/session_latest/logs/serve")
+            print(make_banner(models, addresses, logs, has_key), flush=True)
             driver.receive()  # it says nothing more unless asked, so this ends only by an exception
         except KeyboardInterrupt:
             driver.pipe.send(None)

@@ -16,7 +16,7 @@ from stopline.deployments.engine.simulated.config import NOTICE
 DRAINING = "Letting open requests finish. Ctrl-C again stops at once."
 
 # Ray puts a worker's name before each line that it relays; Serve's format ends its own prefix with " -- ".
-_STAGE_LINE = re.compile(r"\(ServeReplica:[^:]+:(?P<stage>\w+) pid=\d+\)\S* (?P<text>.*)")
+_STAGE_LINE = re.compile(r"\(ServeReplica:[^:]+:(?P<stage>[\w-]+) pid=\d+\)\S* (?P<text>.*)")
 _PROBLEM = re.compile(r"(?:WARNING|ERROR|CRITICAL) .*? -- (?P<message>.*)")
 
 _EXAMPLES = {

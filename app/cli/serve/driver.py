@@ -15,6 +15,7 @@ from stopline.app.cli.local_ray import no_cloud_lookup
 from stopline.app.cli.serve.addresses import Addresses
 from stopline.app.cli.serve.child import run_as_child
 from stopline.app.graph.draining import drain
+from stopline.app.graph.failures import find_cause
 from stopline.deployments.messages.errors import StartupError
 from stopline.deployments.serving.ray_compat import confirm_narrow
 
@@ -37,7 +38,8 @@ def drive(pipe: Connection) -> None:
         pipe.send(None)
         pipe.recv()
         drain()
-        serve.delete(_APPLICATION)
+        for name in serve.status().applications:  # `stopline apply` adds some
+            serve.delete(name)
         pipe.send(None)
 
 
@@ -77,14 +79,6 @@ def _deploy(pickled: bytes) -> None:
         application = serve.status().applications.get(_APPLICATION)
         reports = [stage.message for stage in application.deployments.values()] if application else []
         raise StartupError(find_cause("\n".join([str(error), *reports]))) from None
-
-
-def find_cause(failure: str) -> str:
-    """The one line that matters in Serve's report of a failed deployment, which nests tracebacks."""
-    if ours := re.findall(r"^(?:[\w.]+\.)?StartupError: (.+)$", failure, re.MULTILINE):
-        return str(ours[-1]).strip()
-    others = re.findall(r"^[\w.]+(?:Error|Exception): .+$", failure, re.MULTILINE)
-    return f"{others[-1] if others else failure.strip().splitlines()[0]} (--verbose shows the log)"
 
 
 if __name__ == "__main__":

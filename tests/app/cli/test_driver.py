@@ -1,7 +1,8 @@
 import pytest
 from ray.exceptions import RayTaskError
 
-from stopline.app.cli.serve.driver import explaining_timeouts, find_cause
+from stopline.app.cli.serve.driver import explaining_timeouts
+from stopline.app.graph.failures import find_cause
 from stopline.deployments.messages.errors import StartupError
 
 

@@ -4,9 +4,9 @@ The proxy hands each request to the ingress as the bytes that came. tritonclient
 pickled, and this way the proxy, which all clients share, parses nothing before the key is checked.
 """
 
-import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
+from contextvars import ContextVar
 from functools import cached_property, partial
 from operator import methodcaller
 from typing import Any, Protocol
@@ -41,6 +41,7 @@ _CODES = {
     501: grpc.StatusCode.UNIMPLEMENTED,
     503: grpc.StatusCode.UNAVAILABLE,
 }
+_PEER: ContextVar[str] = ContextVar("peer")
 Handler = Callable[..., Awaitable[Any]]
 
 
@@ -80,11 +81,13 @@ def _unary(answer: Handler, name: str | None = None) -> Handler:
             self._admit(grpc_context, needs_key=method.name not in OPEN_RPCS)
             parse = partial(protobuf.parse_message, request_type, data, self.models.settings)
             response = await answer(self, await run_sized(len(data), parse))
-            return ParseDict(response, response_type()) if isinstance(response, dict) else response
+            reply = ParseDict(response, response_type()) if isinstance(response, dict) else response
         except Exception as error:
             # Were it raised, Serve would log a traceback for every client's mistake.
-            _set_status(grpc_context, error)
+            self._fail(method.name, grpc_context, error)
             return response_type()
+        self.count_response(method.name, 200)
+        return reply
 
     return rpc
 
@@ -136,9 +139,12 @@ class TritonRpcs:
 
     @_unary
     async def RepositoryModelLoad(self, request: pb.RepositoryModelLoadRequest) -> Json:
-        await asyncio.to_thread(
-            self._repository.load, request.model_name, has_overrides=bool(request.parameters)
-        )
+        await self._repository.load(request.model_name, _read_peer(), has_overrides=bool(request.parameters))
+        return {}
+
+    @_unary
+    async def RepositoryModelUnload(self, request: pb.RepositoryModelUnloadRequest) -> Json:
+        await self._repository.unload(request.model_name, _read_peer())
         return {}
 
     @_unary
@@ -165,9 +171,9 @@ class TritonRpcs:
                     yield response
         except Exception as error:
             # Serve passes a stream's status on only with a message or an exception.
-            raise _set_status(grpc_context, error) from None
+            raise self._fail("ModelStreamInfer", grpc_context, error) from None
+        self.count_response("ModelStreamInfer", 200)
 
-    RepositoryModelUnload = _unsupported("RepositoryModelUnload")
     SystemSharedMemoryStatus = _unsupported("SystemSharedMemoryStatus")
     SystemSharedMemoryRegister = _unsupported("SystemSharedMemoryRegister")
     SystemSharedMemoryUnregister = _unsupported("SystemSharedMemoryUnregister")
@@ -177,6 +183,17 @@ class TritonRpcs:
     TraceSetting = _unsupported("TraceSetting")
     LogSettings = _unsupported("LogSettings")
 
+    def count_response(self, route: str, status: int) -> None:
+        """For the ingress to override. `status` is the one that HTTP would give."""
+
+    def _fail(self, rpc: str, context: Context, error: Exception) -> RuntimeError:
+        """Sets the status. Returns an exception that can cross to the proxy, for who has to raise one."""
+        failure = to_http_error(error, dict(context.trailing_metadata()).get("request_id", "unknown"))
+        context.set_code(_CODES.get(failure.status, grpc.StatusCode.INTERNAL))
+        context.set_details(failure.message[:MAX_DETAILS_LENGTH])
+        self.count_response(rpc, failure.status)
+        return RuntimeError(ascii(failure.message))
+
     @cached_property
     def _repository(self) -> Repository:
         return Repository(self.models)
@@ -184,17 +201,15 @@ class TritonRpcs:
     def _admit(self, context: Context, *, needs_key: bool) -> None:
         if self.models.settings.grpc_local_only and not _is_local(context.peer()):
             raise HttpError(403, "this server takes gRPC calls only from its own machine (grpc_local_only)")
+        _PEER.set(context.peer())
         authenticate(self.keys, dict(context.invocation_metadata()), needs_key=needs_key)
+
+
+def _read_peer() -> str:
+    """The IP address of the call in hand."""
+    return unquote(_PEER.get()).partition(":")[2].rpartition(":")[0].strip("[]")
 
 
 def _is_local(peer: str) -> bool:
     """gRPC names a peer like `ipv4:127.0.0.1:5000` or `ipv6:%5B::1%5D:5000`."""
     return unquote(peer).startswith(("ipv4:127.", "ipv6:[::1]:", "ipv6:[::ffff:127."))
-
-
-def _set_status(context: Context, error: Exception) -> RuntimeError:
-    """Returns an exception that can cross to the proxy, for a caller that has to raise one."""
-    failure = to_http_error(error, dict(context.trailing_metadata()).get("request_id", "unknown"))
-    context.set_code(_CODES.get(failure.status, grpc.StatusCode.INTERNAL))
-    context.set_details(failure.message[:MAX_DETAILS_LENGTH])
-    return RuntimeError(ascii(failure.message))

@@ -1,6 +1,5 @@
 """Triton's HTTP routes."""
 
-import asyncio
 import re
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
@@ -12,6 +11,7 @@ from starlette.routing import BaseRoute, Route
 
 from stopline.app.api.http.body import parse_json, read_body, run_sized
 from stopline.app.api.http.errors import HttpError
+from stopline.app.api.http.guard import find_peer
 from stopline.app.api.http.middleware import arrival
 from stopline.app.api.http.openapi import takes
 from stopline.app.api.http.responses import EventStream, JsonResponse, event
@@ -30,7 +30,6 @@ from stopline.app.api.triton.repository import (
 
 _VERSIONED = re.compile(r"(.+)/versions/([^/]+)", re.DOTALL)
 _UNSUPPORTED_PATHS = {
-    "/v2/repository/models/{model:path}/unload": "unloading a model",
     "/v2/systemsharedmemory/{rest:path}": "shared memory",
     "/v2/cudasharedmemory/{rest:path}": "shared memory",
     "/v2/trace/setting": "tracing",
@@ -58,6 +57,7 @@ def routes(models: ModelRegistry) -> list[BaseRoute]:
         Route("/v2", api.server_metadata),
         Route("/v2/repository/index", api.index, methods=["POST"]),
         Route("/v2/repository/models/{model:path}/load", api.load, methods=["POST"]),
+        Route("/v2/repository/models/{model:path}/unload", api.unload, methods=["POST"]),
         *(
             Route(path, _refuse(feature), methods=["GET", "POST"], include_in_schema=False)
             for path, feature in _UNSUPPORTED_PATHS.items()
@@ -73,7 +73,6 @@ def routes(models: ModelRegistry) -> list[BaseRoute]:
 class _Endpoints:
     def __init__(self, models: ModelRegistry) -> None:
         self._models = models
-        self._limits = models.settings
         self._repository = Repository(models)
 
     @takes(GenerationInputs)
@@ -92,10 +91,12 @@ class _Endpoints:
     async def infer(self, request: Request) -> Response:
         """Runs a model on JSON or binary tensors."""
         name, version = self._name_and_version(request)
-        body = await read_body(request, self._limits)
+        body = await read_body(request, self._models.settings)
 
         def start() -> tuple[infer.InferRequest, Responses]:
-            asked, inputs = infer.read_request(body, request.headers.get(infer.HEADER_LENGTH), self._limits)
+            asked, inputs = infer.read_request(
+                body, request.headers.get(infer.HEADER_LENGTH), self._models.settings
+            )
             invocation = Invocation(name, version, inputs, [output.name for output in asked.outputs])
             return asked, self._repository.start(invocation, arrival(request), can_stream=False)
 
@@ -143,10 +144,15 @@ class _Endpoints:
         return JsonResponse(await self._repository.index(only_ready=options.ready))
 
     async def load(self, request: Request) -> Response:
-        """Loads nothing. Succeeds if the model that is served is the one in its folder."""
+        """Serves a listed model that is unloaded, has failed, or has new files."""
         options = await self._read_options(request)
         name = request.path_params["model"]
-        await asyncio.to_thread(self._repository.load, name, has_overrides=bool(options.parameters))
+        await self._repository.load(name, find_peer(request), has_overrides=bool(options.parameters))
+        return Response()
+
+    async def unload(self, request: Request) -> Response:
+        """Stops a model's groups, once its requests have ended. It stays listed."""
+        await self._repository.unload(request.path_params["model"], find_peer(request))
         return Response()
 
     def _name_and_version(self, request: Request) -> tuple[str, str]:
@@ -158,10 +164,10 @@ class _Endpoints:
         self, request: Request, *, can_stream: bool
     ) -> tuple[dict[str, Any], Responses]:
         name, version = self._name_and_version(request)
-        data = await read_body(request, self._limits)
+        data = await read_body(request, self._models.settings)
 
         def start() -> tuple[dict[str, Any], Responses]:
-            body = parse_json(data, self._limits)
+            body = parse_json(data, self._models.settings)
             head = generate.reply_head(name, body)
             invocation = Invocation(name, version, generate.read_inputs(body))
             return head, self._repository.start(invocation, arrival(request), can_stream=can_stream)
@@ -170,9 +176,10 @@ class _Endpoints:
 
     async def _read_options(self, request: Request) -> _RepositoryRequest:
         """The repository's routes need no body."""
-        data = await read_body(request, self._limits)
+        data = await read_body(request, self._models.settings)
         return await run_sized(
-            len(data), lambda: parse(_RepositoryRequest, parse_json(data.strip() or b"{}", self._limits))
+            len(data),
+            lambda: parse(_RepositoryRequest, parse_json(data.strip() or b"{}", self._models.settings)),
         )
 
 

@@ -34,6 +34,8 @@ export async function getModelNames(key, signal) {
   return (writers.length ? writers : data).map((model) => model.id);
 }
 
+export const getStatus = async (key, signal) => (await call("admin/status", key, { signal })).json();
+
 // Returns once the server has accepted the request. `choices` yields each chunk of the answer.
 export async function startStream({ path, body }, key, signal) {
   const options = { method: "POST", body: JSON.stringify({ ...body, stream: true, explain: true }), signal };

@@ -3,6 +3,7 @@
 import { abandonAnswer, lastTurn } from "./conversation.js";
 import { copyCurl } from "./curl.js";
 import { byId, fitTextareas, onPress } from "./dom.js";
+import { isFleetShown } from "./fleet.js";
 import { apiKey, isModelOffered, loadModels } from "./models.js";
 import { reporting, say } from "./notices.js";
 import { buildRequest } from "./request.js";
@@ -54,7 +55,7 @@ form.addEventListener("input", () => {
 form.addEventListener("submit", (event) => event.preventDefault());
 byId("key").addEventListener("change", refreshModels);
 for (const tab of form.elements.mode) tab.addEventListener("change", reporting(switchMode));
-onPress(byId("run"), reporting(run)); // Enter in a one-line field presses it too
+onPress(byId("run"), reporting((event) => isFleetShown() || run(event))); // Enter in a one-line field presses it too
 onPress(byId("cancel"), cancel);
 onPress(byId("copy"), reporting(async () => copyCurl(await buildRequest(), Boolean(apiKey()))));
 onPress(byId("reset"), reporting(reset));
@@ -62,7 +63,7 @@ onPress(byId("undo"), () => undoReset());
 onPress(byId("earlier"), reporting(() => turnPage(-1)));
 onPress(byId("later"), reporting(() => turnPage(1)));
 document.addEventListener("keydown", (event) => {
-  if (event.isComposing) return;
+  if (event.isComposing || isFleetShown()) return;
   if (event.key === "Escape") cancel();
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) {
     event.preventDefault();

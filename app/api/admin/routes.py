@@ -1,0 +1,59 @@
+"""`/admin/status` and `/admin/apply`."""
+
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import BaseRoute
+
+from stopline.app.api.http.body import parse_json, read_body, run_sized
+from stopline.app.api.http.errors import HttpError
+from stopline.app.api.http.guard import admin_route
+from stopline.app.api.http.openapi import server_version, takes
+from stopline.app.api.http.responses import JsonResponse
+from stopline.app.api.registry import ModelRegistry
+from stopline.app.api.schema.validation import Strict, parse
+from stopline.app.control.operations import Control
+
+
+class ApplyRequest(Strict):
+    settings: dict[str, Any]
+    """All that the server is to have, as in its config file."""
+    dry_run: bool = False
+    """Check them and list the changes, but make none."""
+
+
+def routes(
+    models: ModelRegistry, control: Control, describe: Callable[[], Awaitable[dict[str, Any]]]
+) -> list[BaseRoute]:
+    async def get_status(request: Request) -> Response:
+        """Each model's settings, latency and groups, and the latest change."""
+        status, change = await describe(), msgspec.to_builtins(await control.watch())
+        return JsonResponse({"version": server_version(), "time": time.time(), **status, "change": change})
+
+    @takes(ApplyRequest)
+    async def apply(request: Request) -> Response:
+        """Begins to make the server match these settings. Wrong ones change nothing."""
+        data, limits = await read_body(request, models.settings), models.settings
+        body = await run_sized(len(data), lambda: parse(ApplyRequest, parse_json(data, limits)))
+        operation = await control.apply(body.settings, is_dry_run=body.dry_run)
+        return JsonResponse(msgspec.to_builtins(operation), 200 if body.dry_run else 202)
+
+    async def get_change(request: Request) -> Response:
+        """How a change is going. With `?after=N`, waits a few seconds for more than N steps or its end."""
+        after = request.query_params.get("after")
+        if after is not None and not (after.isdecimal() and len(after) < 10):
+            raise HttpError(400, "after must be a number of steps", "after")
+        operation = await control.watch(request.path_params["id"], None if after is None else int(after))
+        if operation is None:
+            raise HttpError(404, "this server knows of no such change; it may have been restarted")
+        return JsonResponse(msgspec.to_builtins(operation))
+
+    return [
+        admin_route("/admin/status", get_status, ["GET"]),
+        admin_route("/admin/apply", apply),
+        admin_route("/admin/changes/{id}", get_change, ["GET"]),
+    ]

@@ -1,0 +1,1 @@
+"""`stopline status` and `stopline apply`."""

@@ -1,0 +1,84 @@
+"""The deployments of one model."""
+
+import hashlib
+import re
+from typing import Any, Protocol
+
+from ray.serve import Deployment
+
+from stopline.app.graph import scaling
+from stopline.app.graph.settings import Settings
+from stopline.app.ingress.connect import Subgraph
+from stopline.app.ingress.service import CheckedModel
+from stopline.deployments.engine.deployment import Engine
+from stopline.deployments.messages.config import (
+    Limits,
+    ModelConfig,
+    RecoveryConfig,
+    StopConfig,
+    TracingConfig,
+)
+from stopline.deployments.model.files.pin import reading_pinned
+from stopline.deployments.model.tokenizer.vocabulary import load_vocabulary
+from stopline.deployments.postprocess.deployment import Postprocessor
+from stopline.deployments.preprocess.deployment import Preprocessor
+
+
+class Place(Protocol):
+    def __call__(self, deployment: Deployment, name: str, options: scaling.Options, *args: Any) -> Any:
+        """Returns its handle, or what Serve will turn into that."""
+
+
+def in_graph(deployment: Deployment, name: str, options: scaling.Options, *args: Any) -> Any:
+    return deployment.options(name=name, **options).bind(*args)
+
+
+def bind_model(
+    checked: CheckedModel, build: str, place: Place, *, has_suffix: bool, is_alone: bool
+) -> Subgraph:
+    settings, info = checked
+    model, stops, name = settings.part(ModelConfig), settings.part(StopConfig), settings.model_names[0]
+    suffix = _suffix(settings) if has_suffix else ""
+    # Handed this, a postprocessor starts without importing transformers.
+    with reading_pinned(info):
+        vocabulary = load_vocabulary(model) if info.task == "generate" else None
+    engine = place(
+        *(Engine, f"Engine{suffix}", scaling.in_build(scaling.engine_options(settings), build)),
+        *(name, model, settings.backend_part(), info, is_alone, build),
+    )
+    if settings.placement == "colocated":
+        return Subgraph(settings, info, engine, vocabulary=vocabulary)
+    preprocessor = place(
+        *(
+            Preprocessor,
+            f"Preprocessor{suffix}",
+            scaling.in_build(scaling.preprocessor_options(settings), build),
+        ),
+        *(model, info, stops, settings.part(Limits), name, is_alone, build),
+    )
+    if vocabulary is None:
+        return Subgraph(settings, info, engine, preprocessor)
+    postprocessor = place(
+        *(
+            Postprocessor,
+            f"Postprocessor{suffix}",
+            scaling.in_build(scaling.postprocessor_options(settings), build),
+        ),
+        *(
+            engine,
+            name,
+            vocabulary,
+            stops,
+            settings.part(RecoveryConfig),
+            settings.part(TracingConfig),
+            build,
+        ),
+    )
+    return Subgraph(settings, info, engine, preprocessor, postprocessor)
+
+
+def _suffix(settings: Settings) -> str:
+    """From the model's name alone, so that a deployment keeps its name while the list around it changes."""
+    name = settings.model_names[0]
+    plain = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")[-48:]
+    return f"_{plain}" if plain == name else f"_{plain}_{hashlib.sha256(name.encode()).hexdigest()[:6]}"

@@ -1,0 +1,79 @@
+"""A model as the APIs see it, whichever of its revisions answers."""
+
+import asyncio
+import random
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+
+from stopline.app.graph.settings import Settings
+from stopline.app.ingress.service import Service
+from stopline.deployments.messages import Delta, ModelInfo, Prompt, Request, Token
+from stopline.deployments.messages.errors import NoReplicaError, ServingError
+
+
+class ServedModel:
+    """A `Service` that gives each request to one revision, by their shares. With no shares, requests wait."""
+
+    def __init__(self, shares: Mapping[Service, int]) -> None:
+        self.num_waiting = 0
+        self._changed = asyncio.Event()
+        self._is_removed = False
+        self.share_out(shares)
+
+    def share_out(self, shares: Mapping[Service, int]) -> None:
+        self._shares = {revision: share for revision, share in shares.items() if share}
+        self._leading = max(shares, key=shares.__getitem__)
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def remove(self) -> None:
+        self._is_removed, self._shares = True, {}
+        self._changed.set()
+
+    @property
+    def settings(self) -> Settings:
+        return self._leading.settings
+
+    @property
+    def model(self) -> ModelInfo:
+        return self._leading.model
+
+    def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
+        """The revision's own generator, so that no token pays for this layer."""
+        if len(self._shares) == 1:
+            return self._leading.generate(request)
+        return self._generate_when_able(request)
+
+    async def tokenize(self, prompt: Prompt) -> list[Token]:
+        return await self._leading.tokenize(prompt)
+
+    async def detokenize(self, token_ids: list[int], skip_special_tokens: bool = True) -> str:
+        return await self._leading.detokenize(token_ids, skip_special_tokens)
+
+    async def is_ready(self) -> bool:
+        """Also between two revisions, as at zero groups: a load balancer must not cut the requests off."""
+        return not self._shares or any([await revision.is_ready() for revision in self._shares])
+
+    async def _generate_when_able(self, request: Request) -> AsyncGenerator[Delta, None]:
+        if not self._shares:
+            await self._wait()
+        [revision] = random.choices(list(self._shares), list(self._shares.values()))
+        async with aclosing(revision.generate(request)) as deltas:
+            async for delta in deltas:
+                yield delta
+
+    async def _wait(self) -> None:
+        settings, loop = self.settings, asyncio.get_running_loop()
+        if self.num_waiting >= settings.max_open_requests:
+            raise ServingError("overloaded", f"the server is full, with {self.num_waiting} open requests")
+        deadline = loop.time() + settings.engine_wait_s
+        self.num_waiting += 1
+        try:
+            while not self._shares:
+                if self._is_removed:
+                    raise NoReplicaError(f"model {settings.model_names[0]!r} has just been removed")
+                await asyncio.wait_for(self._changed.wait(), deadline - loop.time())
+        except asyncio.TimeoutError:
+            raise NoReplicaError(f"no engine group came up in {settings.engine_wait_s:g} s") from None
+        finally:
+            self.num_waiting -= 1
