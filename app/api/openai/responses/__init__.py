@@ -1,1 +1,1 @@
-"""The stateless part of OpenAI's Responses API."""
+"""OpenAI's Responses API. All that needs the store is in `stored/`."""
