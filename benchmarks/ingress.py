@@ -31,7 +31,7 @@ class EmptyService:
     settings = Settings.parse({"model": "empty"})
     model = ModelInfo(identity="", max_seq_len=2**17, vocab_size=VOCAB_SIZE, eos_token_ids=())
 
-    async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
+    async def generate(self, request: Request, delivered: Delta | None = None) -> AsyncGenerator[Delta, None]:
         token = Token(1, b"a")
         for index in range(len(request.prompts) * request.n):
             count = request.sampling.prompt_logprobs

@@ -31,8 +31,8 @@ class AdaptedService:
         """Pins the request to the adapter's files as they are, unless it is pinned."""
         return replace(request, adapter=request.adapter or await self._catalog.describe(self._name))
 
-    async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
-        async with aclosing(self._base.generate(await self.attach(request))) as deltas:
+    async def generate(self, request: Request, delivered: Delta | None = None) -> AsyncGenerator[Delta, None]:
+        async with aclosing(self._base.generate(await self.attach(request), delivered)) as deltas:
             async for delta in deltas:
                 yield delta
 

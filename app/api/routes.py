@@ -25,6 +25,7 @@ from stopline.app.api.openai import routes as openai
 from stopline.app.api.openai import tokens
 from stopline.app.api.openai.batches import routes as batches
 from stopline.app.api.openai.batches.work import BatchWork
+from stopline.app.api.openai.responses import routes as responses
 from stopline.app.api.pooling import routes as pooling
 from stopline.app.api.registry import ModelRegistry
 from stopline.app.api.triton.http import routes as triton
@@ -73,6 +74,7 @@ def make_http_app(
     routes: list[BaseRoute] = [
         *openai.routes(models),
         *batches.routes(models, worker),
+        *responses.routes(models, keys, worker),
         *anthropic.routes(models),
         *pooling.routes(models),
         *triton.routes(models),

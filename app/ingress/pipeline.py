@@ -14,7 +14,7 @@ from stopline.app.ingress.billing import Bill
 from stopline.app.ingress.checks import make_checkers
 from stopline.app.ingress.tenants import Ledger
 from stopline.app.ingress.tracing import trace_request
-from stopline.deployments.messages import Delta, Job, ModelInfo, Prompt, Request, Token
+from stopline.deployments.messages import Delta, Job, ModelInfo, Progress, Prompt, Request, Token
 from stopline.deployments.messages.config import TracingConfig
 from stopline.deployments.messages.errors import RequestError, ServingError
 from stopline.deployments.messages.notices import warn
@@ -43,7 +43,11 @@ class PostprocessClient(Protocol):
     """A `PostprocessStage`, here or in another process."""
 
     async def answer(
-        self, job: Job, emit: Callable[[Delta], None], on_made: Callable[[int], None]
+        self,
+        job: Job,
+        emit: Callable[[Delta], None],
+        on_made: Callable[[int], None],
+        progress: dict[int, Progress],
     ) -> None: ...
 
 
@@ -75,7 +79,7 @@ class Pipeline:
         self._is_closed = False
         self._num_open = self._num_flex = 0
 
-    async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
+    async def generate(self, request: Request, delivered: Delta | None = None) -> AsyncGenerator[Delta, None]:
         name = request.adapter.name if request.adapter else self._name
         if request.task != self.model.task:
             raise RequestError(f"model {name!r} {_USES[self.model.task]}", "model")
@@ -87,7 +91,9 @@ class Pipeline:
             with tracing as span, self._admit(is_flex):
                 job = await self._prepare(replace(request, trace=span.headers) if span else request)
                 backlog, checkers = Backlog(job), make_checkers(job, self._checks)
-                answering = asyncio.create_task(self._answer(job, backlog))
+                if delivered and checkers:
+                    await checkers[0].feed(delivered)
+                answering = asyncio.create_task(self._answer(job, backlog, delivered))
                 answering.add_done_callback(backlog.wake)
                 try:
                     while backlog.deltas or not answering.done():
@@ -169,8 +175,11 @@ class Pipeline:
             warn(warning)
         return job
 
-    async def _answer(self, job: Job, backlog: Backlog) -> None:
+    async def _answer(self, job: Job, backlog: Backlog, delivered: Delta | None) -> None:
         bill = Bill(self._ledger, job.tenant, self._name)
+        progress: dict[int, Progress] = {}
+        if delivered:
+            progress.setdefault(0, Progress()).add(delivered)
 
         def emit(delta: Delta) -> None:
             if delta.admission:
@@ -179,6 +188,6 @@ class Pipeline:
             backlog.add(delta)
 
         try:
-            await self._postprocess(job, emit, bill.raise_to)
+            await self._postprocess(job, emit, bill.raise_to, progress)
         finally:
             bill.close()

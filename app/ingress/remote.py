@@ -46,9 +46,13 @@ class RemotePostprocessor:
     def __init__(self, replicas: Pool) -> None:
         self._replicas = replicas
 
-    async def answer(self, job: Job, emit: Callable[[Delta], None], on_made: Callable[[int], None]) -> None:
-        progress: dict[int, Progress] = {}
-
+    async def answer(
+        self,
+        job: Job,
+        emit: Callable[[Delta], None],
+        on_made: Callable[[int], None],
+        progress: dict[int, Progress],
+    ) -> None:
         def pass_on(row: Delta | int) -> None:
             if isinstance(row, int):
                 on_made(row)

@@ -19,12 +19,13 @@ class Service(Protocol):
     def model(self) -> ModelInfo:
         """Its `max_seq_len` is the engine's, once one has told it."""
 
-    def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
+    def generate(self, request: Request, delivered: Delta | None = None) -> AsyncGenerator[Delta, None]:
         """Yields the choices' deltas; when `request.stream` is off, one whole delta a choice, in order.
 
         A request with `pooling` gets one delta, with its vectors.
         Any refusal is raised before the first delta, so await that before sending a status. Closing the
         generator, or cancelling the task that waits on it, frees the request's place in the engine.
+        A stream of one choice goes on exactly after `delivered`: its deltas from an earlier call, as one.
         """
 
     async def tokenize(self, prompt: Prompt) -> list[Token]:

@@ -31,7 +31,7 @@ class Worker:
         self._work: dict[str, Work] = {}
         self._running: dict[Task, asyncio.Task[None]] = {}
         self._loops: list[asyncio.Task[None]] = []
-        self._is_stopped = False
+        self.is_stopped = False
 
     def register(self, kind: str, work: Work) -> None:
         self._work[kind] = work
@@ -43,7 +43,7 @@ class Worker:
 
     def start(self, task: Task, work: Work | None = None) -> None:
         """It inherits nothing from the request that asked for it."""
-        if not self._is_stopped:
+        if not self.is_stopped:
             doing = self._do(task, work or self._work[task.kind])
             self._running[task] = running = contextvars.Context().run(asyncio.create_task, doing)
             running.add_done_callback(lambda _: self._running.pop(task))
@@ -70,7 +70,7 @@ class Worker:
 
     async def stop(self) -> None:
         """Hands its tasks back, for another replica or the next start."""
-        self._is_stopped = True
+        self.is_stopped = True
         held, everything = list(self._running), [*self._loops, *self._running.values()]
         for each in everything:
             each.cancel()

@@ -6,7 +6,7 @@ from msgspec import Struct, field
 
 from stopline.deployments.messages.dialect import Dialect
 
-FailureKind = Literal["invalid", "overloaded", "unavailable", "internal"]
+FailureKind = Literal["invalid", "missing", "overloaded", "unavailable", "internal"]
 Task = Literal["generate", "embed", "rerank"]
 Side = Literal["left", "right"]
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]

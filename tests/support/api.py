@@ -41,7 +41,7 @@ class ScriptedService:
         self.num_open = 0
         self.ready = True
 
-    async def generate(self, request):
+    async def generate(self, request, delivered=None):
         self.requests.append(request)
         self.num_open += 1
         try:

@@ -141,7 +141,7 @@ class _ScriptedStages:
     async def prepare(self, request):
         return Job(model_identity="", prompts=[], **carry(Options, request))
 
-    async def answer(self, job, emit, on_made):
+    async def answer(self, job, emit, on_made, progress):
         async for delta in self._scripted.generate(job):
             emit(delta)
 

@@ -72,10 +72,13 @@ class BlockReply(BaseReply[BodyType]):
                 yield from self.closed(self.blocks[-1], delta.finish.reason == "length")
             yield from self.finished(delta.finish)
 
-    def write(self, delta: Delta) -> bytes:
+    def events(self, delta: Delta) -> Iterator[Json]:
         opening = () if self._has_started else self.started()
         self._has_started = True
-        return b"".join(map(self.encode, chain(opening, self.feed(delta))))
+        return chain(opening, self.feed(delta))
+
+    def write(self, delta: Delta) -> bytes:
+        return b"".join(map(self.encode, self.events(delta)))
 
     def _add(self, kind: BlockKind, part: str, new_call: ToolCallDelta | None = None) -> Iterator[Json]:
         if new_call or not self.blocks or self.blocks[-1].kind != kind:

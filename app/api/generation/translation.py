@@ -22,7 +22,12 @@ BodyType = TypeVar("BodyType", bound=GenerationBody)
 def translate(
     kind: type[BodyType], fields: dict[str, Any], arrived: Arrival, models: ModelRegistry
 ) -> tuple[BodyType, Request, Service]:
-    body = parse(kind, fields)
+    return translate_body(parse(kind, fields), arrived, models)
+
+
+def translate_body(
+    body: BodyType, arrived: Arrival, models: ModelRegistry
+) -> tuple[BodyType, Request, Service]:
     service = models.find(body.model)
     warn_unknown(body.unknown_fields)
     request = body.to_request(arrived, service.settings)

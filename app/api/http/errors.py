@@ -13,7 +13,13 @@ from stopline.deployments.messages.errors import ServingError
 
 logger = logging.getLogger("ray.serve")
 
-STATUSES: dict[FailureKind, int] = {"invalid": 400, "overloaded": 429, "internal": 500, "unavailable": 503}
+STATUSES: dict[FailureKind, int] = {
+    "invalid": 400,
+    "missing": 404,
+    "overloaded": 429,
+    "internal": 500,
+    "unavailable": 503,
+}
 RETRY_AFTER_S = 1
 
 # For a caller that may not see every model. The cause of a failure can name one, such as an adapter's base.

@@ -18,8 +18,6 @@ from stopline.app.api.http.openapi import takes
 from stopline.app.api.http.responses import JsonResponse
 from stopline.app.api.openai.replies import ChatReply, CompletionReply
 from stopline.app.api.openai.requests import ChatRequest, CompletionRequest
-from stopline.app.api.openai.responses.reply import ResponsesReply
-from stopline.app.api.openai.responses.request import ResponsesRequest
 from stopline.app.api.registry import ModelRegistry
 
 
@@ -69,15 +67,9 @@ def routes(models: ModelRegistry) -> list[BaseRoute]:
         """Answers a conversation."""
         return await ChatReply(*await read_generation(http, ChatRequest, models)).respond()
 
-    @takes(ResponsesRequest)
-    async def respond(http: Request) -> Response:
-        """Answers a conversation in the Responses form. Nothing is stored."""
-        return await ResponsesReply(*await read_generation(http, ResponsesRequest, models)).respond()
-
     return [
         Route("/v1/completions", complete, methods=["POST"]),
         Route("/v1/chat/completions", chat, methods=["POST"]),
-        Route("/v1/responses", respond, methods=["POST"]),
         Route("/v1/models", list_models),
         Route("/v1/models/{model:path}", get_model),
     ]

@@ -32,7 +32,13 @@ class Checkpoint(NamedTuple):
 
 
 def begin(
-    tx: Transaction, turn: Turn, queued: StoredResponse, request: bytes, first: LogEntry, model: str, limit: int
+    tx: Transaction,
+    turn: Turn,
+    queued: StoredResponse,
+    request: bytes,
+    first: LogEntry,
+    model: str,
+    limit: int,
 ) -> Task:
     tx.lock()
     own = (tables.tasks.c.tenant == tx.tenant) & (tables.tasks.c.kind == KIND)
@@ -90,8 +96,12 @@ def read_log(tx: Transaction, name: str, after: int) -> tuple[list[LogEntry], bo
     # The status is read first, since under PostgreSQL the last entry may be written between the two.
     if not is_storable(name) or (status := tx.execute(query).scalar()) is None:
         raise errors.not_found("response", name)
-    later = select(log.c.last_number, log.c.events).where(log.c.response_id == name, log.c.last_number > after)
-    entries = [LogEntry(*row) for row in tx.execute(later.order_by(log.c.last_number).limit(_ENTRIES_AT_ONCE))]
+    later = select(log.c.last_number, log.c.events).where(
+        log.c.response_id == name, log.c.last_number > after
+    )
+    entries = [
+        LogEntry(*row) for row in tx.execute(later.order_by(log.c.last_number).limit(_ENTRIES_AT_ONCE))
+    ]
     is_last = status not in UNFINISHED and len(entries) < _ENTRIES_AT_ONCE
     if is_last and not entries:
         _check_is_background(tx, name, "streamed again")

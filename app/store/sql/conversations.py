@@ -44,7 +44,9 @@ def delete(tx: Transaction, name: str) -> None:
     tx.delete(conversations, conversations.c.id == get(tx, name).id)
 
 
-def extend(tx: Transaction, name: str, more: Sequence[StoredItem], may_exceed: bool = False) -> list[StoredItem]:
+def extend(
+    tx: Transaction, name: str, more: Sequence[StoredItem], may_exceed: bool = False
+) -> list[StoredItem]:
     """Returns them as stored: an item whose id is taken gets another."""
     tx.lock()
     get(tx, name)
@@ -88,7 +90,9 @@ def read_page(tx: Transaction, name: str, paging: Paging) -> ItemPage:
 
 
 def get_item(tx: Transaction, name: str, item_id: str) -> StoredItem:
-    query = select(entries.c.body).where(entries.c.conversation_id == get(tx, name).id, entries.c.id == item_id)
+    query = select(entries.c.body).where(
+        entries.c.conversation_id == get(tx, name).id, entries.c.id == item_id
+    )
     if not is_storable(item_id) or (body := tx.execute(query).scalar()) is None:
         raise errors.not_found("item", item_id)
     return StoredItem(item_id, body)

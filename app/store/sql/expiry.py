@@ -2,7 +2,7 @@
 
 from sqlalchemy import select, union
 
-from stopline.app.store.sql import tables
+from stopline.app.store.sql import responses, tables
 from stopline.app.store.sql.transaction import Transaction
 
 _ROWS_AT_ONCE = 100  # of each table, since the tenant's requests wait meanwhile
@@ -22,7 +22,7 @@ def sweep(tx: Transaction) -> bool:
     tx.lock()
     tasks = tables.tasks
     tx.execute(tasks.delete().where(tasks.c.tenant == tx.tenant, tasks.c.expires_at <= tx.now))
-    num_rows = 0
+    num_rows = responses.delete_expired(tx, _ROWS_AT_ONCE)
     for table in _PLAIN_TABLES:
         expired = select(table.c.id).where(table.c.tenant == tx.tenant, table.c.expires_at <= tx.now)
         ids = tx.execute(expired.limit(_ROWS_AT_ONCE)).scalars().all()

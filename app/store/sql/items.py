@@ -114,5 +114,9 @@ def _chain(last: str | None, after: str | None = None) -> CTE:
     """From `last`, at depth 0, back to the start or to just after `after`."""
     columns = items.c.key, items.c.parent, items.c.id, items.c.num_bytes
     is_within = items.c.key != (after or "")
-    chain = select(*columns, literal(0).label("depth")).where(items.c.key == last, is_within).cte(recursive=True)
-    return chain.union_all(select(*columns, chain.c.depth + 1).where(items.c.key == chain.c.parent, is_within))
+    chain = (
+        select(*columns, literal(0).label("depth")).where(items.c.key == last, is_within).cte(recursive=True)
+    )
+    return chain.union_all(
+        select(*columns, chain.c.depth + 1).where(items.c.key == chain.c.parent, is_within)
+    )

@@ -38,7 +38,9 @@ def read_context(
     inherited = []
     if previous is not None:
         if (row := tx.get(responses, previous)) is None:
-            raise errors.not_found("response", previous, "previous_response_id", "previous_response_not_found")
+            raise errors.not_found(
+                "response", previous, "previous_response_id", "previous_response_not_found"
+            )
         if row.status in UNFINISHED:
             raise RequestError(f"the previous response is still {row.status}", "previous_response_id")
         inherited = items.read(tx, row.last_item, limit=limit)

@@ -69,7 +69,7 @@ responses = Table(
     metadata,
     *owned(),
     Column("status", Text, nullable=False),
-    Column("last_input", Text, index=True),  # keys in `items`
+    Column("last_input", Text),  # keys in `items`
     Column("last_item", Text, index=True),
     Column("body", LargeBinary, nullable=False),  # the response object, without its output
     Column("request", LargeBinary),  # for a background response, until it ends

@@ -97,13 +97,21 @@ Item = Annotated[
 class History:
     """An assistant's reasoning, text and calls are items in a row here, and one message in a chat."""
 
-    def __init__(self, items: Sequence[Item], toolbox: Toolbox, limits: Limits) -> None:
+    def __init__(
+        self,
+        items: Sequence[Item],
+        toolbox: Toolbox,
+        limits: Limits,
+        key: str = "input",
+        num_inherited: int = 0,
+    ) -> None:
         self.messages: list[Json] = []
         self._toolbox = toolbox
         self._limits = limits
         new = new_messages([_speaker(item) for item in items])
         for place, item in enumerate(items):
-            self._add(item, f"input[{place}]", is_new=place in new)
+            field = f"history[{place}]" if place < num_inherited else f"{key}[{place - num_inherited}]"
+            self._add(item, field, is_new=place in new)
 
     def _add(self, item: Item, field: str, is_new: bool) -> None:
         match item:
@@ -129,8 +137,7 @@ class History:
 
     def _add_other(self, item: OtherItem, field: str) -> None:
         if item.type == "item_reference":
-            advice = "send the item itself, as clients do with store: false"
-            raise RequestError(f"{field} refers to a stored item, but nothing is stored: {advice}", field)
+            raise RequestError(f"{field} must be the item itself, or have the id of a stored one", field)
         if item.type == "compaction_trigger":
             raise RequestError(f"{field} is a compaction_trigger, which is not supported", field)
         if item.type == "compaction":  # it stands for all the turns before it

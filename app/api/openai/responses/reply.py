@@ -1,6 +1,6 @@
 """Deltas as a response object and its events."""
 
-import itertools
+import time
 from collections.abc import Iterator
 
 import msgspec
@@ -29,16 +29,25 @@ _ECHOED |= {"top_logprobs", "top_p", "truncation"}
 
 
 class ResponsesReply(BlockReply[ResponsesRequest]):
-    def __init__(self, body: ResponsesRequest, request: Request, service: Service) -> None:
+    def __init__(
+        self,
+        body: ResponsesRequest,
+        request: Request,
+        service: Service,
+        key: str = "",
+        is_stored: bool = False,
+    ) -> None:
+        """`key` is what the ids of the response and its items are made from."""
         super().__init__(body, request, service)
         defaults = service.model.sampling_defaults
         self._calls = CallUnwrapper(body.toolbox)
-        self._sequence_numbers = itertools.count()
+        self._key = key or request.id
+        self.num_events = 0
         self._output: list[Json] = []
         self._unsent_scores: list[Json] = []  # they wait for the next text, since tokens come before theirs
         self._block_scores: list[Json] = []
-        self._response = {
-            "id": f"resp_{request.id}",
+        self.response = {
+            "id": f"resp_{self._key}",
             "object": "response",
             "created_at": int(request.arrived_at),
             "model": self.model_name,
@@ -48,7 +57,10 @@ class ResponsesReply(BlockReply[ResponsesRequest]):
             "incomplete_details": None,
             "output": [],
             "usage": None,
-            "store": False,
+            "store": is_stored,
+            "background": body.background,
+            "previous_response_id": body.previous_response_id or None,
+            "conversation": body.conversation_id and {"id": body.conversation_id},
             "tools": [],
             "tool_choice": "auto",
             **{name: getattr(body, name) for name in _ECHOED},
@@ -65,15 +77,12 @@ class ResponsesReply(BlockReply[ResponsesRequest]):
 
     def error_event(self, error: HttpError) -> bytes:
         """Some clients read only the first of these two events, and OpenAI's own raises on the second."""
-        code = "rate_limit_exceeded" if error.status == 429 else "server_error"
-        failure = {"status": "failed", "error": {"code": code, "message": error.message}}
-        response = self._response | failure | {"output": self._output}
-        failed = self.encode({"type": "response.failed", "response": response})
-        nested = error_json(error)  # that client looks for the key `error`; the published event is flat
-        return failed + self.encode({**nested["error"], **nested, "type": "error"})
+        response = self.response | {"output": self._output}
+        return self.encode(failed(response, error)) + self.encode(error_event(error))
 
     def encode(self, data: Json) -> bytes:
-        return super().encode({**data, "sequence_number": next(self._sequence_numbers)})
+        self.num_events += 1
+        return super().encode({**data, "sequence_number": self.num_events - 1})
 
     def feed(self, delta: Delta) -> Iterator[Json]:
         if delta.logprobs:
@@ -84,8 +93,9 @@ class ResponsesReply(BlockReply[ResponsesRequest]):
         return super().feed(delta)
 
     def started(self) -> Iterator[Json]:
-        yield {"type": "response.created", "response": self._response}
-        yield {"type": "response.in_progress", "response": self._response}
+        if not self.body.background:  # which was created when it was queued
+            yield {"type": "response.created", "response": self.response}
+        yield {"type": "response.in_progress", "response": self.response}
 
     def opened(self, block: Block) -> Iterator[Json]:
         self._block_scores = []
@@ -119,9 +129,10 @@ class ResponsesReply(BlockReply[ResponsesRequest]):
     def finished(self, finish: Finish) -> Iterator[Json]:
         is_cut_short = finish.reason == "length" and not self.is_prewarming
         status = "incomplete" if is_cut_short else "completed"
-        response = self._response | explanation_field(finish)
+        response = self.response | explanation_field(finish)
         response |= {
             "status": status,
+            "completed_at": None if is_cut_short else int(time.time()),
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut_short else None,
             "stop_reason": finish.stop_reason,
             "output": self._output,
@@ -148,7 +159,7 @@ class ResponsesReply(BlockReply[ResponsesRequest]):
         return self._tool(block).kind if block.call else block.kind
 
     def _item_id(self, block: Block) -> str:
-        return f"{_ID_PREFIXES[self._kind(block)]}_{self.request.id}_{block.index}"
+        return f"{_ID_PREFIXES[self._kind(block)]}_{self._key}_{block.index}"
 
     def _event(self, kind: str, block: Block, **fields: object) -> Json:
         place: Json = {"item_id": self._item_id(block), "output_index": block.index}
@@ -168,6 +179,18 @@ class ResponsesReply(BlockReply[ResponsesRequest]):
         if block.kind == "reasoning":
             return {**item, "type": "reasoning", "summary": [], "content": content}
         return {**item, "type": "message", "role": "assistant", "content": content}
+
+
+def failed(response: Json, error: HttpError) -> Json:
+    """A response's last event."""
+    code = {400: "invalid_prompt", 429: "rate_limit_exceeded"}.get(error.status, "server_error")
+    failure = {"status": "failed", "error": {"code": code, "message": error.message}}
+    return {"type": "response.failed", "response": response | failure}
+
+
+def error_event(error: HttpError) -> Json:
+    nested = error_json(error)  # OpenAI's client looks for the key `error`; the published event is flat
+    return {**nested["error"], **nested, "type": "error"}
 
 
 def _called(tool: ClientTool, text: str) -> Json:

@@ -9,6 +9,7 @@ from stopline.app.api.http.keys import CALLER, Keys
 from stopline.app.api.http.middleware import arrival
 from stopline.app.api.http.openapi import takes
 from stopline.app.api.http.responses import JsonResponse
+from stopline.app.api.openai.responses.counting import count_input
 from stopline.app.api.openai.responses.request import ResponsesRequest
 from stopline.app.api.openai.responses.stored import conversations
 from stopline.app.api.openai.responses.stored.background import BackgroundResponses
@@ -49,9 +50,9 @@ def routes(models: ModelRegistry, keys: Keys, worker: Worker) -> list[BaseRoute]
 
     @takes(ResponsesRequest)
     async def count_tokens(http: Request) -> Response:
-        """How many tokens the model would see, before any truncation."""
+        """How many tokens the model would see."""
         (_, request, service), _ = await read(http)
-        num_tokens = len(await service.tokenize(request.prompts[0]))
+        num_tokens = await count_input(request, service)
         return JsonResponse({"object": "response.input_tokens", "input_tokens": num_tokens})
 
     async def retrieve(http: Request) -> Response:
@@ -75,7 +76,9 @@ def routes(models: ModelRegistry, keys: Keys, worker: Worker) -> list[BaseRoute]
 
     async def list_input(http: Request) -> Response:
         """A page of the items that a response was given, by `limit`, `order` and `after`."""
-        page = await store.run(_tenant(), responses.read_input, http.path_params["response_id"], read_paging(http))
+        page = await store.run(
+            _tenant(), responses.read_input, http.path_params["response_id"], read_paging(http)
+        )
         return JsonResponse(show_page(page))
 
     return [

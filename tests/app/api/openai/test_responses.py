@@ -70,16 +70,17 @@ async def test_a_call_and_its_result_make_a_round_trip(api, scripted):
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"previous_response_id": "resp_1"}, "previous_response_id"),
-        ({"background": True}, "background"),
+        ({"previous_response_id": "resp_1", "conversation": "conv_1"}, "conversation"),
+        ({"background": True, "store": False}, "background"),
+        ({"input": []}, "input"),
         ({"tools": [{"type": "file_search", "vector_store_ids": ["a"]}]}, "tools"),
         ({"input": [*said("a"), {"type": "compaction_trigger"}]}, "input[1]"),
         ({"input": [*said("a"), {"type": "configuration_update", "tools": {"add": []}}]}, "input[1].tools"),
         ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice.type"),
-        ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0]"),
+        ({"input": [{"type": "item_reference"}]}, "input[0]"),
     ],
 )
-async def test_what_needs_state_or_a_hosted_tool_is_refused_by_name(api, fields, param):
+async def test_what_contradicts_itself_or_needs_a_hosted_tool_is_refused_by_name(api, fields, param):
     with pytest.raises(openai.BadRequestError) as caught:
         await api.openai.responses.create(**{"model": "reciter", "input": "a", **fields})
     assert caught.value.param == param
@@ -98,6 +99,8 @@ async def test_truncation_drops_the_oldest_turns_and_only_if_it_must(api):
         reply = await api.http.post("/v1/responses", json=body | {"max_output_tokens": 20})
         assert reply.json()["status"] == "completed"
         tokens = reply.json()["explanation"]["prompt_tokens"]
+        count = await api.http.post("/v1/responses/input_tokens", json=body | {"max_output_tokens": 20})
+        assert count.json() == {"object": "response.input_tokens", "input_tokens": len(tokens)}
         return [each["id"] for each in tokens], reply.headers.get("warning", "")
 
     def turn(letter):

@@ -62,7 +62,9 @@ class BackgroundResponses:
         _, request, service = asked
         reply = ResponsesReply(*asked, key=new_key(), is_stored=True)
         queued = reply.response | {"status": "queued"}
-        events = [reply.encode({"type": f"response.{kind}", "response": queued}) for kind in ("created", "queued")]
+        events = [
+            reply.encode({"type": f"response.{kind}", "response": queued}) for kind in ("created", "queued")
+        ]
         fields = context.fields | {"input": None, "model": reply.model_name}
         order = _Order(fields, request.id, request.arrived_at, len(context.inherited), _name_files(asked))
         task = await self._worker.store.run(
@@ -135,7 +137,9 @@ class _Run:
 
     async def fail(self, error: HttpError) -> None:
         last = failed(msgspec.json.decode(self._checkpoint.body), error)
-        await self._log.write(background.finish, self._task, self._entry([last]), to_record(last["response"]), None)
+        await self._log.write(
+            background.finish, self._task, self._entry([last]), to_record(last["response"]), None
+        )
 
     async def _generate(self) -> None:
         reply, task = self._reply, self._task

@@ -45,7 +45,7 @@ async def look_up(
     links = parse(Links, fields)
     sent = fields[key] if isinstance(fields.get(key), list) else []
     referred = {place: name for place, item in enumerate(sent) if (name := _referred_id(item)) is not None}
-    if not (field := links.field or next((f"{key}[{place}]" for place in referred), None)):
+    if not (field := links.link_field or next((f"{key}[{place}]" for place in referred), None)):
         return Context(fields, [], num_bytes)
     if not store.is_on:
         raise errors.turned_off(field, "send the whole conversation, as clients do with store: false")
@@ -75,7 +75,7 @@ def _referred_id(item: Any) -> str | None:
 async def translate_context(context: Context, arrived: Arrival, models: ModelRegistry) -> Asked:
     def translate() -> Asked:
         body = parse(ResponsesRequest, context.fields)
-        if body.field:
+        if body.link_field:
             body.inherit(parse(_Inherited, {"history": from_stored(context.inherited)}).history)
         return Asked(*translate_body(body, arrived, models))
 

@@ -35,14 +35,18 @@ class EventLog:
 
     def stream(self, tenant: str, response_id: str, after: int = -1) -> EventStream:
         """An error here is this connection's alone, so its event has no number."""
-        return EventStream(self._follow(tenant, response_id, after), lambda error: event(error_event(error), "error"))
+        return EventStream(
+            self._follow(tenant, response_id, after), lambda error: event(error_event(error), "error")
+        )
 
     async def _follow(self, tenant: str, response_id: str, after: int) -> AsyncGenerator[bytes, None]:
         poll_s = _SHORTEST_POLL_S
         while True:
             news = self._news.setdefault(response_id, asyncio.Event())
             async with self._turns:
-                entries, is_last = await self._worker.store.run(tenant, background.read_log, response_id, after)
+                entries, is_last = await self._worker.store.run(
+                    tenant, background.read_log, response_id, after
+                )
             if entries:
                 first, *rest = entries
                 unseen = first.events.split(_END)[-(first.last_number - after) - 1 :]

@@ -7,14 +7,11 @@ from contextlib import aclosing
 import msgspec
 
 from stopline.app.api.generation.reply import Json, Result
-from stopline.app.api.http.body import run_sized
 from stopline.app.api.http.keys import CALLER
-from stopline.app.api.http.middleware import Arrival
 from stopline.app.api.http.responses import encode_json
 from stopline.app.api.openai.responses.reply import ResponsesReply
-from stopline.app.api.openai.responses.stored.context import Asked, Context, make_turn, translate_context
+from stopline.app.api.openai.responses.stored.context import Asked, Context, make_turn
 from stopline.app.api.openai.responses.stored.items import from_stored, to_stored
-from stopline.app.api.registry import ModelRegistry
 from stopline.app.store.client import Store
 from stopline.app.store.sql import responses
 from stopline.app.store.sql.responses import StoredResponse

@@ -54,7 +54,7 @@ def _create_responses() -> None:
         "responses",
         *_owned(),
         Column("status", Text, nullable=False),
-        Column("last_input", Text, index=True),
+        Column("last_input", Text),
         Column("last_item", Text, index=True),
         Column("body", LargeBinary, nullable=False),
         Column("request", LargeBinary),
