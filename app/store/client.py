@@ -26,6 +26,7 @@ class Store:
     def __init__(self, config: StoreConfig, head: Storage | None = None) -> None:
         self.config = config
         self.is_on = config.has_store
+        self._is_used = False
         self._local = LocalStorage(config)
         self._database = head if head and config.is_sqlite else self._local
         self._contents = head if head and config.files_folder else self._local
@@ -66,7 +67,8 @@ class Store:
                 await self.erase(tenant, blob_id)
 
     async def is_unused(self) -> bool:
-        return not self.is_on or await self._database.is_unused()
+        self._is_used = self._is_used or (self.is_on and not await self._database.is_unused())
+        return not self._is_used
 
     def close(self) -> None:
         self._local.close()

@@ -15,7 +15,7 @@ from stopline.deployments.messages.errors import ServingError
 
 logger = logging.getLogger("ray.serve")
 
-_TEND_EVERY_S = 1.0
+_TEND_EVERY_S = tasks.LEASE_S / 3
 _SWEEP_EVERY_S = 60.0
 _CLAIMS_AT_ONCE = 32  # so that the replicas share what a restart leaves
 

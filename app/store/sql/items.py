@@ -79,7 +79,7 @@ def read_page(tx: Transaction, last: str | None, paging: Paging) -> ItemPage:
         rows = rows[places[paging.after] + 1 :]
     page = rows[: paging.limit]
     query = select(items.c.key, items.c.body).where(items.c.key.in_([row.key for row in page]))
-    bodies = {key: body for key, body in tx.execute(query)}
+    bodies = {row.key: row.body for row in tx.execute(query)}
     return ItemPage([StoredItem(row.id, bodies[row.key]) for row in page], len(rows) > len(page))
 
 
@@ -87,7 +87,7 @@ def find(tx: Transaction, ids: Collection[str]) -> Iterator[StoredItem]:
     """Of several with one id, the newest."""
     for some in in_groups(list(ids)):
         query = select(items.c.id, items.c.key).where(items.c.tenant == tx.tenant, items.c.id.in_(some))
-        newest = {name: key for name, key in tx.execute(query.order_by(items.c.created_at))}
+        newest = {row.id: row.key for row in tx.execute(query.order_by(items.c.created_at))}
         chosen = select(items.c.id, items.c.body).where(items.c.key.in_(newest.values()))
         yield from (StoredItem(*row) for row in tx.execute(chosen))
 

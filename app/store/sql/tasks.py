@@ -9,7 +9,7 @@ from stopline.app.store import errors
 from stopline.app.store.sql.tables import tasks
 from stopline.app.store.sql.transaction import Transaction
 
-LEASE_S = 5.0
+LEASE_S = 6.0
 
 
 class Task(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sqlalchemy import URL, Connection, Engine, create_engine, event, func, make_url, select
+from sqlalchemy import URL, Connection, Engine, create_engine, event, func, inspect, make_url, select, text
 
 from stopline.app.store import errors
 from stopline.app.store.config import StoreConfig
@@ -13,6 +13,8 @@ from stopline.app.store.sql.transaction import Transaction
 from stopline.app.store.storage import private
 
 Result = TypeVar("Result")
+
+REVISION = "1"  # the newest in `migrations/versions`
 
 _WAIT_S = 5  # for a connection or a lock
 _PRAGMAS = ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON", "secure_delete = ON")
@@ -86,14 +88,22 @@ def _open_postgresql(given: str | None) -> Engine:
     return engine
 
 
+def _read_revision(connection: Connection) -> str | None:
+    if not inspect(connection).has_table("alembic_version"):
+        return None
+    return connection.execute(text("SELECT version_num FROM alembic_version")).scalar()
+
+
 def _migrate(connection: Connection) -> None:
-    from alembic import command, config, util  # slow to import, and most servers never get here
+    if _read_revision(connection) == REVISION:
+        return
+    from alembic import command, config, util  # slow to import, and seldom needed
 
     if connection.dialect.name == "postgresql":
         connection.execute(select(func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
     settings = config.Config(attributes={"connection": connection})
     settings.set_main_option("script_location", f"{__package__}:migrations")
     try:
-        command.upgrade(settings, "head")
+        command.upgrade(settings, REVISION)
     except util.CommandError as error:
         raise errors.unavailable("a later release of Stopline wrote it, or another program") from error

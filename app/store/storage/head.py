@@ -2,8 +2,10 @@
 
 import asyncio
 import hashlib
+import os
 import time
 from collections.abc import Callable
+from functools import cache
 from importlib.metadata import version
 from typing import Any
 
@@ -15,6 +17,7 @@ from stopline.app.store.config import StoreConfig
 from stopline.app.store.sql.transaction import Transaction
 from stopline.app.store.storage.contents import Contents
 from stopline.app.store.storage.local import CONTENTS_WAIT_S, TRANSACTION_WAIT_S, LocalStorage
+from stopline.app.store.waiting import within
 from stopline.deployments.messages import Failure
 from stopline.deployments.messages.errors import ServingError
 from stopline.deployments.serving.ray_compat import HEAD_NODE_RESOURCE
@@ -40,12 +43,15 @@ class HeadStorage:
         return await self._call(CONTENTS_WAIT_S, "use_contents", work)
 
     async def is_unused(self) -> bool:
+        """On the head node itself this starts no actor, so a server that keeps nothing has none."""
+        if self._actor is None and await asyncio.to_thread(_is_on_head):
+            return not await asyncio.to_thread(os.path.exists, self._config.sqlite_path)
         return await self._call(TRANSACTION_WAIT_S, "is_unused")
 
     async def _call(self, timeout_s: float, method: str, *arguments: Any) -> Any:
         try:
             actor = self._actor = self._actor or await asyncio.to_thread(self._find)
-            result = await asyncio.wait_for(actor.call.remote(method, *arguments), timeout_s + _START_WAIT_S)
+            result = await within(timeout_s + _START_WAIT_S, actor.call.remote(method, *arguments))
         except RayTaskError:
             raise
         except (RayError, asyncio.TimeoutError) as error:
@@ -65,6 +71,12 @@ class HeadStorage:
             resources={HEAD_NODE_RESOURCE: 0.001},
             enable_task_events=False,
         ).remote(self._config)
+
+
+@cache
+def _is_on_head() -> bool:
+    own = ray.get_runtime_context().get_node_id()
+    return any(node["NodeID"] == own and HEAD_NODE_RESOURCE in node["Resources"] for node in ray.nodes())
 
 
 @ray.remote

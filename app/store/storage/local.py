@@ -15,6 +15,7 @@ from stopline.app.store.config import StoreConfig
 from stopline.app.store.sql.transaction import Transaction
 from stopline.app.store.storage.contents import Contents, open_contents
 from stopline.app.store.storage.database import Database
+from stopline.app.store.waiting import within
 from stopline.deployments.messages.errors import ServingError, one_line
 
 logger = logging.getLogger("ray.serve")
@@ -89,4 +90,4 @@ class LocalStorage:
 
 
 async def _run(threads: ThreadPoolExecutor, work: Callable[[], Any], timeout_s: float) -> Any:
-    return await asyncio.wait_for(asyncio.get_running_loop().run_in_executor(threads, work), timeout_s)
+    return await within(timeout_s, asyncio.get_running_loop().run_in_executor(threads, work))

@@ -12,7 +12,7 @@ from stopline.deployments.messages import Delta
 from stopline.deployments.messages.errors import RequestError, ServingError
 from tests.support.api import END, HANG, WEATHER, ScriptedService, events, serving, with_clients
 from tests.support.local import local_service
-from tests.support.waiting import until
+from tests.support.waiting import eventually
 
 
 @pytest.fixture(autouse=True)
@@ -91,13 +91,13 @@ async def test_a_response_whose_replica_dies_after_every_delta_ends_as_if_none_h
         expected = (await healthy.http.post("/v1/responses", json={"input": "a", **body})).json()
         name, num_deaths = await begin(dying, **body), 0
         while True:
-            await until(lambda: mortal.num_hung > num_deaths or not dying.worker._running)  # noqa: B023
+            await eventually(lambda: mortal.num_hung > num_deaths or not dying.worker._running)  # noqa: B023
             if mortal.num_hung == num_deaths:
                 break
             num_deaths += 1
             await dying.store.run("", tasks.renew, [Task(name, "", background.KIND, num_deaths)], for_s=0)
             dying.worker.interrupt(name)
-            await until(lambda: not dying.worker._running)
+            await eventually(lambda: not dying.worker._running)
             await dying.worker.tend()
             if "include_reasoning" in body and num_deaths == 2:  # hidden reasoning would begin anew for ever
                 mortal.generate = service.generate
@@ -156,7 +156,7 @@ async def test_cancelling_on_another_replica_frees_the_engine_and_ends_the_strea
             assert [(await responses.cancel(name)).status for _ in "12"] == ["cancelled"] * 2
             assert [each async for each in stream] == []
         await one.worker.tend()
-        await until(lambda: not service.num_open)
+        await eventually(lambda: not service.num_open)
 
 
 async def test_a_replica_that_stops_hands_its_responses_on_and_tells_its_clients_where_to_resume(tmp_path):
@@ -189,7 +189,7 @@ async def test_a_failure_is_the_last_event_and_is_not_tried_again(scripted, erro
 async def test_a_response_waits_where_a_request_would_be_refused_and_only_so_many_do():
     async with serving(ScriptedService(HttpError(429, "busy"), max_open_requests=1)) as api:
         name = await begin(api)
-        await until(lambda: len(api.service.requests) > 1)
+        await eventually(lambda: len(api.service.requests) > 1)
         assert (
             await api.http.post("/v1/responses", json={"input": "a", "background": True})
         ).status_code == 429

@@ -1,7 +1,7 @@
 """Runs background responses, so that any replica can go on with one from wherever it stopped.
 
-An event reaches no client until it is in the store, together with the delta that it was made from. Those deltas
-are all that exact continuation needs, so no event is ever lost, repeated or contradicted.
+An event reaches no client until it is in the store, together with the delta that it was made from. Those
+deltas are all that exact continuation needs, so no event is ever lost, repeated or contradicted.
 """
 
 import asyncio

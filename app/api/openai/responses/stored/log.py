@@ -11,6 +11,7 @@ from stopline.app.api.http.responses import EventStream, event
 from stopline.app.api.openai.responses.reply import error_event
 from stopline.app.store.sql import background
 from stopline.app.store.sql.tasks import Task
+from stopline.app.store.waiting import within
 from stopline.app.store.worker import Worker
 
 _SHORTEST_POLL_S, _LONGEST_POLL_S = 0.05, 1.0  # for events that another replica writes
@@ -60,4 +61,4 @@ class EventLog:
             if self._worker.is_stopped:
                 raise HttpError(503, f"this replica is stopping; stream again with starting_after={after}")
             with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(news.wait(), poll_s)
+                await within(poll_s, news.wait())
