@@ -92,7 +92,9 @@ def survive(command: Command) -> None:
         assert reader.is_running()
         kill(server)
     with running(command, MODEL, port=port) as server:
-        print(f"Every process was killed: a pause of {reader.read():.1f} s after a start of {server.start_s:.0f} s")
+        print(
+            f"Every process was killed: a pause of {reader.read():.1f} s after a start of {server.start_s:.0f} s"
+        )
         assert client.responses.retrieve(expected.id) == expected
         assert [each.sequence_number for each in reader.events] == list(range(len(reader.events)))
         assert reader.text == reader.events[-1].response.output_text == expected.output_text
@@ -122,7 +124,9 @@ def cost(command: Command, folder: Path) -> None:
 
 def _measure_database(folder: Path) -> int:
     with contextlib.closing(sqlite3.connect(folder / "stopline/store.db")) as database:
-        return database.execute("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size").fetchone()[0]
+        return database.execute(
+            "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+        ).fetchone()[0]
 
 
 def main() -> None:

@@ -56,9 +56,9 @@ class Overheard:
     def __getattr__(self, name):
         return getattr(self._service, name)
 
-    async def generate(self, request):
+    async def generate(self, request, delivered=None):
         self.said = ""
-        async for delta in self._service.generate(request):
+        async for delta in self._service.generate(request, delivered):
             if delta.index == 0:
                 self.said += delta.text + "".join(call.arguments for call in delta.tool_calls)
             yield delta

@@ -73,6 +73,7 @@ class BlockReply(BaseReply[BodyType]):
             yield from self.finished(delta.finish)
 
     def events(self, delta: Delta) -> Iterator[Json]:
+        self.note_admission(delta.admission)
         opening = () if self._has_started else self.started()
         self._has_started = True
         return chain(opening, self.feed(delta))

@@ -69,7 +69,7 @@ class ResponsesReply(BlockReply[ResponsesRequest]):
         }
 
     def name_weights(self, fields: Json) -> None:
-        self._response |= fields
+        self.response |= fields
 
     def whole(self, answers: list[Delta]) -> Json:
         *_, last = self.feed(answers[0])
