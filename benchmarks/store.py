@@ -92,9 +92,7 @@ def survive(command: Command) -> None:
         assert reader.is_running()
         kill(server)
     with running(command, MODEL, port=port) as server:
-        print(
-            f"Every process was killed: a pause of {reader.read():.1f} s after a start of {server.start_s:.0f} s"
-        )
+        print(f"Every process was killed: a pause of {reader.read():.1f} s once the server was back")
         assert client.responses.retrieve(expected.id) == expected
         assert [each.sequence_number for each in reader.events] == list(range(len(reader.events)))
         assert reader.text == reader.events[-1].response.output_text == expected.output_text

@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 from stopline.app.api import handle
 from stopline.app.api.admin import routes as admin
 from stopline.app.api.http.middleware import PROXY_ECHOES_ID
+from stopline.app.api.http.openapi import server_version
 from stopline.app.api.http.pacing import paced
 from stopline.app.api.http.request_ids import guard_log_prefix
 from stopline.app.api.routes import make_http_app
@@ -28,7 +29,7 @@ from stopline.app.ingress.service import FailedModel
 from stopline.app.ingress.shared_keys import load_keys, watch_keys
 from stopline.app.ingress.tenants import Ledger
 from stopline.app.store.client import Store
-from stopline.app.store.config import StoreConfig
+from stopline.app.store.config import KeyedStoreConfig, StoreConfig
 from stopline.app.store.storage.head import HeadStorage
 from stopline.app.store.worker import Worker
 from stopline.deployments.channel.http import serve_http
@@ -89,8 +90,8 @@ class Ingress(TritonRpcs, StageReplica):
             *prefix_cache.routes(lambda: [each.groups for each in follower.connections]),
             *web.routes(),
         ]
-        config = settings.part(StoreConfig)
-        store = Store(config, HeadStorage(config, serve.get_replica_context().app_name))
+        config = settings.part(KeyedStoreConfig if self.keys.is_needed else StoreConfig)
+        store = Store(config, HeadStorage(config, serve.get_replica_context().app_name, server_version()))
         self._worker = Worker(store)
         self.models.on_update.append(self._list_models_for_worker)
         self._list_models_for_worker()

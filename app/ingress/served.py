@@ -38,11 +38,11 @@ class ServedModel:
     def model(self) -> ModelInfo:
         return self._leading.model
 
-    def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
+    def generate(self, request: Request, delivered: Delta | None = None) -> AsyncGenerator[Delta, None]:
         """The revision's own generator, so that no token pays for this layer."""
         if len(self._shares) == 1:
-            return self._leading.generate(request)
-        return self._generate_when_able(request)
+            return self._leading.generate(request, delivered)
+        return self._generate_when_able(request, delivered)
 
     async def tokenize(self, prompt: Prompt) -> list[Token]:
         return await self._leading.tokenize(prompt)
@@ -54,11 +54,16 @@ class ServedModel:
         """Also between two revisions, as at zero groups: a load balancer must not cut the requests off."""
         return not self._shares or any([await revision.is_ready() for revision in self._shares])
 
-    async def _generate_when_able(self, request: Request) -> AsyncGenerator[Delta, None]:
+    async def _generate_when_able(
+        self, request: Request, delivered: Delta | None
+    ) -> AsyncGenerator[Delta, None]:
         if not self._shares:
             await self._wait()
-        [revision] = random.choices(list(self._shares), list(self._shares.values()))
-        async with aclosing(revision.generate(request)) as deltas:
+        began_on = delivered and delivered.admission and delivered.admission.weights
+        fitting = {each: share for each, share in self._shares.items() if each.model.fingerprint == began_on}
+        shares = fitting or self._shares
+        [revision] = random.choices(list(shares), list(shares.values()))
+        async with aclosing(revision.generate(request, delivered)) as deltas:
             async for delta in deltas:
                 yield delta
 

@@ -1,6 +1,7 @@
 """The store's settings."""
 
 from pathlib import Path
+from typing import ClassVar
 from urllib.parse import parse_qs, urlsplit
 
 from platformdirs import user_data_path
@@ -13,6 +14,8 @@ _POSTGRESQL = ("postgresql", "postgres", "postgresql+psycopg")
 
 
 class StoreConfig(Config):
+    default_file: ClassVar[str] = "store.db"
+
     store_url: str | None = Field(None, min_length=1)
     """`sqlite:////path/file`, `postgresql://user@host/name` or `none`. Unset, SQLite in your data folder."""
     store_files_url: str | None = Field(None, min_length=1)
@@ -48,18 +51,23 @@ class StoreConfig(Config):
     @property
     def sqlite_path(self) -> Path:
         """On the machine that asks."""
-        if self.store_url is None:
-            return user_data_path("stopline") / "store.db"
-        return Path(self.store_url.removeprefix(_SQLITE)).expanduser()
+        if self.store_url and self.is_sqlite:
+            return Path(self.store_url.removeprefix(_SQLITE)).expanduser()
+        return user_data_path("stopline") / self.default_file
 
     @property
     def files_folder(self) -> Path | None:
         """On the machine that asks; None for an object store."""
         if self.store_files_url is None:
-            database = self.sqlite_path if self.is_sqlite else user_data_path("stopline") / "store.db"
-            return database.with_name(f"{database.name}-files")
+            return Path(f"{self.sqlite_path}-files")
         path = self.store_files_url.removeprefix("file://")
         return None if "://" in path else Path(path).expanduser()
+
+
+class KeyedStoreConfig(StoreConfig):
+    """For a server with API keys. One that the same user starts without any must not show what it keeps."""
+
+    default_file: ClassVar[str] = "keyed-store.db"
 
 
 def _check_absolute(name: str, path: Path, example: str) -> None:

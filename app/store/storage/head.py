@@ -6,7 +6,6 @@ import os
 import time
 from collections.abc import Callable
 from functools import cache
-from importlib.metadata import version
 from typing import Any
 
 import ray
@@ -29,10 +28,10 @@ _UNUSED_S = 60.0
 class HeadStorage:
     """Starts the actor on its first call, and again if that dies."""
 
-    def __init__(self, config: StoreConfig, application: str) -> None:
+    def __init__(self, config: StoreConfig, application: str, version: str) -> None:
         self._config = config
         # The actor outlives a redeployment, which may bring other settings or other code.
-        digest = hashlib.sha256(f"{version('stopline')} {config.model_dump_json()}".encode()).hexdigest()
+        digest = hashlib.sha256(f"{version} {config!r}".encode()).hexdigest()
         self._name = f"store of {application} {digest[:12]}"
         self._actor: Any = None
 

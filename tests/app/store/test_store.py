@@ -10,7 +10,7 @@ from alembic.migration import MigrationContext
 
 from stopline.app.graph.settings import Settings
 from stopline.app.store.client import Store
-from stopline.app.store.config import StoreConfig
+from stopline.app.store.config import KeyedStoreConfig, StoreConfig
 from stopline.app.store.sql import blobs, tables, tasks
 from stopline.app.store.sql.transaction import ROW_BYTES, Transaction
 from stopline.app.store.worker import Worker
@@ -160,6 +160,8 @@ async def test_a_server_that_keeps_nothing_writes_nothing(tmp_path, monkeypatch)
         assert not list(tmp_path.iterdir())
         await store.run("", put, "c")
         assert (tmp_path / "stopline/store.db").exists()
+    with contextlib.closing(Store(Settings.parse({}).part(KeyedStoreConfig))) as keyed:
+        assert await keyed.run("", Transaction.get, TABLE, "c") is None
 
 
 @pytest.mark.parametrize(
