@@ -76,6 +76,12 @@ class ScalingConfig(Config):
     """Fewest engine groups. With 0, the first request after a quiet spell waits for one to start."""
     max_replicas: int | None = Field(None, ge=1)
     """Most engine groups. Unset, `min_replicas`, or 1 if that is 0."""
+    prefill_replicas: int = Field(0, ge=0)
+    """Fewest groups that only read prompts, beside those that decode. See docs/moving-kv.md."""
+    max_prefill_replicas: int | None = Field(None, ge=0)
+    """Most such groups. Unset, `prefill_replicas`."""
+    prefill_tensor_parallel_size: int | None = Field(None, ge=1)
+    """Ranks that split each layer in a prefill group. Unset, `tensor_parallel_size`."""
     target_requests: float | None = Field(None, gt=0)
     """Open requests per group that scaling aims for. Unset, 3/4 of a given `max_batch_size`, or 48."""
     target_streams: float = Field(128, gt=0)
@@ -111,6 +117,10 @@ class ScalingConfig(Config):
     def _check_ranges(self) -> "ScalingConfig":
         if self.max_replicas is not None and self.max_replicas < self.min_replicas:
             raise ValueError("max_replicas must be at least min_replicas")
+        if self.max_prefill_replicas is not None and self.max_prefill_replicas < self.prefill_replicas:
+            raise ValueError("max_prefill_replicas must be at least prefill_replicas")
+        if self.prefill_tensor_parallel_size and not (self.prefill_replicas or self.max_prefill_replicas):
+            raise ValueError("prefill_tensor_parallel_size needs prefill_replicas")
         if self.max_stage_replicas < self.min_stage_replicas:
             raise ValueError("max_stage_replicas must be at least min_stage_replicas")
         return self
@@ -198,6 +208,19 @@ class Settings(
                         f"{name} is not a setting of engine={self.engine}: remove it, or set engine={engine}"
                     )
         return self.part(own)
+
+    def for_prefill(self) -> "Settings | None":
+        """As the prefill groups have them, if there may be any. Those scale by the first token's target."""
+        if not (most := self.max_prefill_replicas or self.prefill_replicas):
+            return None
+        size = self.prefill_tensor_parallel_size or self.tensor_parallel_size
+        num_ranks = size * self.pipeline_parallel_size
+        own = {"min_replicas": self.prefill_replicas, "max_replicas": most, "target_requests": None}
+        ranks = {
+            "tensor_parallel_size": size,
+            "ranks_per_node": min(self.ranks_per_node or 0, num_ranks) or None,
+        }
+        return self.model_copy(update=own | ranks)
 
     @property
     def model_names(self) -> tuple[str, ...]:
