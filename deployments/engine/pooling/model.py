@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from stopline.deployments.engine.pooling.config import PoolingSpec
 from stopline.deployments.engine.pooling.head import load_activation, load_layer, pick, pool
+from stopline.deployments.engine.pooling.linears import pack_linears
 from stopline.deployments.messages import Pooling
 from stopline.deployments.messages.errors import StartupError, one_line
 from stopline.deployments.model.files.locating import locate
@@ -34,6 +35,8 @@ class PoolingModel:
         for tensor in (*model.parameters(), *model.buffers()):
             # transformers leaves views of the file, which may be overwritten while the group serves.
             tensor.data = tensor.data.to(self._device, copy=True)
+        if self._device.type == "cpu":
+            pack_linears(model, spared=model.get_output_embeddings())  # which may be tied to the input's
         self._pad_id = getattr(model.config.get_text_config(), "pad_token_id", None) or 0
         modules = [module for module in pooler.modules if module.kind not in ("Pooling", "LogitScore")]
         # The last normalization is left to the caller, who may first cut the vector.
