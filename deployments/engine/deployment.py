@@ -93,7 +93,6 @@ class Engine(StageReplica):
         return replica
 
     async def check_health(self) -> None:
-        self._meter.repeat_gauges()
         if isinstance(self._replica, FailedLoad):
             self._replica.check_health()
         elif self._replica.broken_by:

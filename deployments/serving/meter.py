@@ -31,9 +31,6 @@ class ServeMeter:
         labels.setdefault("model", self._model_name)
         self._tally.add(metric, value, labels)
 
-    def repeat_gauges(self) -> None:
-        _reporter().gather()
-
 
 async def read_metrics() -> Reading:
     """Of the whole application, with this replica's up to date. Raises `ServingError`."""
