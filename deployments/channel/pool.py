@@ -122,6 +122,7 @@ class Pool:
             if peer.is_leaving:
                 return
             await asyncio.sleep(_RECONNECT_AFTER_S)
+        del self._keepers[name]  # it may be listed again, as by a new directory
 
     async def _use(self, peer: Peer) -> None:
         async def follow(follower: Callable[[Peer], Awaitable[None]]) -> None:

@@ -45,6 +45,17 @@ async def test_a_connection_outlives_its_listing(stage):
     assert await (await stage.pool.pick()).call(NAME) == "a"
 
 
+async def test_a_replica_that_was_lost_while_unlisted_is_found_again(stage, monkeypatch):
+    monkeypatch.setattr(pool_module, "_RECONNECT_AFTER_S", 0)
+    await stage.add(named("a"))
+    peer = await stage.pool.pick()
+    stage.pool.update({})
+    peer.abort()
+    await asyncio.sleep(0.02)
+    stage.pool.update(stage.listings)
+    assert await (await stage.pool.pick()).call(NAME) == "a"
+
+
 async def test_a_call_wakes_a_stage_and_waits_only_so_long():
     waking = []
 
