@@ -14,22 +14,26 @@ from stopline.deployments.engine.transfer.rows import Layout, Part, Rows, count_
 class CacheRows:
     """On a GPU every thread queues on the default stream, which orders a copy among the steps."""
 
-    def __init__(self, kind: str, tensors: Sequence[tuple[int, int, Tensor]], device: torch.device) -> None:
-        """Each tensor is a `[blocks, heads, ...]` view, and comes with its pool and its first head."""
+    def __init__(
+        self, kind: str, tensors: Sequence[tuple[int, int, Tensor]], device: torch.device, *, uses_numpy: bool
+    ) -> None:
+        """Each tensor is a `[blocks, heads, ...]` view, and comes with its pool and its first head.
+
+        In main memory use numpy, which copies on the calling thread alone. torch would take the steps' cores.
+        """
         shapes = [(pool, str(tensor.dtype), *tensor.shape[2:]) for pool, _, tensor in tensors]
         self.kind = f"{kind} {len(shapes)} x {list(dict.fromkeys(shapes))}"
         self.layout: Layout = {0: []}
-        self._device = device
+        self._device, self._uses_numpy = device, uses_numpy
         self._views: defaultdict[int, list[Any]] = defaultdict(list)
         for pool, first_head, tensor in tensors:
             view = tensor.view(torch.uint8)
             self.layout.setdefault(pool, []).append(Part(first_head, view.shape[1], view[0, 0].numel()))
-            # numpy copies on the calling thread alone, where torch would take the steps' cores.
-            self._views[pool].append(view.numpy() if device.type == "cpu" else view)
+            self._views[pool].append(view.numpy() if uses_numpy else view)
 
     def read(self, pool: int, blocks: list[int]) -> Rows:
         shape = len(blocks), count_row_bytes(self.layout[pool])
-        if self._device.type == "cpu":
+        if self._uses_numpy:
             return self._gather(pool, np.array(blocks, np.intp), np.empty(shape, np.uint8))
         rows = torch.empty(shape, dtype=torch.uint8, device=self._device)
         return self._gather(pool, self._upload(np.array(blocks, np.int64)), rows).cpu().numpy()
@@ -45,7 +49,7 @@ class CacheRows:
         return rows
 
     def _upload(self, array: np.ndarray) -> Any:
-        return array if self._device.type == "cpu" else torch.from_numpy(array).to(self._device)
+        return array if self._uses_numpy else torch.from_numpy(array).to(self._device)
 
     def _list_columns(self, pool: int) -> Iterator[tuple[Any, slice]]:
         start = 0

@@ -104,7 +104,7 @@ class GeneralModel(Model):
         ]
         # Beside the checkpoint, these decide what is computed for a token.
         kind = f"{network.kernels.weight_dtype} {spec.engine.quantization} {spec.max_seq_len}"
-        return CacheRows(kind, tensors, network.device)
+        return CacheRows(kind, tensors, network.device, uses_numpy=network.device.type == "cpu")
 
     def _view_blocks(self, index: int) -> list[Tensor]:
         return self._cache.view_blocks(index)
