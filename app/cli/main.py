@@ -46,6 +46,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
             from stopline.app.cli.dry_run import dry_run
 
             return dry_run(given_settings(options))
+        if options.command == "batch":
+            from stopline.app.cli.batch.command import BatchPaths, batch
+
+            paths = BatchPaths.choose(options.input, options.output, options.errors)
+            return batch(paths, options.url, given_settings(options), options.concurrency, options.verbose)
         if options.command == "doctor":
             from stopline.app.cli.doctor import doctor
 
@@ -69,7 +74,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         prog="stopline", description="An LLM server whose answers start and end where you asked."
     )
     commands = parser.add_subparsers(
-        dest="command", required=True, metavar="{serve,status,apply,check,doctor}"
+        dest="command", required=True, metavar="{serve,batch,status,apply,check,doctor}"
     )
     _add_serve_flags(
         commands.add_parser(
@@ -77,6 +82,15 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
             help="serve a model on this machine",
             usage="stopline serve [--model MODEL] [options]",
             description=f"Serves a model over HTTP and gRPC. Set {API_KEY_VARIABLE} to require an API key.",
+            allow_abbrev=False,
+        )
+    )
+    _add_batch_flags(
+        commands.add_parser(
+            "batch",
+            help="run a file of requests, in OpenAI's batch format",
+            usage="stopline batch IN.jsonl OUT.jsonl [--url URL | --model MODEL [serve's options]]",
+            description="Runs a file of requests. Run it again to go on, and to retry the lines that failed.",
             allow_abbrev=False,
         )
     )
@@ -90,7 +104,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     _add_setting_flags(doctor, "With --model, also show how that model writes", ModelConfig.model_fields)
     options, unknown = parser.parse_known_args(arguments)
     if unknown:
-        hint = _suggest(unknown[0]) if options.command == "serve" else ""
+        hint = _suggest(unknown[0]) if options.command in ("serve", "batch") else ""
         commands.choices[options.command].error(f"unknown argument {unknown[0].partition('=')[0]!r}{hint}")
     return options
 
@@ -144,6 +158,18 @@ def _add_serve_flags(parser: argparse.ArgumentParser) -> None:
     _add_vllm_flags(parser)
 
 
+def _add_batch_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("input", metavar="IN.jsonl", help="A request on each line.")
+    parser.add_argument("output", metavar="OUT.jsonl", help="Gets each answer, in any order.")
+    parser.add_argument("--errors", metavar="FILE", help="Gets the other lines. Default: OUT.errors.jsonl.")
+    parser.add_argument("--url", help=f"A running server. Its key, if any, goes in {API_KEY_VARIABLE}.")
+    parser.add_argument("--concurrency", type=_count, metavar="N", help="Most lines under way at once.")
+    parser.add_argument("--verbose", action="store_true", help="Show the log of a server of its own.")
+    for title, fields in GROUPS.items():
+        _add_setting_flags(parser, title, fields)
+    _add_vllm_flags(parser)
+
+
 def _add_setting_flags(parser: argparse.ArgumentParser, title: str, fields: dict[str, FieldInfo]) -> None:
     group = parser.add_argument_group(title)
     for name, field in fields.items():
@@ -188,6 +214,12 @@ def _describe(name: str, field: FieldInfo) -> str:
 def _port(text: str) -> int:
     if not (text.isdecimal() and 0 < int(text) < 2**16):
         raise argparse.ArgumentTypeError(f"{text!r} is not a port from 1 to 65535")
+    return int(text)
+
+
+def _count(text: str) -> int:
+    if not (text.isdecimal() and int(text) > 0):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
     return int(text)
 
 

@@ -17,6 +17,7 @@ DELAY_SHARE = 0.07  # short of a tenth, since the length of a step is only predi
 _PAUSES_TO_END = 3
 _MIN_END_S, _MAX_END_S = 5.0, 600.0
 _MEMORY = 32  # requests
+_MAX_REST_S = 5.0  # a group that takes no step counts as stalled
 
 _Recent = partial(deque[float], maxlen=_MEMORY)
 
@@ -66,4 +67,4 @@ class SpareTime:
 
     def rest_after(self, step_s: float, began_at: float) -> None:
         if 0 < (free_s := 2 * self.allowed_delay_s) < step_s:
-            self._rests_until = began_at + step_s * step_s / free_s
+            self._rests_until = began_at + min(step_s * step_s / free_s, step_s + _MAX_REST_S)

@@ -136,8 +136,9 @@ class Session:
         if output.admission and self._weights is None:
             self._weights = output.admission.weights
             self._began_at = time.monotonic()
-            self._meter.record(metrics.QUEUE_TIME, output.admission.queued_s)
-            if output.vector is None:
+            if not self._job.is_flex:  # nobody waits for it
+                self._meter.record(metrics.QUEUE_TIME, output.admission.queued_s)
+            if output.vector is None and not self._job.is_flex:
                 self._meter.record(metrics.FIRST_TOKEN, time.time() - self._job.arrived_at)
         deltas = processor.feed(output)
         is_open = processor.wants(sequence)

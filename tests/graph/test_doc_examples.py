@@ -3,6 +3,7 @@
 import runpy
 
 import pytest
+import ray.data
 from ray import serve
 from ray.serve._private.build_app import build_app
 
@@ -56,3 +57,11 @@ def test_a_users_application_holds_the_whole_graph(compose, reciter):
     graph = build_app(compose["build"]({"model": str(reciter), "device": "cpu"}), name="headlines")
     assert graph.ingress_deployment_name == "Headliner"
     assert {"Ingress", "Engine"} < {stage.name for stage in graph.deployments}
+
+
+def test_ray_data_answers_each_row(server):
+    answer = runpy.run_path(str(ROOT / "docs/examples/ray_data.py"))["answer"]
+    prompts = ray.data.from_items([{"prompt": each} for each in ("3", "long " * 9999)], override_num_blocks=1)
+    good, bad = answer(prompts, server.handle.app_name, max_tokens=40).take_all()
+    assert (good["prompt"], good["answer"].strip(), good["error"]) == ("3", "Well hello, yes please", "")
+    assert bad["answer"] == "" and "tokens" in bad["error"]

@@ -14,6 +14,7 @@ from stopline.app.ingress.service import CheckedModel, FailedModel
 from stopline.deployments.engine.simulated.config import NOTICE
 
 DRAINING = "Letting open requests finish. Ctrl-C again stops at once."
+_LOG_PROGRESS_EVERY_S = 10
 
 # Ray puts a worker's name before each line that it relays; Serve's format ends its own prefix with " -- ".
 _STAGE_LINE = re.compile(r"\(ServeReplica:[^:]+:(?P<stage>[\w-]+) pid=\d+\)\S* (?P<text>.*)")
@@ -29,8 +30,9 @@ _EXAMPLES = {
 class Console:
     def __init__(self, verbose: bool) -> None:
         self.is_serving = False
-        self._verbose = verbose
+        self.is_verbose = verbose
         self._started_at = time.monotonic()
+        self._shown_at = self._started_at
         self._redraws = sys.stderr.isatty() and not verbose
 
     def say(self, text: str) -> None:
@@ -45,10 +47,18 @@ class Console:
         if self._redraws:
             print(f"{self._erase}{self._clock} ", end="", file=sys.stderr, flush=True)
 
+    def show_progress(self, text: str) -> None:
+        """In place on a terminal, and now and then in a log."""
+        if self._redraws:
+            print(f"{self._erase}{self._clock} {text}", end="", file=sys.stderr, flush=True)
+        elif time.monotonic() >= self._shown_at + _LOG_PROGRESS_EVERY_S:
+            self._shown_at = time.monotonic()
+            self.step(text)
+
     def relay(self, log: Iterable[str]) -> None:
         """Shows the stages' warnings and errors. Those of a failed start are left to its one line."""
         for line in log:
-            if self._verbose:
+            if self.is_verbose:
                 self.say(line.rstrip("\n"))
             elif (
                 self.is_serving

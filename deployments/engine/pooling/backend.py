@@ -1,6 +1,7 @@
 """The `Backend` that pools. A step reports one batch, and each input ends with its one output."""
 
 import asyncio
+import math
 import time
 from collections import deque
 from functools import partial
@@ -11,12 +12,14 @@ from stopline.deployments.engine.pooling.batching import Batcher
 from stopline.deployments.engine.pooling.config import PoolingSpec
 from stopline.deployments.engine.pooling.executor import PassExecutor
 from stopline.deployments.engine.pooling.model import Input, PoolingModel
+from stopline.deployments.fleet.spare_time import SpareTime
 from stopline.deployments.messages import (
     Admission,
     EngineStats,
     Failure,
     Output,
     Pooling,
+    QueueKey,
     SequenceRequest,
     Step,
 )
@@ -36,12 +39,15 @@ class PoolingBackend:
         self._model = model = PoolingModel(spec)
         self.description = model.description
         self.max_seq_len = model.max_length
-        self._batcher = Batcher(
+        sizes = (
             engine.max_batch_size if model.can_batch else 1,
             engine.max_batch_tokens or _BATCH_TOKENS[engine.device],
             _PADDING_TOKENS[engine.device],
         )
+        self._batcher, self._flex_batcher = Batcher(*sizes), Batcher(*sizes)
+        self._spare = SpareTime(time.monotonic)
         self._waiting: dict[int, tuple[Input, float]] = {}
+        self._queue_keys: dict[int, QueueKey] = {}  # of those that wait
         self._running: set[int] = set()
         self._executor = PassExecutor(_PARALLEL_PASSES[engine.device])
         self._ended: deque[asyncio.Future[list[Output]]] = deque()
@@ -59,13 +65,16 @@ class PoolingBackend:
                 f"an input has {length} tokens, but the model has {model.max_length} positions"
             )
         self._waiting[sequence_id] = (request.prompt_ids, pooling), time.monotonic()
-        self._batcher.add(sequence_id, length, request.queue_key)
+        self._queue_keys[sequence_id] = queue_key = request.queue_key
+        (self._flex_batcher if queue_key.is_flex else self._batcher).add(sequence_id, length, queue_key)
         self._has_news.set()
 
     def abort(self, sequence_id: int) -> None:
         self._running.discard(sequence_id)
         if self._waiting.pop(sequence_id, None):
-            self._batcher.remove(sequence_id)
+            (self._flex_batcher if self._queue_keys.pop(sequence_id).is_flex else self._batcher).remove(
+                sequence_id
+            )
             self._has_news.set()
 
     async def step(self) -> Step:
@@ -84,14 +93,31 @@ class PoolingBackend:
         self._executor.close()
 
     def _start_passes(self) -> None:
-        while self._waiting and self._executor.has_room:
-            batch = {sequence_id: self._waiting.pop(sequence_id) for sequence_id in self._batcher.take()}
+        while self._executor.has_room and (ids := self._batcher.take() or self._take_flex()):
+            batch = {sequence_id: self._waiting.pop(sequence_id) for sequence_id in ids}
+            first, *_ = [self._queue_keys.pop(sequence_id) for sequence_id in ids]
             self._running.update(batch)
-            self._executor.start(partial(self._run, batch), not self._waiting).add_done_callback(
-                self._end_pass
-            )
+            is_last = not (self._waiting if first.is_flex else self._batcher)
+            since = time.monotonic() if first.is_flex else batch[ids[0]][1]
+            running = self._executor.start(partial(self._run, batch), is_last)
+            running.add_done_callback(partial(self._end_pass, first, since))
 
-    def _end_pass(self, ended: asyncio.Future[list[Output]]) -> None:
+    def _take_flex(self) -> list[int]:
+        """While other requests are expected: one input at a time, on an idle model, with rests between."""
+        if not self._flex_batcher or self._spare.allowed_delay_s == math.inf:
+            return self._flex_batcher.take()
+        if self._running:
+            return []
+        if rest_s := self._spare.rest_s:
+            asyncio.get_running_loop().call_later(rest_s, self._has_news.set)
+            return []
+        return self._flex_batcher.take(is_single=True)
+
+    def _end_pass(self, first: QueueKey, since: float, ended: asyncio.Future[list[Output]]) -> None:
+        if first.is_flex:
+            self._spare.rest_after(time.monotonic() - since, since)
+        else:
+            self._spare.note_first_token(first.tenant, time.monotonic() - since)
         self._ended.append(ended)
         self._has_news.set()
 

@@ -26,6 +26,9 @@ class Batcher:
         self._turns: FairQueue[QueueKey] = FairQueue()
         self._clock = itertools.count()
 
+    def __len__(self) -> int:
+        return len(self._inputs)
+
     def add(self, input_id: int, length: int, queue_key: QueueKey) -> None:
         self._inputs[input_id] = length, queue_key
         bisect.insort(self._by_length, (length, input_id))
@@ -44,7 +47,7 @@ class Batcher:
             del self._requests[queue_key]
             self._turns.remove(queue_key)
 
-    def take(self) -> list[int]:
+    def take(self, is_single: bool = False) -> list[int]:
         """Removes the next batch. An input that is longer than `max_tokens` runs alone."""
         if (queue_key := self._turns.first()) is None:
             return []
@@ -52,7 +55,8 @@ class Batcher:
         self._turns.remove(queue_key)
         self._queue_up(queue_key)
         first = next(iter(self._requests[queue_key]))
-        batch = self._gather(bisect.bisect_left(self._by_length, (self._inputs[first][0], first)))
+        place = bisect.bisect_left(self._by_length, (self._inputs[first][0], first))
+        batch = [first] if is_single else self._gather(place)
         for input_id in batch:
             self.remove(input_id)
         return batch

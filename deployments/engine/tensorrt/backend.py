@@ -15,6 +15,7 @@ from stopline.deployments.engine.tensorrt.llm.warm_up import warm_up
 from stopline.deployments.engine.tensorrt.lora import LibraryLoader
 from stopline.deployments.engine.tensorrt.requests.gate import Gate
 from stopline.deployments.engine.tensorrt.requests.generation import Generation, Shared
+from stopline.deployments.engine.tensorrt.requests.places import Places
 from stopline.deployments.engine.tensorrt.sampling.processor import (
     ProcessorConfig,
     RulesProcessor,
@@ -22,7 +23,6 @@ from stopline.deployments.engine.tensorrt.sampling.processor import (
 )
 from stopline.deployments.engine.tensorrt.sampling.reports import ReportReceiver
 from stopline.deployments.engine.tensorrt.sampling.support import describe
-from stopline.deployments.fleet.fairness import FairSemaphore
 from stopline.deployments.messages import (
     EngineStats,
     Failure,
@@ -51,7 +51,7 @@ class TensorRTBackend:
             f"{describe(library.native, library.obstacle)}"
         )
         self.max_seq_len = library.max_seq_len
-        self._places = FairSemaphore(library.num_places)
+        self._places = Places(library.num_places, library.config.max_batch_size)
 
         self._sequences: dict[int, tuple[Generation, asyncio.Task[None]]] = {}
         self._outputs: list[Output] = []

@@ -7,6 +7,7 @@ from sentence_transformers import SentenceTransformer
 from stopline.app.api.registry import ModelRegistry
 from stopline.deployments.observability import metrics
 from tests.support.api import said, serving, with_clients
+from tests.support.batches import line, results, submit
 from tests.support.local_pooling import local_pooler
 from tests.support.poolers import save_scorer
 from tests.support.waiting import eventually
@@ -53,6 +54,14 @@ async def test_openais_client(both):
         np.testing.assert_allclose(await vectors(both, input=single), expected[:1], atol=1e-6)
     tokens = await both.http.post("/tokenize", json={"model": MODEL, "prompt": TEXTS[0]})
     assert tokens.json()["tokens"] == ids[0]
+
+
+async def test_a_batch_of_embeddings_beside_other_requests(both):
+    expected = await vectors(both)
+    data = b"".join(line(text, "/v1/embeddings", model=MODEL, input=text) for text in TEXTS)
+    _, answers, _ = await results(both.openai, await submit(both.openai, data, "/v1/embeddings"))
+    found = {each["custom_id"]: each["response"]["body"]["data"][0]["embedding"] for each in answers}
+    np.testing.assert_allclose([found[text] for text in TEXTS], expected, atol=1e-5)
 
 
 async def test_dimensions_and_normalize(both):
