@@ -59,9 +59,9 @@ class ServedModel:
     ) -> AsyncGenerator[Delta, None]:
         if not self._shares:
             await self._wait()
-        began_on = delivered and delivered.admission and delivered.admission.weights
-        fitting = {each: share for each, share in self._shares.items() if each.model.fingerprint == began_on}
-        shares = fitting or self._shares
+        shares = self._shares
+        if began_on := delivered and delivered.admission and delivered.admission.weights:
+            shares = {each: n for each, n in shares.items() if each.model.fingerprint == began_on} or shares
         [revision] = random.choices(list(shares), list(shares.values()))
         async with aclosing(revision.generate(request, delivered)) as deltas:
             async for delta in deltas:

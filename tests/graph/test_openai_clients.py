@@ -15,7 +15,10 @@ def test_openais_client_streams_and_gets_errors(server):
         assert "".join(chunk.choices[0].text for chunk in chunks) == " Oaks have a "
         chat = client.chat.completions.create(messages=said("4"), **fields)
         assert chat.choices[0].message.content == "你好。"
-        assert client.responses.create(input="4", **fields).output_text == "你好。"
+        response = client.responses.create(input="4", **fields)
+        assert client.responses.retrieve(response.id).output_text == response.output_text == "你好。"
+        stream = client.responses.create(input="4", background=True, stream=True, **fields)
+        assert list(stream)[-1].response.output_text == "你好。"
         with pytest.raises(openai.BadRequestError, match="stop_regex"):
             client.completions.create(prompt="1", stream=True, extra_body={"stop_regex": "("}, **fields)
 

@@ -21,6 +21,7 @@ class Transaction:
         self.tenant = tenant
         self.now = time.time()
         self.expires_at = self.now + config.store_ttl_s  # of what is made now
+        self.has_deleted = False
         self._dialect = sqlite if connection.dialect.name == "sqlite" else postgresql
         self._quota = int(config.store_quota)
         self._used: int | None = None
@@ -77,6 +78,7 @@ class Transaction:
         if num_bytes > 0 and not may_exceed:
             self.check_room(num_bytes)
         self._used = self.lock() + num_bytes
+        self.has_deleted |= num_bytes < 0
         if num_bytes:
             self.execute(usage.update().where(usage.c.tenant == self.tenant).values(num_bytes=self._used))
 

@@ -1,7 +1,9 @@
 """Opens SQLite or PostgreSQL, brings it to the current format, and runs transactions on it."""
 
+import sqlite3
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -34,8 +36,13 @@ class Database:
         return self._config.is_sqlite and not self._engine and not self._config.sqlite_path.exists()
 
     def transact(self, tenant: str, work: Callable[[Transaction], Result]) -> Result:
-        with (self._engine or self._open()).begin() as connection:
-            return work(Transaction(connection, tenant, self._config))
+        with (self._engine or self._open()).connect() as connection:
+            with connection.begin():
+                result = work(tx := Transaction(connection, tenant, self._config))
+            if tx.has_deleted and self._config.is_sqlite:
+                with suppress(sqlite3.OperationalError):  # the journal still has what was deleted
+                    connection.connection.cursor().execute("PRAGMA wal_checkpoint(TRUNCATE)").close()
+            return result
 
     def close(self) -> None:
         if self._engine:

@@ -12,7 +12,7 @@ class Revision:
     def __init__(self, **settings):
         self.settings = Settings.parse(settings)
 
-    async def generate(self, request):
+    async def generate(self, request, delivered):
         yield self
 
 

@@ -181,6 +181,18 @@ async def test_what_has_expired_is_gone_but_for_the_history_that_a_later_respons
     assert await stored.store.run("", Transaction.lock) == 0
 
 
+async def test_no_file_has_what_was_deleted_or_was_never_to_be_stored(tmp_path):
+    def on_disk(text):
+        return any(text in each.read_bytes() for each in tmp_path.iterdir())
+
+    async with serving(ScriptedService(), store={"store_url": f"sqlite:///{tmp_path}/s"}) as api:
+        name = (await streamed(api, input="stored secret", background=True))["id"]
+        await streamed(api, input="passing secret", store=False, previous_response_id=name)
+        assert on_disk(b"stored secret") and not on_disk(b"passing secret")
+        await api.http.delete(f"/v1/responses/{name}")
+        assert not on_disk(b"secret")
+
+
 async def test_one_request_id_makes_two_responses(scripted):
     posts = (
         scripted.http.post("/v1/responses", json={"input": "a"}, headers={"x-request-id": "r"}) for _ in "12"
