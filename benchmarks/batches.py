@@ -1,12 +1,12 @@
 """Batches on a real server, through OpenAI's client and `stopline batch`.
 
-python -m benchmarks.batches kills    a file at both limits; then the ingress, an engine and everything die
+python -m benchmarks.batches limits   memory, with a file of 200 MB and 50,000 lines
+python -m benchmarks.batches kills    the ingress, an engine and then every process die
 python -m benchmarks.batches speed    against the bare engine, and what interactive requests pay
 """
 
 import argparse
 import asyncio
-import json
 import random
 import statistics
 import subprocess
@@ -14,15 +14,17 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from threading import Event, Thread
 from typing import Any
 
 import openai
 import psutil
 
 from benchmarks.load import fresh_words, open_session, stream
-from benchmarks.servers import Server, paused, running, stopline
+from benchmarks.servers import Command, Server, paused, running, stopline
 from stopline.app.api.openai.batches.work import MAX_LINES
 from tests.support.batches import ENDED, line, parse
 from tests.support.cluster import free_port
@@ -64,35 +66,53 @@ def find(server: Server, title: str) -> psutil.Process:
     return next(each for each in family if each.status() != "zombie" and title in "".join(each.cmdline()[:1]))
 
 
-def peak_mib(process: psutil.Process) -> float:
-    status = Path(f"/proc/{process.pid}/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+@contextmanager
+def watching_memory(server: Server) -> Iterator[None]:
+    """Shared memory is Ray's object store, whose size is fixed at the start."""
+    watched, has_ended = {title: find(server, title) for title in ("Ingress", "Proxy", "Keeper")}, Event()
+    samples: dict[str, list[Any]] = {title: [] for title in watched}
+
+    def watch() -> None:
+        while not has_ended.wait(0.02):
+            for title, process in watched.items():
+                samples[title].append(process.memory_info())
+
+    Thread(target=watch, daemon=True).start()
+    yield
+    has_ended.set()
+    for title, seen in samples.items():
+        own, shared = [each.rss - each.shared for each in seen], [each.shared for each in seen]
+        own_mib, shared_mib = ((max(each) - each[0]) >> 20 for each in (own, shared))
+        print(f"{title} grew by at most {own_mib} MiB of its own, and {shared_mib} MiB shared")
 
 
-def at_the_limits(server: Server, client: openai.OpenAI, folder: Path) -> None:
+def simulating(folder: Path) -> Command:
+    flags = "--engine", "simulated", "--simulated-profile", '{"base_ms": 20}', "--max-batch-size", "16"
+    return stopline(MODEL, *flags, "--store-url", f"sqlite:///{folder}/store.db")
+
+
+def limits(folder: Path) -> None:
+    """The batch is cancelled at its first result, so most lines come back in the error file."""
     text = fresh_words(800)[:3880]
     with (path := folder / "large.jsonl").open("wb") as file:
         file.writelines(line(str(n), prompt=f"{n} {text}", max_tokens=2) for n in range(MAX_LINES))
-    client.batches.list()
-    watched = {title: find(server, title) for title in ("Ingress", "Proxy", "Keeper")}
-    before, began_at = {title: peak_mib(each) for title, each in watched.items()}, time.monotonic()
-    batch = follow(client, submit(client, path), 1)
-    print(f"{path.stat().st_size / 1e6:.0f} MB: first result {time.monotonic() - began_at:.0f} s in all")
-    check(client, client.batches.cancel(batch.id), MAX_LINES)
-    with client.files.with_streaming_response.content(batch.input_file_id) as response:
-        assert sum(map(len, response.iter_bytes())) == path.stat().st_size
-    for title, each in watched.items():
-        print(f"  {title}'s peak memory grew by {peak_mib(each) - before[title]:.0f} MiB")
+    with running(simulating(folder), MODEL) as server:
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
+        client.batches.list()
+        with watching_memory(server):
+            began_at = time.monotonic()
+            batch = follow(client, submit(client, path), 1)
+            print(f"{path.stat().st_size / 1e6:.0f} MB: first result in {time.monotonic() - began_at:.0f} s")
+            check(client, client.batches.cancel(batch.id), MAX_LINES)
+            with client.files.with_streaming_response.content(batch.input_file_id) as response:
+                assert sum(map(len, response.iter_bytes())) == path.stat().st_size
 
 
 def kills(folder: Path) -> None:
-    profile = json.dumps({"base_ms": 20})
-    flags = "--engine", "simulated", "--simulated-profile", profile, "--max-batch-size", "16"
-    command, port = stopline(MODEL, *flags, "--store-url", f"sqlite:///{folder}/store.db"), free_port()
+    command, port = simulating(folder), free_port()
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none")
     (path := folder / "in.jsonl").write_bytes(make_lines(600, PROMPT_TOKENS))
     with running(command, MODEL, port=port) as server:
-        at_the_limits(server, client, folder)
         batch = submit(client, path)
         for title in ("Ingress", "Engine", None):
             batch = follow(client, batch, batch.request_counts.completed + 100)
@@ -132,28 +152,30 @@ async def time_first_tokens(url: str, count: int) -> list[float]:
     return waits_s
 
 
-def speed(folder: Path, num_lines: int) -> None:
-    (path := folder / "in.jsonl").write_bytes(data := make_lines(num_lines, PROMPT_TOKENS))
+def time_command(path: Path, url: str) -> float:
+    began_at, files = time.perf_counter(), (str(path), str(path.with_name("out.jsonl")))
+    subprocess.run([sys.executable, "-m", "stopline.app.cli", "batch", *files, "--url", url], check=True)
+    return time.perf_counter() - began_at
+
+
+def speed(folder: Path) -> None:
+    (path := folder / "in.jsonl").write_bytes(data := make_lines(192, PROMPT_TOKENS))
     with running(stopline(MODEL, "--store-url", f"sqlite:///{folder}/store.db"), MODEL) as server:
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
         with paused(server):
             bare_s = asyncio.run(run_bare([each["body"]["prompt"] for each in parse(data)]))
-        began_at = time.perf_counter()
-        files = str(path), str(folder / "out.jsonl")
-        subprocess.run(
-            [sys.executable, "-m", "stopline.app.cli", "batch", *files, "--url", server.url], check=True
-        )
-        command_s = time.perf_counter() - began_at
-        print(f"Bare {bare_s:.1f} s; `stopline batch` {command_s:.1f} s in all: {bare_s / command_s:.2f}")
+        whole_s, start_s = (time_command(path, server.url) for _ in range(2))  # the second has nothing to do
+        print(f"Bare {bare_s:.1f} s; `stopline batch` {whole_s:.1f} s, of which {start_s:.1f} s to start")
+        print(f"Its share of the bare engine's throughput: {bare_s / (whole_s - start_s):.2f}")
 
         client.batches.list()
         path.write_bytes(make_lines(2000, PROMPT_TOKENS))
-        usual = asyncio.run(time_first_tokens(server.url, 20))
+        usual = asyncio.run(time_first_tokens(server.url, 15))
         batch = submit(client, path)
-        beside = asyncio.run(time_first_tokens(server.url, 43))[3:]
+        beside = asyncio.run(time_first_tokens(server.url, 33))[3:]
         client.batches.cancel(batch.id)
         num_done = follow(client, batch).request_counts.completed
-        usual += asyncio.run(time_first_tokens(server.url, 20))
+        usual += asyncio.run(time_first_tokens(server.url, 15))
         for average in (statistics.mean, statistics.median):
             slowed, plain = average(beside), average(usual)
             print(f"First token's {average.__name__}: {1000 * plain:.0f} ms, x{slowed / plain:.2f} with it")
@@ -162,11 +184,10 @@ def speed(folder: Path, num_lines: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("part", choices=["kills", "speed"])
-    parser.add_argument("--lines", type=int, default=1024)
-    arguments = parser.parse_args()
+    parts = {each.__name__: each for each in (limits, kills, speed)}
+    parser.add_argument("part", choices=parts)
     with tempfile.TemporaryDirectory() as folder:
-        kills(Path(folder)) if arguments.part == "kills" else speed(Path(folder), arguments.lines)
+        parts[parser.parse_args().part](Path(folder))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ MAX_ID_LENGTH = 512
 # What decides a prompt's tokens and who may reuse them, roughly in the order of a chat template.
 _PREFIX_FIELDS = ("model", "cache_salt", "tools", "instructions", "messages", "input", "prompt")
 _FIRST_MARK, _MARK_GROWTH = 64, 1.25  # bytes; a cached block is about as long as the first
-_NOT_IN_BATCHES = ("stream", "background")
+_NOT_IN_BATCHES = ("stream", "background", "conversation")  # a line that runs again would add its turn twice
 _FLEX = Raw(b'"flex"')
 
 _Name = Annotated[str, Meta(min_length=1, max_length=MAX_ID_LENGTH)]
@@ -103,6 +103,6 @@ def _check(envelope: _Envelope, endpoints: Collection[str]) -> Fault | None:
     if envelope.url not in endpoints:
         return Fault("invalid_url", f"url is {envelope.url[:100]!r}, but must be {' or '.join(endpoints)}")
     for name in _NOT_IN_BATCHES:
-        if bytes(envelope.body.get(name, b"")) == b"true":
+        if bytes(envelope.body.get(name, b"null")) not in (b"null", b"false"):
             return Fault("invalid_request", f"{name} is not supported in a batch; leave it out")
     return None

@@ -57,6 +57,7 @@ def test_a_file_as_editors_save_it_has_the_same_requests(save):
         (line("x").replace(b"POST", b"GET"), "x", "'GET'"),
         (line("x", "/reset_prefix_cache"), "x", "must be /v1/chat/completions or"),
         (line("x", prompt="Hi", stream=True), "x", "stream is not supported"),
+        (line("x", input="Hi", conversation="conv_1"), "x", "conversation is not supported"),
         (line("0"), None, "'0' is already that of line 1"),
         (line("x", prompt="a" * 2**22), None, "max_body_size"),
     ],

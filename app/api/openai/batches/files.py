@@ -11,10 +11,11 @@ from starlette.routing import BaseRoute, Route
 
 from stopline.app.api.http.keys import CALLER
 from stopline.app.api.http.responses import JsonResponse
-from stopline.app.api.openai.batches.listing import PageQuery, make_id, not_found
+from stopline.app.api.openai.batches.listing import PageQuery, make_id
 from stopline.app.api.openai.batches.upload import FileForm, receive_file
 from stopline.app.api.schema.validation import warn_unknown
 from stopline.app.store.client import Store
+from stopline.app.store.errors import not_found
 from stopline.app.store.sql import files
 from stopline.app.store.sql.files import StoredFile
 from stopline.deployments.messages.errors import RequestError, ServingError

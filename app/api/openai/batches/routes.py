@@ -14,11 +14,12 @@ from stopline.app.api.http.keys import CALLER
 from stopline.app.api.http.openapi import takes
 from stopline.app.api.http.responses import JsonResponse
 from stopline.app.api.openai.batches import files
-from stopline.app.api.openai.batches.listing import PageQuery, make_id, not_found
+from stopline.app.api.openai.batches.listing import PageQuery, make_id
 from stopline.app.api.registry import ModelRegistry
 from stopline.app.api.schema.validation import Body, Whole
 from stopline.app.batch.lines import Endpoint
 from stopline.app.batch.results import TokenCounts
+from stopline.app.store.errors import not_found
 from stopline.app.store.sql import batches
 from stopline.app.store.sql.batches import StoredBatch
 from stopline.app.store.worker import Worker

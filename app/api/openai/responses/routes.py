@@ -8,13 +8,14 @@ from stopline.app.api.http.body import parse_json, read_body, run_sized
 from stopline.app.api.http.keys import CALLER, Keys
 from stopline.app.api.http.middleware import arrival
 from stopline.app.api.http.openapi import takes
+from stopline.app.api.http.query import read_number
 from stopline.app.api.http.responses import JsonResponse
 from stopline.app.api.openai.responses.counting import count_input
 from stopline.app.api.openai.responses.request import ResponsesRequest
 from stopline.app.api.openai.responses.stored import conversations
 from stopline.app.api.openai.responses.stored.background import BackgroundResponses
 from stopline.app.api.openai.responses.stored.context import Asked, Context, look_up, translate_context
-from stopline.app.api.openai.responses.stored.items import read_number, read_paging, show_page
+from stopline.app.api.openai.responses.stored.items import read_paging, show_page
 from stopline.app.api.openai.responses.stored.log import EventLog
 from stopline.app.api.openai.responses.stored.reply import from_record, make_reply
 from stopline.app.api.registry import ModelRegistry

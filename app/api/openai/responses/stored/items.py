@@ -8,6 +8,7 @@ import msgspec
 from starlette.requests import Request
 
 from stopline.app.api.generation.reply import Json
+from stopline.app.api.http.query import read_number
 from stopline.app.api.http.responses import encode_json
 from stopline.app.store.sql.items import ItemPage, Paging, StoredItem
 from stopline.app.store.sql.transaction import is_storable
@@ -69,10 +70,3 @@ def read_paging(http: Request) -> Paging:
         raise RequestError("order must be 'asc' or 'desc'", "order")
     limit = read_number(http, "limit", _DEFAULT_PAGE, range(1, _MAX_PAGE + 1))
     return Paging(limit, "asc" if order == "asc" else "desc", http.query_params.get("after"))
-
-
-def read_number(http: Request, name: str, default: int, allowed: range) -> int:
-    text = http.query_params.get(name, str(default))
-    if len(text) > 20 or not text.removeprefix("-").isdecimal() or int(text) not in allowed:
-        raise RequestError(f"{name} must be a whole number from {allowed[0]} to {allowed[-1]}", name)
-    return int(text)
