@@ -24,7 +24,7 @@ import openai
 import psutil
 
 from benchmarks.load import fresh_words, open_session, stream
-from benchmarks.servers import Command, Server, paused, running, stopline
+from benchmarks.servers import Command, Server, running, stopline
 from stopline.app.api.openai.batches.work import MAX_LINES
 from tests.support.batches import ENDED, line, parse
 from tests.support.cluster import free_port
@@ -160,10 +160,9 @@ def time_command(path: Path, url: str) -> float:
 
 def speed(folder: Path) -> None:
     (path := folder / "in.jsonl").write_bytes(data := make_lines(192, PROMPT_TOKENS))
+    bare_s = asyncio.run(run_bare([each["body"]["prompt"] for each in parse(data)]))
     with running(stopline(MODEL, "--store-url", f"sqlite:///{folder}/store.db"), MODEL) as server:
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
-        with paused(server):
-            bare_s = asyncio.run(run_bare([each["body"]["prompt"] for each in parse(data)]))
         whole_s, start_s = (time_command(path, server.url) for _ in range(2))  # the second has nothing to do
         print(f"Bare {bare_s:.1f} s; `stopline batch` {whole_s:.1f} s, of which {start_s:.1f} s to start")
         print(f"Its share of the bare engine's throughput: {bare_s / (whole_s - start_s):.2f}")
