@@ -26,7 +26,7 @@ from stopline.deployments.messages import (
 from stopline.deployments.messages.errors import RequestError
 
 _BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}  # on CPU, a larger batch falls out of the cache
-_PADDING_TOKENS = {"cpu": 48, "cuda": 2048}
+_PADDING_TOKENS = {"cpu": 24, "cuda": 2048}
 _PARALLEL_PASSES = {"cpu": 4, "cuda": 1}  # more would wait for the interpreter's lock
 _NOT_FINITE = Failure(
     "internal", "The model's output is not finite: serve it with dtype=float32 or bfloat16."
