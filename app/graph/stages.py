@@ -15,6 +15,7 @@ from stopline.deployments.messages.config import (
     Limits,
     ModelConfig,
     RecoveryConfig,
+    RoutingConfig,
     StopConfig,
     TracingConfig,
 )
@@ -71,6 +72,7 @@ def bind_model(
             stops,
             settings.part(RecoveryConfig),
             settings.part(TracingConfig),
+            settings.part(RoutingConfig),
             build,
         ),
     )

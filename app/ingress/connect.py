@@ -18,6 +18,7 @@ from stopline.deployments.messages.config import (
     Limits,
     ModelConfig,
     RecoveryConfig,
+    RoutingConfig,
     StopConfig,
     TracingConfig,
 )
@@ -81,7 +82,7 @@ class Connection:
         if model.postprocessor is not None:
             postprocessor = RemotePostprocessor(self._reach(model.postprocessor))
         else:
-            configs = part(StopConfig), part(RecoveryConfig), part(TracingConfig)
+            configs = part(StopConfig), part(RecoveryConfig), part(TracingConfig), part(RoutingConfig)
             postprocessor = make_stage(self.groups, model.settings.model_names[0], model.vocabulary, *configs)
         return Stages(preprocessor, postprocessor, self._are_ready, self._get_max_seq_len)
 

@@ -6,6 +6,7 @@ the desired ones. A trial lasts as long as its call, so the groups also go back 
 
 import asyncio
 import logging
+import secrets
 from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
 
@@ -51,7 +52,7 @@ class ModelControl:
     async def pause(self, mode: PauseMode, *, clears_cache: bool) -> None:
         await self._change(lambda state: replace(state, is_paused=True, mode=mode))
         if clears_cache:
-            await self._groups.broadcast(RESET_PREFIX_CACHE)
+            await self._groups.broadcast(RESET_PREFIX_CACHE, secrets.token_bytes(16))
 
     async def resume(self) -> None:
         await self._change(lambda state: replace(state, is_paused=False))

@@ -1,6 +1,7 @@
 """`/reset_prefix_cache`, which must reach every engine group of every model."""
 
 import asyncio
+import secrets
 from collections.abc import Callable, Sequence
 
 from starlette.requests import Request
@@ -15,7 +16,8 @@ from stopline.deployments.messages.methods import RESET_PREFIX_CACHE
 def routes(list_engines: Callable[[], Sequence[Pool]]) -> list[BaseRoute]:
     async def reset_prefix_cache(request: Request) -> Response:
         """Makes every engine group forget the prompts that it has cached."""
-        await asyncio.gather(*(groups.broadcast(RESET_PREFIX_CACHE) for groups in list_engines()))
+        salt = secrets.token_bytes(16)  # one for all, so that they can go on sharing blocks
+        await asyncio.gather(*(groups.broadcast(RESET_PREFIX_CACHE, salt) for groups in list_engines()))
         return JsonResponse({"success": True})
 
     return [Route("/reset_prefix_cache", reset_prefix_cache, methods=["POST"])]

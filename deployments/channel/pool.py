@@ -19,6 +19,11 @@ _RECONNECT_AFTER_S = 0.5
 _SETTLE_S = 2.0
 
 
+async def _follow(follower: Callable[[Peer], Awaitable[None]], peer: Peer) -> None:
+    with contextlib.suppress(ReplicaLostError):
+        await follower(peer)
+
+
 class Pool:
     """Listings say whom to try. From then on a connection is the truth, so stale listings fail no call."""
 
@@ -33,6 +38,7 @@ class Pool:
         self._peers: dict[str, Peer] = {}
         self._keepers: dict[str, asyncio.Task[None]] = {}
         self._followers: list[Callable[[Peer], Awaitable[None]]] = []
+        self._following: dict[str, list[asyncio.Task[None]]] = {}
         self._changed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     @property
@@ -52,8 +58,10 @@ class Pool:
         self._notify()
 
     def follow(self, follower: Callable[[Peer], Awaitable[None]]) -> None:
-        """Runs `follower` on each connection made from now on, and cancels it when that peer retires."""
+        """Runs `follower` on each connection, present or future, and cancels it when that peer retires."""
         self._followers.append(follower)
+        for name, peer in self._peers.items():
+            self._following[name].append(asyncio.create_task(_follow(follower, peer)))
 
     async def wait(self) -> list[Peer]:
         """At least one peer. Raises `NoReplicaError`."""
@@ -125,18 +133,14 @@ class Pool:
         del self._keepers[name]  # it may be listed again, as by a new directory
 
     async def _use(self, peer: Peer) -> None:
-        async def follow(follower: Callable[[Peer], Awaitable[None]]) -> None:
-            with contextlib.suppress(ReplicaLostError):
-                await follower(peer)
-
-        following = [asyncio.create_task(follow(each)) for each in self._followers]
+        self._following[peer.name] = [asyncio.create_task(_follow(each, peer)) for each in self._followers]
         self._peers[peer.name] = peer
         self._notify()
         try:
             await peer.retired.wait()
         finally:
             del self._peers[peer.name]
-            for task in following:
+            for task in self._following.pop(peer.name):
                 task.cancel()
 
     def _notify(self) -> None:

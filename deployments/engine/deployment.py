@@ -80,9 +80,7 @@ class Engine(StageReplica):
         hosts, _ = await asyncio.gather(
             self._start_nodes(model, engine, info), asyncio.to_thread(launcher.fetch_weights, model, engine)
         )
-        self._replica = replica = Replica(
-            info.identity, info.fingerprint, self._meter, self._exit, engine.max_batch_size
-        )
+        self._replica = replica = Replica(info.identity, info.fingerprint, self._meter, self._exit, engine)
         replica.group = group = await EngineGroup.start(
             model, engine, info.max_seq_len, replica.on_step, replica.on_broken, hosts, info.vocab_size
         )

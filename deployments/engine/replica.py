@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import secrets
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -15,6 +16,9 @@ from stopline.deployments.channel import Handler, IncomingCall
 from stopline.deployments.engine.backend import GROUP_SPENT
 from stopline.deployments.engine.gate import CallGate
 from stopline.deployments.engine.gauges import StepGauges
+from stopline.deployments.engine.publisher import Publisher
+from stopline.deployments.fleet.prefixes import salt_seed
+from stopline.deployments.fleet.reporter import OUTBID
 from stopline.deployments.fleet.tiers import TieredSemaphore
 from stopline.deployments.messages import (
     Cancel,
@@ -24,10 +28,17 @@ from stopline.deployments.messages import (
     SequenceRequest,
     Step,
 )
-from stopline.deployments.messages.cache_seed import mix_seed
+from stopline.deployments.messages.config import EngineConfig
 from stopline.deployments.messages.errors import ServingError
-from stopline.deployments.messages.methods import GENERATE, GET_MAX_SEQ_LEN, RESET_PREFIX_CACHE, Method
+from stopline.deployments.messages.methods import (
+    FOLLOW_REPORTS,
+    GENERATE,
+    GET_MAX_SEQ_LEN,
+    RESET_PREFIX_CACHE,
+    Method,
+)
 from stopline.deployments.messages.packing import Unpacker
+from stopline.deployments.messages.reports import GroupInfo, Ticket
 from stopline.deployments.observability import metrics, trail
 
 logger = logging.getLogger("ray.serve")
@@ -87,13 +98,21 @@ class Replica:
         weights: str,
         meter: metrics.Meter,
         on_broken: Callable[[], None],
-        max_batch_size: int,
+        engine: EngineConfig,
     ) -> None:
+        info = GroupInfo(
+            max_batch_size=(max_batch_size := engine.max_batch_size * engine.num_batches),
+            max_batch_tokens=engine.batch_tokens * engine.num_batches,
+            prefix_caching=engine.prefix_caching,
+            model_identity=model_identity,
+            weights=weights,
+        )
+        self._publisher = Publisher(info)
+        self.reporter = self._publisher.reporter
         # One batch runs and one waits in the group. The rest wait here, free to go to another group.
         self.queue = TieredSemaphore(2 * max_batch_size, 2 * max_batch_size)
         self.gate = CallGate()
         self.broken_by: str | None = None
-        self.weights = weights  # their fingerprint. It changes only while no call runs.
         self.weight_version: str | None = None  # if they can be updated
         self.is_set_aside = False
         self.on_idle: Callable[[], None] = lambda: None
@@ -104,8 +123,17 @@ class Replica:
         self._ids = itertools.count()
         self._sequences: dict[int, _Sequence] = {}
         self._calls: set[_OpenCall] = set()
-        self._num_resets = 0
         self._drained_for: str | None = None
+
+    @property
+    def weights(self) -> str:
+        """Their fingerprint. It changes only while no call runs."""
+        return self.reporter.info.weights
+
+    @weights.setter
+    def weights(self, weights: str) -> None:
+        self.reporter.describe(weights=weights)
+        self._publisher.publish()
 
     @property
     def num_calls(self) -> int:
@@ -116,11 +144,12 @@ class Replica:
         async def get_max_seq_len(*_: object) -> int | None:
             return self.group.max_seq_len
 
-        async def reset_prefix_cache(*_: object) -> None:
-            self.reset_prefix_cache()
+        async def reset_prefix_cache(salt: bytes, _: IncomingCall) -> None:
+            self.reset_prefix_cache(salt)
 
         return {
             GENERATE: self.generate,
+            FOLLOW_REPORTS: self._publisher.follow,
             GET_MAX_SEQ_LEN: get_max_seq_len,
             RESET_PREFIX_CACHE: reset_prefix_cache,
         }
@@ -131,6 +160,21 @@ class Replica:
         arrived_at, unpacker = time.monotonic(), Unpacker()
         sequences = dict(unpacker.unpack(request.packed))
         ended = asyncio.get_running_loop().create_future()
+        call = _OpenCall(caller, ended, unpacker if request.has_rounds else None, arrived_at)
+        try:
+            if not self._announce(call, sequences, request.ticket):
+                self._publisher.publish()
+                raise ServingError("overloaded", "other calls came first", code=OUTBID)
+            await self._take_turn(request, call, sequences)
+        finally:
+            for sequence_id in call.open.values():
+                self.reporter.remove(sequence_id)
+        if next(iter(sequences.values())).pooling:
+            self._meter.record(metrics.POOLING_TIME, time.monotonic() - arrived_at)
+
+    async def _take_turn(
+        self, request: EngineCall, call: _OpenCall, sequences: dict[int, SequenceRequest]
+    ) -> None:
         async with self.queue.enter(request.queue_key):
             if not self.gate.is_open:
                 await self.gate.wait()
@@ -138,15 +182,12 @@ class Replica:
             if self.broken_by or self._drained_for:
                 raise ServingError("overloaded", _BEING_REPLACED)
             trail.note(request.request_id, f"engine takes {len(sequences)} sequence(s)")
-            await self._run(
-                _OpenCall(caller, ended, unpacker if request.has_rounds else None, arrived_at), sequences
-            )
-        if next(iter(sequences.values())).pooling:
-            self._meter.record(metrics.POOLING_TIME, time.monotonic() - arrived_at)
+            await self._run(call, sequences)
 
-    def reset_prefix_cache(self) -> None:
+    def reset_prefix_cache(self, salt: bytes | None = None) -> None:
         """Later sequences find nothing that is cached now, on any backend. Running ones go on unharmed."""
-        self._num_resets += 1
+        self.reporter.describe(cache_salt=salt or secrets.token_bytes(16))
+        self._publisher.publish()
 
     def end_calls(self, failure: Failure) -> None:
         self.is_set_aside = False
@@ -161,12 +202,17 @@ class Replica:
             for key, old_id in call.open.items():  # under new ids, so that outputs on their way are dropped
                 call.open[key] = sequence_id = next(self._ids)
                 self._sequences[sequence_id] = self._sequences.pop(old_id)
+                self.reporter.remove(old_id)
 
     def take_up(self) -> None:
         self.is_set_aside = False
         for call in self._calls:
             if call.open:
-                self._submit(call, {key: self._sequences.pop(each).rest() for key, each in call.open.items()})
+                rests = {key: self._sequences.pop(each).rest() for key, each in call.open.items()}
+                for sequence_id in call.open.values():
+                    self.reporter.remove(sequence_id)
+                self._announce(call, rests)
+                self._submit(call, rests)
 
     def _check_weights(self, request: EngineCall) -> None:
         if request.model_identity != self._model_identity or request.weights not in (None, self.weights):
@@ -191,6 +237,7 @@ class Replica:
                 self.on_idle()
 
     def on_step(self, step: Step) -> None:
+        self.reporter.on_step(step)
         for output in step.outputs:
             sequence_id = output.sequence
             sequence = self._sequences.get(sequence_id)
@@ -204,7 +251,10 @@ class Replica:
                 waited_s = time.monotonic() - sequence.call.arrived_at
                 self.gauges.record_start(sequence.request, output.admission, waited_s)
                 output.admission = replace(
-                    output.admission, weights=self.weights, max_seq_len=self.group.max_seq_len
+                    output.admission,
+                    weights=self.weights,
+                    weight_version=self.weight_version,
+                    max_seq_len=self.group.max_seq_len,
                 )
             if output.failure and output.failure.code == GROUP_SPENT:
                 self._drain(output.failure.message)
@@ -217,6 +267,7 @@ class Replica:
     def on_broken(self, reason: str) -> None:
         logger.error("The engine group failed: %s", reason)
         self.broken_by = reason
+        self.reporter.describe(is_open=False)
         self.queue.turn_away(_BEING_REPLACED)
         self.gate.set("failed", _BEING_REPLACED)
         self.end_calls(Failure("unavailable", f"the engine group failed: {reason}"))
@@ -227,12 +278,19 @@ class Replica:
         if not self._drained_for:
             logger.warning("The engine group will be replaced once its answers have ended: %s", reason)
             self._drained_for = reason
+            self.reporter.describe(is_open=False)
             self.queue.turn_away(_BEING_REPLACED)
+
+    def _announce(
+        self, call: _OpenCall, sequences: dict[int, SequenceRequest], ticket: Ticket | None = None
+    ) -> bool:
+        """Gives them ids. They are load from now on, even while they wait here."""
+        call.open.update(zip(sequences, self._ids, strict=False))
+        return self.reporter.accept(ticket, {call.open[key]: each for key, each in sequences.items()})
 
     def _submit(self, call: _OpenCall, sequences: dict[int, SequenceRequest]) -> None:
         for key, sequence in sequences.items():
-            call.open[key] = sequence_id = next(self._ids)
-            self._sequences[sequence_id] = _Sequence(call, key, sequence, sequence.output_ids.copy())
+            self._sequences[call.open[key]] = _Sequence(call, key, sequence, sequence.output_ids.copy())
         if not self.is_set_aside:
             self.group.submit({call.open[key]: self._adapt(sequence) for key, sequence in sequences.items()})
 
@@ -241,13 +299,14 @@ class Replica:
         max_tokens = sequence.max_tokens
         if self.group.max_seq_len is not None:
             max_tokens = min(max_tokens, max(1, self.group.max_seq_len - len(sequence.prompt_ids)))
-        cache_seed = mix_seed(sequence.cache_seed, resets=self._num_resets)
+        cache_seed = salt_seed(sequence.cache_seed, self.reporter.info.cache_salt)
         return replace(sequence, max_tokens=max_tokens, cache_seed=cache_seed)
 
     def _obey(self, call: _OpenCall, feedback: Feedback) -> None:
         if isinstance(feedback, Cancel):
             self._cancel(call, feedback)
         elif call.rounds is not None and (sequences := dict(call.rounds.unpack(feedback.packed))):
+            self._announce(call, sequences)
             self._submit(call, sequences)
         else:
             call.end()
@@ -255,6 +314,7 @@ class Replica:
     def _cancel(self, call: _OpenCall, cancel: Cancel) -> None:
         if (sequence_id := call.open.get(cancel.sequence)) is not None:
             self.group.abort([sequence_id])
+            self.reporter.remove(sequence_id, has_ended=True)
             call.close_sequence(cancel.sequence)
             asyncio.get_running_loop().call_later(
                 _SETTLE_S, self._count_waste, sequence_id, cancel.num_tokens

@@ -30,13 +30,18 @@ def count_tokens(num_keys: int) -> int:
     return _SHORT_TOKENS + (num_keys - _NUM_SHORT) * _LONG_SPAN
 
 
+def hash_span(parent: int, token_ids: Sequence[int]) -> int:
+    """Python hashes integers alike in every process."""
+    return hash((parent, tuple(token_ids)))
+
+
 def hash_prefixes(token_ids: Sequence[int], num_tokens: int, hashes: list[int] | None = None) -> list[int]:
-    """Extends `hashes` over the first `num_tokens`. Python hashes integers alike in every process."""
+    """Extends `hashes` over the first `num_tokens`."""
     hashes = [] if hashes is None else hashes
     parent, start = hashes[-1] if hashes else 0, count_tokens(len(hashes))
     for place in range(len(hashes), count_keys(num_tokens)):
         end = start + (_SHORT_SPAN if place < _NUM_SHORT else _LONG_SPAN)
-        hashes.append(parent := hash((parent, tuple(token_ids[start:end]))))
+        hashes.append(parent := hash_span(parent, token_ids[start:end]))
         start = end
     return hashes
 

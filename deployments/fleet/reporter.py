@@ -1,6 +1,6 @@
 """A group's account of itself for the routers: its load, its cache and its step model. It has no clock."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,9 @@ from stopline.deployments.messages import EngineStats, SequenceRequest, Step
 from stopline.deployments.messages.reports import GroupInfo, GroupLoad, GroupReport, StepLoad, Ticket, Timing
 
 REPORT_EVERY_S = 0.02  # at most, and only while there is news
+OUTBID = "outbid"  # the code of the "overloaded" failure by which a group has a router choose again
 
+_STALE_AFTER_S = 0.25  # of steps that only decode
 _PRIOR_ANSWER_TOKENS = 256
 _ANSWER_MEMORY = 0.99  # of what earlier answers showed, at each new one
 
@@ -43,13 +45,14 @@ def count_prefills(
 class Reporter:
     """Tell it of every sequence and step. Send each `report` to every router, and a newcomer a `snapshot`."""
 
-    def __init__(self, info: GroupInfo) -> None:
+    def __init__(self, info: GroupInfo, on_news: Callable[[], None] = lambda: None) -> None:
         self.info = info
         self.has_news = False
+        self._on_news = on_news
         self._number = 0
         self._fit = StepFit()
         self._total = [0, 0, 0, 0, 0]  # the load of all steps, and their number
-        self._busy_s = 0.0
+        self._busy_s = self._stale_at_s = 0.0
         self._stats = EngineStats()
         self._received: dict[int, int] = {}
         self._open: dict[int, _Open] = {}
@@ -65,7 +68,14 @@ class Reporter:
 
     def describe(self, **changes: Any) -> None:
         """Changes fields of `info`."""
-        self.info, self.has_news = replace(self.info, **changes), True
+        self.info = replace(self.info, **changes)
+        self._note_news()
+
+    def forget_cache(self) -> None:
+        """For a group whose backend is new."""
+        self._changed |= self._cached
+        self._cached = set()
+        self.describe(adapters=())
 
     def accept(self, ticket: Ticket | None, sequences: Mapping[int, SequenceRequest]) -> bool:
         """Counts a call's sequences, by the ids that their outputs will have.
@@ -73,7 +83,7 @@ class Reporter:
         False if other routers have filled the group since this one chose it: report at once, and have it
         choose again. With no ticket, the sequences go on from cached ones, as a search's rounds do.
         """
-        self.has_news = True
+        self._note_news()
         if ticket is not None:
             self._received[ticket.router] = ticket.number
             if self._is_outbid(ticket):
@@ -94,7 +104,7 @@ class Reporter:
         """For one whose last output will not come. It `has_ended` if it met a stop. Unknown ids are fine."""
         if (each := self._open.pop(sequence_id, None)) is None:
             return
-        self.has_news = True
+        self._note_news()
         if not each.has_begun:
             self._count_waiting(each, -1)
         elif each.max_tokens > 1 and not each.is_flex:
@@ -111,14 +121,19 @@ class Reporter:
         self._received.pop(router, None)
 
     def on_step(self, step: Step) -> None:
-        self._stats = step.stats
+        self._stats = stats = step.stats
+        if (
+            stats.block_size
+            and (kv_tokens := stats.block_size * stats.kv_blocks_total) != self.info.kv_tokens
+        ):
+            self.describe(kv_tokens=kv_tokens)
         for timing in step.timings:
             self._count_steps(timing)
         for key, is_held in step.cache.items():
             (self._cached.add if is_held else self._cached.discard)(key)
         if step.cache:
             self._changed.update(step.cache)
-            self.has_news = True
+            self._note_news()
         if step.adapters is not None:
             self.describe(adapters=step.adapters[0], adapter_load_s=step.adapters[1])
         if lending := step.lending:
@@ -135,6 +150,7 @@ class Reporter:
     def report(self) -> GroupReport:
         self._number += 1
         self.has_news = False
+        self._stale_at_s = self._busy_s + (_STALE_AFTER_S if self._total[4] > 3 else 0)
         held = {key for key in self._changed if key in self._cached or key in self._promised}
         stored, removed = held - self._reported, (self._changed - held) & self._reported
         self._reported |= stored
@@ -155,8 +171,8 @@ class Reporter:
         num_made = sum(each.num_made for each in self._open.values() if not each.is_flex)
         load = GroupLoad(
             waiting=self._num_waiting,
-            prefill_tokens=max(0, self._waiting_tokens - self._done_tokens),
-            attended_pairs=max(0, self._waiting_pairs - self._done_pairs),
+            prefill_tokens=self._count_prefill_tokens(),
+            attended_pairs=max(0, self._waiting_pairs - max(0, self._done_pairs)),
             answer_tokens=(self._answer_tokens + num_made) / self._answer_ends,
         )
         if self._open and stats.kv_blocks_total:
@@ -186,10 +202,18 @@ class Reporter:
             removed=removed,
         )
 
+    def _note_news(self) -> None:
+        if not self.has_news:
+            self.has_news = True
+            self._on_news()
+
+    def _count_prefill_tokens(self) -> int:
+        return max(0, self._waiting_tokens - max(0, self._done_tokens))
+
     def _is_outbid(self, ticket: Ticket) -> bool:
         most_tokens, most_open = ticket.max_prefill_tokens, ticket.max_sequences
-        return (most_tokens is not None and self._waiting_tokens - self._done_tokens > most_tokens) or (
-            most_open is not None and len(self._open) > most_open
+        return (most_tokens is not None and self._count_prefill_tokens() > most_tokens) or (
+            most_open is not None and sum(not each.is_flex for each in self._open.values()) > most_open
         )
 
     def _count_steps(self, timing: Timing) -> None:
@@ -198,16 +222,20 @@ class Reporter:
         self._busy_s += timing.seconds
         for place, count in enumerate((*load, timing.steps)):
             total[place] += count
+        if self._busy_s > self._stale_at_s:
+            self._note_news()
         if load.prefill_tokens and self._num_waiting:
-            self._done_tokens += load.prefill_tokens
-            self._done_pairs += load.attended_pairs
-            self.has_news = True
+            self._done_tokens = min(self._done_tokens + load.prefill_tokens, self._waiting_tokens)
+            self._done_pairs = min(self._done_pairs + load.attended_pairs, self._waiting_pairs)
+            self._note_news()
 
     def _begin(self, each: _Open, cached_tokens: int) -> None:
-        each.has_begun = self.has_news = True
+        each.has_begun = True
+        self._note_news()
         done = StepLoad.count([(min(cached_tokens, each.length), each.length)], ())
-        self._done_tokens = max(0, self._done_tokens - done.prefill_tokens)
-        self._done_pairs = max(0, self._done_pairs - done.attended_pairs)
+        if not each.is_flex:  # below zero for a moment, if a backend's timings come after its tokens
+            self._done_tokens -= done.prefill_tokens
+            self._done_pairs -= done.attended_pairs
         self._count_waiting(each, -1)
 
     def _count_waiting(self, each: _Open, sign: int) -> None:

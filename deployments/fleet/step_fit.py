@@ -12,6 +12,7 @@ _SUBSETS = np.array(list(itertools.product((0.0, 1.0), repeat=_NUM_PRICES))[1:])
 _MEMORY_STEPS = 32  # of one kind; older ones fade
 _KEPT_WEIGHT, _LEAST_WEIGHT = 0.7, 1e-4  # of a kind, after each ten seconds of steps
 _MAX_SURPRISE = 2.0  # a pause of the process, or a kernel's first run, is no price of the work
+_BASE_TOKENS = 64  # take about as long as an empty step, to a factor of five on any hardware
 _SIMPLER_BY = 1e-9  # prices that the steps cannot tell apart go to the plainer kind of work
 
 
@@ -68,6 +69,8 @@ class StepFit:
 
 
 def _solve(kinds: np.ndarray) -> StepModel:
+    if len(kinds) == 1 and (tokens := kinds[0, 2]):  # until a second kind tells the constant from the price
+        kinds = np.array([kinds[0], [1, kinds[0, 1] * _BASE_TOKENS / (_BASE_TOKENS + tokens), 0, 0, 0, 0]])
     counts, seconds = kinds[:, 0], kinds[:, 1]
     rows = np.column_stack([np.ones(len(kinds)), kinds[:, 2:]]) / seconds[:, None]
     scales = np.maximum(np.abs(rows).max(axis=0), 1e-12)

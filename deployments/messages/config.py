@@ -245,6 +245,16 @@ class EngineConfig(LoraConfig):
         return self.tensor_parallel_size
 
     @property
+    def num_batches(self) -> int:
+        """That run side by side, each with a cache of its own."""
+        return 1
+
+    @property
+    def batch_tokens(self) -> int:
+        """`max_batch_tokens`, or the backend's default."""
+        return self.max_batch_tokens or 8192
+
+    @property
     def loads_in_place(self) -> bool:
         """Whether running ranks can take other weights. Otherwise they start again."""
         return False

@@ -101,6 +101,7 @@ class EngineStats(Struct, frozen=True, array_like=True):
     kv_blocks_used: int = 0  # held by live sequences, not merely cached
     kv_blocks_total: int = 0
     preemptions: int = 0  # since the start
+    block_size: int = 0  # in tokens
 
 
 class Lending(Struct, frozen=True, array_like=True):

@@ -54,7 +54,7 @@ class GroupInfo(Struct, frozen=True, kw_only=True):
     cache_salt: bytes = b""  # see `salt_seed`
     model_identity: str = ""
     weights: str = ""
-    is_open: bool = True  # if not, it turns every call away
+    is_open: bool = True  # if not, it turns calls away or holds them, and gets one only if no other is open
     adapters: tuple[str, ...] = ()  # the digests of those that it holds
     adapter_load_s: float = 0.0  # how long it has lately taken to load one
     fetch_token_s: float | None = None  # to get a token's KV from another group; None if it cannot

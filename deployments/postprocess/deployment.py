@@ -4,7 +4,7 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from stopline.deployments.channel import Pool
-from stopline.deployments.messages.config import RecoveryConfig, StopConfig, TracingConfig
+from stopline.deployments.messages.config import RecoveryConfig, RoutingConfig, StopConfig, TracingConfig
 from stopline.deployments.model.tokenizer.vocabulary import Vocabulary
 from stopline.deployments.observability.tracing import make_tracer, send_last_spans
 from stopline.deployments.postprocess.engines import Engines
@@ -24,10 +24,11 @@ def make_stage(
     stops: StopConfig,
     recovery: RecoveryConfig,
     tracing: TracingConfig,
+    routing: RoutingConfig,
 ) -> PostprocessStage:
     """In any Serve replica. An embedder has no `vocabulary`."""
     plan = PoolingOutputs if vocabulary is None else Planner(vocabulary, stops).plan
-    engines = Engines(groups, make_tracer(tracing, model_name))
+    engines = Engines(groups, routing, make_tracer(tracing, model_name))
     return PostprocessStage(plan, engines, recovery, ServeMeter(model_name))
 
 
@@ -41,15 +42,17 @@ class Postprocessor(StageReplica):
         stops: StopConfig,
         recovery: RecoveryConfig,
         tracing: TracingConfig,
+        routing: RoutingConfig,
         build: str,
     ) -> None:
         self._tracing = tracing
         super().__init__()
         groups = open_pool(engine, recovery.engine_wait_s)
         self._following = await follow_settings(
-            build, recovery, on_change=lambda: setattr(groups, "patience_s", recovery.engine_wait_s)
+            build, recovery, routing, on_change=lambda: setattr(groups, "patience_s", recovery.engine_wait_s)
         )
-        await self.listen(make_stage(groups, model_name, vocabulary, stops, recovery, tracing).handlers())
+        stage = make_stage(groups, model_name, vocabulary, stops, recovery, tracing, routing)
+        await self.listen(stage.handlers())
 
     async def __del__(self) -> None:
         await self.drain()

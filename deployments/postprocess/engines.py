@@ -1,27 +1,129 @@
-"""A model's engine groups, as a session calls them."""
+"""A model's engine groups, as a session calls them: the router, on the channel and the wall clock."""
 
-import random
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, nullcontext
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
 
-from stopline.deployments.channel import Call, Pool
-from stopline.deployments.messages import EngineCall, Output, SequenceRequest
-from stopline.deployments.messages.methods import GENERATE
+from msgspec.structs import replace
+
+from stopline.deployments.channel import Call, Peer, Pool
+from stopline.deployments.fleet.reporter import OUTBID, REPORT_EVERY_S
+from stopline.deployments.fleet.routing import QUEUE_TOO_LONG, Booking, Demand, Router
+from stopline.deployments.messages import EngineCall, Output
+from stopline.deployments.messages.config import RoutingConfig
+from stopline.deployments.messages.errors import ServingError
+from stopline.deployments.messages.methods import FOLLOW_REPORTS, GENERATE
+from stopline.deployments.messages.reports import GroupReport
 from stopline.deployments.observability.tracing import Tracer
+
+_LOOK_AGAIN_S = 1.0  # a group that dies before its first report sends no news
+
+
+class _MissedReportError(Exception):
+    pass
 
 
 class Engines:
-    def __init__(self, pool: Pool, tracer: Tracer | None) -> None:
+    def __init__(self, pool: Pool, routing: RoutingConfig, tracer: Tracer | None) -> None:
+        self.router = Router(routing)
         self._pool = pool
         self._tracer = tracer
+        self._peers: dict[str, Peer] = {}  # those that have reported
+        self._has_news = asyncio.Event()
+        self._waking: asyncio.Task[None] | None = None
+        pool.follow(self._follow)
 
-    @asynccontextmanager
     async def generate(
-        self, call: EngineCall, first: SequenceRequest, on_output: Callable[[Output], None], *, is_retry: bool
-    ) -> AsyncIterator[Call]:
-        """Opens the call on a group, chosen by its `first` sequence. Raises `NoReplicaError`."""
-        with self._tracer.span("engine", call.trace) if self._tracer else nullcontext():
-            # A retry does not go by load: a group that refuses everything has the least.
-            group = random.choice(await self._pool.wait()) if is_retry else await self._pool.pick()
-            with group.open(GENERATE, call, on_output) as opened:
-                yield opened
+        self,
+        call: EngineCall,
+        demand: Demand,
+        on_open: Callable[[Call], None],
+        on_output: Callable[[Output], None],
+    ) -> None:
+        """Runs the call on the best group, which `demand` then avoids if it fails. Raises `ServingError`."""
+        with self._tracer.span("engine", call.trace) if self._tracer else contextlib.nullcontext():
+            while True:
+                booking = await self._route(demand)
+                peer = self._peers[booking.group]
+                try:
+                    with peer.open(GENERATE, replace(call, ticket=booking.ticket), on_output) as opened:
+                        on_open(opened)
+                        await opened.result
+                    return
+                except ServingError as error:
+                    if error.failure.code != OUTBID:
+                        demand.avoid = {*demand.avoid, booking.group}
+                        raise
+                finally:
+                    self.router.release(booking)
+
+    async def _route(self, demand: Demand) -> Booking:
+        limit_s = self.router.limit_wait_s(demand)
+        if limit_s is not None and not self._can_foresee():
+            await self._wait_within(limit_s)
+        try:
+            return await self._book(demand)
+        except ServingError as error:
+            if error.failure.code != QUEUE_TOO_LONG:
+                raise
+        await asyncio.sleep(2 * REPORT_EVERY_S)  # the answer that this client has just had may still count
+        return await self._book(demand)
+
+    async def _book(self, demand: Demand) -> Booking:
+        for name in [name for name, peer in self._peers.items() if peer.retired.is_set()]:
+            self._forget(name)
+        await self._wait_for_group()
+        if booking := self.router.route(demand, time.monotonic()):
+            return booking
+        raise ServingError("overloaded", "no engine group has the weights that this request began on")
+
+    def _can_foresee(self) -> bool:
+        """Whether a wait can be predicted. That takes a step model, unless some group is idle."""
+        return any(each.model or not each.load.waiting for each in self.router.groups.values())
+
+    async def _wait_within(self, limit_s: float) -> None:
+        """A group that has scaled to zero goes on starting, for the client's next try."""
+        if not self._peers and (self._waking is None or self._waking.done()):
+            self._waking = asyncio.create_task(self._wake())
+        deadline = time.monotonic() + max(limit_s, 2 * REPORT_EVERY_S)
+        while not self._can_foresee():
+            if (left_s := deadline - time.monotonic()) <= 0:
+                message = f"no engine group could start the request within max_queue_wait_s, {limit_s:g} s"
+                raise ServingError("overloaded", message, code=QUEUE_TOO_LONG)
+            await self._wait_for_news(left_s)
+
+    async def _wake(self) -> None:
+        with contextlib.suppress(ServingError):
+            await self._pool.wait()
+
+    async def _wait_for_group(self) -> None:
+        while not self._peers:
+            await self._pool.wait()
+            if not self._peers:
+                await self._wait_for_news(_LOOK_AGAIN_S)
+
+    async def _wait_for_news(self, timeout_s: float) -> None:
+        self._has_news.clear()
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._has_news.wait(), timeout_s)
+
+    async def _follow(self, peer: Peer) -> None:
+        def on_report(report: GroupReport) -> None:
+            if peer.retired.is_set():
+                return
+            if not self.router.update(peer.name, report):
+                raise _MissedReportError
+            self._peers[peer.name] = peer
+            self._has_news.set()
+
+        try:
+            while True:  # each subscription begins with a snapshot
+                with contextlib.suppress(_MissedReportError):
+                    await peer.call(FOLLOW_REPORTS, self.router.id, on_report)
+        finally:
+            self._forget(peer.name)
+
+    def _forget(self, name: str) -> None:
+        self._peers.pop(name, None)
+        self.router.remove(name)

@@ -4,9 +4,10 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from stopline.deployments.channel import Call
+from stopline.deployments.fleet.routing import QUEUE_TOO_LONG, Demand
 from stopline.deployments.messages import (
     Cancel,
     Delta,
@@ -54,6 +55,7 @@ class Session:
         self._weights: str | None = None
         self._num_made = self._num_streamed = 0
         self._reported_at = -math.inf
+        self._failed_groups: Collection[str] = ()
         # Of the call under way.
         self._call: Call
         self._packer: Packer
@@ -101,9 +103,9 @@ class Session:
                 if (waited_s := waited_s + pause_s) > patience_s:
                     raise ServingError("unavailable", str(failure))
                 await asyncio.sleep(pause_s)
-            failure = await self._attempt(sequences, is_retry=failure is not None)
+            failure = await self._attempt(sequences)
 
-    async def _attempt(self, sequences: dict[int, SequenceRequest], is_retry: bool) -> ServingError | None:
+    async def _attempt(self, sequences: dict[int, SequenceRequest]) -> ServingError | None:
         """Returns a failure that another engine might not have, and raises any other."""
         self._packer, self._awaited = Packer(), set(sequences)
         job, first = self._job, next(iter(sequences.values()))
@@ -116,16 +118,20 @@ class Session:
             has_rounds=self._processor.has_rounds,
             trace=job.trace,
         )
+        demand = Demand(sequences.values(), job.model_identity, self._weights, self._failed_groups)
         try:
-            async with self._engines.generate(call, first, self._on_output, is_retry=is_retry) as self._call:
-                await self._call.result
+            await self._engines.generate(call, demand, self._on_open, self._on_output)
         except NoReplicaError:
             raise
         except ServingError as error:
-            if error.failure.kind in ("unavailable", "overloaded"):
+            if error.failure.kind in ("unavailable", "overloaded") and error.failure.code != QUEUE_TOO_LONG:
+                self._failed_groups = demand.avoid
                 return error
             raise
         return None
+
+    def _on_open(self, call: Call) -> None:
+        self._call = call
 
     def _on_output(self, output: Output) -> None:
         processor, sequence = self._processor, output.sequence

@@ -17,6 +17,7 @@ from stopline.deployments.messages.config import (
     Limits,
     ModelConfig,
     RecoveryConfig,
+    RoutingConfig,
     StopConfig,
     TracingConfig,
 )
@@ -56,7 +57,7 @@ class LocalService:
         tracer = make_tracer(settings.part(TracingConfig), settings.model_names[0])
         self.stages = stages = [LocalStage(name) for name in ("Preprocessor", "Postprocessor", "Engine")]
         self.preprocessors, self.postprocessors, self.engines = stages
-        engines = Engines(self.engines.pool, tracer)
+        self.routed = engines = Engines(self.engines.pool, settings.part(RoutingConfig), tracer)
         self.postprocessor = PostprocessStage(plan, engines, settings.part(RecoveryConfig), self.meter)
         self.preprocessors.add(self._preprocessor.handlers())
         self.postprocessors.add(self.postprocessor.handlers())
@@ -102,7 +103,7 @@ class LocalService:
             model=model, engine=engine, max_seq_len=info.max_seq_len, vocab_size=info.vocab_size, link_path=""
         )
         backend = _open_backend(spec)
-        self.replica = Replica(info.identity, weights, self.meter, lambda: None, engine.max_batch_size)
+        self.replica = Replica(info.identity, weights, self.meter, lambda: None, engine)
         self.replica.group = self.group = LocalGroup(backend, self.replica.on_step)
         self.engines.add(self.replica.handlers())
 

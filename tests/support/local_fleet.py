@@ -50,7 +50,7 @@ class LocalFleet(LocalService):
 
     async def add_group(self, kind=LoopGroup):
         info, engine, shared = self._info, self.settings.backend_part(), self.share()
-        replica = Replica(info.identity, info.fingerprint, self.meter, lambda: None, engine.max_batch_size)
+        replica = Replica(info.identity, info.fingerprint, self.meter, lambda: None, engine)
         group = SimpleNamespace(replica=replica, shared=shared, num_starts=0)
 
         async def start(model):

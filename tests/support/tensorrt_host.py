@@ -11,11 +11,22 @@ library = tensorrt_double.load()
 from tensorrt_llm.llmapi import memory as gpu  # noqa: E402
 from tensorrt_llm.llmapi.executor import Executor  # noqa: E402
 from tensorrt_llm.llmapi.request import Request as LibraryRequest  # noqa: E402
+from tensorrt_llm.llmapi.reuse import ReuseTree  # noqa: E402
 
 from stopline.deployments.engine.tensorrt.backend import open_backend  # noqa: E402
 from stopline.deployments.engine.tensorrt.sampling.processor import RulesProcessor  # noqa: E402
 
-__all__ = ["NEWEST", "OLDEST", "RELEASES", "Executor", "Host", "LibraryRequest", "gpu", "library"]
+__all__ = [
+    "NEWEST",
+    "OLDEST",
+    "RELEASES",
+    "Executor",
+    "Host",
+    "LibraryRequest",
+    "ReuseTree",
+    "gpu",
+    "library",
+]
 
 OLDEST, NEWEST = "1.2.1", "1.3.0rc29"
 RELEASES = [OLDEST, "1.3.0rc24", NEWEST]  # 1.3 with each of its two cache managers

@@ -24,6 +24,7 @@ from stopline.deployments.messages import (
     Step,
 )
 from stopline.deployments.messages.errors import RequestError
+from stopline.deployments.messages.reports import StepLoad, Timing
 
 _BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}  # on CPU, a larger batch falls out of the cache
 _PADDING_TOKENS = {"cpu": 24, "cuda": 2048}
@@ -31,6 +32,8 @@ _PARALLEL_PASSES = {"cpu": 4, "cuda": 1}  # more would wait for the interpreter'
 _NOT_FINITE = Failure(
     "internal", "The model's output is not finite: serve it with dtype=float32 or bfloat16."
 )
+
+_Pass = tuple[list[Output], list[Timing]]
 
 
 class PoolingBackend:
@@ -50,7 +53,7 @@ class PoolingBackend:
         self._queue_keys: dict[int, QueueKey] = {}  # of those that wait
         self._running: set[int] = set()
         self._executor = PassExecutor(_PARALLEL_PASSES[engine.device])
-        self._ended: deque[asyncio.Future[list[Output]]] = deque()
+        self._ended: deque[asyncio.Future[_Pass]] = deque()
         self._reported = EngineStats()
         self._has_news = asyncio.Event()
 
@@ -83,11 +86,11 @@ class PoolingBackend:
             self._has_news.clear()
             await self._has_news.wait()
             self._start_passes()
-        outputs = self._ended.popleft().result() if self._ended else []
+        outputs, timings = self._ended.popleft().result() if self._ended else ([], [])
         outputs = [output for output in outputs if output.sequence in self._running]
         self._running.difference_update(output.sequence for output in outputs)
         self._reported = EngineStats(running=len(self._running), waiting=len(self._waiting))
-        return Step(outputs, self._reported)
+        return Step(outputs, self._reported, timings)
 
     def close(self) -> None:
         self._executor.close()
@@ -113,7 +116,7 @@ class PoolingBackend:
             return []
         return self._flex_batcher.take(is_single=True)
 
-    def _end_pass(self, first: QueueKey, since: float, ended: asyncio.Future[list[Output]]) -> None:
+    def _end_pass(self, first: QueueKey, since: float, ended: asyncio.Future[_Pass]) -> None:
         if first.is_flex:
             self._spare.rest_after(time.monotonic() - since, since)
         else:
@@ -121,13 +124,16 @@ class PoolingBackend:
         self._ended.append(ended)
         self._has_news.set()
 
-    def _run(self, batch: dict[int, tuple[Input, float]]) -> list[Output]:
+    def _run(self, batch: dict[int, tuple[Input, float]]) -> _Pass:
         started = time.monotonic()
         vectors = self._model.run([each for each, _ in batch.values()])
-        return [
+        load = StepLoad.count(((0, len(ids)) for (ids, _), _ in batch.values()), ())
+        timing = Timing(load, time.monotonic() - started)
+        outputs = [
             self._finish(sequence_id, vector, pooling, started - since)
             for (sequence_id, ((_, pooling), since)), vector in zip(batch.items(), vectors, strict=True)
         ]
+        return outputs, [timing]
 
     def _finish(self, sequence_id: int, vector: np.ndarray, pooling: Pooling, queued_s: float) -> Output:
         vector = vector[: pooling.dimensions]

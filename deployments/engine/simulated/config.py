@@ -13,8 +13,6 @@ from stopline.deployments.messages.config import EngineConfig
 NOTICE = "its text means nothing"
 FINGERPRINT_SUFFIX = "_simulated_text_means_nothing"
 
-_BATCH_TOKENS = 8192  # as on a GPU
-
 
 class Profile(StepModel):
     """A whole group, however many GPUs it stands for."""
@@ -72,10 +70,6 @@ class SimulatedConfig(EngineConfig):
     def profile(self) -> Profile:
         given = self.simulated_profile
         return PROFILES[given] if isinstance(given, str) else given
-
-    @property
-    def batch_tokens(self) -> int:
-        return self.max_batch_tokens or _BATCH_TOKENS
 
     @property
     def profile_name(self) -> str:

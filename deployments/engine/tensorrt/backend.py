@@ -3,14 +3,17 @@
 import asyncio
 import logging
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from stopline.deployments.engine.backend import Backend
 from stopline.deployments.engine.lora.gate import AdapterGate
 from stopline.deployments.engine.tensorrt.config import TensorRTSpec
 from stopline.deployments.engine.tensorrt.llm.client import LibraryClient, LibraryRequestError
+from stopline.deployments.engine.tensorrt.llm.iterations import Iterations
 from stopline.deployments.engine.tensorrt.llm.warm_up import warm_up
 from stopline.deployments.engine.tensorrt.lora import LibraryLoader
 from stopline.deployments.engine.tensorrt.requests.gate import Gate
@@ -33,8 +36,11 @@ from stopline.deployments.messages import (
     Step,
 )
 from stopline.deployments.messages.errors import ServingError, one_line
+from stopline.deployments.messages.reports import Timing
 
 logger = logging.getLogger(__name__)
+
+_WATCH_EVERY_S = 0.1
 
 # Has the ranks load the vocabulary's tables now. Later, every sequence would have to wait for that.
 _WARM_UP = SequenceRequest(
@@ -55,6 +61,9 @@ class TensorRTBackend:
 
         self._sequences: dict[int, tuple[Generation, asyncio.Task[None]]] = {}
         self._outputs: list[Output] = []
+        self._iterations = Iterations(shared.is_overlapped, library.config.num_batches)
+        self._timings: list[Timing] = []
+        self._cache_changes: dict[int, bool] = {}
         self._has_news = asyncio.Event()
         self._breakage: Exception | None = None
         self._looks_busy = False  # to the replica, going by the last step
@@ -62,7 +71,9 @@ class TensorRTBackend:
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(shared.receiver, shared.receiver.collect)  # a full socket would block the ranks
         self._is_closed = threading.Event()
-        threading.Thread(target=self._watch_batches, daemon=True).start()
+        self._watch("statistics", lambda: self._sequences and library.read_stats(), self._take_stats)
+        if library.has_cache_events:
+            self._watch("cache events", library.read_cache_changes, self._take_cache_changes)
 
     def submit(self, sequence_id: int, request: SequenceRequest) -> None:
         generation = Generation(self._shared, request, partial(self._emit, sequence_id))
@@ -92,8 +103,10 @@ class TensorRTBackend:
             waiting=len(self._sequences) - running,
             kv_blocks_used=self._shared.library.kv_blocks_used if self._sequences else 0,
             kv_blocks_total=self._shared.library.kv_blocks_total,
+            block_size=self._shared.library.block_size,
         )
-        return Step(outputs, stats)
+        timings, changes, self._timings, self._cache_changes = self._timings, self._cache_changes, [], {}
+        return Step(outputs, stats, timings, changes)
 
     def close(self) -> None:
         self._is_closed.set()
@@ -125,15 +138,33 @@ class TensorRTBackend:
             self._breakage = error
             self._has_news.set()
 
-    def _watch_batches(self) -> None:
-        """A long prompt brings no token for many batches. The library's statistics show that they run."""
-        library = self._shared.library
-        while not self._is_closed.wait(min(0.5, library.config.stall_timeout_s / 4)):
-            try:
-                if self._sequences and library.refresh_stats():
-                    self._loop.call_soon_threadsafe(self._has_news.set)
-            except Exception as error:  # tokens still count as progress
-                logger.warning("No statistics from TensorRT-LLM: %s", one_line(error))
+    def _watch(self, what: str, read: Callable[[], Any], take: Callable[[Any], None]) -> None:
+        """Has a thread `read` from the library, and the loop `take` whatever is not empty."""
+        pause_s = min(_WATCH_EVERY_S, self._shared.library.config.stall_timeout_s / 4)
+
+        def watch() -> None:
+            while not self._is_closed.wait(pause_s):
+                try:
+                    if news := read():
+                        self._loop.call_soon_threadsafe(take, news)
+                except Exception as error:  # it costs only speed, and tokens still count as progress
+                    logger.warning("No %s from TensorRT-LLM: %s", what, one_line(error))
+                    self._is_closed.wait(10 * pause_s)
+
+        threading.Thread(target=watch, daemon=True).start()
+
+    def _take_stats(self, rows: list[dict[str, Any]]) -> None:
+        """A long prompt brings no token for many batches. These show that they run."""
+        self._has_news.set()
+        generations = [generation for generation, _ in self._sequences.values()]
+        prompts = [each.length for each in generations if not each.has_output]
+        answers = [each.length for each in generations if each.has_output]
+        self._timings += self._iterations.read(rows, prompts, answers)
+
+    def _take_cache_changes(self, changes: dict[int, bool]) -> None:
+        self._cache_changes |= changes
+        if not self._sequences:  # or else they go with the next sign of progress
+            self._has_news.set()
 
 
 def open_backend(spec: TensorRTSpec) -> Backend:
@@ -157,6 +188,8 @@ def _prepare(library: LibraryClient, spec: TensorRTSpec) -> Shared:
             library.generate([0], 2, logits_processor=RulesProcessor(config, run, _WARM_UP)).result()
         is_overlapped = receiver.count_first_calls(run) > 1
     library.measure_memory()  # again, with all that the warm-up has taken
+    if library.has_cache_events:
+        library.read_cache_changes()  # the warm-up's prefixes are of no use
     if not library.cache_tokens:
         logger.warning("TensorRT-LLM gives no cache size, so each request reserves all its max_tokens")
     rule_factory = get_rule_factory(spec.model, spec.vocab_size)

@@ -34,6 +34,10 @@ class TensorRTConfig(EngineConfig):
         return bool(self.attention_data_parallel or self.tensorrt_args.get("enable_attention_dp"))
 
     @property
+    def num_batches(self) -> int:
+        return self.num_ranks if self.has_attention_dp else 1
+
+    @property
     def is_speculative(self) -> bool:
         return bool(self.prompt_lookup_tokens or self.speculative_config)
 

@@ -46,8 +46,7 @@ class Router:
         """None if no group would take it. Raises `ServingError` if it could not start in time."""
         if not (forecasts := self.foresee(demand, now)):
             return None
-        can_refuse = demand.weights is None and not demand.first.queue_key.is_flex
-        if (limit_s := self.config.max_queue_wait_s) is not None and can_refuse:
+        if (limit_s := self.limit_wait_s(demand)) is not None:
             soonest_s = min(each.wait_s for each in forecasts)
             if not (forecasts := [each for each in forecasts if each.wait_s <= limit_s]):
                 message = f"the request would wait {soonest_s:.1f} s to start, and max_queue_wait_s is"
@@ -56,13 +55,19 @@ class Router:
         chosen, margin_s = self.choose(demand, forecasts)
         return self.book(demand, chosen, now, margin_s if demand.num_tries < _MAX_TRIES else math.inf)
 
+    def limit_wait_s(self, demand: Demand) -> float | None:
+        """An answer that has begun is never refused, and flex work has asked to wait."""
+        is_exempt = demand.weights is not None or demand.first.queue_key.is_flex
+        return None if is_exempt else self.config.max_queue_wait_s
+
     def release(self, booking: Booking) -> None:
         if group := self.groups.get(booking.group):
             group.release(booking)
 
     def foresee(self, demand: Demand, now: float) -> list[Forecast]:
-        """For each group that would take the call. Silent and avoided ones count only if all are."""
+        """For each group that would take the call. Closed, silent and avoided ones count only if all are."""
         groups = [each for each in self.groups.values() if each.takes(demand)]
+        groups = [each for each in groups if each.report.info.is_open] or groups
         groups = [each for each in groups if not each.is_silent(now)] or groups
         groups = [each for each in groups if each.name not in demand.avoid] or groups
         # A new group is like the others, so it borrows the model of the one that has run the longest.
@@ -93,11 +98,14 @@ class Router:
         if info.prefix_caching and self.config.prefix_routing and demand.hashes:
             mask = demand.mask(info.cache_salt)
             keys = [each ^ mask for each in demand.hashes[chosen.cached_keys :]]
-        most_tokens = None
+        most_tokens = most_open = None
+        if (limit_s := self.limit_wait_s(demand)) is not None and demand.num_tries < 2 * _MAX_TRIES:
+            margin_s = min(margin_s, limit_s - chosen.wait_s)
+            most_open = max(group.load.waiting + group.load.running, info.max_batch_size - 1)
         if margin_s < math.inf and (token_s := chosen.model.price_s(1, 0, 0, 0)):
             most_tokens = group.load.prefill_tokens + int(margin_s / token_s) + info.max_batch_tokens // 4
         cached_tokens = max(chosen.cached_tokens, demand.lent_tokens)
-        ticket = Ticket(self.id, next(self._numbers), cached_tokens, keys, most_tokens)
+        ticket = Ticket(self.id, next(self._numbers), cached_tokens, keys, most_tokens, most_open)
         adapter = demand.first.adapter.digest if demand.first.adapter else ""
         is_flex = demand.first.queue_key.is_flex
         booking = Booking(group.name, ticket, chosen.work, chosen.answer_tokens, adapter, now, is_flex)

@@ -93,8 +93,7 @@ class GroupView:
 
     def takes(self, demand: Demand) -> bool:
         info = self.report.info
-        is_same = info.model_identity == demand.model_identity and demand.weights in (None, info.weights)
-        return is_same and info.is_open
+        return info.model_identity == demand.model_identity and demand.weights in (None, info.weights)
 
     def is_silent(self, now: float) -> bool:
         return bool(self._unreported) and now - next(iter(self._unreported.values())).made_at > _SILENT_S

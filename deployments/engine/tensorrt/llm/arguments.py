@@ -12,6 +12,7 @@ from stopline.deployments.model.files.locating import locate, locate_tokenizer, 
 
 _DEFAULT_BATCH_TOKENS = 8192
 _TOKENS_PER_BLOCK = 32  # a chunk of a prompt is whole blocks
+_MAX_CACHE_EVENTS = 16_384  # between two readings
 _LORA_MODULES = ("attn_q", "attn_k", "attn_v", "attn_dense", "mlp_h_to_4h", "mlp_gate", "mlp_4h_to_h")
 
 # Passed only if the setting is changed: whatever `LLM` is given overrides a model's own defaults.
@@ -179,6 +180,10 @@ def build_arguments(spec: TensorRTSpec, release: Release) -> dict[str, Any]:
         arguments |= _lora_arguments(engine, release)
     for name, value in engine.tensorrt_args.items():
         arguments[name] = {**(arguments.get(name) or {}), **value} if isinstance(value, dict) else value
+    cache = arguments.get("kv_cache_config", {})
+    # The second cache manager's early versions refuse events.
+    if cache.get("enable_block_reuse", True) and not cache.get("use_kv_cache_manager_v2"):
+        arguments["kv_cache_config"] = {"event_buffer_max_size": _MAX_CACHE_EVENTS, **cache}
     if engine.kv_cache_memory:
         _cap_tokens(arguments["kv_cache_config"], count_token_bytes(Path(arguments["model"]), engine))
     return arguments

@@ -14,6 +14,7 @@ from tensorrt_llm.llmapi.llm_args import DecodingBaseConfig, update_llm_args_wit
 
 from stopline.deployments.engine.tensorrt.config import TensorRTSpec
 from stopline.deployments.engine.tensorrt.llm.arguments import build_arguments
+from stopline.deployments.engine.tensorrt.llm.cache_events import CacheEvents
 from stopline.deployments.engine.tensorrt.sampling.guided import GuidedDecoding, read_tokenizer
 from stopline.deployments.engine.tensorrt.sampling.support import find_obstacle, is_greedy
 from stopline.deployments.engine.tensorrt.versions import Release
@@ -31,6 +32,7 @@ __all__ = [
 
 GREEDY = Sampling(temperature=0)
 _STATS_WAIT_S = 0.5
+_EVENTS_WAIT_S = 0.1
 _STATS_TRIES = 6
 _MAX_TEMPERATURE = 1e6  # as good as uniform, yet finite in single precision
 
@@ -68,12 +70,14 @@ class LibraryClient:
         self.lora_requests: dict[str, Any] = {}  # by digest
         self.max_prompt_len = spec.max_seq_len if self.config.chunked_prefill else llm.args.max_num_tokens
         # The library's queue has no order of fairness, so it gets just enough to fill each place at once.
-        self._num_caches = self.config.num_ranks if self.config.has_attention_dp else 1
-        num_batches = max(self._num_caches, self.config.pipeline_parallel_size)
+        num_batches = max(self.config.num_batches, self.config.pipeline_parallel_size)
         self.num_places = num_batches * self.config.max_batch_size * 9 // 8
         self.may_pause = self.release.pauses_under_any_policy or self.config.pauses_requests
         self.kv_blocks_used = self.kv_blocks_total = 0
         self.cache_tokens = self.spare_bytes = 0  # stay 0 if the library does not tell
+        self.block_size = llm.args.kv_cache_config.tokens_per_block
+        self.has_cache_events = llm.args.kv_cache_config.event_buffer_max_size > 0
+        self._cache_events = CacheEvents()
 
     def check_length(self, length: int) -> None:
         if length >= self.max_seq_len:
@@ -106,6 +110,8 @@ class LibraryClient:
             ending = {"max_tokens": max_tokens, "end_id": end_id or 0, "ignore_eos": end_id is None}
             parameters = tensorrt_llm.SamplingParams(detokenize=False, **ending, **choice | extra)
             lora = self.lora_requests[adapter.digest] if adapter else None
+            if self.has_cache_events:
+                self._cache_events.expect(token_ids, cache_salt)
             return self._llm.generate_async(
                 token_ids, parameters, lora_request=lora, streaming=streaming, cache_salt=cache_salt
             )
@@ -128,18 +134,23 @@ class LibraryClient:
         num_kept = 2 + (getattr(self._llm.args.speculative_config, "max_draft_len", None) or 0)
         if (num_tokens := (self.kv_blocks_total - num_kept) * cache["tokensPerBlock"]) <= 0:
             raise StartupError("the KV cache is too small to use: raise kv_cache_memory or kv_cache_fraction")
-        self.cache_tokens = self._num_caches * num_tokens
+        self.block_size = cache["tokensPerBlock"]
+        self.cache_tokens = self.config.num_batches * num_tokens
         if max(self._llm.args.kv_cache_config.max_attention_window or [self.max_seq_len]) > num_tokens:
             self.max_seq_len = min(self.max_seq_len, num_tokens)
 
-    def refresh_stats(self) -> bool:
-        """Whether any batch has run since the last call. Blocks, on a hung engine perhaps for ever."""
+    def read_stats(self) -> list[dict[str, Any]]:
+        """A row for each batch since the last call. Blocks, on a hung engine perhaps for ever."""
         iterations = self._llm.get_stats(timeout=_STATS_WAIT_S)
         if iterations and (cache := iterations[-1].get("kvCacheStats")):
             self.kv_blocks_used = max(0, self.kv_blocks_total - cache["freeNumBlocks"])
-        return any(
-            (each.get("inflightBatchingStats") or {}).get("numScheduledRequests") for each in iterations
-        )
+        return [
+            row for row in iterations if (row.get("inflightBatchingStats") or {}).get("numScheduledRequests")
+        ]
+
+    def read_cache_changes(self) -> dict[int, bool]:
+        """As `Step.cache`. It blocks too."""
+        return self._cache_events.read(self._llm.get_kv_cache_events(timeout=_EVENTS_WAIT_S), self.block_size)
 
     def shut_down(self) -> None:
         thread = threading.Thread(target=self._llm.shutdown, daemon=True)  # it hangs if a rank has

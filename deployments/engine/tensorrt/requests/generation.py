@@ -63,6 +63,10 @@ class Generation:
         if self._unsupported:
             self._turn_to_processor(self._unsupported)
 
+    @property
+    def length(self) -> int:
+        return len(self._request.prompt_ids) + len(self._output_ids)
+
     def _turn_to_processor(self, field: str) -> None:
         if self._library.obstacle:
             raise refusal(field, self._library.obstacle)

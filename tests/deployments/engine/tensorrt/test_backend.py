@@ -246,7 +246,7 @@ async def test_a_long_prompt_shows_progress_before_its_first_token(start, fault)
 async def test_a_hung_engine_shows_no_progress_however_many_clients_give_up(start, fault):
     driver = start(stall_timeout_s=0.04)
     await asyncio.sleep(0.05)
-    driver.engine.client.refresh_stats()  # the warm-up's
+    driver.engine.client.read_stats()  # the warm-up's
     fault("hang")
     for _ in range(5):
         answers = driver.submit(recite("1"), PENALIZED)

@@ -228,11 +228,16 @@ def test_settings_become_arguments(reciter):
 
 
 def test_a_default_is_not_passed_since_it_would_override_the_models(reciter):
-    assert not {"kv_cache_config", "dtype", "enable_attention_dp"} & arguments_for(reciter).keys()
+    assert not {"dtype", "enable_attention_dp"} & arguments_for(reciter).keys()
+    assert arguments_for(reciter)["kv_cache_config"].keys() == {"event_buffer_max_size"}
 
 
 def test_the_pass_through_can_undo_nothing_that_we_depend_on(reciter):
-    for name in arguments_for(reciter).keys() - {"cuda_graph_config", "guided_decoding_backend"}:
+    for name in arguments_for(reciter).keys() - {
+        "cuda_graph_config",
+        "kv_cache_config",
+        "guided_decoding_backend",
+    }:
         assert "cannot set" in complaint(check_settings, TensorRTConfig(tensorrt_args={name: 1}), OLD, 512)
 
 

@@ -228,7 +228,7 @@ def test_an_idle_group_that_would_refuse_draws_nothing(change):
     fleet.report()
     assert {fleet.send(text(9000), demand={"weights": ""}) for _ in range(5)} == {"g1"}
     fleet.routers[0].remove("g1")
-    assert fleet.send(text(1), demand={"weights": ""}) is None
+    assert fleet.send(text(1), demand={"weights": ""}) == ("g0" if "is_open" in change else None)
 
 
 def test_a_group_that_has_gone_silent_is_tried_last():

@@ -17,6 +17,7 @@ from .lora import adapted_logits, count_bytes, read_changes
 from .memory import LOGITS_COPIES, Memory
 from .request import GLOBAL_SEED, Request
 from .result import Response
+from .reuse import ReuseTree
 from .sampler import Era, Matcher, draw, edit, make_entry
 from .scheduler import CapacityScheduler
 
@@ -111,7 +112,10 @@ class Executor:
         self.applies_lora = args.lora_config is not None and "double_ignores_lora" not in config
         self.adapted = {}  # logits by the adapter's number, whatever its folder holds later
         self.requests = {}
-        self.prefixes = set()
+        cache, levels = args.kv_cache_config, [self.memory.num_blocks, self.memory.num_host_blocks]
+        has_events = cache.enable_block_reuse and cache.event_buffer_max_size > 0
+        self.tree = ReuseTree(self.block, levels, self.max_seq_len, has_events)
+        self.num_batches, self.last_batch_s = 0, 0.0
         self.compiled = set()
         self.last_batch = []
         self.aborts = []  # put off while nothing can be scheduled
@@ -124,8 +128,11 @@ class Executor:
         if not self.is_stuck:
             commands, self.aborts = commands + self.aborts, []
         responses, batch = [response for command in commands if (response := self._obey(*command))], []
+        num_new, started_at = sum(command[0] == "submit" for command in commands), time.monotonic()
+        num_active, chunks = len(self.requests), []
         try:
             batch = self._schedule()
+            chunks = [(each.num_computed - each.chunk, each.chunk) for each in batch if each.is_context]
             self.is_stuck = self.overlaps and bool(self.requests) and not (batch or self.last_batch)
             time.sleep(0.05 if fault == "slow" or self.is_stuck else 0)
             if fault == "fail" or self.death:
@@ -134,18 +141,38 @@ class Executor:
         except Exception as error:
             responses += [Response(each, error=str(error)) for each in self.requests]
         for response in responses:
-            if response.error or response.finish_reason:
-                self.requests.pop(response.id, None)
+            if (response.error or response.finish_reason) and (ended := self.requests.pop(response.id, None)):
+                self._store(ended, has_ended=True)
+        earlier_s, self.last_batch_s = self.last_batch_s, (time.monotonic() - started_at) * bool(batch)
+        self.num_batches += bool(batch)
         has_stats = batch and getattr(self.args, "enable_iter_perf_stats", True)
-        return responses, [self._make_stats(batch)] if has_stats else []
+        row = {
+            "iter": self.num_batches,
+            "iterLatencyMS": 1000 * (self.last_batch_s + earlier_s * self.overlaps),
+            "numActiveRequests": num_active,
+            "numNewActiveRequests": num_new,
+            "inflightBatchingStats": self._count_batch(batch, chunks),
+        }
+        return responses, [row | self._measure_memory()] if has_stats else [], self.tree.flush()
 
-    def _make_stats(self, batch):
+    def _count_batch(self, batch, chunks):
+        counts = {
+            "numScheduledRequests": len(batch),
+            "numContextRequests": len(chunks),
+            "numGenRequests": len(batch) - len(chunks),
+            "numCtxTokens": sum(count for _, count in chunks),
+        }
+        if self.era.counts_context:
+            counts["numCtxKvTokens"] = sum(start for start, _ in chunks)
+            counts["numGenKvTokens"] = sum(len(each.tokens) for each in batch[len(chunks) :])
+        return counts
+
+    def _measure_memory(self):
         """The host's blocks count in the total, and never as free."""
         num_free = self.scheduler.count_free(self.requests.values())
         num_blocks = self.memory.num_blocks + self.memory.num_host_blocks
         return {
             "gpuMemUsage": self.memory.used,
-            "inflightBatchingStats": {"numScheduledRequests": len(batch)},
             "kvCacheStats": {
                 "maxNumBlocks": num_blocks,
                 "freeNumBlocks": num_free,
@@ -197,12 +224,11 @@ class Executor:
     def _reuse(self, request):
         if not self.args.kv_cache_config.enable_block_reuse:
             return 0
-        ends = range(self.block, len(request.context), self.block)
-        return self.block * sum((request.salt, *request.context[:end]) in self.prefixes for end in ends)
+        return self.tree.count_reused(request.salt, request.context)
 
-    def _store(self, request):
-        ends = range(self.block, len(request.context), self.block)
-        self.prefixes.update((request.salt, *request.context[:end]) for end in ends)
+    def _store(self, request, has_ended=False):
+        if self.args.kv_cache_config.enable_block_reuse and not (has_ended and request.is_context):
+            self.tree.store(request.salt, request.context, with_partial=has_ended)
 
     @torch.inference_mode()
     def _run(self, batch):

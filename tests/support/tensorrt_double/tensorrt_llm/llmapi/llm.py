@@ -58,7 +58,7 @@ class LLM:
         self.num_aborts = 0  # likewise
         self._results = {}
         self._ids = itertools.count()
-        self._stats = []
+        self._stats, self._events = [], []
         self._is_shut_down = False
         self._connection = _connect()
         self._connection.send((tensorrt_llm.__version__, self.args, self.tokenizer))
@@ -90,7 +90,8 @@ class LLM:
 
     def _dispatch(self):
         while message := self._connection.recv():
-            responses, stats = message
+            responses, stats, events = message
+            self._events += events
             self._stats += stats
             by_loop = {}
             for response in responses:
@@ -111,6 +112,13 @@ class LLM:
         if not self._stats:
             time.sleep(min(timeout, 0.05))
         return [self._stats.pop(0) for _ in range(len(self._stats))]
+
+    def get_kv_cache_events(self, timeout=2):
+        """The oldest beyond the buffer's size are lost."""
+        if not self._events:
+            time.sleep(timeout)
+        events = [self._events.pop(0) for _ in range(len(self._events))]
+        return events[-self.args.kv_cache_config.event_buffer_max_size :]
 
     def shutdown(self):
         """Waits for ever on a hung engine."""

@@ -16,6 +16,7 @@ class KvCacheConfig(Strict):
     tokens_per_block: int = 32
     dtype: str = "auto"
     host_cache_size: int | None = None
+    event_buffer_max_size: int = 0
 
 
 class SchedulerConfig(Strict):

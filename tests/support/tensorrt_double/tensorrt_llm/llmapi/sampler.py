@@ -17,6 +17,7 @@ class Era:
         self.has_model_defaults = self.scores_the_drawn = version >= Version("1.3.0rc3")
         self.graphs_have_lora = version >= Version("1.3.0rc1")
         self.max_resumed_length = None if version >= Version("1.3.0rc1") else 2048
+        self.counts_context = version >= Version("1.3.0rc14")  # in its statistics
         self.frees_adapters = version >= Version("1.3.0rc13")  # from the GPU
         self.pads_from_the_start = version >= Version("1.3.0rc22")
         self.biases_any_row = self.has_second_manager = version >= Version("1.3.0rc27")
