@@ -75,7 +75,7 @@ class Scheduler:
             waiting=len(self._waiting),
             kv_blocks_used=self._pool.num_blocks - self._pool.num_available,
             kv_blocks_total=self._pool.num_blocks,
-            block_size=self._block_size,
+            block_size=self.block_size,
             preemptions=self._num_preemptions,
         )
 

@@ -169,7 +169,7 @@ async def test_the_refusal_is_a_429(reciter, stream):
         async with serving(service) as api:
             body = {"prompt": "a", "max_tokens": 400, "stream": stream}
             first = asyncio.create_task(api.http.post("/v1/completions", json=body))
-            await eventually(lambda: service.group.stats.running, 2)
+            await eventually(lambda: service.group.stats.running)
             reply = await api.http.post("/v1/completions", json=body)
             first.cancel()
             with contextlib.suppress(asyncio.CancelledError):
