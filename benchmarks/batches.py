@@ -2,7 +2,8 @@
 
 python -m benchmarks.batches limits   memory, with a file of 200 MB and 50,000 lines
 python -m benchmarks.batches kills    the ingress, an engine and then every process die
-python -m benchmarks.batches speed    against the bare engine, and what interactive requests pay
+python -m benchmarks.batches speed    against the bare engine
+python -m benchmarks.batches sharing  what interactive requests pay
 """
 
 import argparse
@@ -31,6 +32,7 @@ from tests.support.cluster import free_port
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT_TOKENS = NEW_TOKENS = 32
+_QUIET_S = 5  # for so long after the request that showed it ready, the server expects another
 
 
 def make_lines(count: int, words: int, **fields: Any) -> bytes:
@@ -159,16 +161,20 @@ def time_command(path: Path, url: str) -> float:
 
 
 def speed(folder: Path) -> None:
-    (path := folder / "in.jsonl").write_bytes(data := make_lines(192, PROMPT_TOKENS))
+    (path := folder / "in.jsonl").write_bytes(data := make_lines(128, PROMPT_TOKENS))
     bare_s = asyncio.run(run_bare([each["body"]["prompt"] for each in parse(data)]))
     with running(stopline(MODEL, "--store-url", f"sqlite:///{folder}/store.db"), MODEL) as server:
-        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
+        time.sleep(_QUIET_S)
         whole_s, start_s = (time_command(path, server.url) for _ in range(2))  # the second has nothing to do
         print(f"Bare {bare_s:.1f} s; `stopline batch` {whole_s:.1f} s, of which {start_s:.1f} s to start")
         print(f"Its share of the bare engine's throughput: {bare_s / (whole_s - start_s):.2f}")
 
+
+def sharing(folder: Path) -> None:
+    (path := folder / "in.jsonl").write_bytes(make_lines(2000, PROMPT_TOKENS))
+    with running(stopline(MODEL, "--store-url", f"sqlite:///{folder}/store.db"), MODEL) as server:
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
         client.batches.list()
-        path.write_bytes(make_lines(2000, PROMPT_TOKENS))
         usual = asyncio.run(time_first_tokens(server.url, 15))
         batch = submit(client, path)
         beside = asyncio.run(time_first_tokens(server.url, 33))[3:]
@@ -183,7 +189,7 @@ def speed(folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parts = {each.__name__: each for each in (limits, kills, speed)}
+    parts = {each.__name__: each for each in (limits, kills, speed, sharing)}
     parser.add_argument("part", choices=parts)
     with tempfile.TemporaryDirectory() as folder:
         parts[parser.parse_args().part](Path(folder))
