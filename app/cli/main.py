@@ -3,7 +3,7 @@
 import argparse
 import sys
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NoReturn
 
 from pydantic import ByteSize
@@ -12,12 +12,15 @@ from pydantic.fields import FieldInfo
 from stopline.app.cli.admin.client import DEFAULT_URL
 from stopline.app.cli.config_file import read_config
 from stopline.app.cli.local_ray import DEFAULTS
+from stopline.app.cli.simulation.flags import SIMULATED, add_plan_flags, add_simulate_flags
 from stopline.app.graph.settings import API_KEY_VARIABLE, GROUPS, Settings
 from stopline.app.graph.vllm_names import ALIASES, DTYPES, SHORT_FLAGS, advise
 from stopline.deployments.messages.config import EngineConfig, ModelConfig
 from stopline.deployments.messages.errors import StartupError
 
 _ADDRESSES = {"host": "127.0.0.1", "port": 8000, "grpc_port": 8001}
+_CONFIG_HELP = "A YAML file of settings. Flags override it."
+_WITH_SETTINGS = ("serve", "simulate", "plan")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -40,8 +43,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
             from stopline.app.cli.admin.apply import apply
 
             return apply(options.file, options.url, options.dry_run)
-        if options.command == "serve":
+        if options.command in _WITH_SETTINGS:
             _add_config_file(options)
+        if options.command == "simulate":
+            from stopline.app.cli.simulation.simulate import run_simulate
+
+            return run_simulate(options, given_settings(options))
+        if options.command == "plan":
+            from stopline.app.cli.simulation.plan import run_plan
+
+            return run_plan(options, given_settings(options))
         if options.command == "serve" and options.dry_run:
             from stopline.app.cli.dry_run import dry_run
 
@@ -74,7 +85,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         prog="stopline", description="An LLM server whose answers start and end where you asked."
     )
     commands = parser.add_subparsers(
-        dest="command", required=True, metavar="{serve,batch,status,apply,check,doctor}"
+        dest="command", required=True, metavar="{serve,batch,status,apply,simulate,plan,check,doctor}"
     )
     _add_serve_flags(
         commands.add_parser(
@@ -95,6 +106,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         )
     )
     _add_admin_commands(commands.add_parser)
+    _add_simulation_commands(commands.add_parser)
     check = commands.add_parser("check", help="test a running server on its own model")
     check.add_argument("url", metavar="URL", help=f"The server. Its key, if any, goes in {API_KEY_VARIABLE}.")
     check.add_argument("--model", help="Which of its models. Default: the first.")
@@ -104,7 +116,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     _add_setting_flags(doctor, "With --model, also show how that model writes", ModelConfig.model_fields)
     options, unknown = parser.parse_known_args(arguments)
     if unknown:
-        hint = _suggest(unknown[0]) if options.command in ("serve", "batch") else ""
+        own_flags = vars(options).keys() - {"command", "trace"}
+        hint = _suggest(unknown[0], own_flags) if options.command in (*_WITH_SETTINGS, "batch") else ""
         commands.choices[options.command].error(f"unknown argument {unknown[0].partition('=')[0]!r}{hint}")
     return options
 
@@ -139,8 +152,32 @@ def _add_admin_commands(add_command: Callable[..., argparse.ArgumentParser]) -> 
     apply.add_argument("--dry-run", action="store_true", help="Say what would change and what would restart.")
 
 
+def _add_simulation_commands(add_command: Callable[..., argparse.ArgumentParser]) -> None:
+    for name, usage, summary, add_flags in (
+        ("simulate", "TRACE", "replay a trace on simulated groups", add_simulate_flags),
+        ("plan", "{TRACE | --rate N ...}", "find the fewest groups that keep your targets", add_plan_flags),
+    ):
+        description = (
+            f"{summary.capitalize()}. It needs no Ray, GPU or model, and takes the flags of `serve`."
+        )
+        usage = f"stopline {name} {usage} [options]"
+        add_flags(
+            parser := add_command(
+                name, help=summary, usage=usage, description=description, allow_abbrev=False
+            )
+        )
+        parser.add_argument("--config", metavar="FILE", help=_CONFIG_HELP)
+        fields = Settings.model_fields
+        _add_setting_flags(parser, "Settings that count here", {name: fields[name] for name in SIMULATED})
+        others = {name: field for name, field in fields.items() if name not in SIMULATED}
+        _add_setting_flags(parser, argparse.SUPPRESS, others)
+        for name in _ADDRESSES:  # so that a command line for `serve` can be pasted
+            parser.add_argument(_flag(name), help=argparse.SUPPRESS)
+        _add_vllm_flags(parser)
+
+
 def _add_serve_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", metavar="FILE", help="A YAML file of settings. Flags override it.")
+    parser.add_argument("--config", metavar="FILE", help=_CONFIG_HELP)
     parser.add_argument("--host", help=f"The address to listen on. Default: {_ADDRESSES['host']}.")
     parser.add_argument("--port", type=_port, help=f"The HTTP port. Default: {_ADDRESSES['port']}.")
     parser.add_argument(
@@ -171,12 +208,13 @@ def _add_batch_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_setting_flags(parser: argparse.ArgumentParser, title: str, fields: dict[str, FieldInfo]) -> None:
-    group = parser.add_argument_group(title)
+    group = parser if title == argparse.SUPPRESS else parser.add_argument_group(title)
     for name, field in fields.items():
         shape: dict[str, Any] = {"metavar": _describe_value(field)}
         if field.annotation is bool:
             shape = {"action": argparse.BooleanOptionalAction}
-        group.add_argument(_flag(name), default=argparse.SUPPRESS, help=_describe(name, field), **shape)
+        text = title if group is parser else _describe(name, field)
+        group.add_argument(_flag(name), default=argparse.SUPPRESS, help=text, **shape)
 
 
 def _add_vllm_flags(parser: argparse.ArgumentParser) -> None:
@@ -223,12 +261,12 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _suggest(argument: str) -> str:
+def _suggest(argument: str, own_flags: Iterable[str]) -> str:
     name, equals, _ = argument.lstrip("-").partition("=")
     if name.replace("_", "-") == "api-key":
         return f" (set the key in {API_KEY_VARIABLE}: other users can read a command line)"
     if not (equals or argument.startswith("-")):
         return f" (did you mean --model {argument}?)"
-    names = [*Settings.model_fields, "host", "port", "grpc_port", "config", "dry_run", "verbose"]
+    names = [*Settings.model_fields, *own_flags]
     advice = advise(name.replace("-", "_"), names, _flag)
     return f" ({advice})" if advice else ""

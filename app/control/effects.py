@@ -9,7 +9,7 @@ from stopline.deployments.messages.config import Limits, ModelConfig, RecoveryCo
 Effect = Literal["live", "rolls", "restart"]
 
 # They run code or open the disk, so only who starts the server chooses them, and no caller of a route.
-OPERATORS_OWN = ("criteria", "rank_python", "weights_root")
+OPERATORS_OWN = ("criteria", "rank_python", "weights_root", "trace_file")
 
 LIVE = {
     *Limits.model_fields,

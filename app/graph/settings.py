@@ -67,6 +67,8 @@ class ApiConfig(Config):
     """Unless a request says: `raw_logprobs`, or `processed_logprobs` of the distribution drawn from."""
     log_prompts: bool = False
     """Write each request's prompts to the log."""
+    trace_file: str | None = Field(None, min_length=1)
+    """Append each request's time, lengths and keyed block hashes to this file, for `stopline simulate`."""
     log_dir: str | None = Field(None, min_length=1)
     """A folder, on each node, that keeps the replicas' logs, as text and as JSON lines."""
 
@@ -83,7 +85,7 @@ class ScalingConfig(Config):
     prefill_tensor_parallel_size: int | None = Field(None, ge=1)
     """Ranks that split each layer in a prefill group. Unset, `tensor_parallel_size`."""
     target_requests: float | None = Field(None, gt=0)
-    """Open requests per group that scaling aims for. Unset, 3/4 of a given `max_batch_size`, or 48."""
+    """Open requests per group that scaling aims for. Unset, it goes by the targets of time."""
     target_streams: float = Field(128, gt=0)
     """Open requests per replica of the ingress and the postprocessor that scaling aims for."""
     target_prompts: float = Field(8, gt=0)

@@ -9,7 +9,7 @@ class Bill:
         self._ledger = ledger
         self._tenant = tenant
         self._model_name = model_name
-        self._num_emitted = self._num_charged = 0
+        self._num_emitted = self.num_charged = 0
 
     def add(self, delta: Delta) -> None:
         self._num_emitted += len(delta.token_ids)
@@ -17,9 +17,9 @@ class Bill:
 
     def raise_to(self, num_tokens: int) -> None:
         """Takes a running total, which may count the same tokens as the deltas."""
-        if num_tokens > self._num_charged:
-            self._ledger.charge(self._tenant, num_tokens - self._num_charged)
-            self._num_charged = num_tokens
+        if num_tokens > self.num_charged:
+            self._ledger.charge(self._tenant, num_tokens - self.num_charged)
+            self.num_charged = num_tokens
 
     def close(self) -> None:
-        self._ledger.count(self._tenant, self._model_name, completion=self._num_charged)
+        self._ledger.count(self._tenant, self._model_name, completion=self.num_charged)

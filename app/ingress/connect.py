@@ -1,7 +1,8 @@
 """Makes the pipeline of each model, in an ingress replica. Only this code knows where its stages run."""
 
 import asyncio
-from dataclasses import dataclass
+import secrets
+from dataclasses import dataclass, field
 
 from ray.serve.handle import DeploymentHandle
 
@@ -12,6 +13,7 @@ from stopline.app.ingress.remote import RemotePostprocessor, RemotePreprocessor
 from stopline.app.ingress.service import FailedModel
 from stopline.app.ingress.tenants import Ledger
 from stopline.deployments.channel import Pool
+from stopline.deployments.fleet.traces.recording import TraceRecorder
 from stopline.deployments.messages import ModelInfo
 from stopline.deployments.messages.config import (
     Config,
@@ -40,6 +42,7 @@ class Subgraph:
     preprocessor: DeploymentHandle | None = None
     postprocessor: DeploymentHandle | None = None
     vocabulary: Vocabulary | None = None  # for a postprocessor in the ingress, if the model generates
+    trace_key: bytes = field(default_factory=secrets.token_bytes, repr=False)  # the same in every replica
 
     @property
     def handles(self) -> list[DeploymentHandle]:
@@ -108,11 +111,17 @@ async def connect(
     """Only a replica that `is_starting` fails: for a sole model, or one whose files have changed."""
     connection = Connection(model)
     try:
-        stages = await connection.open_stages()
+        stages, recorder = await connection.open_stages(), _open_recorder(model)
     except Exception as error:
         connection.close()
         if is_starting:
             await fail_load(model.settings.model_names[0], error, is_alone=is_alone, is_shared=True)
         return FailedModel(model.settings, str(error))
-    connection.pipeline = Pipeline(model.settings, model.info, stages, ledger)
+    connection.pipeline = Pipeline(model.settings, model.info, stages, ledger, recorder)
     return connection
+
+
+def _open_recorder(model: Subgraph) -> TraceRecorder | None:
+    if (path := model.settings.trace_file) is None or model.info.task != "generate":
+        return None
+    return TraceRecorder(path, model.settings.model_names[0], model.trace_key)

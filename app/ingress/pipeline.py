@@ -14,6 +14,7 @@ from stopline.app.ingress.billing import Bill
 from stopline.app.ingress.checks import make_checkers
 from stopline.app.ingress.tenants import Ledger
 from stopline.app.ingress.tracing import trace_request
+from stopline.deployments.fleet.traces.recording import TraceRecorder
 from stopline.deployments.messages import Delta, Job, ModelInfo, Progress, Prompt, Request, Token
 from stopline.deployments.messages.config import TracingConfig
 from stopline.deployments.messages.errors import RequestError, ServingError
@@ -63,12 +64,20 @@ class Stages(NamedTuple):
 class Pipeline:
     """The `Service` of a model, whatever its task."""
 
-    def __init__(self, settings: Settings, model: ModelInfo, stages: Stages, ledger: Ledger) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        model: ModelInfo,
+        stages: Stages,
+        ledger: Ledger,
+        recorder: TraceRecorder | None = None,
+    ) -> None:
         self.settings = settings
         self.model = model
         self._name = settings.model_names[0]
         self._stages = stages
         self._ledger = ledger
+        self._recorder = recorder
         self._tracer = tracer = make_tracer(settings.part(TracingConfig), self._name)
         self._preprocess = traced(tracer, "preprocess", stages.preprocessor.prepare)
         answer = stages.postprocessor.answer
@@ -191,3 +200,5 @@ class Pipeline:
             await self._postprocess(job, emit, bill.raise_to, progress)
         finally:
             bill.close()
+            if self._recorder and not job.queue_key.is_flex:
+                self._recorder.record(job, bill.num_charged)

@@ -9,42 +9,62 @@ from stopline.app.simulation.steps import Stepper
 from stopline.deployments.engine.scheduling.sequence import Sequence
 from stopline.deployments.engine.simulated.config import SimulatedConfig
 from stopline.deployments.fleet.reporter import REPORT_EVERY_S, Reporter
-from stopline.deployments.fleet.scaling.work import WorkMeter, WorkSample
+from stopline.deployments.fleet.scaling.work import SAMPLE_EVERY_S, WorkMeter, WorkSample
 from stopline.deployments.messages import Output, Step
 from stopline.deployments.messages.config import RoutingConfig
 from stopline.deployments.messages.reports import GroupInfo, GroupReport, Ticket
 
+# Another group. It calls back once it has computed all that it will lend, with the number of those tokens.
+Supplier = Callable[[Sequence, Callable[[int], None]], None]
 
-class Blueprint(NamedTuple):
+
+class GroupTemplate(NamedTuple):
     engine: SimulatedConfig
     routing: RoutingConfig
     block_size: int
+
+    @property
+    def lends_prefixes(self) -> bool:
+        """TensorRT-LLM moves only a whole prompt, once a prefill group has read it."""
+        return self.engine.engine != "tensorrt"
+
+
+class VirtualCall(NamedTuple):
+    sequence: Sequence
+    ticket: Ticket
+    on_output: Callable[[Output], None]  # gets the first and the last
+    supplier: Supplier | None = None
+    on_start: Callable[[], None] | None = None  # once its first chunk is computed
 
 
 class VirtualGroup:
     def __init__(
         self,
         name: str,
-        blueprint: Blueprint,
+        template: GroupTemplate,
         clock: VirtualClock,
         publish: Callable[[str, GroupReport], None],
     ) -> None:
-        engine = blueprint.engine
-        self.name = name
-        self.reporter = Reporter(
-            GroupInfo(
-                max_batch_size=engine.max_batch_size,
-                max_batch_tokens=engine.batch_tokens,
-                kv_tokens=engine.profile.kv_tokens,
-                prefix_caching=engine.prefix_caching,
-            )
+        engine = template.engine
+        info = GroupInfo(
+            max_batch_size=engine.max_batch_size,
+            max_batch_tokens=engine.batch_tokens,
+            kv_tokens=engine.profile.kv_tokens,
+            prefix_caching=engine.prefix_caching,
+            fetch_token_s=engine.profile.fetch_token_s,
+            lends_prefixes=template.lends_prefixes,
         )
+        self.name = name
         self.on_empty: Callable[[], None] | None = None
-        self._stepper = Stepper(engine, blueprint.block_size, clock, self._on_step)
-        self._meter = WorkMeter(blueprint.routing)
+        self._meter = WorkMeter(template.routing, clock.read)
+        self.reporter = Reporter(info)
+        self.reporter.watcher = self._meter
+        self._stepper = Stepper(engine, template.block_size, clock, self._on_step)
+        self.count_cached = self._stepper.count_cached
         self._clock = clock
         self._publish = publish
-        self._calls: dict[int, tuple[Sequence, Callable[[Output], None]]] = {}
+        self._calls: dict[int, VirtualCall] = {}
+        self._unstarted: dict[int, Callable[[], None]] = {}
         self._reported_at, self._is_report_due = -math.inf, False
         self._open_s, self._counted_at = 0.0, clock.now
 
@@ -52,41 +72,55 @@ class VirtualGroup:
     def num_open(self) -> int:
         return len(self._calls)
 
-    def take(self, sequence: Sequence, ticket: Ticket, on_output: Callable[[Output], None]) -> bool:
-        """False if it sends the call back. `on_output` gets the first output and the last."""
-        if not self.reporter.accept(ticket, {sequence.id: sequence.request}):
+    def take(self, call: VirtualCall) -> bool:
+        """False if it sends the call back."""
+        sequence = call.sequence
+        if not self.reporter.accept(call.ticket, {sequence.id: sequence.request}):
             self._report()
             return False
         self._count_open()
-        self._calls[sequence.id] = sequence, on_output
-        self._meter.arrive(sequence.id, ticket.cached_tokens, len(sequence.token_ids), self._clock.now)
-        self._stepper.add(sequence)
+        self._calls[sequence.id] = call
+        if call.on_start:
+            self._unstarted[sequence.id] = call.on_start
+        if call.supplier:
+            self._fetch(sequence, call.supplier)
+        else:
+            self._stepper.add(sequence)
         self._report_soon()
         return True
 
     def sample(self) -> WorkSample | None:
         self._count_open()
         open_s, self._open_s = self._open_s, 0.0
-        return self._meter.sample(open_s, self.reporter.status()) if open_s else None
+        return self._meter.sample(SAMPLE_EVERY_S, open_s, self.reporter)
+
+    def _fetch(self, sequence: Sequence, supplier: Supplier) -> None:
+        """Each chunk travels while the next is computed. Transfers do not slow each other, or any step."""
+        info, clock = self.reporter.info, self._clock
+        asked_at, num_cached, token_s = clock.now, self.count_cached(sequence), info.fetch_token_s or 0
+
+        def on_ready(num_tokens: int) -> None:
+            num_sent = max(0, num_tokens - num_cached)
+            num_last = min(num_sent, info.max_batch_tokens) if info.lends_prefixes else num_sent
+            at_s = max(asked_at + num_sent * token_s, clock.now + num_last * token_s)
+            clock.call_at(at_s, self._stepper.fill, sequence, num_tokens)
+            clock.call_at(at_s, self._stepper.add, sequence)
+
+        supplier(sequence, on_ready)
 
     def _on_step(self, step: Step) -> None:
         self.reporter.on_step(step)
+        for started in [each for each in self._unstarted if self._calls[each].sequence.queued_s is not None]:
+            self._unstarted.pop(started)()
         for output in step.outputs:
-            if output.admission or output.finished:
-                self._pass_on(output)
+            if output.finished:
+                self._count_open()
+                self._calls.pop(output.sequence).on_output(output)
+            elif output.admission:
+                self._calls[output.sequence].on_output(output)
+        if self.on_empty and not self._calls:
+            self.on_empty()
         self._report_soon()
-
-    def _pass_on(self, output: Output) -> None:
-        sequence, on_output = self._calls[output.sequence]
-        if output.admission:
-            self._meter.begin(sequence.id, self._clock.now)
-        on_output(output)
-        if output.finished:
-            self._meter.end(sequence.id, sequence.num_generated, self._clock.now)
-            self._count_open()
-            del self._calls[sequence.id]
-            if self.on_empty and not self._calls:
-                self.on_empty()
 
     def _count_open(self) -> None:
         self._open_s += len(self._calls) * (self._clock.now - self._counted_at)

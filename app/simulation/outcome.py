@@ -2,15 +2,32 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from stopline.app.simulation.fleet import Headcount
+from stopline.app.simulation.fleet import GroupCount
 from stopline.deployments.fleet.targets import Targets
 
 PERCENTILES = (50, 90, 99)
 WINDOW_S = 600
+
+
+class PoolHistory(NamedTuple):
+    """Of one pool."""
+
+    counts: list[GroupCount]  # at each change
+    gpus_per_group: int
+
+    @property
+    def extent(self) -> tuple[int, int]:
+        """The fewest and the most groups that were ready."""
+        ready = [each.ready for each in self.counts]
+        return min(ready), max(ready)
+
+    def count_gpu_hours(self, until_s: float) -> float:
+        spans_s = np.diff([*(each.at_s for each in self.counts), until_s])
+        return float(spans_s @ [each.held for each in self.counts]) * self.gpus_per_group / 3600
 
 
 @dataclass(frozen=True)
@@ -24,9 +41,9 @@ class Outcome:
     first_token_s: np.ndarray
     total_s: np.ndarray
     targets: Targets
-    headcounts: list[Headcount]  # at each change
+    decoders: PoolHistory
+    readers: PoolHistory  # the prefill groups
     duration_s: float  # until the last answer has ended
-    gpus_per_group: int
 
     @cached_property
     def is_served(self) -> np.ndarray:
@@ -56,16 +73,15 @@ class Outcome:
     @property
     def cached(self) -> float:
         """The share of the served prompts' tokens that were found in a cache."""
-        return float(self.cached_tokens.sum() / max(1, self.prompt_tokens[self.is_served].sum()))
+        served = self.is_served
+        return float(self.cached_tokens[served].sum() / max(1, self.prompt_tokens[served].sum()))
 
     @property
     def gpu_hours(self) -> float:
-        times_s = [*(each.at_s for each in self.headcounts), self.duration_s]
-        return float(np.diff(times_s) @ [each.held for each in self.headcounts]) * self.gpus_per_group / 3600
+        return sum(pool.count_gpu_hours(self.duration_s) for pool in (self.decoders, self.readers))
 
     def summarize(self) -> dict[str, Any]:
         """For `--json`."""
-        ready = [each.ready for each in self.headcounts]
         return {
             "simulated": True,
             "requests": len(self.arrived_at),
@@ -79,8 +95,8 @@ class Outcome:
             "first_token_s": _find_percentiles(self.first_token_s),
             "token_s": _find_percentiles(self.token_s),
             "total_s": _find_percentiles(self.total_s),
-            "min_groups": min(ready),
-            "max_groups": max(ready),
+            "groups": dict(zip(("min", "max"), self.decoders.extent, strict=True)),
+            "prefill_groups": dict(zip(("min", "max"), self.readers.extent, strict=True)),
             "gpu_hours": self.gpu_hours,
         }
 

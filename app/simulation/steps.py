@@ -5,11 +5,13 @@ context for each sequence. So the time of a run of them is a sum that needs no l
 """
 
 import bisect
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from stopline.app.simulation.clock import VirtualClock
-from stopline.deployments.engine.scheduling.news import count_load
+from stopline.deployments.engine.scheduling.batch import BLOCK_SIZE
+from stopline.deployments.engine.scheduling.news import count_load, name_prefixes
 from stopline.deployments.engine.scheduling.sequence import Sequence
 from stopline.deployments.engine.scheduling.work import Work
 from stopline.deployments.engine.simulated.config import SimulatedConfig
@@ -21,7 +23,7 @@ MAX_RUN_S = 1.0  # so that the scaler hears of tokens about when they are made
 
 
 @dataclass(slots=True)
-class _Run:
+class _StepRun:
     batch: list[Work]
     load: StepLoad  # of its first step
     started_at: float
@@ -47,12 +49,31 @@ class Stepper:
         self, engine: SimulatedConfig, block_size: int, clock: VirtualClock, on_step: Callable[[Step], None]
     ) -> None:
         self.scheduler = make_scheduler(engine, clock.read, block_size)
+        self._pool = self.scheduler.pools[0]
         self._model = engine.profile
         self._block_size = block_size
         self._clock = clock
         self._on_step = on_step
-        self._run: _Run | None = None
+        self._run: _StepRun | None = None
         self._is_busy = False
+
+    def count_cached(self, sequence: Sequence) -> int:
+        """The tokens of its prompt that the cache holds now."""
+        return len(self._pool.find_prefix(self.scheduler.hash_prefix(sequence))) * self._block_size
+
+    def fill(self, sequence: Sequence, num_tokens: int) -> None:
+        """Caches the start of its prompt as if another group had sent it, as far as there is room."""
+        pool, size = self._pool, self._block_size
+        hashes = self.scheduler.hash_prefix(sequence)[: num_tokens // size]
+        pool.share(blocks := pool.find_prefix(hashes))
+        end = min(num_tokens, len(sequence.token_ids) - 1) // BLOCK_SIZE * BLOCK_SIZE
+        sequence.fetched = range(len(blocks) * size, end)
+        for place in range(len(blocks), min(len(hashes), len(blocks) + pool.num_available)):
+            blocks.append(pool.take())
+            pool.publish(
+                blocks[place], hashes[place], name_prefixes(sequence, place * size, (place + 1) * size)
+            )
+        pool.release(blocks)
 
     def add(self, sequence: Sequence) -> None:
         """It must fit the cache. It waits for the step that is under way."""
@@ -70,11 +91,23 @@ class Stepper:
             self._is_busy = False
             return
         load = count_load(batch)
+        if load.prefill_tokens:
+            load = self._leave_out_fetched(batch, load)
         growth_s = self._model.price_s(0, 0, 0, load.decode_sequences)
-        self._run = run = _Run(batch, load, self._clock.now, self._model.predict_s(load), growth_s)
+        self._run = run = _StepRun(batch, load, self._clock.now, self._model.predict_s(load), growth_s)
         if not load.prefill_tokens:
             run.num_steps = self._count_alike(batch)
         self._end_after(run, run.count_steps(MAX_RUN_S))
+
+    def _leave_out_fetched(self, batch: list[Work], load: StepLoad) -> StepLoad:
+        """An engine's blocks are smaller than ours, so more of a fetched prompt's end would have come."""
+        spans = [
+            (work.start, min(end, work.end - 1))
+            for work in batch[load.decode_sequences :]
+            if work.start < (end := work.sequence.fetched.stop) < work.start + self._block_size
+        ]
+        tokens, pairs, *_ = StepLoad.count(spans, ())
+        return StepLoad(load.prefill_tokens - tokens, load.attended_pairs - pairs, *load[2:])
 
     def _count_alike(self, batch: list[Work]) -> int:
         """The scheduler gives a run's new blocks afterwards, so there must be enough for all of them."""
@@ -82,36 +115,36 @@ class Stepper:
         if len(batch) < stats.running:
             return 1
         spare_tokens = (stats.kv_blocks_total - stats.kv_blocks_used) // len(batch) * size
-        counts = []
+        fewest = sys.maxsize
         for work in batch:
             left, room = work.sequence.max_length - work.end, len(work.sequence.blocks) * size - work.start
-            counts.append(left if left <= room else min(left - 1, room + spare_tokens))
-        return min(counts)
+            if left <= fewest or room + spare_tokens < fewest:
+                fewest = min(fewest, left if left <= room else min(left - 1, room + spare_tokens))
+        return fewest
 
-    def _end_after(self, run: _Run, num_steps: int) -> None:
+    def _end_after(self, run: _StepRun, num_steps: int) -> None:
         run.num_steps = num_steps
         self._clock.call_at(run.started_at + run.count_s(num_steps), self._finish, run)
 
-    def _finish(self, run: _Run) -> None:
+    def _finish(self, run: _StepRun) -> None:
         if run is not self._run:  # it was cut short
             return
         self._run = None
-        outputs = [self._generate(work, run.num_steps) for work in run.batch if work.catches_up]
-        scheduler = self.scheduler
+        scheduler, outputs, num_steps = self.scheduler, [], run.num_steps
+        for work in run.batch:
+            sequence = work.sequence
+            if work.end < len(sequence.token_ids):
+                continue
+            new_ids = [sequence.id] * num_steps if work.end < sequence.max_length else []
+            sequence.token_ids += new_ids
+            work.end += num_steps - 1
+            outputs.append(output := Output(sequence.id, new_ids, work.end + 1 >= sequence.max_length))
+            if not sequence.has_output:
+                sequence.has_output = True
+                output.admission = Admission(cached_tokens=sequence.num_cached)
         scheduler.record(run.batch)
         for output in outputs:
             if output.finished:
                 scheduler.remove(output.sequence)
         self._on_step(Step(outputs, scheduler.stats(), [run.describe()], scheduler.take_cache_changes()))
         self._start()
-
-    def _generate(self, work: Work, num_steps: int) -> Output:
-        sequence = work.sequence
-        token_ids = [sequence.id] * min(num_steps, sequence.max_length - work.end)
-        sequence.token_ids += token_ids
-        work.end += num_steps - 1
-        output = Output(sequence.id, token_ids, len(sequence.token_ids) == sequence.max_length)
-        if not sequence.has_output:
-            sequence.has_output = True
-            output.admission = Admission(cached_tokens=sequence.num_cached)
-        return output

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,12 +19,14 @@ from stopline.deployments.engine.mpi.group import EngineGroup
 from stopline.deployments.engine.mpi.mpirun import Hosts
 from stopline.deployments.engine.replica import Replica
 from stopline.deployments.engine.status import describe_group
+from stopline.deployments.fleet.scaling.work import WorkMeter, WorkSample
 from stopline.deployments.messages import ModelInfo
-from stopline.deployments.messages.config import EngineConfig, ModelConfig
+from stopline.deployments.messages.config import EngineConfig, ModelConfig, RoutingConfig
 from stopline.deployments.model.files.pin import check_files
 from stopline.deployments.observability import metrics
 from stopline.deployments.serving.discovery import own_discovery
 from stopline.deployments.serving.failed_load import FailedLoad, fail_load
+from stopline.deployments.serving.following import follow_settings
 from stopline.deployments.serving.meter import ServeMeter, replaces_a_failure, send_last_report
 from stopline.deployments.serving.stage import StageReplica
 from stopline.deployments.serving.status import StatusPoster
@@ -58,6 +61,8 @@ class Engine(StageReplica):
         self._leaving: asyncio.Task[None] | None = None
         self._nodes: list[Any] = []  # an actor lives as long as its handle
         self._replica: Replica | FailedLoad
+        self._work = WorkMeter(RoutingConfig(), time.monotonic)
+        self._following = await follow_settings(build, self._work.config)
         super().__init__()
         self._status = StatusPoster(name)
         try:
@@ -85,10 +90,15 @@ class Engine(StageReplica):
             model, engine, info.max_seq_len, replica.on_step, replica.on_broken, hosts, info.vocab_size
         )
         self._cleanup.push_async_callback(group.close)
+        replica.reporter.watcher = self._work
         await self._check_files(info)  # they may have changed while the ranks read them
         self._counting = asyncio.create_task(self._count_restart())
         logger.info("Engine ready: %s", group.description)
         return replica
+
+    def measure_work(self, span_s: float) -> WorkSample | None:
+        assert isinstance(self._replica, Replica)
+        return self._work.sample(span_s, self.measure_load() * span_s, self._replica.reporter)
 
     async def check_health(self) -> None:
         if isinstance(self._replica, FailedLoad):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from msgspec.structs import replace
 
@@ -16,6 +16,16 @@ OUTBID = "outbid"  # the code of the "overloaded" failure by which a group has a
 _STALE_AFTER_S = 0.25  # of steps that only decode
 _PRIOR_ANSWER_TOKENS = 256
 _ANSWER_MEMORY = 0.99  # of what earlier answers showed, at each new one
+
+
+class SequenceObserver(Protocol):
+    """Is told of each sequence that is not flex. It may get the ids of others, and must pass over them."""
+
+    def arrive(self, sequence_id: int, cached_tokens: int, length: int) -> None: ...
+
+    def begin(self, sequence_id: int) -> None: ...
+
+    def end(self, sequence_id: int, num_tokens: int) -> None: ...
 
 
 @dataclass(slots=True)
@@ -47,6 +57,7 @@ class Reporter:
 
     def __init__(self, info: GroupInfo, on_news: Callable[[], None] = lambda: None) -> None:
         self.info = info
+        self.watcher: SequenceObserver | None = None
         self.has_news = False
         self._on_news = on_news
         self._number = 0
@@ -97,6 +108,8 @@ class Reporter:
             max_tokens = sequence.max_tokens - len(sequence.output_ids)
             self._open[sequence_id] = each = _Open(end, start, max_tokens, keys, sequence.queue_key.is_flex)
             self._count_waiting(each, 1)
+            if self.watcher and not each.is_flex:
+                self.watcher.arrive(sequence_id, start, end)
             keys = []
         return True
 
@@ -105,6 +118,8 @@ class Reporter:
         if (each := self._open.pop(sequence_id, None)) is None:
             return
         self._note_news()
+        if self.watcher:
+            self.watcher.end(sequence_id, each.num_made)
         if not each.has_begun:
             self._count_waiting(each, -1)
         elif each.max_tokens > 1 and not each.is_flex:
@@ -143,6 +158,8 @@ class Reporter:
                 continue
             each.num_made += len(output.token_ids)
             if not each.has_begun:
+                if self.watcher:
+                    self.watcher.begin(output.sequence)
                 self._begin(each, output.admission.cached_tokens if output.admission else each.length)
             if output.finished or output.failure:
                 self.remove(output.sequence, has_ended=output.finished)

@@ -48,5 +48,5 @@ def _ask(context: "AutoscalingContext", state: dict[str, Any]) -> Any:
     # A config's own numbers are `ScalingRules` with no delays, which Serve adds.
     own = config.min_replicas, config.max_replicas, config.get_target_ongoing_requests(), 0, 0
     rules = config.policy.policy_kwargs.get(BUILD, own)
-    census = context.current_num_replicas, context.target_num_replicas, float(context.total_queued_requests)
-    return state["coordinator"].scale.remote(context.deployment_name, rules, census).future()
+    counts = context.current_num_replicas, context.target_num_replicas, float(context.total_queued_requests)
+    return state["coordinator"].scale.remote(context.deployment_name, rules, counts).future()

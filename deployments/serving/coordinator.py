@@ -18,7 +18,7 @@ from stopline.deployments.fleet.directory import Directory, Listings
 from stopline.deployments.fleet.register import StateRegister
 from stopline.deployments.fleet.roster import Roster
 from stopline.deployments.fleet.scaling.rules import ScalingRules
-from stopline.deployments.fleet.scaling.scaler import Census, Decision
+from stopline.deployments.fleet.scaling.scaler import Decision, DeploymentSize
 from stopline.deployments.fleet.scaling.scalers import Scalers
 from stopline.deployments.fleet.scaling.work import WorkSample
 from stopline.deployments.messages.control import DesiredState
@@ -140,13 +140,13 @@ class _Coordinator(Broker):
         await self._list_actors()
         return self._metrics.take_failure(deployment)
 
-    async def post_work(self, deployment: str, sample: WorkSample, max_useful: float) -> None:
-        self._scalers.hear(deployment, sample, max_useful)
+    async def post_work(self, deployment: str, replica: str, sample: WorkSample, max_useful: float) -> None:
+        self._scalers.hear(deployment, replica, sample, max_useful)
 
-    async def scale(self, deployment: str, rules: str | tuple[Any, ...], census: tuple[Any, ...]) -> int:
+    async def scale(self, deployment: str, rules: str | tuple[Any, ...], counts: tuple[Any, ...]) -> int:
         """For the policy, which has none of our types."""
         known = rules if isinstance(rules, str) else ScalingRules(*rules)
-        return self._scalers.decide(deployment, known, Census(*census), time.monotonic())
+        return self._scalers.decide(deployment, known, DeploymentSize(*counts), time.monotonic())
 
     async def read_scaling(self) -> dict[str, Decision]:
         """Each deployment's last change, with its time since the epoch."""

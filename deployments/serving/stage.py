@@ -89,16 +89,17 @@ class StageReplica:
 
     def measure_work(self, span_s: float) -> WorkSample | None:
         """Since the last call, `span_s` ago. None if there was none."""
-        return WorkSample(load * span_s) if (load := self.measure_load()) else None
+        return WorkSample(span_s, load * span_s) if (load := self.measure_load()) else None
 
     async def _post_work(self) -> None:
-        deployment, sampled_at = serve.get_replica_context().deployment, time.monotonic()
+        context, sampled_at = serve.get_replica_context(), time.monotonic()
+        names = context.deployment, context.replica_id.unique_id
         while True:
             await asyncio.sleep(SAMPLE_EVERY_S)
             before, sampled_at = sampled_at, time.monotonic()
             if (sample := self.measure_work(sampled_at - before)) is not None:
                 with contextlib.suppress(ServingError):
-                    await call_coordinator("post_work", deployment, sample, await self._count_usable_cores())
+                    await call_coordinator("post_work", *names, sample, await self._count_usable_cores())
 
     async def _count_usable_cores(self) -> float:
         # Replicas that reserve CPUs are bounded by Ray, and those left pending are what adds nodes.

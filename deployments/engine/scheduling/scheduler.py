@@ -114,8 +114,10 @@ class Scheduler:
     def schedule(self) -> list[Work]:
         """Plans a step, which must then be run: its blocks are already offered to other sequences."""
         # Any sequence may be preempted, so that comes before any has its share of the step.
+        size, limit = self.block_size, 0 if self._side_pools else self._rotary_limit
         for each in list(self._running.values()):
-            self._make_room(each)
+            if (length := len(each.token_ids)) > len(each.blocks) * size or length > limit:
+                self._make_room(each)
         order, batch = self._order, list[Work]()
         self._make_way(order.interactive)
         self._make_way(order.flex)
@@ -154,13 +156,25 @@ class Scheduler:
     ) -> int:
         """Adds a tier's work. Returns the tokens that are left, or -1 if a sequence could not catch up."""
         oldest, flex = iter(running), self.flex if tier is self._order.flex else None
+        is_plain, size = not (flex or self._side_pools), self.block_size
         while (
             budget > 0
             and (not flex or flex.has_room)
             and (sequence := next(oldest, None) or self._admit(tier))
         ):
+            end = len(sequence.token_ids)
+            # Most of any batch: one more token of an answer, which fills no block. There is nothing to plan.
+            is_decoding = sequence.num_computed == end - 1 >= len(sequence.request.prompt_ids)
+            if (
+                is_plain
+                and is_decoding
+                and (end // size <= sequence.num_published or not self._prefix_caching)
+            ):
+                batch.append(Work(sequence, end - 1, end, end - 1))
+                budget -= 1
+                continue
             end = min(
-                len(sequence.token_ids),
+                end,
                 sequence.num_computed + budget,
                 sequence.first_logits_position + MAX_LOGITS_PER_CHUNK,
             )

@@ -3,7 +3,7 @@
 import math
 
 from stopline.deployments.fleet.scaling.rules import ScalingRules
-from stopline.deployments.fleet.scaling.scaler import Census, Decision, Scaler
+from stopline.deployments.fleet.scaling.scaler import Decision, DeploymentSize, Scaler
 from stopline.deployments.fleet.scaling.work import WorkSample
 
 _NUM_BUILDS = 8
@@ -23,21 +23,21 @@ class Scalers:
         if len(self._rules) > _NUM_BUILDS:
             del self._rules[next(iter(self._rules))]
 
-    def hear(self, deployment: str, sample: WorkSample, max_useful: float) -> None:
+    def hear(self, deployment: str, replica: str, sample: WorkSample, max_useful: float) -> None:
         if scaler := self._scalers.get(deployment):
-            scaler.hear(sample)
+            scaler.hear(replica, sample)
             self._max_useful[deployment] = max_useful
 
-    def decide(self, deployment: str, rules: ScalingRules | str, census: Census, now: float) -> int:
+    def decide(self, deployment: str, rules: ScalingRules | str, counts: DeploymentSize, now: float) -> int:
         """By the rules given, or by those of the build of that name. With none, the count stays."""
         known = self._rules.get(rules, {}).get(deployment) if isinstance(rules, str) else rules
         if known is None:
-            return census.ordered
+            return counts.ordered
         if deployment not in self._scalers:
             self._scalers[deployment] = Scaler(known)
         scaler = self._scalers[deployment]
         scaler.set_rules(known)
-        return scaler.decide(census, now, self._max_useful.get(deployment, math.inf))
+        return scaler.decide(counts, now, self._max_useful.get(deployment, math.inf))
 
     def read(self) -> dict[str, Decision]:
         return {name: scaler.last for name, scaler in self._scalers.items() if scaler.last}

@@ -5,7 +5,6 @@ from collections import deque
 from typing import NamedTuple
 
 from stopline.deployments.fleet.scaling.rules import ScalingRules
-from stopline.deployments.fleet.scaling.work import WorkSample
 
 # Open requests are averaged for as long as they must last to count, within these bounds.
 LEAST_MEAN_S, _MOST_MEAN_S = 3.0, 30.0
@@ -37,11 +36,3 @@ class RequestSizing:
             peaks.popleft()
         reason = f"{mean:.0f} requests are open, lately up to {peaks[0][1]:.0f}, and the target is {target:g}"
         return Need(math.ceil(mean / target), math.ceil(peaks[0][1] / target), reason)
-
-
-class TargetSizing:
-    def __init__(self) -> None:
-        self._unpriced = RequestSizing()
-
-    def size(self, sample: WorkSample, span_s: float, ready: int, rules: ScalingRules, now: float) -> Need:
-        return self._unpriced.size(sample.open_s / span_s, 48, rules, now)

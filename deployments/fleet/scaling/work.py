@@ -1,8 +1,10 @@
 """What a replica tells the scaler: the work that it was asked for, priced by its own step model."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from stopline.deployments.fleet.reporter import Reporter
 from stopline.deployments.fleet.step_model import StepModel
 from stopline.deployments.fleet.targets import Targets
 from stopline.deployments.messages.config import RoutingConfig
@@ -15,18 +17,32 @@ _LEAST_ROOM = 1.25
 
 
 class WorkSample(NamedTuple):
-    """Since the replica's last one. Each field adds up over time and over replicas."""
+    """Since the replica's last one."""
 
+    span_s: float
     open_s: float = 0.0  # for which requests were open. It is all that a replica without a step model gives
-    unpriced_open_s: float = 0.0  # the same, of a group that has no step model, over its `max_batch_size`
-    arrived: int = 0
-    begun: int = 0  # got their first token
-    missed: int = 0  # a target that they would have kept on an idle group
+    most_open: float = 0  # sequences at once
+    arrived: float = 0
+    begun: float = 0  # got their first token
+    missed: float = 0  # a target that they would have kept on an idle group
     prefill_s: float = 0.0  # of those that arrived
     slack_s: float = 0.0  # for which those could wait, and still keep the first token's target
     streams_s: float = 0.0  # of a group's time that the work takes if streams are to keep their target
     places_s: float = 0.0  # the same, if batches are as full as their size and the KV cache allow
     answers_s: float = 0.0  # that the tokens generated may take, at their target
+    paused: float = 0  # groups that hold their calls, which are then no sign of load
+
+
+def merge_samples(by_replica: Iterable[list[WorkSample]], span_s: float) -> WorkSample:
+    """Each replica's rates over `span_s`. Two samples that happen to come together are thus no burst."""
+    totals = [0.0] * len(WorkSample._fields)
+    for samples in by_replica:
+        own = WorkSample(*map(sum, zip(*samples, strict=True))) if len(samples) > 1 else samples[0]
+        share = span_s / own.span_s
+        most_open = totals[2] + max(each.most_open for each in samples)
+        totals = [total + share * amount for total, amount in zip(totals, own, strict=True)]
+        totals[2] = most_open
+    return WorkSample(span_s, *totals[1:])
 
 
 @dataclass(slots=True)
@@ -38,38 +54,52 @@ class _Awaited:
 
 
 class WorkMeter:
-    """Follows one group's sequences. Leave out those that take only spare capacity."""
+    """A reporter's `watcher`."""
 
-    def __init__(self, config: RoutingConfig) -> None:
+    def __init__(self, config: RoutingConfig, clock: Callable[[], float]) -> None:
         self.config = config
+        self._clock = clock
         self._open: dict[int, _Awaited] = {}
         self._arrived: list[StepLoad] = []
         self._first_tokens: list[tuple[_Awaited, float]] = []  # with how long each took
         self._streams: list[tuple[_Awaited, float]] = []  # with the mean time for a later token
         self._decoded = 0, 0
+        self._most_open = 0
 
-    def arrive(self, sequence_id: int, cached_tokens: int, length: int, now: float) -> None:
-        self._open[sequence_id] = each = _Awaited(StepLoad.count([(cached_tokens, length)], [length]), now)
+    def arrive(self, sequence_id: int, cached_tokens: int, length: int) -> None:
+        self._open[sequence_id] = each = _Awaited(
+            StepLoad.count([(cached_tokens, length)], [length]), self._clock()
+        )
         self._arrived.append(each.prefill)
+        self._most_open = max(self._most_open, len(self._open))
 
-    def begin(self, sequence_id: int, now: float) -> None:
+    def begin(self, sequence_id: int) -> None:
         if each := self._open.get(sequence_id):
-            each.begun_at = now
+            each.begun_at = now = self._clock()
             self._first_tokens.append((each, now - each.arrived_at))
 
-    def end(self, sequence_id: int, num_tokens: int, now: float) -> None:
+    def end(self, sequence_id: int, num_tokens: int) -> None:
         """Unknown ids are fine."""
         each = self._open.pop(sequence_id, None)
         if each and each.begun_at is not None and num_tokens > 1:
-            self._streams.append((each, (now - each.begun_at) / (num_tokens - 1)))
+            self._streams.append((each, (self._clock() - each.begun_at) / (num_tokens - 1)))
 
-    def sample(self, open_s: float, report: GroupReport) -> WorkSample:
+    def sample(self, span_s: float, open_s: float, reporter: Reporter) -> WorkSample | None:
+        """None if the group was idle. Calls were open for `open_s`, flex ones included."""
+        if not open_s and reporter.info.is_open:
+            return None
+        report = reporter.status()
+        if flex := report.load.flex:
+            open_s *= len(self._open) / (len(self._open) + flex)
         arrived, first_tokens, streams = self._arrived, self._first_tokens, self._streams
         self._arrived, self._first_tokens, self._streams = [], [], []
         tokens, context = self._count_decoded(report)
         info = report.info
+        most_open, self._most_open = self._most_open, len(self._open)
+        if not info.is_open:
+            return WorkSample(span_s, paused=1)
         if not report.prices:
-            return WorkSample(open_s, open_s / info.max_batch_size)
+            return WorkSample(span_s, open_s)
         model = StepModel.from_prices(report.prices)
         base_s, targets = model.base_ms / 1000, Targets.settle(self.config, model)
 
@@ -91,7 +121,9 @@ class WorkMeter:
         token_s = max(targets.token_s, _LEAST_ROOM * base_s)
         fewest_steps = max(tokens / info.max_batch_size, context / info.kv_tokens if info.kv_tokens else 0)
         return WorkSample(
+            span_s=span_s,
             open_s=open_s,
+            most_open=most_open,
             arrived=len(arrived),
             begun=len(first_tokens),
             missed=missed,

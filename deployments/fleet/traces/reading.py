@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 from pydantic import BaseModel, Field, ValidationError
 
-from stopline.deployments.fleet.traces.trace import MAX_TOKENS, VERSION, Arrival, Trace, TraceLine
+from stopline.deployments.fleet.traces.trace import MAX_TOKENS, VERSION, Trace, TracedRequest, TraceLine
 from stopline.deployments.messages.errors import StartupError
 
 MAX_LINE_CHARACTERS = 2**23
@@ -129,7 +129,9 @@ def _assemble(parsed: _Parsed) -> Trace:
         for block in line.hash_ids[: line.input_length // (block_size or 1)]:
             prefix_ids.append(parent := prefixes.setdefault((parent, block), len(prefixes)))
         # Even an empty prompt or answer takes an engine a step.
-        arrivals.append(Arrival(at_s, max(line.input_length, 1), max(line.output_length, 1), (*prefix_ids,)))
+        arrivals.append(
+            TracedRequest(at_s, max(line.input_length, 1), max(line.output_length, 1), (*prefix_ids,))
+        )
     return Trace(sorted(arrivals, key=lambda each: each.at_s), block_size)
 
 

@@ -22,7 +22,7 @@ class TraceLine(Struct, frozen=True, kw_only=True, omit_defaults=True):
     hash_ids: list[int] = []
 
 
-class Arrival(NamedTuple):
+class TracedRequest(NamedTuple):
     at_s: float
     prompt_tokens: int
     output_tokens: int
@@ -31,7 +31,7 @@ class Arrival(NamedTuple):
 
 
 class Trace(NamedTuple):
-    arrivals: list[Arrival]  # in order, the first at 0
+    arrivals: list[TracedRequest]  # in order, the first at 0
     block_size: int | None = None  # None if no prompts are known to begin alike
 
     @property

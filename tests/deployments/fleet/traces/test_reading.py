@@ -4,7 +4,7 @@ import json
 import pytest
 
 from stopline.deployments.fleet.traces.reading import read_trace
-from stopline.deployments.fleet.traces.trace import Arrival
+from stopline.deployments.fleet.traces.trace import TracedRequest
 from stopline.deployments.messages.errors import StartupError
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
@@ -29,12 +29,12 @@ def read(tmp_path):
 
 
 def test_mooncakes_lines_keep_their_full_blocks(read):
-    assert read(MOONCAKE) == ([Arrival(0, 1100, 5, (0, 1)), Arrival(2.5, 1024, 5, (0, 2))], 512)
+    assert read(MOONCAKE) == ([TracedRequest(0, 1100, 5, (0, 1)), TracedRequest(2.5, 1024, 5, (0, 2))], 512)
     assert read(MOONCAKE).at_speed(5).duration_s == 0.5
 
 
 def test_azures_rows_have_no_prefixes(read):
-    assert read(AZURE) == ([Arrival(0, 4808, 10), Arrival(1.5, 3180, 8)], None)
+    assert read(AZURE) == ([TracedRequest(0, 4808, 10), TracedRequest(1.5, 3180, 8)], None)
     assert read(AZURE.replace(",", ";").lower()) == read(AZURE)
 
 
@@ -56,7 +56,7 @@ def test_the_block_size_is_the_one_that_the_lengths_fit(read):
 def test_our_own_lines_are_sorted_and_chosen_by_model(read):
     own = {"stopline_trace": 1, "block_size": 64, "hash_ids": [1]}
     text = line(9000, 70, model="a", **own) + line(model="b", **own) + line(8000, 80, model="a", **own)
-    assert read(text, model="a") == ([Arrival(0, 80, 5, (0,)), Arrival(1, 70, 5, (0,))], 64)
+    assert read(text, model="a") == ([TracedRequest(0, 80, 5, (0,)), TracedRequest(1, 70, 5, (0,))], 64)
     with pytest.raises(StartupError, match="choose one with --model"):
         read(text)
 

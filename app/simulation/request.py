@@ -1,19 +1,22 @@
 """One request of a trace, on its way through the fleet."""
 
+import math
+
 from stopline.deployments.engine.scheduling.sequence import Sequence
 from stopline.deployments.fleet.prefixes import count_keys, count_tokens
 from stopline.deployments.fleet.routing import Demand
-from stopline.deployments.fleet.traces.trace import Arrival
+from stopline.deployments.fleet.traces.trace import TracedRequest
 from stopline.deployments.messages import QueueKey, SequenceRequest
 
 
-class Visit:
+class VirtualRequest:
     """Its tokens are all its own number. What it shares with others is in its ready-made hashes."""
 
-    def __init__(self, number: int, arrival: Arrival, block_size: int, router: int) -> None:
+    def __init__(self, number: int, arrival: TracedRequest, block_size: int) -> None:
         self.number = number
         self.arrival = arrival
-        self.router = router
+        self.cached_tokens = 0
+        self.first_token_at = self.ended_at = math.nan  # which they stay if it is refused
         num_own = arrival.prompt_tokens // block_size + 1 - len(arrival.prefix_ids)
         blocks = [*arrival.prefix_ids, *range(-(number + 1) << 24, (-(number + 1) << 24) + num_own)]
         ends = map(count_tokens, range(1, count_keys(arrival.prompt_tokens) + 1))
