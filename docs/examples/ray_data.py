@@ -45,7 +45,6 @@ def answer(prompts: ray.data.Dataset, application: str = "default", **fields) ->
         fn_constructor_args=(application, fields),
         batch_size=128,
         compute=ray.data.ActorPoolStrategy(size=1),
-        max_concurrency=4,
         num_cpus=0,  # it only waits
     )
 
