@@ -97,9 +97,10 @@ def routes(models: ModelRegistry, list_controls: Callable[[], Sequence[ModelCont
     def find_one(name: str | None) -> ModelControl:
         found = find(name)
         found = [each for each in found if each.settings.weights_root] or found
-        if len(found) != 1:
-            names = ", ".join(each.settings.model_names[0] for each in found) or "none"
-            raise RequestError(f"model must name one of this server's models: {names}", "model")
+        if len(names := {each.settings.model_names[0] for each in found}) != 1:
+            raise RequestError(f"model must be one of: {', '.join(sorted(names)) or 'none'}", "model")
+        if len(found) > 1:
+            raise ServingError("overloaded", "the model's groups are being replaced; try again afterwards")
         return found[0]
 
     async def on_each(query: _Query, act: Callable[[ModelControl], Awaitable[None]], status: str) -> Response:

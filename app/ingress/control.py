@@ -74,8 +74,9 @@ class ModelControl:
             trial = Trial(weights=weights, aborts=aborts, is_rolling=is_rolling)
             try:
                 with ExitStack() as trials:
-                    for turn in [[group] for group in groups] if is_rolling else [groups]:
-                        await _try_on(turn, trial, trials)
+                    turns = [[group] for group in groups] if is_rolling else [groups]
+                    if not any([await _try_on(turn, trial, trials) for turn in turns]):
+                        raise ServingError("unavailable", "every group left before it had tried the weights")
                     await self._change(lambda state: replace(state, weights=weights))
             except ServingError as error:
                 if self._shared.state.weights == weights:
@@ -99,8 +100,10 @@ class ModelControl:
                 return
 
 
-async def _try_on(groups: list[Peer], trial: Trial, trials: ExitStack) -> None:
-    async def try_on(group: Peer) -> None:
+async def _try_on(groups: list[Peer], trial: Trial, trials: ExitStack) -> bool:
+    """Whether any has loaded the weights. One that leaves meanwhile need not."""
+
+    async def try_on(group: Peer) -> bool:
         loaded = asyncio.get_running_loop().create_future()
         try:
             call = trials.enter_context(group.open(TRY_WEIGHTS, trial, loaded.set_result))
@@ -110,10 +113,11 @@ async def _try_on(groups: list[Peer], trial: Trial, trials: ExitStack) -> None:
         except ServingError:
             if not group.is_leaving:
                 raise
+        return loaded.done()
 
     attempts = [asyncio.create_task(try_on(group)) for group in groups]
     try:
-        await asyncio.gather(*attempts)
+        return any(await asyncio.gather(*attempts))
     finally:
         for attempt in attempts:
             attempt.cancel()

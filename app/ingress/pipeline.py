@@ -176,6 +176,9 @@ class Pipeline:
             trail.note(request.id, f"accepted {[*query, *request.prompts]!a}")
         else:
             trail.note(request.id, "accepted")
+        if request.sampling.logprobs is not None and request.sampling.logprobs_mode is None:
+            sampling = replace(request.sampling, logprobs_mode=self.settings.logprobs_mode)
+            request = replace(request, sampling=sampling)
         if request.truncate_history or request.truncate_prompt_tokens == -1:
             await self.learn_max_seq_len()
         job: Job = await self._preprocess(replace(request, max_seq_len=self.model.max_seq_len))

@@ -5,11 +5,12 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import ray
 from ray import serve
+from ray.exceptions import RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from stopline.deployments.channel import Address, Listing
@@ -19,11 +20,16 @@ from stopline.deployments.engine.mpi.group import EngineGroup
 from stopline.deployments.engine.mpi.mpirun import Hosts
 from stopline.deployments.engine.replica import Replica
 from stopline.deployments.engine.status import describe_group
+from stopline.deployments.engine.weights.loader import WeightLoader
+from stopline.deployments.engine.weights.reconciler import Reconciler
+from stopline.deployments.fleet.register import SharedState
 from stopline.deployments.fleet.scaling.work import WorkMeter, WorkSample
 from stopline.deployments.messages import ModelInfo
 from stopline.deployments.messages.config import EngineConfig, ModelConfig, RoutingConfig
+from stopline.deployments.messages.control import DesiredState
 from stopline.deployments.model.files.pin import check_files
 from stopline.deployments.observability import metrics
+from stopline.deployments.serving.coordinator import call_coordinator
 from stopline.deployments.serving.discovery import own_discovery
 from stopline.deployments.serving.failed_load import FailedLoad, fail_load
 from stopline.deployments.serving.following import follow_settings
@@ -41,11 +47,10 @@ _CONNECT_S = 0.5  # for callers to connect to a new group
 class EngineNode(Daemon):
     """Holds a further node's share of the group's GPUs. Ray ends it with the replica that made it."""
 
-    def check_files(self, info: ModelInfo) -> None:
-        check_files(info, weights=True)
+    def do(self, job: Callable[[], None]) -> None:
+        job()
 
-    def prepare(self, model: ModelConfig, engine: EngineConfig) -> str:
-        get_launcher(engine.engine).fetch_weights(model, engine)  # before this node's ranks race to do it
+    def get_address(self) -> str:
         return str(ray.util.get_node_ip_address())
 
 
@@ -65,35 +70,42 @@ class Engine(StageReplica):
         self._following = await follow_settings(build, self._work.config)
         super().__init__()
         self._status = StatusPoster(name)
+        self._shared = SharedState(name, DesiredState.initial(info), call_coordinator)
         try:
             replica = await self._load(model, engine, info)
         except Exception as error:
             await self._cleanup.aclose()
             failure = {"state": "failed", "failure": " ".join(str(error).split())[:1000] or repr(error)}
             await self._status.follow(failure.copy)
+            await self._shared.close()
             self._replica = await fail_load(name, error, is_alone=is_alone)
             await self.refuse(self._replica.failure)
         else:
-            await self.listen(replica.handlers())
+            await self.listen(replica.handlers() | self._reconciler.handlers())
+            self._reconciler.start()
             _share_queue(replica)
             await self._status.follow(lambda: describe_group(replica, is_leaving=self.is_leaving))
 
     async def _load(self, model: ModelConfig, engine: EngineConfig, info: ModelInfo) -> Replica:
-        launcher = get_launcher(engine.engine)
-        await self._check_files(info)
-        await asyncio.to_thread(launcher.check, model, engine, info)
-        hosts, _ = await asyncio.gather(
-            self._start_nodes(model, engine, info), asyncio.to_thread(launcher.fetch_weights, model, engine)
-        )
+        await asyncio.to_thread(check_files, info, weights=False)
+        await asyncio.to_thread(get_launcher(engine.engine).check, model, engine, info)
+        hosts = await self._start_nodes()
         self._replica = replica = Replica(info.identity, info.fingerprint, self._meter, self._exit, engine)
-        replica.group = group = await EngineGroup.start(
-            model, engine, info.max_seq_len, replica.on_step, replica.on_broken, hosts, info.vocab_size
-        )
-        self._cleanup.push_async_callback(group.close)
         replica.reporter.watcher = self._work
-        await self._check_files(info)  # they may have changed while the ranks read them
+
+        async def start_group(model: ModelConfig) -> EngineGroup:
+            replica.group = group = await EngineGroup.start(
+                model, engine, info.max_seq_len, replica.on_step, replica.on_broken, hosts, info.vocab_size
+            )
+            logger.info("Engine ready: %s", group.description)
+            return group
+
+        loader = WeightLoader(model, engine, info, start_group, self._on_nodes)
+        self._cleanup.push_async_callback(loader.close)
+        self._reconciler = Reconciler(replica, loader, self._shared)
+        self._cleanup.callback(self._reconciler.stop)
+        await self._reconciler.load()
         self._counting = asyncio.create_task(self._count_restart())
-        logger.info("Engine ready: %s", group.description)
         return replica
 
     def measure_work(self, span_s: float) -> WorkSample | None:
@@ -107,9 +119,13 @@ class Engine(StageReplica):
             raise RuntimeError(self._replica.broken_by)
 
     async def __del__(self) -> None:
+        self.leave()
+        if isinstance(self._replica, Replica):
+            self._reconciler.stop()
         await self.drain()
         await self._cleanup.aclose()
         await self._status.close()
+        await self._shared.close()
         if self._leaving is None:
             await send_last_report()
 
@@ -117,11 +133,13 @@ class Engine(StageReplica):
         if await replaces_a_failure():
             self._meter.record(metrics.GROUP_RESTARTS)
 
-    async def _check_files(self, info: ModelInfo) -> None:
-        others = (node.check_files.remote(info) for node in self._nodes)
-        await asyncio.gather(asyncio.to_thread(check_files, info, weights=True), *others)
+    async def _on_nodes(self, job: Callable[[], None]) -> None:
+        try:
+            await asyncio.gather(asyncio.to_thread(job), *(node.do.remote(job) for node in self._nodes))
+        except RayTaskError as error:
+            raise error.cause from None
 
-    async def _start_nodes(self, model: ModelConfig, engine: EngineConfig, info: ModelInfo) -> Hosts | None:
+    async def _start_nodes(self) -> Hosts | None:
         """The replica sits in its placement group's first bundle; each further bundle is another node."""
         placement = ray.util.get_current_placement_group()
         if placement is None or placement.bundle_count == 1:
@@ -136,8 +154,7 @@ class Engine(StageReplica):
             for index, bundle in enumerate(placement.bundle_specs)
             if index > 0
         ]
-        await self._check_files(info)
-        addresses = await asyncio.gather(*(node.prepare.remote(model, engine) for node in nodes))
+        addresses = await asyncio.gather(*(node.get_address.remote() for node in nodes))
         relay = DaemonRelay(
             {address: node.run.remote for address, node in zip(addresses, nodes, strict=True)}
         )

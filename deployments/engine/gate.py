@@ -10,18 +10,18 @@ class CallGate:
     def __init__(self) -> None:
         self.state: GroupActivity = "serving"
         self.is_open = True
-        self._refusal: str | None = None
+        self.refusal: str | None = None
         self._changed = asyncio.Event()
 
     def set(self, state: GroupActivity, refusal: str | None = None) -> None:
         """With a `refusal`, calls are sent to look for another group rather than held."""
-        self.state, self.is_open, self._refusal = state, state == "serving", refusal
+        self.state, self.is_open, self.refusal = state, state == "serving", refusal
         self._changed.set()
         self._changed = asyncio.Event()
 
     async def wait(self) -> None:
         """Raises an "overloaded" `ServingError`."""
         while not self.is_open:
-            if self._refusal:
-                raise ServingError("overloaded", self._refusal)
+            if self.refusal:
+                raise ServingError("overloaded", self.refusal)
             await self._changed.wait()

@@ -142,6 +142,7 @@ class Replica:
 
     def handlers(self) -> dict[Method, Handler]:
         async def get_max_seq_len(*_: object) -> int | None:
+            await self.gate.wait()  # until then there may be no ranks
             return self.group.max_seq_len
 
         async def reset_prefix_cache(salt: bytes, _: IncomingCall) -> None:

@@ -9,6 +9,7 @@ def describe_group(replica: Replica, *, is_leaving: bool) -> dict[str, Any]:
     gauges, stats = replica.gauges, replica.gauges.stats
     return {
         "state": "failed" if replica.broken_by else "draining" if is_leaving else replica.gate.state,
+        "failure": replica.gate.refusal if replica.gate.state == "failed" else None,
         "weights": replica.weights,
         "weight_version": replica.weight_version,
         "running": stats.running,

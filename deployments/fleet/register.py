@@ -88,6 +88,9 @@ class SharedState:
 
     async def _repeat(self) -> None:
         while True:
-            with contextlib.suppress(ServingError):
+            try:
                 await self.refresh(is_deciding=False)
-            await asyncio.sleep(EXCHANGE_EVERY_S)
+            except ServingError:  # another coordinator may already be warming up
+                await asyncio.sleep(EXCHANGE_EVERY_S / 8)
+            else:
+                await asyncio.sleep(EXCHANGE_EVERY_S)

@@ -19,6 +19,7 @@ from stopline.deployments.messages import (
     SequenceRequest,
 )
 from stopline.deployments.messages.config import RecoveryConfig
+from stopline.deployments.messages.control import ABORTED
 from stopline.deployments.messages.errors import NoReplicaError, ServingError
 from stopline.deployments.messages.packing import Packer
 from stopline.deployments.observability import metrics, trail
@@ -124,6 +125,8 @@ class Session:
         except NoReplicaError:
             raise
         except ServingError as error:
+            if error.failure.code == ABORTED:
+                self._pass_on(self._processor.expire(is_aborted=True))
             if error.failure.kind in ("unavailable", "overloaded") and error.failure.code != QUEUE_TOO_LONG:
                 self._failed_groups = demand.avoid
                 return error

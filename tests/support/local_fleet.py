@@ -29,6 +29,7 @@ class LoopGroup(EngineGroup):
     async def _launch(self, spec, hosts):
         self._server = await self._loop.create_unix_server(self._accept, spec.link_path)
         self.rank = asyncio.create_task(worker.BackendLoop(ModelHost(spec)).run(spec.link_path))
+        self.rank.add_done_callback(lambda rank: rank.cancelled() or self._break(repr(rank.exception())))
 
 
 class LocalFleet(LocalService):

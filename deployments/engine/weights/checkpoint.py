@@ -26,6 +26,10 @@ _SLAB_ELEMENTS = 2**18
 _FLOATS = {"F32": (np.uint32, 0x7F800000), "BF16": (np.uint16, 0x7F80), "F16": (np.uint16, 0x7C00)}
 
 
+class WeightsChangedError(StartupError):
+    """A checkpoint's files are no longer those that were checked."""
+
+
 def inspect_checkpoint(
     model_path: str, version: str | None, roots: Sequence[str], model: ModelConfig, info: ModelInfo
 ) -> Weights:
@@ -57,7 +61,7 @@ def check_unchanged(weights: Weights) -> None:
     for path, digest in pinned.items():
         if found[path] != digest:
             change = "has changed" if found[path] else "is missing on a group's node"
-            raise StartupError(f"{path}, of the weights {weights.version!r}, {change}")
+            raise WeightsChangedError(f"{path}, of the weights {weights.version!r}, {change}")
 
 
 def _find_folder(model_path: str, roots: Sequence[Path]) -> Path:

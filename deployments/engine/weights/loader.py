@@ -1,6 +1,7 @@
 """Brings a replica's ranks to hold the weights asked for: in place if they can, else by starting again."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
@@ -73,7 +74,8 @@ class WeightLoader:
 
     async def close(self) -> None:
         await self._restart(None)
-        await self._on_nodes(partial(self._overlays.lay_out, []))
+        with contextlib.suppress(Exception):  # a lost node may be the reason for closing
+            await self._on_nodes(partial(self._overlays.lay_out, []))
 
     def _narrow(self, wanted: Holding) -> Holding:
         can_keep = self.engine.loads_in_place and wanted.kept in self.holding and wanted.kept != wanted.served

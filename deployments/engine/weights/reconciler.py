@@ -11,11 +11,11 @@ from collections.abc import Callable
 
 from stopline.deployments.channel import Handler, IncomingCall
 from stopline.deployments.engine.replica import Replica
-from stopline.deployments.engine.weights.checkpoint import inspect_checkpoint
+from stopline.deployments.engine.weights.checkpoint import WeightsChangedError, inspect_checkpoint
 from stopline.deployments.engine.weights.loader import Holding, WeightLoader
 from stopline.deployments.fleet.register import EXCHANGE_EVERY_S, SharedState
 from stopline.deployments.messages import Failure
-from stopline.deployments.messages.control import ABORTED, DesiredState, Trial, Weights
+from stopline.deployments.messages.control import ABORTED, DesiredState, GroupActivity, Trial, Weights
 from stopline.deployments.messages.errors import RequestError, ServingError, StartupError, one_line
 from stopline.deployments.messages.methods import APPLY_STATE, INSPECT_WEIGHTS, TRY_WEIGHTS, Method
 
@@ -41,20 +41,19 @@ class Reconciler:
         self._running: asyncio.Task[None] | None = None
         shared.on_change = self._notice_change
         replica.on_idle = self._notice_idle
-        replica.gate.set("updating")
+        self._set_gate("updating")
 
     def handlers(self) -> dict[Method, Handler]:
         return {INSPECT_WEIGHTS: self._inspect, TRY_WEIGHTS: self._try, APPLY_STATE: self._apply}
 
     async def load(self) -> None:
-        """Raises `StartupError` only for the settings' own weights. Others, an update can still replace."""
+        """Raises `StartupError`, but not for a checkpoint that is gone, which an update can replace."""
         with contextlib.suppress(ServingError):
             await self._shared.refresh(is_deciding=False)
         try:
             await self._bring_about(self._plan())
-        except StartupError:
-            if not self._shared.state.serial:
-                raise
+        except WeightsChangedError as error:
+            self._set_gate("failed", str(error))
 
     def start(self) -> None:
         self._running = asyncio.create_task(self._run())
@@ -84,7 +83,7 @@ class Reconciler:
         self._trial = trial
         try:
             if error := await self._await_outcome(trial):
-                raise RequestError(error, "model_path")
+                raise ServingError("unavailable" if error == _LEAVING else "invalid", error, "model_path")
             caller.send(None)
             await asyncio.Future()
         finally:
@@ -143,7 +142,7 @@ class Reconciler:
         logger.error("Could not load the weights: %s", reason, exc_info=not is_foreseen)
         self._report(reason, lambda waited_on: waited_on is trial)
         if trial is None:
-            self._replica.gate.set("failed", reason)
+            self._set_gate("failed", reason)
             self._replica.end_calls(Failure("overloaded", reason))
         elif trial is self._trial:
             self._trial = None
@@ -171,7 +170,7 @@ class Reconciler:
         """Takes the next step, and says whether the replica is now as it should be."""
         replica, state, trial, wanted = self._replica, self._shared.state, self._trial, self._plan()
         must_load = not self._loader.has(wanted)
-        self._set_gate(must_load)
+        self._set_gate(*self._choose_gate(must_load))
         is_changing = (trial.weights if trial else state.weights) != self._weights
         if (state.is_stopped and state.mode == "abort") or (trial and trial.aborts and is_changing):
             replica.end_calls(_ABORT)
@@ -190,22 +189,30 @@ class Reconciler:
             self._has_news.set()  # what is wanted may have changed meanwhile
         return not must_load
 
-    def _set_gate(self, must_load: bool) -> None:
-        gate, state, trial = self._replica.gate, self._shared.state, self._trial
+    def _choose_gate(self, must_load: bool) -> tuple[GroupActivity, str | None]:
+        state, trial = self._shared.state, self._trial
         if trial and trial.is_rolling and not state.is_stopped:
-            gate.set("updating" if must_load else "serving", "the engine group is loading other weights")
-        elif trial or (must_load and not state.is_stopped):
-            gate.set("updating")
-        else:
-            gate.set("asleep" if state.asleep else "paused" if state.is_paused else "serving")
+            return (
+                ("updating", "the engine group is loading other weights") if must_load else ("serving", None)
+            )
+        if trial or (must_load and not state.is_stopped):
+            return "updating", None
+        return "asleep" if state.asleep else "paused" if state.is_paused else "serving", None
+
+    def _set_gate(self, activity: GroupActivity, refusal: str | None = None) -> None:
+        gate, was_open = self._replica.gate, self._replica.gate.is_open
+        gate.set(activity, refusal)
+        if gate.is_open != was_open:
+            self._replica.reporter.describe(is_open=gate.is_open)
 
     async def _bring_about(self, wanted: Holding) -> None:
         if self._loader.has(wanted):
             return
         await self._loader.bring_about(wanted)
         if weights := wanted.served:
-            if self._weights:
-                self._replica.reset_prefix_cache()
+            self._replica.reporter.forget_cache()
+            if weights.folder:  # the same on every group, so that they can lend each other blocks
+                self._replica.reset_prefix_cache(weights.fingerprint.encode())
             if weights.folder and weights != self._weights:
                 logger.info("Loaded the weights %r from %a.", weights.version, weights.folder)
             self._weights = weights

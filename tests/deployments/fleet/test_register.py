@@ -32,3 +32,14 @@ async def test_changes_made_at_once_all_count_and_end_with_their_last_holder():
     restarted = holder(register)
     assert await restarted.refresh() == INITIAL
     await restarted.close()
+
+
+async def test_a_new_coordinator_decides_nothing_before_it_has_heard_the_holders():
+    register = StateRegister(warm_up_s=0.1)
+    newcomer, survivor = holder(register), holder(register)
+    deciding = asyncio.create_task(newcomer.refresh())
+    await asyncio.sleep(0)
+    survivor.adopt(replace(INITIAL, serial=3))
+    await survivor.refresh(is_deciding=False)
+    assert (await deciding).serial == 3
+    await asyncio.gather(newcomer.close(), survivor.close())
