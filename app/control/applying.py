@@ -52,7 +52,7 @@ async def apply(
             if name not in retried and isinstance(model, CheckedModel):
                 await rollout.serve(entries[name], model, doomed)
                 await _remove_emptied(rollout, doomed)
-    except StartupError:
+    except Exception:
         earlier = {name_of(each): asked_of(each) for each in before.models if name_of(each) in staying}
         await rollout.publish(with_live_settings(rollout.state, before.settings, earlier))
         raise

@@ -73,9 +73,13 @@ def find_changes(state: FleetState, wanted: Settings, failing: Collection[str] =
     changes = []
     is_alone = not (wanted.models or state.settings.models)  # then its one model shows the rest
     shown = [name for name in Settings.model_fields if name in (SERVER_WIDE if is_alone else _OF_SERVER)]
-    if own := _compare(state.settings, wanted, [name for name in shown if name != "models"]):
-        changes.append(Change("live", None, wanted, own))
+    own = _compare(state.settings, wanted, [name for name in shown if name != "models"])
     entries = {entry.model_names[0]: entry for entry in wanted.entries()}
+    kept = [name for name in map(name_of, state.models) if name in entries]
+    if kept != (reordered := [name for name in entries if name in kept]):  # the first is the default
+        own["models"] = kept, reordered
+    if own:
+        changes.append(Change("live", None, wanted, own))
     for name, entry in entries.items():
         model = state.find(name)
         if isinstance(model, Revision):

@@ -82,6 +82,7 @@ class Ingress(TritonRpcs, StageReplica):
         self.control = ManagerClient(build, stage)
         self._follower = follower = Follower(FleetState.first(build, settings, subgraphs), ledger)
         await follower.start()
+        self._user_config = follower.state.user_config
         self.models = follower.models
         self.models.control = self.control
         own_routes = [
@@ -112,7 +113,8 @@ class Ingress(TritonRpcs, StageReplica):
         """Settings that a Serve config lays over `args`. To raise would have Serve replace this replica."""
         if not isinstance(user_config, dict):
             logger.error("The Ingress's user_config must be a mapping of settings; it is ignored.")
-        elif user_config != self._follower.state.user_config:
+        elif user_config != self._user_config:  # a replica that starts later is given it again
+            self._user_config = user_config
             self._passing_on = asyncio.create_task(self.control.take_user_config(user_config))
 
     async def generate(self, request: dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 
 from stopline.app.graph import scaling
-from tests.support.cluster import ADMIN_KEY, bearer
+from tests.support.cluster import ADMIN_KEY, DEFAULTS, bearer
 from tests.support.processes import GroupProcesses, suspended
 from tests.support.survival import Witness
 from tests.support.waiting import wait_for
@@ -121,6 +121,26 @@ def test_load_takes_one_model_from_zero_to_two_groups_and_back(fleet):
     wait_for(lambda: all(group.is_gone() for group in groups), 10, "the ranks to go")
     assert fleet.count_replicas("Engine_babbler") == 1
     assert fleet.total("stopline_group_restarts_total", model="reciter") == 0
+
+
+def test_status_lists_the_groups_and_apply_changes_a_limit_in_place(fleet, models):
+    def read_status():
+        return {each["name"]: each for each in fleet.http.get("/admin/status").json()["models"]}
+
+    def ask_for_three():
+        return fleet.http.post("/v1/completions", json={"model": "babbler", "prompt": "1", "n": 3, "max_tokens": 1})
+
+    before = read_status()
+    assert [each["state"] for each in before.values()] == ["serving", "idle", "failed", "failed"]
+    assert "q_proj" in before["corrupt"]["reason"] and ask_for_three().is_success
+    settings = {**DEFAULTS, "threads_per_rank": 1, "models": [models[0] | {"max_n": 2}, *models[1:2]]}
+    change = fleet.http.post("/admin/apply", json={"settings": settings}).raise_for_status().json()
+    assert [each["action"] for each in change["changes"]] == ["live", "remove", "remove"]
+    wait_for(lambda: fleet.http.get(f"/admin/changes/{change['id']}").json()["state"] == "done", 60, "its end")
+    after = read_status()
+    assert list(after) == ["babbler", "reciter"] and fleet.count_replicas("Engine_corrupt") == 0
+    assert after["babbler"]["groups"][-1]["id"] == before["babbler"]["groups"][-1]["id"]
+    assert "max_n" in ask_for_three().text
 
 
 def test_a_redeploy_that_changes_another_entry_lets_a_stream_run_on(fleet, changes):

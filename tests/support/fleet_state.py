@@ -1,7 +1,12 @@
 """A fleet's state and a cluster to roll it on, with neither Ray nor models."""
 
+import contextlib
 from types import SimpleNamespace
 
+from stopline.app.api.admin import routes as admin
+from stopline.app.api.web import routes as web
+from stopline.app.control import status
+from stopline.app.control.operations import Operation
 from stopline.app.control.rollout import Census
 from stopline.app.control.state import FleetState
 from stopline.app.graph.settings import Settings
@@ -10,6 +15,8 @@ from stopline.app.ingress.service import CheckedModel
 from stopline.deployments.engine.selection import select_engine
 from stopline.deployments.messages import ModelInfo
 from stopline.deployments.messages.errors import StartupError
+from stopline.deployments.messages.status import GroupStatus
+from tests.support.api import ScriptedService, as_fleet, serving
 
 INFO = ModelInfo(identity="", max_seq_len=8, vocab_size=8, eos_token_ids=())
 
@@ -102,3 +109,51 @@ class FakeCluster:
             return revision.held_at if revision else 0
         fewest = revision.settings.min_replicas
         return min(max(present, fewest), revision.settings.max_replicas or max(1, fewest))
+
+
+class ScriptedControl:
+    """Records what it is asked. An operation shows one more of `steps` at each look, and ends with `error`."""
+
+    def __init__(self):
+        self.asked, self.changes, self.steps, self.error = [], [], [], None
+        self.operation = None
+
+    async def apply(self, args, *, is_dry_run):
+        self.asked.append((args, is_dry_run))
+        self.operation = Operation.begin("apply")
+        self.operation.changes = self.changes
+        return self.operation
+
+    async def watch(self, operation_id=None, num_seen=None):
+        operation = self.operation
+        if operation_id and operation and operation_id == operation.id:
+            operation.steps = self.steps[: num_seen + 1]
+            if num_seen == len(self.steps):
+                operation.state, operation.error = "failed" if self.error else "done", self.error
+        return operation if operation and operation_id in (None, operation.id) else None
+
+    async def load(self, name):
+        self.asked.append(("load", name))
+
+    async def unload(self, name):
+        self.asked.append(("unload", name))
+
+
+def make_group(name, model, **fields):
+    usual = {"node": "10.0.0.7", "started_at": 0, "state": "serving", "weights": "fp_3c1d9a0be47f5521"}
+    return GroupStatus(id=name, deployment=model, model=model, **usual | fields)
+
+
+@contextlib.asynccontextmanager
+async def serving_admin(state, **options):
+    """The admin routes and the page. Change `groups`, `decisions` and `latencies` to change the status."""
+    models, control, observed = as_fleet(ScriptedService()), ScriptedControl(), status.Observed([], {}, {})
+
+    async def describe():
+        return status.describe(state, observed)
+
+    async with serving(
+        models, extra_routes=[*admin.routes(models, control, describe), *web.routes()], **options
+    ) as api:
+        vars(api).update(observed._asdict(), control=control)
+        yield api

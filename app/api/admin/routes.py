@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 import msgspec
+from pydantic import ConfigDict, Field
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute
@@ -20,7 +21,9 @@ from stopline.app.control.operations import Control
 
 
 class ApplyRequest(Strict):
-    settings: dict[str, Any]
+    model_config = ConfigDict(extra="forbid")  # a misspelt `dry_run` must not apply
+
+    settings: dict[str, Any] = Field(min_length=1)
     """All that the server is to have, as in its config file."""
     dry_run: bool = False
     """Check them and list the changes, but make none."""

@@ -50,8 +50,7 @@ def _render_model(model: Json, now: float) -> list[str]:
             for name, title in _MEASURES.items()
             if (found := model["latency"].get(name))
         ),
-        "Scaler": scaling
-        and f"{scaling['groups']} group(s), {_ago(now - scaling['at'])}: {scaling['reason']}",
+        "Scaler": scaling and f"{_ago(now - scaling['at'])}, {scaling['reason']}",
     }
     lines = [f"{model['name']}: {model['state']}"]
     for title, text in facts.items():

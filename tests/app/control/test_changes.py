@@ -55,6 +55,12 @@ def test_another_way_to_say_the_same_changes_nothing(before, after):
     assert plan(before, after) == []
 
 
+def test_the_order_of_the_models_counts():
+    assert plan({"models": ["a", "b"]}, {"models": ["b", "a"]}) == [
+        ("live", None, {"models": (["a", "b"], ["b", "a"])})
+    ]
+
+
 def test_a_default_that_depends_on_the_device_counts_as_its_value():
     before = {"model": "m", "device": "cuda"}
     assert plan(before, before | {"max_batch_size": 64}) == [("roll", "m", {"max_batch_size": (256, 64)})]

@@ -76,7 +76,7 @@ function drawModel(card, model, now) {
   const notes = [
     model.reason && model.state !== "unloaded" && element("p", "problem", model.reason),
     model.state === "idle" && element("p", "", "No group is running. The next request starts one."),
-    scaling && element("p", "", `The scaler chose ${count(scaling.groups, "group")} ${ago(now - scaling.at)}: ${scaling.reason}`),
+    scaling && element("p", "", `Scaled ${ago(now - scaling.at)}, ${scaling.reason}`),
   ];
   fill(card.notes, ...notes.filter(Boolean));
 
@@ -102,6 +102,6 @@ export function drawFleet({ models, change, time }) {
   }
   const list = byId("fleet-models"), roots = models.map((model) => cards.get(model.name).root);
   if (roots.length !== list.children.length || roots.some((root, index) => root !== list.children[index])) list.replaceChildren(...roots);
-  const line = Object.assign(byId("fleet-change"), { hidden: !change, className: change?.error ? "problem" : "note" });
+  const line = Object.assign(byId("fleet-change"), { hidden: !change, className: { failed: "problem", done: "done" }[change?.state] ?? "note" });
   if (change) fill(line, describeChange(change, time));
 }
