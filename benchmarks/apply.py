@@ -1,4 +1,4 @@
-"""Changes a running `stopline serve` under load, with simulated groups. Exits 1 if a promise is broken.
+"""Changes a running `stopline serve` under load, with simulated groups. Exits 1 at a broken promise.
 
 With --no-spare the one group reserves every core, as it would the only GPU.
 """

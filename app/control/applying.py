@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from stopline.app.control.changes import Change, with_live_settings
+from stopline.app.control.changes import PlannedChange, with_live_settings
 from stopline.app.control.rollout import Rollout
 from stopline.app.control.state import Revision, asked_of, name_of
 from stopline.app.graph.settings import Settings
@@ -16,7 +16,9 @@ from stopline.deployments.stop.registry import check_config
 Check = Callable[[Settings], CheckedModel]  # reads the model's files; raises `StartupError`
 
 
-async def check_changes(changes: Sequence[Change], check: Check) -> dict[str, CheckedModel | FailedModel]:
+async def check_changes(
+    changes: Sequence[PlannedChange], check: Check
+) -> dict[str, CheckedModel | FailedModel]:
     """Raises `StartupError`, unless for a model that had failed before and is asked for as it was."""
     checked: dict[str, CheckedModel | FailedModel] = {}
     for change in changes:
@@ -37,7 +39,7 @@ async def check_changes(changes: Sequence[Change], check: Check) -> dict[str, Ch
 async def apply(
     rollout: Rollout,
     wanted: Settings,
-    changes: Sequence[Change],
+    changes: Sequence[PlannedChange],
     checked: dict[str, CheckedModel | FailedModel],
 ) -> None:
     """Raises `StartupError`. Then the models that had rolled by then stay so, and all else is as it was."""

@@ -18,7 +18,7 @@ _SOURCES_OF_CODE = ("model", "revision", "tokenizer", "draft_model")
 
 
 @dataclass(frozen=True)
-class Change:
+class PlannedChange:
     action: Action
     model: str | None  # None for the server as a whole
     asked: Settings
@@ -68,7 +68,7 @@ def _trusts_code(entry: Settings) -> bool:
     return entry.trust_remote_code or bool(entry.tensorrt_args.get("trust_remote_code"))
 
 
-def find_changes(state: FleetState, wanted: Settings, failing: Collection[str] = ()) -> list[Change]:
+def find_changes(state: FleetState, wanted: Settings, failing: Collection[str] = ()) -> list[PlannedChange]:
     """`failing` names the models whose groups could not load, which are worth another try."""
     changes = []
     is_alone = not (wanted.models or state.settings.models)  # then its one model shows the rest
@@ -79,22 +79,22 @@ def find_changes(state: FleetState, wanted: Settings, failing: Collection[str] =
     if kept != (reordered := [name for name in entries if name in kept]):  # the first is the default
         own["models"] = kept, reordered
     if own:
-        changes.append(Change("live", None, wanted, own))
+        changes.append(PlannedChange("live", None, wanted, own))
     for name, entry in entries.items():
         model = state.find(name)
         if isinstance(model, Revision):
             differences = _find_differences(model, entry)
             if any(effect_of(each) != "live" for each in differences):
-                changes.append(Change("roll", name, entry, differences))
+                changes.append(PlannedChange("roll", name, entry, differences))
             elif name in failing:
-                changes.append(Change("retry", name, entry, differences))
+                changes.append(PlannedChange("retry", name, entry, differences))
             elif differences:
-                changes.append(Change("live", name, entry, differences))
+                changes.append(PlannedChange("live", name, entry, differences))
         else:
             is_same = model and model.reason != UNLOADED and not _compare(model.settings, entry, _OF_MODEL)
-            changes.append(Change("retry" if is_same else "add", name, entry))
+            changes.append(PlannedChange("retry" if is_same else "add", name, entry))
     gone = [each for each in state.models if name_of(each) not in entries]
-    return changes + [Change("remove", name_of(each), asked_of(each)) for each in gone]
+    return changes + [PlannedChange("remove", name_of(each), asked_of(each)) for each in gone]
 
 
 _OF_MODEL = [name for name in Settings.model_fields if name not in SERVER_WIDE]

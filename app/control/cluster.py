@@ -18,7 +18,7 @@ from ray.serve.handle import DeploymentHandle
 from ray.serve.schema import ApplicationStatus
 
 from stopline.app.control.publishing import CONFIRM, RevisionView, publish
-from stopline.app.control.rollout import POLL_S, Census
+from stopline.app.control.rollout import POLL_S, RevisionStatus
 from stopline.app.control.state import FleetState, Revision
 from stopline.app.graph import scaling
 from stopline.app.graph.failures import find_cause
@@ -98,23 +98,24 @@ class ServeCluster:
             return False
         return bool(answers) and all(each is None for each in answers.values())
 
-    async def count(self, revision: Revision) -> Census:
+    async def count(self, revision: Revision) -> RevisionStatus:
         views = [each.get(revision.id, RevisionView()) for each in await self._ask_ingress(is_new=False)]
         applications = (await asyncio.to_thread(serve.status)).applications
         failures = [each.failure for each in views if each.failure]
         groups = await self.list_groups()
         failures += [each.failure for each in groups if each.failure and each.deployment == revision.id]
-        states: Counter[str] = Counter()
+        num_staying = num_leaving = 0
         for handle in revision.subgraph.handles:
             application = applications.get(handle.app_name)
             if stage := application and application.deployments.get(handle.deployment_name):
                 if stage.status in ("DEPLOY_FAILED", "UNHEALTHY"):
                     failures.append(find_cause(stage.message))
-                if handle.deployment_name == revision.id:
-                    states.update(stage.replica_states)
-        return Census(
-            num_staying=states.total() - states["STOPPING"],
-            num_leaving=states["STOPPING"],
+                states = Counter[str](stage.replica_states)
+                num_leaving += states.pop("STOPPING", 0)
+                num_staying += states.total() if handle.deployment_name == revision.id else 0
+        return RevisionStatus(
+            num_staying=num_staying,
+            num_leaving=num_leaving,
             num_ready=min(each.num_groups for each in views),
             is_reachable=all(each.has_text_stages for each in views),
             num_open=sum(each.num_open for each in views),

@@ -14,7 +14,7 @@ from typing import Any
 import ray
 
 from stopline.app.control import applying
-from stopline.app.control.changes import Change, find_changes, given, read_wanted
+from stopline.app.control.changes import PlannedChange, find_changes, given, read_wanted
 from stopline.app.control.cluster import ServeCluster
 from stopline.app.control.operations import Operation
 from stopline.app.control.publishing import STATE
@@ -95,12 +95,12 @@ class Manager:
         wanted = await asyncio.to_thread(read_wanted, rollout.state, args, is_operator=is_operator)
         changes = find_changes(rollout.state, wanted, await self._find_failing(rollout.state))
         checked = await applying.check_changes(changes, check_model)
-        operation.changes = list(map(Change.describe, changes))
+        operation.changes = list(map(PlannedChange.describe, changes))
         return partial(applying.apply, rollout, wanted, changes, checked)
 
     async def _find_failing(self, state: FleetState) -> list[str]:
         counts = {name_of(m): await self._cluster.count(m) for m in state.models if isinstance(m, Revision)}
-        return [name for name, census in counts.items() if census.failure and not census.num_ready]
+        return [name for name, found in counts.items() if found.failure and not found.num_ready]
 
     async def _begin(
         self,
@@ -147,7 +147,7 @@ class Manager:
         self._end(operation, reason)
 
     async def _read_state(self) -> FleetState:
-        _, value = await self._cluster.coordinator.call("watch_board", self._build, STATE, 0)
+        _, value = await self._cluster.coordinator.call("watch_config", self._build, STATE, 0)
         if value is None:
             raise ServingError("unavailable", "the server's state is being restored; try again")
         state: FleetState = await asyncio.to_thread(pickle.loads, value)

@@ -13,7 +13,7 @@ from stopline.app.graph import scaling
 from stopline.deployments.fleet.scaling.rules import ScalingRules
 from stopline.deployments.messages.methods import Codec, Method
 
-STATE = "/state"  # its key on the board, where the others are deployments' names
+STATE = "/state"  # its key in the `ConfigStore`, where the others are deployments' names
 
 
 class RevisionView(Struct, frozen=True):

@@ -17,11 +17,9 @@ POLL_S = 0.25
 _NEW_NODE_WAIT_S = 600  # with `wait_for_gpus`, before an old group gives up its place
 
 
-class Census(NamedTuple):
-    """Of a revision."""
-
+class RevisionStatus(NamedTuple):
     num_staying: int  # groups that are starting or running
-    num_leaving: int
+    num_leaving: int  # replicas of any of its stages, which still hold their room
     num_ready: int
     is_reachable: bool  # every ingress replica has its text stages
     num_open: int  # requests
@@ -38,7 +36,7 @@ class Cluster(Protocol):
     async def delete(self, subgraph: Subgraph) -> list[str]:
         """Returns the deployments that cannot be deleted."""
 
-    async def count(self, revision: Revision) -> Census: ...
+    async def count(self, revision: Revision) -> RevisionStatus: ...
 
     async def has_room(self, settings: Settings, patience_s: float) -> bool:
         """For one more group."""
@@ -174,10 +172,10 @@ class Rollout:
         )
 
     async def _wait_until_ready(self, key: str, size: int) -> None:
-        def is_ready(census: Census) -> bool:
-            if census.failure:
-                raise StartupError(census.failure)
-            return census.is_reachable and census.num_ready >= size
+        def is_ready(found: RevisionStatus) -> bool:
+            if found.failure:
+                raise StartupError(found.failure)
+            return found.is_reachable and found.num_ready >= size
 
         revision = self.state.revisions[key]
         patience_s = revision.settings.start_timeout_s + _NEW_NODE_WAIT_S * revision.settings.wait_for_gpus
@@ -187,9 +185,11 @@ class Rollout:
     async def _wait_until_idle(self, key: str) -> None:
         revision = self.state.revisions[key]
         await asyncio.sleep(POLL_S)  # a request counts only from a moment after it was given a revision
-        await self._poll(revision, lambda census: not census.num_open, revision.settings.drain_timeout_s)
+        await self._poll(revision, lambda found: not found.num_open, revision.settings.drain_timeout_s)
 
-    async def _poll(self, revision: Revision, is_done: Callable[[Census], bool], patience_s: float) -> bool:
+    async def _poll(
+        self, revision: Revision, is_done: Callable[[RevisionStatus], bool], patience_s: float
+    ) -> bool:
         deadline = time.monotonic() + patience_s
         while not is_done(await self._cluster.count(revision)):
             if time.monotonic() > deadline:

@@ -20,7 +20,7 @@ from stopline.deployments.channel import Handler, IncomingCall
 from stopline.deployments.messages.errors import ServingError
 from stopline.deployments.messages.methods import Method
 from stopline.deployments.serving.coordinator import call_coordinator
-from stopline.deployments.serving.following import watch_board
+from stopline.deployments.serving.following import watch_config
 
 logger = logging.getLogger("ray.serve")
 
@@ -77,7 +77,7 @@ class Follower:
             await self._changed.wait()
 
     async def _watch(self) -> AsyncIterator[FleetState]:
-        async for version, state in watch_board(self.state.build, STATE):
+        async for version, state in watch_config(self.state.build, STATE):
             if version >= self.state.version:
                 yield state
                 continue

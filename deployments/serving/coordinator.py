@@ -12,11 +12,11 @@ import ray
 from ray import serve
 from ray.exceptions import RayError
 
-from stopline.deployments.fleet.board import Board
 from stopline.deployments.fleet.broker import REPORT_EVERY_S, Broker
+from stopline.deployments.fleet.config_store import ConfigStore
 from stopline.deployments.fleet.directory import Directory, Listings
+from stopline.deployments.fleet.group_table import GroupTable
 from stopline.deployments.fleet.register import StateRegister
-from stopline.deployments.fleet.roster import Roster
 from stopline.deployments.fleet.scaling.rules import ScalingRules
 from stopline.deployments.fleet.scaling.scaler import Decision, DeploymentSize
 from stopline.deployments.fleet.scaling.scalers import Scalers
@@ -86,8 +86,8 @@ class _Coordinator(Broker):
         self._directory = Directory()
         self._scalers = Scalers()
         self._states = StateRegister()
-        self._board = Board()
-        self._roster = Roster()
+        self._configs = ConfigStore()
+        self._groups = GroupTable()
         self._latencies = RecentLatencies()
         self._keys: dict[str, object] = {}  # by file
         self._started_at = self._posted_at = time.monotonic()
@@ -111,17 +111,17 @@ class _Coordinator(Broker):
     async def publish(
         self, build: str, version: int, values: dict[str, bytes], rules: dict[str, ScalingRules]
     ) -> None:
-        if self._board.publish(build, version, values):
+        if self._configs.publish(build, version, values):
             self._scalers.set_rules(build, rules)
 
-    async def watch_board(self, build: str, key: str, known_version: int) -> tuple[int, bytes | None]:
-        return await self._board.watch(build, key, known_version)
+    async def watch_config(self, build: str, key: str, known_version: int) -> tuple[int, bytes | None]:
+        return await self._configs.watch(build, key, known_version)
 
     async def post_group(self, group: GroupStatus, is_last: bool) -> None:
-        self._roster.post(group, is_last)
+        self._groups.post(group, is_last)
 
     async def list_groups(self) -> list[GroupStatus]:
-        return self._roster.read()
+        return self._groups.read()
 
     async def read_latencies(self) -> Latencies:
         return self._latencies.read(time.monotonic())

@@ -14,12 +14,12 @@ from stopline.deployments.serving.coordinator import call_coordinator
 _RETRY_S = 0.5
 
 
-async def watch_board(build: str, key: str) -> AsyncIterator[tuple[int, Any]]:
-    """Each version with its value, beginning with the present one. Version 0 is an empty board."""
+async def watch_config(build: str, key: str) -> AsyncIterator[tuple[int, Any]]:
+    """Each version with its value, beginning with the present one. Version 0 has none."""
     known = -1
     while True:
         try:
-            version, value = await call_coordinator("watch_board", build, key, known)
+            version, value = await call_coordinator("watch_config", build, key, known)
         except ServingError:
             known = -1  # a new coordinator knows nothing, even if it is given this version again
             await asyncio.sleep(_RETRY_S)
@@ -33,7 +33,7 @@ async def follow_settings(
     build: str, *configs: Config, on_change: Callable[[], None] = lambda: None
 ) -> asyncio.Task[None]:
     """Keeps `configs` at this deployment's live settings. Returns once they have the present ones."""
-    versions = watch_board(build, serve.get_replica_context().deployment)
+    versions = watch_config(build, serve.get_replica_context().deployment)
 
     async def take_next() -> None:
         if values := (await anext(versions))[1]:

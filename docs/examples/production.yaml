@@ -1,4 +1,5 @@
-# The Serve config that cluster.yaml deploys. To change a running fleet: serve deploy production.yaml
+# The Serve config that cluster.yaml deploys. A change to `args` replaces every replica; docs/admin.md
+# shows how to change a running fleet without that.
 
 proxy_location: EveryNode
 

@@ -128,7 +128,9 @@ def test_status_lists_the_groups_and_apply_changes_a_limit_in_place(fleet, model
         return {each["name"]: each for each in fleet.http.get("/admin/status").json()["models"]}
 
     def ask_for_three():
-        return fleet.http.post("/v1/completions", json={"model": "babbler", "prompt": "1", "n": 3, "max_tokens": 1})
+        return fleet.http.post(
+            "/v1/completions", json={"model": "babbler", "prompt": "1", "n": 3, "max_tokens": 1}
+        )
 
     before = read_status()
     assert [each["state"] for each in before.values()] == ["serving", "idle", "failed", "failed"]
@@ -136,7 +138,9 @@ def test_status_lists_the_groups_and_apply_changes_a_limit_in_place(fleet, model
     settings = {**DEFAULTS, "threads_per_rank": 1, "models": [models[0] | {"max_n": 2}, *models[1:2]]}
     change = fleet.http.post("/admin/apply", json={"settings": settings}).raise_for_status().json()
     assert [each["action"] for each in change["changes"]] == ["live", "remove", "remove"]
-    wait_for(lambda: fleet.http.get(f"/admin/changes/{change['id']}").json()["state"] == "done", 60, "its end")
+    wait_for(
+        lambda: fleet.http.get(f"/admin/changes/{change['id']}").json()["state"] == "done", 60, "its end"
+    )
     after = read_status()
     assert list(after) == ["babbler", "reciter"] and fleet.count_replicas("Engine_corrupt") == 0
     assert after["babbler"]["groups"][-1]["id"] == before["babbler"]["groups"][-1]["id"]

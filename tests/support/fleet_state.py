@@ -7,7 +7,7 @@ from stopline.app.api.admin import routes as admin
 from stopline.app.api.web import routes as web
 from stopline.app.control import status
 from stopline.app.control.operations import Operation
-from stopline.app.control.rollout import Census
+from stopline.app.control.rollout import RevisionStatus
 from stopline.app.control.state import FleetState
 from stopline.app.graph.settings import Settings
 from stopline.app.ingress.connect import Subgraph
@@ -72,7 +72,9 @@ class FakeCluster:
         groups = self.groups[revision.id]
         leaving = groups.count("leaving")
         staying, ready = len(groups) - leaving, groups.count("ready")
-        return Census(staying, leaving, ready, True, self.open[revision.id], self._failures.get(revision.id))
+        return RevisionStatus(
+            staying, leaving, ready, True, self.open[revision.id], self._failures.get(revision.id)
+        )
 
     async def has_room(self, settings, patience_s):
         return self._count_free() >= settings.num_ranks
@@ -146,7 +148,7 @@ def make_group(name, model, **fields):
 
 @contextlib.asynccontextmanager
 async def serving_admin(state, **options):
-    """The admin routes and the page. Change `groups`, `decisions` and `latencies` to change the status."""
+    """The admin routes and the page. PlannedChange `groups`, `decisions` and `latencies` to change the status."""
     models, control, observed = as_fleet(ScriptedService()), ScriptedControl(), status.Observed([], {}, {})
 
     async def describe():

@@ -9,7 +9,7 @@ _SILENT_S = 8.0
 _FAILURE_KEPT_S = 60.0  # such a group exits at once, and someone should see why
 
 
-class Roster:
+class GroupTable:
     def __init__(self) -> None:
         self._groups: dict[str, tuple[GroupStatus, float]] = {}
 

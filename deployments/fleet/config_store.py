@@ -7,7 +7,7 @@ _WATCH_S = 6.0
 _NUM_KEPT = 8  # builds; a replica puts back its own if that is missing
 
 
-class Board:
+class ConfigStore:
     """It holds bytes, and so needs none of the code that reads them."""
 
     def __init__(self) -> None:
