@@ -34,7 +34,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)  # a revision, say
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)  # a revision, say
 
 
 def read_config(path: str) -> ConfigFile:

@@ -14,6 +14,7 @@ from stopline.deployments.messages.errors import StartupError
 Action = Literal["live", "roll", "add", "remove", "retry"]
 
 _OF_SERVER = {*SERVER_WIDE, "min_stage_replicas", "max_stage_replicas", "target_streams"} - {"models"}
+_OF_MODEL = [name for name in Settings.model_fields if name not in SERVER_WIDE]
 _SOURCES_OF_CODE = ("model", "revision", "tokenizer", "draft_model")
 
 
@@ -97,20 +98,18 @@ def find_changes(state: FleetState, wanted: Settings, failing: Collection[str] =
     return changes + [PlannedChange("remove", name_of(each), asked_of(each)) for each in gone]
 
 
-_OF_MODEL = [name for name in Settings.model_fields if name not in SERVER_WIDE]
-
-
 def _find_differences(revision: Revision, entry: Settings) -> dict[str, tuple[Any, Any]]:
     """To write down what `auto` has chosen changes nothing."""
     in_force = revision.settings
     found = _compare(revision.asked, entry, _OF_MODEL)
     # Some defaults depend on the device, so a value means more when it is given.
-    pair = [each.model_copy(update={"engine": in_force.engine}) for each in (revision.asked, entry)]
     if not found.keys() & {"engine", "device"}:
-        found.pop("max_batch_size", None)
-        found |= _compare(
-            *(select_engine(each, in_force.device == "cuda") for each in pair), ["max_batch_size"]
+        before, after = (
+            select_engine(each.model_copy(update={"engine": in_force.engine}), in_force.device == "cuda")
+            for each in (revision.asked, entry)
         )
+        found.pop("max_batch_size", None)
+        found |= _compare(before, after, ["max_batch_size"])
     settled = {name for name in found if getattr(entry, name) == getattr(in_force, name)}
     return {name: found[name] for name in found if effect_of(name) == "live" or name not in settled}
 

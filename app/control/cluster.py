@@ -13,7 +13,6 @@ from typing import Any
 
 import ray
 from ray import serve
-from ray.serve import Deployment
 from ray.serve.handle import DeploymentHandle
 from ray.serve.schema import ApplicationStatus
 
@@ -54,7 +53,7 @@ class ServeCluster:
     async def deploy(self, model: CheckedModel, tag: str) -> Subgraph:
         inherited = dict(ray.get_runtime_context().runtime_env)  # the application's own, such as its packages
 
-        def run(deployment: Deployment, name: str, options: scaling.Options, *args: Any) -> DeploymentHandle:
+        def run(deployment: Any, name: str, options: scaling.Options, *args: Any) -> DeploymentHandle:
             actor = options["ray_actor_options"]
             variables = inherited.get("env_vars", {}) | actor["runtime_env"]["env_vars"]
             actor["runtime_env"] = inherited | {"env_vars": variables}

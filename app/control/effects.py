@@ -22,7 +22,8 @@ LIVE = {
 }
 # Serve holds these of the ingress, and changes them only in a deploy.
 _INGRESS_OPTIONS = ("stage_cpus", "stage_resources", "drain_timeout_s", "health_check_timeout_s")
-_OF_STAGES = {name for kind in (ModelConfig, ScalingConfig, *CONFIGS.values()) for name in kind.model_fields}
+_OF_BACKENDS = {name for kind in CONFIGS.values() for name in kind.model_fields}
+_OF_STAGES = {*ModelConfig.model_fields, *ScalingConfig.model_fields, *_OF_BACKENDS}
 
 
 def live_values(settings: Settings) -> dict[str, Any]:

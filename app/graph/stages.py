@@ -4,8 +4,6 @@ import hashlib
 import re
 from typing import Any, Protocol
 
-from ray.serve import Deployment
-
 from stopline.app.graph import scaling
 from stopline.app.graph.settings import Settings
 from stopline.app.ingress.connect import Subgraph
@@ -26,11 +24,11 @@ from stopline.deployments.preprocess.deployment import Preprocessor
 
 
 class Place(Protocol):
-    def __call__(self, deployment: Deployment, name: str, options: scaling.Options, *args: Any) -> Any:
+    def __call__(self, deployment: Any, name: str, options: scaling.Options, *args: Any) -> Any:
         """Returns its handle, or what Serve will turn into that."""
 
 
-def in_graph(deployment: Deployment, name: str, options: scaling.Options, *args: Any) -> Any:
+def in_graph(deployment: Any, name: str, options: scaling.Options, *args: Any) -> Any:
     return deployment.options(name=name, **options).bind(*args)
 
 

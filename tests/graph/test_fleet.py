@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
+import ray
 
 from stopline.app.graph import scaling
 from tests.support.cluster import ADMIN_KEY, DEFAULTS, bearer
@@ -166,6 +167,9 @@ def test_a_redeploy_that_changes_another_entry_lets_a_stream_run_on(fleet, chang
     wait_for(group.is_gone, 30, "the old group to go")
     assert witness.stream_through(lambda: None) == witness.undisturbed
     assert ask(fleet, "/not/there/either", "1", 1).status_code == 503
+    wait_for(
+        lambda: "manager of" not in str(ray.util.list_named_actors(True)), 30, "the old graph's manager to go"
+    )
 
 
 def test_a_tenants_limit_holds_over_two_ingress_replicas(fleet, changes):

@@ -114,7 +114,7 @@ class FakeCluster:
 
 
 class ScriptedControl:
-    """Records what it is asked. An operation shows one more of `steps` at each look, and ends with `error`."""
+    """Records what it is asked. An operation shows one more of `steps` at each look, then `error`."""
 
     def __init__(self):
         self.asked, self.changes, self.steps, self.error = [], [], [], None
