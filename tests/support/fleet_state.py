@@ -148,7 +148,7 @@ def make_group(name, model, **fields):
 
 @contextlib.asynccontextmanager
 async def serving_admin(state, **options):
-    """The admin routes and the page. PlannedChange `groups`, `decisions` and `latencies` to change the status."""
+    """The admin routes and the page. Its status follows `groups`, `decisions` and `latencies`."""
     models, control, observed = as_fleet(ScriptedService()), ScriptedControl(), status.Observed([], {}, {})
 
     async def describe():
