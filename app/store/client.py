@@ -60,9 +60,11 @@ class Store:
         await self.run(tenant, blobs.forget, blob_id)
 
     async def sweep(self) -> None:
-        for tenant in await self.run(NO_TENANT, expiry.list_tenants):
+        tenants = await self.run(NO_TENANT, expiry.list_tenants)
+        for tenant in tenants:
             while await self.run(tenant, expiry.sweep):
                 pass
+        for tenant in tenants:  # last, so that a lost object store keeps no row alive
             for blob_id in await self.run(tenant, blobs.list_expired):
                 await self.erase(tenant, blob_id)
 

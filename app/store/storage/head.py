@@ -39,6 +39,13 @@ class HeadStorage:
         return await self._call(TRANSACTION_WAIT_S, "transact", tenant, work)
 
     async def use_contents(self, work: Callable[[Contents], Any]) -> Any:
+        """Beside PostgreSQL the actor leaves between uploads. All that this does can be done twice."""
+        if self._actor:
+            try:
+                return await self._call(CONTENTS_WAIT_S, "use_contents", work)
+            except ServingError:
+                if self._actor:
+                    raise
         return await self._call(CONTENTS_WAIT_S, "use_contents", work)
 
     async def is_unused(self) -> bool:
