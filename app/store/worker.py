@@ -17,7 +17,7 @@ logger = logging.getLogger("ray.serve")
 
 _TEND_EVERY_S = tasks.LEASE_S / 3
 _SWEEP_EVERY_S = 60.0
-_CLAIMS_AT_ONCE = 32  # so that the replicas share what a restart leaves
+_LEASES_AT_ONCE = 32  # so that the replicas share what a restart leaves
 
 # It goes on from what the store has, begins each write with `tasks.hold`, and finishes with `tasks.end`.
 # It may be cancelled at any point. If it raises, some replica tries again once the lease has run out.
@@ -63,7 +63,7 @@ class Worker:
         elif await self.store.is_unused():
             return
         kinds = list(self._work)
-        for task in await self.store.run(NO_TENANT, tasks.claim, kinds, self.models, _CLAIMS_AT_ONCE):
+        for task in await self.store.run(NO_TENANT, tasks.acquire, kinds, self.models, _LEASES_AT_ONCE):
             logger.info("Taking over %s, as attempt %d.", task.id, task.attempt)
             self.interrupt(task.id)
             self.start(task)

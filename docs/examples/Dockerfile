@@ -3,6 +3,7 @@
 #   docker build -f docs/examples/Dockerfile -t stopline .
 #   docker run --gpus all --ipc host --ulimit memlock=-1 --ulimit stack=67108864 \
 #       -p 127.0.0.1:8000:8000 -v ~/.cache/huggingface:/root/.cache/huggingface \
+#       -v stopline:/root/.local/share/stopline \
 #       stopline model=Qwen/Qwen3-32B tensor_parallel_size=4
 #
 # To serve other machines, add `-e STOPLINE_API_KEY` and publish the port with `-p 8000:8000`.

@@ -7,7 +7,7 @@ from sqlalchemy import func, select
 from stopline.app.store import errors
 from stopline.app.store.sql import items, responses, tables, tasks
 from stopline.app.store.sql.items import StoredItem
-from stopline.app.store.sql.responses import UNFINISHED, StoredResponse, Turn
+from stopline.app.store.sql.responses import UNFINISHED, ResponseInput, StoredResponse
 from stopline.app.store.sql.tables import response_events as log
 from stopline.app.store.sql.tasks import Task
 from stopline.app.store.sql.transaction import Transaction, is_storable
@@ -23,7 +23,7 @@ class LogEntry(NamedTuple):
     delta: bytes | None = None  # what they were made from
 
 
-class Checkpoint(NamedTuple):
+class ResumePoint(NamedTuple):
     request: bytes
     body: bytes
     history: list[StoredItem]
@@ -33,7 +33,7 @@ class Checkpoint(NamedTuple):
 
 def begin(
     tx: Transaction,
-    turn: Turn,
+    turn: ResponseInput,
     queued: StoredResponse,
     request: bytes,
     first: LogEntry,
@@ -52,13 +52,13 @@ def begin(
     return tasks.add(tx, queued.id, KIND, model)
 
 
-def load(tx: Transaction, task: Task) -> Checkpoint:
+def load(tx: Transaction, task: Task) -> ResumePoint:
     tasks.hold(tx, task)
     row = responses.get_row(tx, task.id)
     query = select(log.c.last_number, log.c.delta).where(log.c.response_id == task.id)
     entries = tx.execute(query.order_by(log.c.last_number)).all()
     deltas = [each.delta for each in entries if each.delta]
-    return Checkpoint(row.request, row.body, items.read(tx, row.last_input), deltas, entries[-1].last_number)
+    return ResumePoint(row.request, row.body, items.read(tx, row.last_input), deltas, entries[-1].last_number)
 
 
 def advance(tx: Transaction, task: Task, entry: LogEntry) -> None:
@@ -66,7 +66,9 @@ def advance(tx: Transaction, task: Task, entry: LogEntry) -> None:
     _append(tx, task.id, entry, status="in_progress")
 
 
-def finish(tx: Transaction, task: Task, entry: LogEntry, response: StoredResponse, turn: Turn | None) -> None:
+def finish(
+    tx: Transaction, task: Task, entry: LogEntry, response: StoredResponse, turn: ResponseInput | None
+) -> None:
     """`turn` is for one that joins its conversation."""
     tasks.hold(tx, task)
     row = responses.get_row(tx, task.id)

@@ -5,7 +5,7 @@ from sqlalchemy import select
 from stopline.app.store.sql.tables import blobs
 from stopline.app.store.sql.transaction import Transaction
 
-_UNCLAIMED_S = 3600.0
+_UNFINISHED_S = 3600.0
 
 
 def reserve(tx: Transaction, blob_id: str, num_bytes: int, may_exceed: bool) -> None:
@@ -13,7 +13,7 @@ def reserve(tx: Transaction, blob_id: str, num_bytes: int, may_exceed: bool) -> 
     if not may_exceed:
         tx.check_room(num_bytes)
     tx.lock()
-    soon = tx.now + _UNCLAIMED_S
+    soon = tx.now + _UNFINISHED_S
     if (expires_at := tx.execute(select(blobs.c.expires_at).where(blobs.c.id == blob_id)).scalar()) is None:
         row = {"id": blob_id, "tenant": tx.tenant, "created_at": tx.now, "expires_at": soon, "num_bytes": 0}
         tx.execute(blobs.insert(), row)

@@ -15,26 +15,26 @@ from stopline.app.store.sql.transaction import ROW_BYTES, Transaction, is_storab
 _NUM_BYTES = func.sum(func.length(entries.c.body) + ROW_BYTES)
 
 
-class Conversation(NamedTuple):
+class StoredConversation(NamedTuple):
     id: str
     created_at: float
     metadata: bytes  # JSON
 
 
-def create(tx: Transaction, name: str, metadata: bytes, first: Sequence[StoredItem]) -> Conversation:
+def create(tx: Transaction, name: str, metadata: bytes, first: Sequence[StoredItem]) -> StoredConversation:
     tx.insert(conversations, name, len(metadata), metadata=metadata)
     extend(tx, name, first)
     return get(tx, name)
 
 
-def get(tx: Transaction, name: str) -> Conversation:
+def get(tx: Transaction, name: str) -> StoredConversation:
     """This and all below raise for a conversation that the tenant does not have."""
     if (row := tx.get(conversations, name)) is None:
         raise errors.not_found("conversation", name)
-    return Conversation(row.id, row.created_at, row.metadata)
+    return StoredConversation(row.id, row.created_at, row.metadata)
 
 
-def update(tx: Transaction, name: str, metadata: bytes) -> Conversation:
+def update(tx: Transaction, name: str, metadata: bytes) -> StoredConversation:
     tx.lock()
     tx.update(conversations, name, len(metadata) - len(get(tx, name).metadata), metadata=metadata)
     return get(tx, name)
@@ -98,7 +98,7 @@ def get_item(tx: Transaction, name: str, item_id: str) -> StoredItem:
     return StoredItem(item_id, body)
 
 
-def delete_item(tx: Transaction, name: str, item_id: str) -> Conversation:
+def delete_item(tx: Transaction, name: str, item_id: str) -> StoredConversation:
     tx.lock()
     tx.update(conversations, name, -len(get_item(tx, name, item_id).body) - ROW_BYTES)
     tx.execute(entries.delete().where(entries.c.conversation_id == name, entries.c.id == item_id))

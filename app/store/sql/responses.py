@@ -16,7 +16,7 @@ from stopline.deployments.messages.errors import RequestError
 UNFINISHED = ("queued", "in_progress")
 
 
-class Turn(NamedTuple):
+class ResponseInput(NamedTuple):
     """What a response was given."""
 
     inherited: list[StoredItem]
@@ -56,7 +56,7 @@ def read_context(
     return inherited, found
 
 
-def save(tx: Transaction, turn: Turn, response: StoredResponse, keeps_response: bool) -> None:
+def save(tx: Transaction, turn: ResponseInput, response: StoredResponse, keeps_response: bool) -> None:
     """A finished one. Its quota was checked before it began."""
     if keeps_response:
         last_input = items.add(tx, turn.inherited + turn.input)
@@ -66,7 +66,7 @@ def save(tx: Transaction, turn: Turn, response: StoredResponse, keeps_response: 
     add_to_conversation(tx, turn, response)
 
 
-def add_to_conversation(tx: Transaction, turn: Turn, response: StoredResponse) -> None:
+def add_to_conversation(tx: Transaction, turn: ResponseInput, response: StoredResponse) -> None:
     tx.lock()
     if turn.conversation and tx.get(tables.conversations, turn.conversation):
         conversations.extend(tx, turn.conversation, turn.input + response.output, may_exceed=True)

@@ -13,7 +13,7 @@ LEASE_S = 6.0
 
 
 class Task(NamedTuple):
-    """One replica's claim to a task. Each claim raises `attempt`, which fences off the earlier ones."""
+    """One replica's lease on a task. Each new lease raises `attempt`, which fences off the earlier ones."""
 
     id: str
     tenant: str
@@ -53,7 +53,7 @@ def renew(tx: Transaction, held: Collection[Task], for_s: float = LEASE_S) -> se
     return set(tx.execute(select(tasks.c.id).where(_are(held))).scalars())
 
 
-def claim(tx: Transaction, kinds: Collection[str], models: Collection[str], limit: int) -> list[Task]:
+def acquire(tx: Transaction, kinds: Collection[str], models: Collection[str], limit: int) -> list[Task]:
     """Takes over any tenants' tasks whose leases have run out."""
     orphans = (
         select(tasks.c.id, tasks.c.tenant, tasks.c.kind, tasks.c.attempt + 1)
@@ -62,13 +62,13 @@ def claim(tx: Transaction, kinds: Collection[str], models: Collection[str], limi
         .limit(limit)
         .with_for_update(skip_locked=True)
     )
-    claimed = [Task(*row) for row in tx.execute(orphans)]
-    if claimed:
-        chosen = tasks.update().where(tasks.c.id.in_([task.id for task in claimed]))
+    acquired = [Task(*row) for row in tx.execute(orphans)]
+    if acquired:
+        chosen = tasks.update().where(tasks.c.id.in_([task.id for task in acquired]))
         tx.execute(chosen.values(attempt=tasks.c.attempt + 1, leased_until=tx.now + LEASE_S))
-    return claimed
+    return acquired
 
 
 def _are(held: Collection[Task]) -> ColumnElement[bool]:
-    claims = tuple_(tasks.c.id, tasks.c.attempt).in_([(task.id, task.attempt) for task in held])
-    return tasks.c.id.in_([task.id for task in held]) & claims  # SQLite uses no index for the pairs
+    leases = tuple_(tasks.c.id, tasks.c.attempt).in_([(task.id, task.attempt) for task in held])
+    return tasks.c.id.in_([task.id for task in held]) & leases  # SQLite uses no index for the pairs

@@ -68,7 +68,7 @@ class HeadStorage:
         return result
 
     def _find(self) -> Any:
-        return _Keeper.options(  # type: ignore[attr-defined]
+        return _StoreActor.options(  # type: ignore[attr-defined]
             name=self._name,
             namespace="stopline",
             get_if_exists=True,
@@ -86,7 +86,7 @@ def _is_on_head() -> bool:
 
 
 @ray.remote
-class _Keeper:
+class _StoreActor:
     async def __init__(self, config: StoreConfig) -> None:  # type: ignore[misc]
         self._storage = LocalStorage(config)
         self._used_at = time.monotonic()

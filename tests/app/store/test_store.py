@@ -110,7 +110,7 @@ async def test_an_orphaned_task_goes_to_one_replica_that_has_its_model_and_the_f
             await store.run("ann", tasks.hold, first)
 
         await asyncio.gather(*(worker.stop() for worker in workers))
-        assert await store.run("", tasks.claim, ["kind"], ["m"], 9) == [first._replace(attempt=3)]
+        assert await store.run("", tasks.acquire, ["kind"], ["m"], 9) == [first._replace(attempt=3)]
 
 
 async def test_a_full_disk_refuses_writes_and_still_reads(tmp_path):

@@ -14,7 +14,7 @@ from stopline.app.api.openai.responses.counting import count_input
 from stopline.app.api.openai.responses.request import ResponsesRequest
 from stopline.app.api.openai.responses.stored import conversations
 from stopline.app.api.openai.responses.stored.background import BackgroundResponses
-from stopline.app.api.openai.responses.stored.context import Asked, Context, look_up, translate_context
+from stopline.app.api.openai.responses.stored.context import Asked, ResolvedBody, look_up, translate_context
 from stopline.app.api.openai.responses.stored.items import read_paging, show_page
 from stopline.app.api.openai.responses.stored.log import EventLog
 from stopline.app.api.openai.responses.stored.reply import from_record, make_reply
@@ -28,7 +28,7 @@ def routes(models: ModelRegistry, keys: Keys, worker: Worker) -> list[BaseRoute]
     store, log = worker.store, EventLog(worker)
     in_background = BackgroundResponses(models, keys, worker, log)
 
-    async def read(http: Request) -> tuple[Asked, Context]:
+    async def read(http: Request) -> tuple[Asked, ResolvedBody]:
         data = await read_body(http, models.settings)
         fields = await run_sized(len(data), lambda: parse_json(data, models.settings))
         context = await look_up(fields, len(data), store, _tenant(), models.settings)

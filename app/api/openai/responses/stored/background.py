@@ -19,15 +19,15 @@ from stopline.app.api.http.keys import Keys, act_for
 from stopline.app.api.http.middleware import Arrival
 from stopline.app.api.http.responses import event
 from stopline.app.api.openai.responses.reply import ResponsesReply, failed
-from stopline.app.api.openai.responses.stored.context import Asked, Context, make_turn, translate_context
+from stopline.app.api.openai.responses.stored.context import Asked, ResolvedBody, make_turn, translate_context
 from stopline.app.api.openai.responses.stored.items import from_stored
 from stopline.app.api.openai.responses.stored.log import EventLog
 from stopline.app.api.openai.responses.stored.reply import new_key, to_record
 from stopline.app.api.registry import ModelRegistry
 from stopline.app.store.errors import LEASE_LOST, STORE_UNAVAILABLE
 from stopline.app.store.sql import background
-from stopline.app.store.sql.background import Checkpoint, LogEntry
-from stopline.app.store.sql.responses import Turn
+from stopline.app.store.sql.background import LogEntry, ResumePoint
+from stopline.app.store.sql.responses import ResponseInput
 from stopline.app.store.sql.tasks import Task
 from stopline.app.store.worker import Worker
 from stopline.deployments.messages import Delta
@@ -39,7 +39,7 @@ _MAX_ATTEMPTS = 20  # one that kills its replicas must not go on doing so
 _MAX_PAUSE_S = 8.0
 
 
-class _Order(msgspec.Struct):
+class _StoredRequest(msgspec.Struct):
     """The request, as it is stored. Its input is the end of the response's history."""
 
     fields: Json
@@ -57,7 +57,7 @@ class BackgroundResponses:
         self._log = log
         worker.register(background.KIND, self._work)
 
-    async def begin(self, tenant: str, asked: Asked, context: Context) -> Json:
+    async def begin(self, tenant: str, asked: Asked, context: ResolvedBody) -> Json:
         """Returns the response as it is queued."""
         _, request, service = asked
         reply = ResponsesReply(*asked, key=new_key(), is_stored=True)
@@ -66,13 +66,15 @@ class BackgroundResponses:
             reply.encode({"type": f"response.{kind}", "response": queued}) for kind in ("created", "queued")
         ]
         fields = context.fields | {"input": None, "model": reply.model_name}
-        order = _Order(fields, request.id, request.arrived_at, len(context.inherited), _name_files(asked))
+        stored = _StoredRequest(
+            fields, request.id, request.arrived_at, len(context.inherited), _name_files(asked)
+        )
         task = await self._worker.store.run(
             tenant,
             background.begin,
             await make_turn(context, asked.body),
             to_record(queued),
-            msgspec.json.encode(order),
+            msgspec.json.encode(stored),
             LogEntry(reply.num_events - 1, b"".join(events)),
             service.parent if isinstance(service, AdaptedService) else reply.model_name,
             self._models.settings.max_open_requests,
@@ -81,44 +83,44 @@ class BackgroundResponses:
         return queued
 
     async def _work(self, task: Task) -> None:
-        run = _Run(task, await self._worker.store.run(task.tenant, background.load, task), self._log)
+        attempt = _Attempt(task, await self._worker.store.run(task.tenant, background.load, task), self._log)
         try:
             if task.attempt > _MAX_ATTEMPTS:
                 raise HttpError(500, f"gave up after {_MAX_ATTEMPTS} attempts; see the server's log")
             act_for(self._keys, task.tenant)
-            await run.restore(self._models)
-            await run.complete()
+            await attempt.restore(self._models)
+            await attempt.complete()
         except Exception as error:
-            failure = to_http_error(error, run.order.request_id)
+            failure = to_http_error(error, attempt.stored.request_id)
             if failure.code in (LEASE_LOST, STORE_UNAVAILABLE):
                 raise
-            await run.fail(failure)
+            await attempt.fail(failure)
 
 
-class _Run:
+class _Attempt:
     """One replica's part of one response."""
 
-    def __init__(self, task: Task, checkpoint: Checkpoint, log: EventLog) -> None:
-        self.order = msgspec.json.decode(checkpoint.request, type=_Order)
+    def __init__(self, task: Task, point: ResumePoint, log: EventLog) -> None:
+        self.stored = msgspec.json.decode(point.request, type=_StoredRequest)
         self._task = task
-        self._checkpoint = checkpoint
+        self._point = point
         self._log = log
-        self._num_logged = checkpoint.last_number + 1
+        self._num_logged = point.last_number + 1
         self._delivered: Delta | None = None  # all that the reply has taken, as one
         self._unlogged: list[bytes] = []
 
     async def restore(self, models: ModelRegistry) -> None:
-        order, history = self.order, self._checkpoint.history
-        inherited, own = history[: order.num_inherited], history[order.num_inherited :]
-        num_bytes = sum(len(item.body) for item in history) + len(self._checkpoint.request)
-        context = Context(order.fields | {"input": from_stored(own) or None}, inherited, num_bytes)
+        stored, history = self.stored, self._point.history
+        inherited, own = history[: stored.num_inherited], history[stored.num_inherited :]
+        num_bytes = sum(len(item.body) for item in history) + len(self._point.request)
+        context = ResolvedBody(stored.fields | {"input": from_stored(own) or None}, inherited, num_bytes)
         with collecting():  # its warnings went out with the reply that queued it
-            asked = await translate_context(context, Arrival(order.request_id, order.arrived_at), models)
-        if self._checkpoint.deltas and _name_files(asked) != order.model_files:
+            asked = await translate_context(context, Arrival(stored.request_id, stored.arrived_at), models)
+        if self._point.deltas and _name_files(asked) != stored.model_files:
             raise HttpError(503, "the model's files have changed since this response began")
-        self._turn = Turn([], own, asked.body.conversation_id)
+        self._turn = ResponseInput([], own, asked.body.conversation_id)
         self._reply = ResponsesReply(*asked, key=self._task.id.removeprefix("resp_"), is_stored=True)
-        for made_from in self._checkpoint.deltas:
+        for made_from in self._point.deltas:
             for encoded in msgspec.msgpack.decode(made_from):
                 self._take(encoded)
             await asyncio.sleep(0)
@@ -130,13 +132,13 @@ class _Run:
             try:
                 return await self._generate()
             except (HttpError, ServingError) as error:
-                if to_http_error(error, self.order.request_id).status != 429:
+                if to_http_error(error, self.stored.request_id).status != 429:
                     raise
             pause_s = min(2 * pause_s, _MAX_PAUSE_S)
             await asyncio.sleep(random.uniform(0.5, 1) * pause_s)
 
     async def fail(self, error: HttpError) -> None:
-        last = failed(msgspec.json.decode(self._checkpoint.body), error)
+        last = failed(msgspec.json.decode(self._point.body), error)
         await self._log.write(
             background.finish, self._task, self._entry([last]), to_record(last["response"]), None
         )

@@ -17,12 +17,12 @@ from stopline.app.store import errors
 from stopline.app.store.client import Store
 from stopline.app.store.sql import responses
 from stopline.app.store.sql.items import StoredItem
-from stopline.app.store.sql.responses import Turn
+from stopline.app.store.sql.responses import ResponseInput
 from stopline.deployments.messages import Request
 from stopline.deployments.messages.config import Limits
 
 
-class Context(NamedTuple):
+class ResolvedBody(NamedTuple):
     fields: Json  # the body, with each `item_reference` replaced by its item
     inherited: list[StoredItem]  # from the previous response or the conversation
     num_bytes: int  # of both
@@ -40,13 +40,13 @@ class _Inherited(Strict):
 
 async def look_up(
     fields: Json, num_bytes: int, store: Store, tenant: str, limits: Limits, key: str = "input"
-) -> Context:
+) -> ResolvedBody:
     """It asks the store only if the body names something. `key` is the field that has the items."""
     links = parse(Links, fields)
     sent = fields[key] if isinstance(fields.get(key), list) else []
     referred = {place: name for place, item in enumerate(sent) if (name := _referred_id(item)) is not None}
     if not (field := links.link_field or next((f"{key}[{place}]" for place in referred), None)):
-        return Context(fields, [], num_bytes)
+        return ResolvedBody(fields, [], num_bytes)
     if not store.is_on:
         raise errors.turned_off(field, "send the whole conversation, as clients do with store: false")
     names = links.previous_response_id or None, links.conversation_id, list(referred.values())
@@ -61,7 +61,7 @@ async def look_up(
         filled = dict(zip(referred, from_stored(filling), strict=True))
         return fields | {key: [filled.get(place, item) for place, item in enumerate(sent)]}
 
-    return Context(await run_sized(num_bytes, fill) if referred else fields, inherited, num_bytes)
+    return ResolvedBody(await run_sized(num_bytes, fill) if referred else fields, inherited, num_bytes)
 
 
 def _referred_id(item: Any) -> str | None:
@@ -72,7 +72,7 @@ def _referred_id(item: Any) -> str | None:
     return item["id"] if kind == "item_reference" or (kind is None and "role" not in item) else None
 
 
-async def translate_context(context: Context, arrived: Arrival, models: ModelRegistry) -> Asked:
+async def translate_context(context: ResolvedBody, arrived: Arrival, models: ModelRegistry) -> Asked:
     def translate() -> Asked:
         body = parse(ResponsesRequest, context.fields)
         if body.link_field:
@@ -85,8 +85,8 @@ async def translate_context(context: Context, arrived: Arrival, models: ModelReg
     return asked
 
 
-async def make_turn(context: Context, body: ResponsesRequest) -> Turn:
+async def make_turn(context: ResolvedBody, body: ResponsesRequest) -> ResponseInput:
     sent = context.fields.get("input") or []
     items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else sent
     own = await run_sized(context.num_bytes, lambda: to_stored(items, first_place=len(context.inherited)))
-    return Turn(context.inherited, own, body.conversation_id)
+    return ResponseInput(context.inherited, own, body.conversation_id)

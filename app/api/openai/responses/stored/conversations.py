@@ -22,7 +22,7 @@ from stopline.app.api.registry import ModelRegistry
 from stopline.app.api.schema.validation import Body, Items, parse, warn_unknown
 from stopline.app.store.client import Store
 from stopline.app.store.sql import conversations
-from stopline.app.store.sql.conversations import Conversation
+from stopline.app.store.sql.conversations import StoredConversation
 from stopline.app.store.sql.items import ItemPage, StoredItem
 
 _Key, _Value = Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]
@@ -121,7 +121,7 @@ def _tenant() -> str:
     return CALLER.get().identify().name
 
 
-def _describe(conversation: Conversation) -> Response:
+def _describe(conversation: StoredConversation) -> Response:
     name, created_at, metadata = conversation
     fields: Json = {"created_at": int(created_at), "metadata": msgspec.json.decode(metadata)}
     return JsonResponse({"id": name, "object": "conversation", **fields})

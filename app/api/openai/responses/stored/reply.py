@@ -10,7 +10,7 @@ from stopline.app.api.generation.reply import Json, Result
 from stopline.app.api.http.keys import CALLER
 from stopline.app.api.http.responses import encode_json
 from stopline.app.api.openai.responses.reply import ResponsesReply
-from stopline.app.api.openai.responses.stored.context import Asked, Context, make_turn
+from stopline.app.api.openai.responses.stored.context import Asked, ResolvedBody, make_turn
 from stopline.app.api.openai.responses.stored.items import from_stored, to_stored
 from stopline.app.store.client import Store
 from stopline.app.store.sql import responses
@@ -34,7 +34,7 @@ def from_record(record: StoredResponse) -> Json:
     return msgspec.json.decode(record.body) | {"status": record.status, "output": from_stored(record.output)}
 
 
-def make_reply(asked: Asked, context: Context, store: Store) -> ResponsesReply:
+def make_reply(asked: Asked, context: ResolvedBody, store: Store) -> ResponsesReply:
     """For a response in the foreground."""
     body = asked.body
     if store.is_on and (body.store or body.conversation):
@@ -45,7 +45,7 @@ def make_reply(asked: Asked, context: Context, store: Store) -> ResponsesReply:
 
 
 class StoredReply(ResponsesReply):
-    def __init__(self, asked: Asked, context: Context, store: Store) -> None:
+    def __init__(self, asked: Asked, context: ResolvedBody, store: Store) -> None:
         super().__init__(*asked, key=new_key(), is_stored=asked.body.store)
         self._context = context
         self._store = store
