@@ -1,6 +1,6 @@
 """Background responses: each one's request, and the log of its events, from which it can always go on."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sqlalchemy import func, select
 
@@ -46,7 +46,12 @@ def begin(
         message = f"this key has {limit} background responses unfinished (max_open_requests)"
         raise ServingError("overloaded", message, code="rate_limit_exceeded")
     last = items.add(tx, turn.inherited + turn.input)
-    columns = {"status": queued.status, "body": queued.body, "last_input": last, "last_item": last}
+    columns: dict[str, Any] = {
+        "status": queued.status,
+        "body": queued.body,
+        "last_input": last,
+        "last_item": last,
+    }
     tx.insert(tables.responses, queued.id, len(queued.body) + len(request), request=request, **columns)
     _append(tx, queued.id, first)
     return tasks.add(tx, queued.id, KIND, model)
@@ -73,7 +78,7 @@ def finish(
     tasks.hold(tx, task)
     row = responses.get_row(tx, task.id)
     last_item = items.add(tx, response.output, after=row.last_input)
-    columns = {"status": response.status, "body": response.body, "last_item": last_item}
+    columns: dict[str, Any] = {"status": response.status, "body": response.body, "last_item": last_item}
     _append(tx, task.id, entry, len(response.body) - len(row.body), **columns)
     _close(tx, task.id, row.request)
     if turn:

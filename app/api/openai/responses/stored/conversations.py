@@ -25,7 +25,8 @@ from stopline.app.store.sql import conversations
 from stopline.app.store.sql.conversations import StoredConversation
 from stopline.app.store.sql.items import ItemPage, StoredItem
 
-_Key, _Value = Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]
+_Key = Annotated[str, Field(max_length=64)]
+_Value = Annotated[str, Field(max_length=512)]
 
 
 class ConversationUpdate(Body):
