@@ -8,11 +8,13 @@ from ray.serve.handle import DeploymentHandle
 
 from stopline.app.control.effects import live_values
 from stopline.app.graph.settings import Part, Settings
+from stopline.app.ingress.control import ModelControl
 from stopline.app.ingress.pipeline import Pipeline, PostprocessClient, PreprocessClient, Stages
 from stopline.app.ingress.remote import RemotePostprocessor, RemotePreprocessor
 from stopline.app.ingress.service import FailedModel
 from stopline.app.ingress.tenants import Ledger
 from stopline.deployments.channel import Pool
+from stopline.deployments.fleet.register import SharedState
 from stopline.deployments.fleet.traces.recording import TraceRecorder
 from stopline.deployments.messages import ModelInfo
 from stopline.deployments.messages.config import (
@@ -24,10 +26,12 @@ from stopline.deployments.messages.config import (
     StopConfig,
     TracingConfig,
 )
+from stopline.deployments.messages.control import DesiredState
 from stopline.deployments.messages.methods import GET_MAX_SEQ_LEN
 from stopline.deployments.model.tokenizer.vocabulary import Vocabulary
 from stopline.deployments.postprocess.deployment import make_stage
 from stopline.deployments.preprocess.stage import load_stage
+from stopline.deployments.serving.coordinator import call_coordinator
 from stopline.deployments.serving.discovery import close_pool, open_pool
 from stopline.deployments.serving.failed_load import fail_load
 
@@ -57,6 +61,10 @@ class Connection:
     def __init__(self, model: Subgraph) -> None:
         self.model = model
         self.groups = open_pool(model.engine, model.settings.engine_wait_s)
+        shared = SharedState(
+            model.settings.model_names[0], DesiredState.initial(model.info), call_coordinator
+        )
+        self.control = ModelControl(model.settings, self.groups, shared)
         self.text_stages: list[Pool] = []  # those in other processes
         self._configs: list[Config] = []
 
@@ -72,6 +80,7 @@ class Connection:
     def close(self) -> None:
         for pool in (self.groups, *self.text_stages):
             close_pool(pool)
+        self._closing = asyncio.create_task(self.control.close())
 
     async def open_stages(self) -> Stages:
         model, part = self.model, self._follow

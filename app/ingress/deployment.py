@@ -9,7 +9,7 @@ from typing import Any
 from ray import serve
 from starlette.types import Receive, Scope, Send
 
-from stopline.app.api import handle
+from stopline.app.api import handle, rl
 from stopline.app.api.admin import routes as admin
 from stopline.app.api.http.middleware import PROXY_ECHOES_ID
 from stopline.app.api.http.openapi import server_version
@@ -89,6 +89,7 @@ class Ingress(TritonRpcs, StageReplica):
             *admin.routes(self.models, self.control, follower.describe),
             *metrics.routes(),
             *prefix_cache.routes(lambda: [each.groups for each in follower.connections]),
+            *rl.routes(self.models, lambda: [each.control for each in follower.connections]),
             *web.routes(),
         ]
         config = settings.part(KeyedStoreConfig if self.keys.is_needed else StoreConfig)
@@ -155,6 +156,7 @@ class Ingress(TritonRpcs, StageReplica):
     async def __del__(self) -> None:
         await self._worker.stop()
         await self.drain()
+        await asyncio.gather(*(each.control.close() for each in self._follower.connections))
         await self._quotas.leave()
         await send_last_spans(self._tracing)
         await send_last_report()

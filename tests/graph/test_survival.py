@@ -4,14 +4,24 @@ import signal
 
 import pytest
 
+from tests.support.checkpoints import retrain
 from tests.support.survival import Witness
 from tests.support.waiting import wait_for
 
 
 @pytest.fixture(scope="module")
-def witness(cluster, babbler):
-    cluster.deploy(babbler, served_model_names="babbler", tensor_parallel_size=2, stall_timeout_s=4)
-    return Witness(cluster, "Engine")
+def witness(cluster, babbler, tmp_path_factory):
+    """On weights that both ranks took in place, and that each later group must load to answer alike."""
+    checkpoint = str(retrain(babbler, tmp_path_factory.mktemp("checkpoint"), 1))
+    settings = {"tensor_parallel_size": 2, "stall_timeout_s": 4, "weights_root": checkpoint}
+    cluster.deploy(babbler, served_model_names="babbler", **settings)
+    before = Witness(cluster, "Engine")
+    cluster.http.post("/sleep").raise_for_status()
+    cluster.http.post("/update_weights_from_disk", json={"model_path": checkpoint}).raise_for_status()
+    cluster.http.post("/wake_up").raise_for_status()
+    witness = Witness(cluster, "Engine")
+    assert witness.undisturbed != before.undisturbed
+    return witness
 
 
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "hangs"])

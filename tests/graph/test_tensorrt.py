@@ -1,10 +1,14 @@
 """The graph with `engine=tensorrt`, on the test double and on GPUs that exist only in Ray's accounts."""
 
+import shutil
+
 import ray
 
 from stopline.app.graph import scaling
 from tests.support import tensorrt_double
+from tests.support.checkpoints import edit_tensors
 from tests.support.processes import GroupProcesses
+from tests.support.reciter import IDS, RUNNER_UP
 
 
 def test_a_group_gets_its_gpus_from_ray_and_serves_through_the_graph(cluster, reciter, tmp_path, monkeypatch):
@@ -25,6 +29,7 @@ def test_a_group_gets_its_gpus_from_ray_and_serves_through_the_graph(cluster, re
         device="cuda",
         tensor_parallel_size=2,
         placement="colocated",
+        weights_root=str(tmp_path),
         kv_cache_memory=256 * 256,  # as many tokens, on each rank
     )
 
@@ -40,3 +45,11 @@ def test_a_group_gets_its_gpus_from_ray_and_serves_through_the_graph(cluster, re
     assert not ray.available_resources().get("GPU")
     for rank in GroupProcesses(server.replicas("Engine")[0]).ranks.values():
         assert sorted(rank.environ()["CUDA_VISIBLE_DEVICES"].split(",")) == ["0", "1"]
+
+    def swap_words(tensors):
+        head, pair = tensors["lm_head.weight"], [IDS["▁have"], IDS[RUNNER_UP]]
+        head[pair] = head[pair[::-1]]
+
+    edit_tensors(shutil.copytree(reciter, tmp_path / "new"), swap_words)
+    server.http.post("/update_weights_from_disk", json={"model_path": "new"}).raise_for_status()
+    assert ask() == " Oaks else"
