@@ -1,4 +1,4 @@
-"""Teaches SmolLM2-135M to answer briefly, by GRPO without clipping: rollouts, a gradient step, an update.
+"""Teaches SmolLM2-135M to avoid the letter e, by GRPO without clipping: rollouts, a gradient step, an update.
 
 stopline serve --model HuggingFaceTB/SmolLM2-135M-Instruct --weights-root /tmp/run
 python docs/examples/train.py /tmp/run
@@ -10,20 +10,19 @@ import os
 import shutil
 import time
 import urllib.request
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM
 
-QUESTIONS = ["What is a river?", "Why is the sky blue?", "Who was Mozart?", "What do bees eat?"]
-SAMPLES, MAX_TOKENS = 6, 24
+PROMPTS = ["A river is", "My dog is"]  # equally long, so that they need no padding
+SAMPLES, MAX_TOKENS = 12, 8
 
 parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
 parser.add_argument("folder", type=Path, help="where to save, under the server's weights_root")
 parser.add_argument("--url", default="http://127.0.0.1:8000")
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-parser.add_argument("--rounds", type=int, default=6)
+parser.add_argument("--rounds", type=int, default=5)
 options = parser.parse_args()
 
 
@@ -36,53 +35,42 @@ def post(path, **body):
         return json.load(reply)
 
 
-def roll_out(question, seed):
+def roll_out(seed):
     return post(
-        "/v1/chat/completions",
-        messages=[{"role": "user", "content": question}],
+        "/v1/completions",
+        prompt=PROMPTS,
         n=SAMPLES,
         max_tokens=MAX_TOKENS,
+        ignore_eos=True,
         seed=seed,
-        logprobs=True,
+        logprobs=0,
         logprobs_mode="processed_logprobs",
         return_token_ids=True,
     )
 
 
-def reward(choice):
-    """Something for ending a sentence early, and more for then stopping."""
-    first, stop, _ = choice["message"]["content"].partition(".")
-    return 0.5 * bool(stop and len(first.split()) > 2) + 0.5 * (choice["finish_reason"] == "stop")
+def reward(text):
+    return sum(word.isalpha() and "e" not in word.lower() for word in text.split()) / MAX_TOKENS
 
 
-def score(model, prompt, answers):
-    """The trainer's logprobs of each answer's tokens. The answers share one pass over their prompt."""
-    ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(prompt[-1:] + each) for each in answers], True)
-    cache = model.model(torch.tensor([prompt[:-1]]), use_cache=True).past_key_values
-    cache.batch_repeat_interleave(len(answers))
-    logits = model(ids[:, :-1], past_key_values=cache).logits
-    logprobs = logits.log_softmax(-1).gather(-1, ids[:, 1:, None])[..., 0]
-    return [row[: len(answer)] for row, answer in zip(logprobs, answers, strict=True)]
-
-
-def learn_from(model, group):
-    """Adds one question's gradient. Returns its mean reward, and how far the server's logprobs were off."""
-    choices = group["choices"]
-    rewards = torch.tensor([reward(choice) for choice in choices])
-    advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
-    ours = score(model, group["prompt_token_ids"], [choice["token_ids"] for choice in choices])
-    served = torch.tensor([token["logprob"] for choice in choices for token in choice["logprobs"]["content"]])
-    loss = -sum(advantage * each.sum() for advantage, each in zip(advantages, ours, strict=True))
-    (loss / len(served)).backward()
-    return rewards.mean().item(), (torch.cat(ours) - served).abs().mean().item()
+def score(model, choices):
+    """The trainer's own logprobs of the answers' tokens."""
+    prompts = [choice["prompt_token_ids"] for choice in choices[::SAMPLES]]
+    ids = torch.tensor([prompts[choice["index"] // SAMPLES] + choice["token_ids"] for choice in choices])
+    logits = model(ids[:, :-1], logits_to_keep=MAX_TOKENS, use_cache=False).logits
+    return logits.log_softmax(-1).gather(-1, ids[:, -MAX_TOKENS:, None])[..., 0]
 
 
 model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
-optimizer = torch.optim.Adam(model.parameters(), lr=5e-5, fused=True)
+optimizer = torch.optim.Adam(model.parameters(), lr=1e-4, fused=True)
 for step in range(1, options.rounds + 1):
-    with ThreadPoolExecutor() as pool:
-        groups = list(pool.map(roll_out, QUESTIONS, [step] * len(QUESTIONS)))
-    mean_reward, gap = torch.tensor([learn_from(model, group) for group in groups]).mean(0)
+    rollouts = roll_out(seed=step)
+    choices = rollouts["choices"]
+    rewards = torch.tensor([reward(choice["text"]) for choice in choices]).view(-1, SAMPLES)
+    advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)
+    logprobs = score(model, choices)
+    served = torch.tensor([choice["logprobs"]["token_logprobs"] for choice in choices])
+    (-advantages.view(-1, 1) * (logprobs - served).exp()).mean().backward()
     optimizer.step()
     optimizer.zero_grad()
 
@@ -90,9 +78,9 @@ for step in range(1, options.rounds + 1):
     model.save_pretrained(checkpoint)
     started = time.perf_counter()
     post("/update_weights_from_disk", model_path=str(checkpoint), weight_version=str(step))
-    version, [first, *_] = groups[0]["weight_version"], groups[0]["choices"]
     print(
-        f"version {version}: reward {mean_reward:.2f}, logprobs {gap:.4f} off the trainer's, "
-        f"update {time.perf_counter() - started:.1f} s, {first['message']['content']!r}"
+        f"version {rollouts['weight_version']}: reward {rewards.mean():.2f}, "
+        f"logprobs within {(logprobs - served).abs().max():.4f} of the trainer's, "
+        f"update {time.perf_counter() - started:.1f} s, {PROMPTS[0] + choices[0]['text']!r}"
     )
     shutil.rmtree(checkpoint.with_name(f"step-{step - 1}"), ignore_errors=True)

@@ -6,6 +6,7 @@ import os
 import secrets
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -23,7 +24,11 @@ _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _MOST_TO_DIGEST_WHOLE = 2**26  # every group does it for each update, twice
 _SLAB_ELEMENTS = 2**18
 # Each format's bits, and those of its infinity. Without the sign, every NaN's are above them.
-_FLOATS = {"F32": (np.uint32, 0x7F800000), "BF16": (np.uint16, 0x7F80), "F16": (np.uint16, 0x7C00)}
+_FLOATS: dict[str, tuple[type[np.unsignedinteger[Any]], int]] = {
+    "F32": (np.uint32, 0x7F800000),
+    "BF16": (np.uint16, 0x7F80),
+    "F16": (np.uint16, 0x7C00),
+}
 
 
 class WeightsChangedError(StartupError):

@@ -92,8 +92,8 @@ class WeightLoader:
 
     async def _arrange(self, group: StartedGroup, wanted: Holding) -> bool:
         """False if the ranks have no room for it."""
-        folders = (each and self._overlays.configure(each).model for each in wanted)
-        result = await group.arrange(Arrange(*folders))
+        served, kept = (self._overlays.configure(each).model if each else None for each in wanted)
+        result = await group.arrange(Arrange(served, kept))
         self.holding = Holding(None, wanted.kept) if result.error or result.lacks_room else wanted
         if result.error:
             raise StartupError(result.error)
