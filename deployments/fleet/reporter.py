@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
+from stopline.deployments.fleet.slack import NUM_BUCKETS, count_stream, count_sure_tokens
 from stopline.deployments.fleet.step_fit import StepFit
 from stopline.deployments.messages import EngineStats, SequenceRequest, Step
 from stopline.deployments.messages.reports import GroupInfo, GroupLoad, GroupReport, StepLoad, Ticket, Timing
@@ -37,6 +38,7 @@ class _Open:
     is_flex: bool
     num_made: int = 0
     has_begun: bool = False
+    began_at_s: float = 0.0  # in the time of the group's steps
 
 
 def count_prefills(
@@ -68,6 +70,7 @@ class Reporter:
         self._received: dict[int, int] = {}
         self._open: dict[int, _Open] = {}
         self._num_waiting = 0
+        self._token_target_s = 0.0
         self._waiting_tokens = self._waiting_pairs = 0  # of the whole prefills of those that wait
         self._done_tokens = self._done_pairs = 0  # of the same
         self._answer_tokens, self._answer_ends = float(_PRIOR_ANSWER_TOKENS), 1.0
@@ -97,6 +100,7 @@ class Reporter:
         self._note_news()
         if ticket is not None:
             self._received[ticket.router] = ticket.number
+            self._token_target_s = ticket.token_target_s
             if self._is_outbid(ticket):
                 return False
         keys = ticket.keys if ticket else []
@@ -207,6 +211,9 @@ class Reporter:
                 load.running_context += each.length + each.num_made
             else:
                 load.waiting_context += each.length
+        if model and self._token_target_s and self._open:
+            step_s = model.predict_s(StepLoad(0, 0, load.running, load.running_context))
+            load.slack = self._count_slack(step_s, count_sure_tokens(load.answer_tokens))
         return GroupReport(
             number=self._number,
             is_snapshot=is_snapshot,
@@ -218,6 +225,15 @@ class Reporter:
             stored=stored,
             removed=removed,
         )
+
+    def _count_slack(self, step_s: float, num_sure: int) -> list[int]:
+        buckets = [0] * NUM_BUCKETS
+        for each in self._open.values():
+            if not each.is_flex:
+                spent_s = self._busy_s - each.began_at_s if each.has_begun else 0.0
+                num_left = min(each.max_tokens - each.num_made, num_sure)
+                count_stream(buckets, self._token_target_s, step_s, each.num_made, spent_s, num_left)
+        return buckets
 
     def _note_news(self) -> None:
         if not self.has_news:
@@ -247,7 +263,7 @@ class Reporter:
             self._note_news()
 
     def _begin(self, each: _Open, cached_tokens: int) -> None:
-        each.has_begun = True
+        each.has_begun, each.began_at_s = True, self._busy_s
         self._note_news()
         done = StepLoad.count([(min(cached_tokens, each.length), each.length)], ())
         if not each.is_flex:  # below zero for a moment, if a backend's timings come after its tokens

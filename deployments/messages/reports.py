@@ -42,6 +42,7 @@ class Ticket(Struct, frozen=True, array_like=True):
     # With more prefill waiting or more sequences open than these, the router would choose another group.
     max_prefill_tokens: int | None = None
     max_sequences: int | None = None
+    token_target_s: float = 0.0
 
 
 class GroupInfo(Struct, frozen=True, kw_only=True):
@@ -74,6 +75,7 @@ class GroupLoad(Struct, kw_only=True):
     running_context: int = 0
     tokens_left: int = 0  # that all of them are expected to generate yet
     fewest_tokens_left: int = 2**31  # before `max_tokens` ends one of them
+    slack: list[int] = []  # as `fleet/slack.py` counts them, once a router has named its target
     kv_tokens_used: int = 0
     flex: int = 0  # open sequences that take only spare capacity; no other field counts them
     answer_tokens: float = 256  # the mean length of an answer that `max_tokens` does not cut short

@@ -18,6 +18,7 @@ QUEUE_TOO_LONG = "queue_too_long"  # the code of the refusal under `max_queue_wa
 
 # Until some group has run a step, only the proportions matter. They are those of a GPU.
 _UNFITTED = StepModel(base_ms=1, prefill_token_ms=0.003, decode_sequence_ms=0.003)
+_SEASONED_STEPS = 1000
 _MAX_TRIES = 4  # the last is taken whatever other routers have sent
 
 
@@ -105,16 +106,19 @@ class Router:
         if margin_s < math.inf and (token_s := chosen.model.price_s(1, 0, 0, 0)):
             most_tokens = group.load.prefill_tokens + int(margin_s / token_s) + info.max_batch_tokens // 4
         cached_tokens = max(chosen.cached_tokens, demand.lent_tokens)
-        ticket = Ticket(self.id, next(self._numbers), cached_tokens, keys, most_tokens, most_open)
+        target_s = Targets.settle(self.config, chosen.model).token_s
+        ticket = Ticket(self.id, next(self._numbers), cached_tokens, keys, most_tokens, most_open, target_s)
         adapter = demand.first.adapter.digest if demand.first.adapter else ""
         is_flex = demand.first.queue_key.is_flex
-        booking = Booking(group.name, ticket, chosen.work, chosen.answer_tokens, adapter, now, is_flex)
+        booking = Booking(
+            group.name, ticket, chosen.work, chosen.answer_tokens, adapter, now, is_flex, chosen.token_s
+        )
         group.book(booking)
         return booking
 
 
 def _is_new(group: GroupView) -> bool:
-    return group.model is None or group.report.total.steps < 1000
+    return group.model is None or group.report.total.steps < _SEASONED_STEPS
 
 
 class RoundRobin(Router):

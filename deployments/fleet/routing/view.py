@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from stopline.deployments.fleet.prefixes import count_keys, hash_prefixes, make_mask, salt_seed
+from stopline.deployments.fleet.slack import NUM_BUCKETS, count_stream, count_sure_tokens
 from stopline.deployments.fleet.step_model import StepModel
 from stopline.deployments.messages import SequenceRequest
 from stopline.deployments.messages.reports import GroupLoad, GroupReport, StepLoad, Ticket
@@ -55,6 +56,7 @@ class Booking:
     adapter: str
     made_at: float
     is_flex: bool
+    step_s: float
 
 
 class GroupView:
@@ -135,3 +137,6 @@ class GroupView:
         load.attended_pairs += work.attended_pairs
         load.tokens_left += booking.answer_tokens * work.decode_sequences
         load.fewest_tokens_left = min(load.fewest_tokens_left, booking.answer_tokens)
+        load.slack = load.slack.copy() or [0] * NUM_BUCKETS
+        num_sure = min(booking.answer_tokens, count_sure_tokens(load.answer_tokens))
+        count_stream(load.slack, booking.ticket.token_target_s, booking.step_s, 0, 0.0, num_sure)

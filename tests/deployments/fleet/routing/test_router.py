@@ -273,3 +273,12 @@ def test_flex_work_is_spread_and_is_no_load_to_others():
 def test_round_robin_takes_turns():
     fleet = Fleet(kind=RoundRobin)
     assert len({fleet.send(SYSTEM) for _ in range(4)}) == 4
+
+
+def test_a_long_prompt_goes_where_the_streams_can_make_up_for_it():
+    fleet = Fleet(size=2, first_token_target_s=4, token_target_s=0.05)
+    for name, other, count, max_tokens in (("g0", "g1", 1, 8), ("g1", "g0", 3, 2000)):
+        for _ in range(count):
+            assert fleet.send(text(10), max_tokens, demand={"avoid": {other}}) == name
+    fleet.run(1)
+    assert fleet.send(text(30_000)) == "g1"
