@@ -46,10 +46,11 @@ def main() -> None:
     parser.add_argument("--rules", nargs="+", choices=RULES, default=list(RULES))
     parser.add_argument("--routers", type=int, nargs="+", default=[1])
     parser.add_argument("--speed", type=float, default=4, help="where each search begins")
+    parser.add_argument("--engine", default="tensorrt", help="with pytorch, groups also fetch prefixes")
     args = parser.parse_args()
     trace = read_trace(args.trace, args.requests)
     targets = {"first_token_target_s": args.first_token_target_s, "token_target_s": args.token_target_s}
-    settings = Settings.parse({"min_replicas": args.groups, **targets})
+    settings = Settings.parse({"engine": args.engine, "min_replicas": args.groups, **targets})
     for rule in args.rules:
         for routers in args.routers:
 

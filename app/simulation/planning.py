@@ -176,7 +176,7 @@ def _count_needs(trace: Trace, settings: Settings) -> _Needs:
     for _, prompt, output, prefix_ids in trace.arrivals:
         cached = min(len(seen.intersection(prefix_ids)) * (trace.block_size or 0), prompt - 1)
         seen.update(prefix_ids if engine.prefix_caching else ())
-        read_s = model.price_s(*StepLoad.count([(cached, prompt)], ()))
+        read_s = model.price_s(*StepLoad.of([(cached, prompt)], ()))
         read_s += base_s * math.ceil((prompt - cached) / engine.batch_tokens)
         token_s = model.price_s(0, 0, 1, prompt + output / 2)
         places = max(1, min(engine.max_batch_size, model.kv_tokens / (prompt + output)))

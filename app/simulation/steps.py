@@ -106,7 +106,7 @@ class Stepper:
             for work in batch[load.decode_sequences :]
             if work.start < (end := work.sequence.fetched.stop) < work.start + self._block_size
         ]
-        tokens, pairs, *_ = StepLoad.count(spans, ())
+        tokens, pairs, *_ = StepLoad.of(spans, ())
         return StepLoad(load.prefill_tokens - tokens, load.attended_pairs - pairs, *load[2:])
 
     def _count_alike(self, batch: list[Work]) -> int:

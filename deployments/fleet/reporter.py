@@ -265,7 +265,7 @@ class Reporter:
     def _begin(self, each: _Open, cached_tokens: int) -> None:
         each.has_begun, each.began_at_s = True, self._busy_s
         self._note_news()
-        done = StepLoad.count([(min(cached_tokens, each.length), each.length)], ())
+        done = StepLoad.of([(min(cached_tokens, each.length), each.length)], ())
         if not each.is_flex:  # below zero for a moment, if a backend's timings come after its tokens
             self._done_tokens -= done.prefill_tokens
             self._done_pairs -= done.attended_pairs
@@ -274,7 +274,7 @@ class Reporter:
     def _count_waiting(self, each: _Open, sign: int) -> None:
         if each.is_flex:
             return
-        work = StepLoad.count([(each.cached_tokens, each.length)], ())
+        work = StepLoad.of([(each.cached_tokens, each.length)], ())
         self._num_waiting += sign
         self._waiting_tokens += sign * work.prefill_tokens
         self._waiting_pairs += sign * work.attended_pairs

@@ -6,8 +6,8 @@ from stopline.deployments.fleet.step_model import StepModel
 from stopline.deployments.messages.config import RoutingConfig
 from stopline.deployments.messages.reports import StepLoad
 
-_USUAL_PROMPT = StepLoad.count([(0, 1024)], ())
-_LONE_STREAM = StepLoad.count((), [1024])
+_USUAL_PROMPT = StepLoad.of([(0, 1024)], ())
+_LONE_STREAM = StepLoad.of((), [1024])
 
 
 class Targets(NamedTuple):

@@ -13,7 +13,7 @@ class StepLoad(NamedTuple):
     context_tokens: int = 0  # of the decoding sequences together
 
     @classmethod
-    def count(cls, chunks: Iterable[tuple[int, int]], contexts: Iterable[int]) -> "StepLoad":
+    def of(cls, chunks: Iterable[tuple[int, int]], contexts: Iterable[int]) -> "StepLoad":
         """From each prefill chunk's start and end, and each decoding sequence's length."""
         spans, lengths = list(chunks), list(contexts)
         return cls(

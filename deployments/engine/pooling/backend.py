@@ -127,7 +127,7 @@ class PoolingBackend:
     def _run(self, batch: dict[int, tuple[Input, float]]) -> _Pass:
         started = time.monotonic()
         vectors = self._model.run([each for each, _ in batch.values()])
-        load = StepLoad.count(((0, len(ids)) for (ids, _), _ in batch.values()), ())
+        load = StepLoad.of(((0, len(ids)) for (ids, _), _ in batch.values()), ())
         timing = Timing(load, time.monotonic() - started)
         outputs = [
             self._finish(sequence_id, vector, pooling, started - since)

@@ -15,7 +15,7 @@ def count_load(batch: list[Work]) -> StepLoad:
             context += work.end
         else:  # a prompt, or what a preempted or resumed sequence computes again
             chunks.append((work.start, work.end))
-    prefill = StepLoad.count(chunks, ())
+    prefill = StepLoad.of(chunks, ())
     return StepLoad(prefill.prefill_tokens, prefill.attended_pairs, num_decoding, context)
 
 

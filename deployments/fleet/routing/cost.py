@@ -21,7 +21,7 @@ def predict_cost_s(demand: Demand, forecast: Forecast, targets: Targets) -> floa
     added_s = forecast.model.price_s(0, 0, work.decode_sequences, work.context_tokens)
     later_s = forecast.answer_tokens * forecast.token_s
     later_s += others * (prefill_s + added_s * forecast.answer_tokens / 2)
-    # The prefill counts again for whoever comes next. Lateness does, so that nobody waits on for others' sake.
+    # The prefill counts again for whoever comes next, and lateness so that a miss is not made worse.
     late_s = max(0.0, forecast.first_token_s - targets.first_token_s)
     time_s = forecast.first_token_s + prefill_s + late_s + _LATER_WEIGHT * later_s
     if demand.first.queue_key.is_flex:  # it has no target, and gives way to those that have
@@ -30,13 +30,12 @@ def predict_cost_s(demand: Demand, forecast: Forecast, targets: Targets) -> floa
 
 
 def _predict_misses(forecast: Forecast, targets: Targets) -> float:
-    slack, wait_s = forecast.group.load.slack, forecast.wait_s
     misses = _guess_chance(forecast.first_token_s, targets.first_token_s)
     if forecast.answer_tokens > 1:
         misses += _guess_chance(predict_token_s(forecast.token_s), targets.token_s)
-    if slack:
-        misses += count_misses(slack, targets.token_s, wait_s + forecast.prefill_s)
-        misses -= count_misses(slack, targets.token_s, wait_s)
+    # As if it were the only prompt. Or else a group whose backlog has doomed its streams would draw more.
+    if slack := forecast.group.load.slack:
+        misses += count_misses(slack, targets.token_s, forecast.prefill_s)
     return misses
 
 

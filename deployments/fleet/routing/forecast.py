@@ -28,16 +28,18 @@ class Forecast:
 
 def count_work(demand: Demand, cached_tokens: int) -> StepLoad:
     spans = [(start, end) for _, start, end in count_prefills(demand.sequences, cached_tokens)]
-    return StepLoad.count(spans, (end for _, end in spans))
+    return StepLoad.of(spans, (end for _, end in spans))
 
 
 def predict_wait_s(info: GroupInfo, load: GroupLoad, model: StepModel, context_tokens: int = 0) -> float:
     """Until a sequence of that length could start: the prefill ahead of it, then a place and room for it."""
     num_open, context = load.waiting + load.running, load.waiting_context + load.running_context
-    steps = load.prefill_tokens // info.max_batch_tokens
-    ahead_s = model.price_s(load.prefill_tokens, load.attended_pairs, 0, 0)
-    ahead_s += steps * (model.base_ms / 1000 + model.price_s(0, 0, load.running, load.running_context))
     if not num_open:
+        return 0.0
+    ahead_s = model.price_s(load.prefill_tokens, load.attended_pairs, 0, 0) if load.waiting else 0.0
+    if steps := load.prefill_tokens // info.max_batch_tokens:
+        ahead_s += steps * (model.base_ms / 1000 + model.price_s(0, 0, load.running, load.running_context))
+    if num_open < info.max_batch_size and context + context_tokens <= info.kv_tokens:
         return ahead_s
     places: float = info.max_batch_size
     if info.kv_tokens:

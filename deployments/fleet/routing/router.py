@@ -19,7 +19,7 @@ QUEUE_TOO_LONG = "queue_too_long"  # the code of the refusal under `max_queue_wa
 # Until some group has run a step, only the proportions matter. They are those of a GPU.
 _UNFITTED = StepModel(base_ms=1, prefill_token_ms=0.003, decode_sequence_ms=0.003)
 _SEASONED_STEPS = 1000
-_MAX_TRIES = 4  # the last is taken whatever other routers have sent
+_MAX_TRIES = 10  # the last is taken whatever other routers have sent
 
 
 class Router:
@@ -75,8 +75,9 @@ class Router:
         eldest = max(self.groups.values(), key=lambda each: each.report.total.seconds, default=None)
         works: dict[int, StepLoad] = {}
         forecasts = []
+        has_keys = self.config.prefix_routing and bool(demand.hashes)
         for group in groups:
-            cached = group.count_cached_keys(demand) if self.config.prefix_routing else 0
+            cached = group.count_cached_keys(demand) if has_keys else 0
             if cached not in works:
                 works[cached] = count_work(demand, max(count_tokens(cached), demand.lent_tokens))
             model = (eldest.model if eldest and _is_new(group) else group.model) or _UNFITTED
@@ -104,7 +105,9 @@ class Router:
             margin_s = min(margin_s, limit_s - chosen.wait_s)
             most_open = max(group.load.waiting + group.load.running, info.max_batch_size - 1)
         if margin_s < math.inf and (token_s := chosen.model.price_s(1, 0, 0, 0)):
-            most_tokens = group.load.prefill_tokens + int(margin_s / token_s) + info.max_batch_tokens // 4
+            # A lead that rests on others' streams can go with a single call, so none buys much.
+            leeway = info.max_batch_tokens // 8 + min(int(margin_s / token_s), info.max_batch_tokens // 2)
+            most_tokens = group.load.prefill_tokens + leeway
         cached_tokens = max(chosen.cached_tokens, demand.lent_tokens)
         target_s = Targets.settle(self.config, chosen.model).token_s
         ticket = Ticket(self.id, next(self._numbers), cached_tokens, keys, most_tokens, most_open, target_s)

@@ -90,7 +90,7 @@ def choose_neighbour(demand: Demand, booking: Booking, router: Router, now: floa
         return None
     step_s = model.predict_s(StepLoad(0, 0, own.load.running, own.load.running_context))
     fill_s = (end - start) * info.fetch_token_s + _STEPS_TO_START * step_s
-    compute_s = model.predict_s(StepLoad.count([(start, end)], ()))
+    compute_s = model.predict_s(StepLoad.of([(start, end)], ()))
     if fill_s >= compute_s:
         return None
     booking.ticket = replace(booking.ticket, cached_tokens=end)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from stopline.deployments.fleet.prefixes import count_keys, hash_prefixes, make_mask, salt_seed
+from stopline.deployments.fleet.prefixes import hash_prefixes, make_mask, salt_seed
 from stopline.deployments.fleet.slack import NUM_BUCKETS, count_stream, count_sure_tokens
 from stopline.deployments.fleet.step_model import StepModel
 from stopline.deployments.messages import SequenceRequest
@@ -106,8 +106,7 @@ class GroupView:
 
     def count_cached_keys(self, demand: Demand) -> int:
         """Caches shorten a prefix from its end, so the longest that is held is found by bisection."""
-        info, first = self.report.info, demand.first
-        if not info.prefix_caching or not count_keys(len(first.prompt_ids) + len(first.output_ids)):
+        if not (info := self.report.info).prefix_caching:
             return 0
         hashes, mask = demand.hashes, demand.mask(info.cache_salt)
         low, high = 0, len(hashes)

@@ -68,7 +68,7 @@ class WorkMeter:
 
     def arrive(self, sequence_id: int, cached_tokens: int, length: int) -> None:
         self._open[sequence_id] = each = _Awaited(
-            StepLoad.count([(cached_tokens, length)], [length]), self._clock()
+            StepLoad.of([(cached_tokens, length)], [length]), self._clock()
         )
         self._arrived.append(each.prefill)
         self._most_open = max(self._most_open, len(self._open))

@@ -15,7 +15,7 @@ def draw_load(rng):
     start, has_prompt = rng.randrange(30_000), rng.random() < 0.05
     chunks = [(start, start + rng.randrange(1, 8192))] if has_prompt else []
     longest = rng.choice([500, 40_000])
-    return StepLoad.count(chunks, [rng.randrange(longest) for _ in range(rng.randrange(1, 60))])
+    return StepLoad.of(chunks, [rng.randrange(longest) for _ in range(rng.randrange(1, 60))])
 
 
 def feed(fit, model, rng, count, noise=lambda: 1):
@@ -37,7 +37,7 @@ def test_exact_steps_give_back_their_prices(model):
 
 def test_noise_and_pauses_hardly_move_it():
     rng, fit = random.Random(1), StepFit()
-    fit.add(Timing(StepLoad.count([(0, 9)], ()), 20.0))  # a kernel's first run
+    fit.add(Timing(StepLoad.of([(0, 9)], ()), 20.0))  # a kernel's first run
     feed(fit, H100, rng, 3000, lambda: 100 if rng.random() < 0.003 else rng.uniform(0.8, 1.2))
     assert worst_error(fit, H100, rng) < 0.1
 
@@ -52,7 +52,7 @@ def test_it_follows_hardware_that_slows_down():
 
 def test_long_decoding_does_not_erase_the_price_of_a_prompt():
     feed(fit := StepFit(), H100, random.Random(3), 500)
-    load = StepLoad.count((), [1000])
+    load = StepLoad.of((), [1000])
     for _ in range(5000):
         fit.add(Timing(load, H100.predict_s(load)))
     assert fit.model.prefill_token_ms == pytest.approx(H100.prefill_token_ms, rel=0.01)

@@ -51,7 +51,7 @@ def test_each_number_prices_its_own_work(price, expected):
 
 
 def test_the_default_profile_has_the_published_fit():
-    load = StepLoad.count([(0, 1000)], [2000] * 10)
+    load = StepLoad.of([(0, 1000)], [2000] * 10)
     assert PROFILES["llama-8b-h100"].predict_s(load) * 1000 == pytest.approx(
         4.5 + 13.4 + 0.575575 + 0.154 + 0.348
     )

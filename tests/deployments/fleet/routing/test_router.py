@@ -216,7 +216,7 @@ def test_an_adapter_draws_its_requests_until_the_wait_outweighs_a_load():
     for name, group in fleet.groups.items():
         group.reporter.describe(adapters=("digest",) * (name == "g2"), adapter_load_s=0.5)
     fleet.report()
-    chosen = [fleet.send(text(5000), adapter=adapter) for _ in range(12)]
+    chosen = [fleet.send(text(5000), 99, adapter=adapter) for _ in range(12)]
     assert chosen[:2] == ["g2", "g2"]
     assert len(set(chosen)) > 1
 
