@@ -52,7 +52,13 @@ def run_aiperf(args: argparse.Namespace, url: str, trace: Path) -> list[dict[str
         "record-processors": 1,
         "ui-type": "none",
     }
-    switches = "streaming fixed-schedule use-server-token-count no-gpu-telemetry no-server-metrics".split()
+    switches = [
+        "streaming",
+        "fixed-schedule",
+        "use-server-token-count",
+        "no-gpu-telemetry",
+        "no-server-metrics",
+    ]
     words = [*(f"--{name}={value}" for name, value in flags.items()), *(f"--{name}" for name in switches)]
     done = subprocess.run([args.aiperf, "profile", *words], capture_output=True, text=True, check=False)
     if done.returncode:

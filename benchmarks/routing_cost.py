@@ -37,7 +37,8 @@ def main() -> None:
         request = SequenceRequest(prompt_ids=list(range(length)), max_tokens=100)
 
         def route(request: SequenceRequest = request) -> None:
-            assert (booking := router.route(Demand([request]), 0))
+            booking = router.route(Demand([request]), 0)
+            assert booking
             router.release(booking)
 
         print(f"routing {length} tokens among {groups} group(s): {time_us(route):.0f} us")
