@@ -51,6 +51,10 @@ def find_rules(state: FleetState, ingress: str) -> dict[str, ScalingRules]:
         subgraph, settings, held_at = revision.subgraph, revision.settings, revision.held_at
         groups = ScalingRules.of(settings)
         rules[revision.id] = groups if held_at is None else _held(groups, held_at)
+        if subgraph.prefill and (own_settings := settings.for_prefill()):
+            # Serving goes on without them, and a rollout may need their GPUs.
+            readers = ScalingRules.of(own_settings)
+            rules[subgraph.prefill.deployment_name] = readers if held_at is None else _held(readers, 0)
         if subgraph.preprocessor:
             rules[subgraph.preprocessor.deployment_name] = scaling.stage_rules(
                 settings, settings.target_prompts

@@ -66,8 +66,8 @@ def preflight(settings: Settings) -> list[CheckedModel | FailedModel]:
                 error = StartupError(f"{type(error).__name__}: {one_line(error)}")
             models.append(FailedModel(entry, str(error)))
         else:
-            own = models[-1].settings
-            num_free = max(0, num_free - own.min_replicas * own.num_ranks * (own.device == "cuda"))
+            for own in filter(None, (models[-1].settings, models[-1].settings.for_prefill())):
+                num_free = max(0, num_free - own.min_replicas * own.num_ranks * (own.device == "cuda"))
     failures = [
         f"{each.settings.model_names[0]}: {each.reason}" for each in models if isinstance(each, FailedModel)
     ]
@@ -90,8 +90,9 @@ def settle(asked: Settings, has_gpus: bool) -> CheckedModel:
     folder = locate(model, weights=False)
     if (task := read_task(model, folder)) == "generate":
         info, adapters = _inspect_generator(settings), check_adapters(settings)
-    elif settings.lora_adapters:
-        raise StartupError("lora_adapters is not a setting of an embedder or a reranker: remove it")
+    elif settings.lora_adapters or settings.for_prefill():
+        name = "lora_adapters" if settings.lora_adapters else "prefill_replicas"
+        raise StartupError(f"{name} is not a setting of an embedder or a reranker: remove it")
     else:
         if settings.lora_root:  # it may be a default that is meant for other entries
             logger.warning("lora_root does not apply to %s, which does not generate.", settings.model)
@@ -140,6 +141,26 @@ def _at(name: str, commit: str | None) -> str:
     return f"{split_revision(name)[0]}@{commit}" if commit else name
 
 
+def _check_prefill(settings: Settings, info: ModelInfo, num_gpus: int) -> None:
+    if (readers := settings.for_prefill()) is None:
+        return
+    if not settings.prefix_caching and settings.engine != "tensorrt":
+        raise StartupError("prefill_replicas needs prefix_caching, which is where fetched blocks go")
+    try:
+        engine = select_engine(readers, settings.device == "cuda").backend_part()
+        if not settings.wait_for_gpus and engine.num_ranks != settings.num_ranks:
+            get_launcher(engine.engine).check(settings.part(ModelConfig), engine, info)
+    except StartupError as error:
+        raise StartupError(f"prefill_tensor_parallel_size: {error}") from None
+    # With fewer, a prefill group might take the GPUs that the only decoding group needs.
+    num_needed = max(1, readers.min_replicas) * readers.num_ranks + settings.num_ranks
+    if settings.device == "cuda" and not settings.wait_for_gpus and num_gpus < num_needed:
+        raise StartupError(
+            f"prefill_replicas and one decoding group need {num_needed} GPUs, and found {num_gpus}: "
+            "lower it, or set wait_for_gpus=true if the cluster adds GPU nodes on demand"
+        )
+
+
 def _check(asked: Settings, has_gpus: bool, num_gpus: int) -> CheckedModel:
     check_config(asked.part(StopConfig))
     settings, info = settle(asked, has_gpus)
@@ -148,6 +169,7 @@ def _check(asked: Settings, has_gpus: bool, num_gpus: int) -> CheckedModel:
         get_launcher(engine.engine).check(settings.part(ModelConfig), engine, info)
         check_gpus(engine, num_gpus)
         mpirun.find_mpirun(mpirun.rank_python(engine))
+    _check_prefill(settings, info, num_gpus)
     for model in (settings.part(ModelConfig), settings.describe_draft(settings.part(ModelConfig))):
         if model and _reads_weights(settings) and open_model(model).repository is None:
             locate(model, weights=True)  # what this node lacks, it has not pinned

@@ -8,6 +8,7 @@ from stopline.app.graph import scaling
 from stopline.app.graph.settings import Settings
 from stopline.app.ingress.connect import Subgraph
 from stopline.app.ingress.service import CheckedModel
+from stopline.deployments.engine.backend import Role
 from stopline.deployments.engine.deployment import Engine
 from stopline.deployments.messages.config import (
     Limits,
@@ -41,12 +42,18 @@ def bind_model(
     # Handed this, a postprocessor starts without importing transformers.
     with reading_pinned(info):
         vocabulary = load_vocabulary(model) if info.task == "generate" else None
-    engine = place(
-        *(Engine, f"Engine{suffix}", scaling.in_build(scaling.engine_options(settings), build)),
-        *(name, model, settings.backend_part(), info, is_alone, build),
-    )
+
+    def place_groups(kind: str, own: Settings, role: Role, decoders: Any = None) -> Any:
+        return place(
+            *(Engine, f"{kind}{suffix}", scaling.in_build(scaling.engine_options(own), build)),
+            *(name, model, own.backend_part(), info, is_alone, build, role, decoders),
+        )
+
+    readers = settings.for_prefill()
+    engine = place_groups("Engine", settings, "decode" if readers else "mixed")
+    prefill = place_groups("Prefill", readers, "prefill", engine) if readers else None
     if settings.placement == "colocated":
-        return Subgraph(settings, info, engine, vocabulary=vocabulary)
+        return Subgraph(settings, info, engine, vocabulary=vocabulary, prefill=prefill)
     preprocessor = place(
         *(
             Preprocessor,
@@ -71,10 +78,11 @@ def bind_model(
             settings.part(RecoveryConfig),
             settings.part(TracingConfig),
             settings.part(RoutingConfig),
+            prefill,
             build,
         ),
     )
-    return Subgraph(settings, info, engine, preprocessor, postprocessor)
+    return Subgraph(settings, info, engine, preprocessor, postprocessor, prefill=prefill)
 
 
 def _suffix(settings: Settings) -> str:

@@ -47,6 +47,7 @@ class Subgraph:
     postprocessor: DeploymentHandle | None = None
     vocabulary: Vocabulary | None = None  # for a postprocessor in the ingress, if the model generates
     trace_key: bytes = field(default_factory=secrets.token_bytes, repr=False)  # the same in every replica
+    prefill: DeploymentHandle | None = None  # its groups are listed among the engine's
 
     @property
     def handles(self) -> list[DeploymentHandle]:
@@ -95,7 +96,9 @@ class Connection:
             postprocessor = RemotePostprocessor(self._reach(model.postprocessor))
         else:
             configs = part(StopConfig), part(RecoveryConfig), part(TracingConfig), part(RoutingConfig)
-            postprocessor = make_stage(self.groups, model.settings.model_names[0], model.vocabulary, *configs)
+            postprocessor = make_stage(
+                self.groups, model.settings.model_names[0], model.vocabulary, *configs, model.prefill
+            )
         return Stages(preprocessor, postprocessor, self._are_ready, self._get_max_seq_len)
 
     def _follow(self, kind: type[Part]) -> Part:

@@ -43,8 +43,8 @@ class Pool:
 
     @property
     def peers(self) -> list[Peer]:
-        """Those that take calls."""
-        return [peer for peer in self._peers.values() if not peer.retired.is_set()]
+        """Those that take calls, but for auxiliary ones."""
+        return [peer for peer in self._peers.values() if not (peer.retired.is_set() or peer.is_auxiliary)]
 
     def update(self, listings: Mapping[str, Listing]) -> None:
         """All the stage's replicas, by name."""
@@ -81,13 +81,17 @@ class Pool:
         peers = await self.wait()
         return min(peers, key=lambda peer: (peer.num_open, random.random()))
 
-    async def broadcast(self, method: Method, argument: object = None) -> dict[str, Any]:
-        """The result of each replica that stays, by name. Raises `ServingError` if one cannot be reached."""
+    async def everyone(self) -> list[Peer]:
+        """All that stay, auxiliary ones too. Raises `ServingError` if one cannot be reached."""
         try:
             await asyncio.wait_for(self._settle(), _SETTLE_S)
         except asyncio.TimeoutError:
             raise ServingError("unavailable", f"a replica of {self.stage} cannot be reached") from None
-        peers = self.peers
+        return [peer for peer in self._peers.values() if not peer.retired.is_set()]
+
+    async def broadcast(self, method: Method, argument: object = None) -> dict[str, Any]:
+        """The result of `everyone`, by name."""
+        peers = await self.everyone()
         results = await asyncio.gather(*(peer.call(method, argument) for peer in peers))
         return {peer.name: result for peer, result in zip(peers, results, strict=True)}
 

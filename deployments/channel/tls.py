@@ -21,6 +21,7 @@ class Address(Struct, frozen=True):
     port: int
     certificate: str
     secret: bytes
+    is_auxiliary: bool = False  # it helps its stage's other replicas, and cannot stand in for them
 
     def __repr__(self) -> str:
         return f"Address({self.host}, {self.port})"

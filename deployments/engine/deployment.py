@@ -11,15 +11,18 @@ from typing import Any
 import ray
 from ray import serve
 from ray.exceptions import RayTaskError
+from ray.serve.handle import DeploymentHandle
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from stopline.deployments.channel import Address, Listing
+from stopline.deployments.engine.backend import Role
 from stopline.deployments.engine.launchers import get_launcher
 from stopline.deployments.engine.mpi.daemons import Daemon, DaemonRelay
 from stopline.deployments.engine.mpi.group import EngineGroup
 from stopline.deployments.engine.mpi.mpirun import Hosts
 from stopline.deployments.engine.replica import Replica
 from stopline.deployments.engine.status import describe_group
+from stopline.deployments.engine.transfer.warmth import warm_up
 from stopline.deployments.engine.weights.loader import WeightLoader
 from stopline.deployments.engine.weights.reconciler import Reconciler
 from stopline.deployments.fleet.register import SharedState
@@ -27,6 +30,7 @@ from stopline.deployments.fleet.scaling.work import WorkMeter, WorkSample
 from stopline.deployments.messages import ModelInfo
 from stopline.deployments.messages.config import EngineConfig, ModelConfig, RoutingConfig
 from stopline.deployments.messages.control import DesiredState
+from stopline.deployments.messages.errors import ServingError
 from stopline.deployments.model.files.pin import check_files
 from stopline.deployments.observability import metrics
 from stopline.deployments.serving.coordinator import call_coordinator
@@ -59,8 +63,18 @@ class Engine(StageReplica):
     needs_a_core = False
 
     async def __init__(  # type: ignore[misc]
-        self, name: str, model: ModelConfig, engine: EngineConfig, info: ModelInfo, is_alone: bool, build: str
+        self,
+        name: str,
+        model: ModelConfig,
+        engine: EngineConfig,
+        info: ModelInfo,
+        is_alone: bool,
+        build: str,
+        role: Role = "mixed",
+        decoders: DeploymentHandle | None = None,
     ) -> None:
+        """A prefill group is listed among its `decoders`, so that what is told to all reaches it."""
+        self._role = role
         self._cleanup = contextlib.AsyncExitStack()
         self._meter = ServeMeter(name)
         self._leaving: asyncio.Task[None] | None = None
@@ -69,7 +83,7 @@ class Engine(StageReplica):
         self._work = WorkMeter(RoutingConfig(), time.monotonic)
         self._following = await follow_settings(build, self._work.config)
         super().__init__()
-        self._status = StatusPoster(name)
+        self._status = StatusPoster(name, role=role)
         self._shared = SharedState(name, DesiredState.initial(info), call_coordinator)
         try:
             replica = await self._load(model, engine, info)
@@ -81,8 +95,11 @@ class Engine(StageReplica):
             self._replica = await fail_load(name, error, is_alone=is_alone)
             await self.refuse(self._replica.failure)
         else:
-            await self.listen(replica.handlers() | self._reconciler.handlers())
+            stage = decoders.deployment_name if decoders else serve.get_replica_context().deployment
+            others, handlers = own_discovery().find(stage), replica.handlers() | self._reconciler.handlers()
+            await self.listen(handlers, stage, is_auxiliary=role == "prefill")
             self._reconciler.start()
+            self._warming = asyncio.create_task(_warm_up(replica, others))
             _share_queue(replica)
             await self._status.follow(lambda: describe_group(replica, is_leaving=self.is_leaving))
 
@@ -95,7 +112,15 @@ class Engine(StageReplica):
 
         async def start_group(model: ModelConfig) -> EngineGroup:
             replica.group = group = await EngineGroup.start(
-                model, engine, info.max_seq_len, replica.on_step, replica.on_broken, hosts, info.vocab_size
+                model,
+                engine,
+                info.max_seq_len,
+                replica.on_step,
+                replica.on_broken,
+                hosts,
+                info.vocab_size,
+                address=ray.util.get_node_ip_address(),
+                role=self._role,
             )
             logger.info("Engine ready: %s", group.description)
             return group
@@ -176,13 +201,23 @@ class Engine(StageReplica):
         self._leaving = asyncio.create_task(close_and_exit())
 
 
+async def _warm_up(replica: Replica, others: Mapping[str, Listing]) -> None:
+    with contextlib.suppress(ServingError):
+        await replica.gate.wait()
+        await warm_up(others, replica.loans.take)
+
+
 def _share_queue(replica: Replica) -> None:
     """Has the calls that wait here routed again whenever another group has started."""
     context = serve.get_replica_context()
     known = {context.replica_id.unique_id}
 
     def on_listings(listings: Mapping[str, Listing]) -> None:
-        groups = {name for name, listing in listings.items() if isinstance(listing, Address)}
+        groups = {
+            name
+            for name, listing in listings.items()
+            if isinstance(listing, Address) and not listing.is_auxiliary
+        }
         if groups - known:
             known.update(groups)
             turn_away = replica.queue.turn_away

@@ -26,7 +26,7 @@ class StepGauges:
         if request.adapter:
             self.adapter_names[request.adapter.digest] = request.adapter.name
         if not (request.output_ids or request.pooling):
-            num_prompt, num_hit = len(request.prompt_ids), admission.cached_tokens
+            num_prompt, num_hit = len(request.prompt_ids), admission.cached_tokens - admission.fetched_tokens
             self._prompt_tokens = self._prompt_tokens * _HIT_MEMORY + num_prompt
             self._hit_tokens = self._hit_tokens * _HIT_MEMORY + num_hit
             self._meter.record(metrics.GROUP_PROMPT_TOKENS, num_prompt)

@@ -17,6 +17,7 @@ from stopline.deployments.engine.backend import GROUP_SPENT
 from stopline.deployments.engine.gate import CallGate
 from stopline.deployments.engine.gauges import StepGauges
 from stopline.deployments.engine.publisher import Publisher
+from stopline.deployments.engine.transfer.desk import LoanDesk
 from stopline.deployments.fleet.prefixes import salt_seed
 from stopline.deployments.fleet.reporter import OUTBID
 from stopline.deployments.fleet.tiers import TieredSemaphore
@@ -84,7 +85,7 @@ class _Sequence:
         if len(self.token_ids) == len(self.request.output_ids):
             return self.request
         sampling = replace(self.request.sampling, prompt_logprobs=None)
-        return replace(self.request, output_ids=self.token_ids.copy(), sampling=sampling)
+        return replace(self.request, output_ids=self.token_ids.copy(), sampling=sampling, loan=None)
 
 
 class Replica:
@@ -109,6 +110,7 @@ class Replica:
         )
         self._publisher = Publisher(info)
         self.reporter = self._publisher.reporter
+        self.loans = LoanDesk(self.reporter, self.generate)
         # One batch runs and one waits in the group. The rest wait here, free to go to another group.
         self.queue = TieredSemaphore(2 * max_batch_size, 2 * max_batch_size)
         self.gate = CallGate()
@@ -153,6 +155,7 @@ class Replica:
             FOLLOW_REPORTS: self._publisher.follow,
             GET_MAX_SEQ_LEN: get_max_seq_len,
             RESET_PREFIX_CACHE: reset_prefix_cache,
+            **self.loans.handlers(),
         }
 
     async def generate(self, request: EngineCall, caller: IncomingCall) -> None:
@@ -183,11 +186,12 @@ class Replica:
             if self.broken_by or self._drained_for:
                 raise ServingError("overloaded", _BEING_REPLACED)
             trail.note(request.request_id, f"engine takes {len(sequences)} sequence(s)")
-            await self._run(call, sequences)
+            await self._run(call, self.loans.attach(request.loan, sequences) if request.loan else sequences)
 
     def reset_prefix_cache(self, salt: bytes | None = None) -> None:
         """Later sequences find nothing that is cached now, on any backend. Running ones go on unharmed."""
         self.reporter.describe(cache_salt=salt or secrets.token_bytes(16))
+        self.loans.forget_prompts()
         self._publisher.publish()
 
     def end_calls(self, failure: Failure) -> None:
@@ -239,6 +243,8 @@ class Replica:
 
     def on_step(self, step: Step) -> None:
         self.reporter.on_step(step)
+        if step.lending:
+            self.loans.on_lending(step.lending)
         for output in step.outputs:
             sequence_id = output.sequence
             sequence = self._sequences.get(sequence_id)
@@ -249,8 +255,10 @@ class Replica:
                 continue
             output.sequence = sequence.key
             if output.admission:
-                waited_s = time.monotonic() - sequence.call.arrived_at
-                self.gauges.record_start(sequence.request, output.admission, waited_s)
+                if not output.loan:  # the next output has the same admission
+                    waited_s = time.monotonic() - sequence.call.arrived_at
+                    self.gauges.record_start(sequence.request, output.admission, waited_s)
+                    self.loans.on_admission(sequence.key, sequence.request, output.admission)
                 output.admission = replace(
                     output.admission,
                     weights=self.weights,

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from stopline.deployments.messages.engine import Admission
+from stopline.deployments.messages.engine import Admission, PromptSource
 
 
 class Token(Struct, frozen=True, array_like=True):
@@ -39,6 +39,8 @@ class Explanation(Struct, frozen=True, kw_only=True):
     queued_s: float
     first_token_s: float | None  # since arrival, like `total_s`
     total_s: float
+    prompt_source: PromptSource = "local"
+    fetched_tokens: int = 0
 
 
 class Finish(Struct, frozen=True, kw_only=True):

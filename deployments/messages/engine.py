@@ -1,10 +1,14 @@
 """What passes between a postprocessor, an engine replica and its rank 0."""
 
+from typing import Literal
+
 from msgspec import Raw, Struct, field
 
-from stopline.deployments.messages.job import Loan
+from stopline.deployments.messages.job import Loan, SequenceRequest
 from stopline.deployments.messages.reports import Ticket, Timing
 from stopline.deployments.messages.request import Failure, QueueKey
+
+PromptSource = Literal["local", "prefill", "neighbour"]
 
 
 class Packed(Struct, frozen=True, array_like=True):
@@ -23,6 +27,7 @@ class EngineCall(Struct, frozen=True, kw_only=True):
     has_rounds: bool = False  # the call stays open for a `Round` once its sequences have ended
     trace: dict[str, str] = field(default_factory=dict)
     ticket: Ticket | None = None
+    loan: Loan | None = None
 
 
 class Logprob(Struct, frozen=True, array_like=True):
@@ -38,6 +43,7 @@ class Admission(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     cached_tokens: int = 0
     fetched_tokens: int = 0  # those of them that came from another group
+    source: PromptSource = "local"  # the kind of that group, which the postprocessor adds
     queued_s: float = 0.0
     prompt_logprobs: list[Logprob] | None = None  # for each prompt token but the first
     # The replica adds these of its group.
@@ -73,6 +79,16 @@ class Round(Struct, frozen=True, array_like=True, tag=True):
 
 
 Feedback = Cancel | Round
+
+
+class Warmth(Struct, frozen=True):
+    """What a group tells a new one of its cache."""
+
+    model_identity: str
+    weights: str
+    cache_salt: bytes
+    terms: bytes | None  # of a `Loan`
+    prefixes: list[SequenceRequest]  # the hottest first
 
 
 # Between an engine replica and its rank 0.

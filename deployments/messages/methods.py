@@ -7,7 +7,7 @@ import msgspec
 
 from stopline.deployments.messages.answer import Delta, Progress, Token
 from stopline.deployments.messages.control import DesiredState, Trial, Weights
-from stopline.deployments.messages.engine import EngineCall, Feedback, Output
+from stopline.deployments.messages.engine import EngineCall, Feedback, Output, Warmth
 from stopline.deployments.messages.job import Job
 from stopline.deployments.messages.reports import GroupReport
 from stopline.deployments.messages.request import Prompt, Request
@@ -60,6 +60,8 @@ ANSWER = Method("answer", _json(tuple[Job, dict[int, Progress]]), row=Codec(Delt
 # An engine's.
 GENERATE = Method("generate", Codec(EngineCall), row=Codec(Output), feedback=Codec(Feedback))
 FOLLOW_REPORTS = Method("follow_reports", Codec(int), row=Codec(GroupReport), is_subscription=True)
+FOLLOW_TERMS = Method("follow_terms", row=Codec(bytes | None), is_subscription=True)  # of its `Loan`s
+GET_WARMTH = Method("get_warmth", result=Codec(Warmth))
 GET_MAX_SEQ_LEN = Method("get_max_seq_len", result=Codec(int | None))
 RESET_PREFIX_CACHE = Method("reset_prefix_cache", Codec(bytes))  # the new salt
 INSPECT_WEIGHTS = Method("inspect_weights", Codec(tuple[str, str | None]), Codec(Weights))  # path, version

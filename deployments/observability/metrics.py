@@ -54,6 +54,8 @@ FINISHES = Metric(
     ("reason",),
 )
 RESUMES = Metric("stopline_resumed_requests", "counter", "Requests moved to another engine group.")
+HAND_OVERS = Metric("stopline_handed_over_requests", "counter", "Requests taken over from a leaving group.")
+FETCHED_TOKENS = Metric("stopline_fetched_tokens", "counter", "Prompt tokens fetched from another group.")
 
 # The engine replica's.
 BETWEEN_TOKENS = Metric(

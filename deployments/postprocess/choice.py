@@ -149,4 +149,6 @@ class Choice:
             queued_s=self.admission.queued_s if self.admission else total_s,
             first_token_s=self.first_token_at and self.first_token_at - self._job.arrived_at,
             total_s=total_s,
+            prompt_source=self.admission.source if self.admission else "local",
+            fetched_tokens=self.admission.fetched_tokens if self.admission else 0,
         )

@@ -11,7 +11,7 @@ from stopline.deployments.postprocess.engines import Engines
 from stopline.deployments.postprocess.planner import Planner
 from stopline.deployments.postprocess.pooling import PoolingOutputs
 from stopline.deployments.postprocess.stage import PostprocessStage
-from stopline.deployments.serving.discovery import open_pool
+from stopline.deployments.serving.discovery import Waker, open_pool
 from stopline.deployments.serving.following import follow_settings
 from stopline.deployments.serving.meter import ServeMeter, send_last_report
 from stopline.deployments.serving.stage import StageReplica
@@ -25,10 +25,11 @@ def make_stage(
     recovery: RecoveryConfig,
     tracing: TracingConfig,
     routing: RoutingConfig,
+    prefill: DeploymentHandle | None,
 ) -> PostprocessStage:
     """In any Serve replica. An embedder has no `vocabulary`."""
     plan = PoolingOutputs if vocabulary is None else Planner(vocabulary, stops).plan
-    engines = Engines(groups, routing, make_tracer(tracing, model_name))
+    engines = Engines(groups, routing, make_tracer(tracing, model_name), Waker(prefill) if prefill else None)
     return PostprocessStage(plan, engines, recovery, ServeMeter(model_name))
 
 
@@ -43,6 +44,7 @@ class Postprocessor(StageReplica):
         recovery: RecoveryConfig,
         tracing: TracingConfig,
         routing: RoutingConfig,
+        prefill: DeploymentHandle | None,
         build: str,
     ) -> None:
         self._tracing = tracing
@@ -51,7 +53,7 @@ class Postprocessor(StageReplica):
         self._following = await follow_settings(
             build, recovery, routing, on_change=lambda: setattr(groups, "patience_s", recovery.engine_wait_s)
         )
-        stage = make_stage(groups, model_name, vocabulary, stops, recovery, tracing, routing)
+        stage = make_stage(groups, model_name, vocabulary, stops, recovery, tracing, routing, prefill)
         await self.listen(stage.handlers())
 
     async def __del__(self) -> None:

@@ -16,6 +16,8 @@ from stopline.deployments.messages.errors import ServingError
 from stopline.deployments.messages.methods import FOLLOW_REPORTS, GENERATE
 from stopline.deployments.messages.reports import GroupReport
 from stopline.deployments.observability.tracing import Tracer
+from stopline.deployments.postprocess.hand_over import HandOvers, Stream
+from stopline.deployments.postprocess.supply import Lenders, Supply
 
 _LOOK_AGAIN_S = 1.0  # a group that dies before its first report sends no news
 
@@ -25,14 +27,23 @@ class _MissedReportError(Exception):
 
 
 class Engines:
-    def __init__(self, pool: Pool, routing: RoutingConfig, tracer: Tracer | None) -> None:
+    def __init__(
+        self,
+        pool: Pool,
+        routing: RoutingConfig,
+        tracer: Tracer | None,
+        wake_reader: Callable[[], None] | None = None,
+    ) -> None:
         self.router = Router(routing)
+        self._lenders = Lenders(self.router, Router(routing), wake_reader)
         self._pool = pool
         self._tracer = tracer
         self._peers: dict[str, Peer] = {}  # those that have reported
         self._has_news = asyncio.Event()
         self._waking: asyncio.Task[None] | None = None
+        self._hand_overs = HandOvers(self.router, self._peers)
         pool.follow(self._follow)
+        pool.follow(self._lenders.follow)
 
     async def generate(
         self,
@@ -40,16 +51,28 @@ class Engines:
         demand: Demand,
         on_open: Callable[[Call], None],
         on_output: Callable[[Output], None],
+        describe_rest: Callable[[], Demand],
     ) -> None:
-        """Runs the call on the best group, which `demand` then avoids if it fails. Raises `ServingError`."""
-        with self._tracer.span("engine", call.trace) if self._tracer else contextlib.nullcontext():
+        """Runs the call on the best group, which `demand` then avoids if it fails. Raises `ServingError`.
+
+        If it is leaving and another takes the rest over, this returns early, and `demand` avoids all others.
+        """
+        span = self._tracer.span("engine", call.trace) if self._tracer else contextlib.nullcontext()
+        with span, contextlib.closing(Supply(self._lenders, demand, on_output)) as supply:
+            await supply.read_elsewhere(call)
             while True:
                 booking = await self._route(demand)
                 peer = self._peers[booking.group]
                 try:
-                    with peer.open(GENERATE, replace(call, ticket=booking.ticket), on_output) as opened:
+                    loan, on_row = supply.lend(booking)
+                    with peer.open(
+                        GENERATE, replace(call, ticket=booking.ticket, loan=loan), on_row
+                    ) as opened:
                         on_open(opened)
-                        await opened.result
+                        if taker := await self._hand_overs.see_through(
+                            peer, Stream(call, opened, describe_rest)
+                        ):
+                            demand.avoid = self._peers.keys() - {taker}
                     return
                 except ServingError as error:
                     if error.failure.code != OUTBID:
@@ -109,21 +132,27 @@ class Engines:
             await asyncio.wait_for(self._has_news.wait(), timeout_s)
 
     async def _follow(self, peer: Peer) -> None:
+        router, peers = self.router, self._peers
+        if peer.is_auxiliary:
+            router, peers = self._lenders.readers, self._lenders.reader_peers
+
         def on_report(report: GroupReport) -> None:
             if peer.retired.is_set():
                 return
-            if not self.router.update(peer.name, report):
+            if not router.update(peer.name, report):
                 raise _MissedReportError
-            self._peers[peer.name] = peer
+            peers[peer.name] = peer
             self._has_news.set()
 
         try:
             while True:  # each subscription begins with a snapshot
                 with contextlib.suppress(_MissedReportError):
-                    await peer.call(FOLLOW_REPORTS, self.router.id, on_report)
+                    await peer.call(FOLLOW_REPORTS, router.id, on_report)
         finally:
             self._forget(peer.name)
 
     def _forget(self, name: str) -> None:
-        self._peers.pop(name, None)
+        peer, terms = self._peers.pop(name, None), self._lenders.forget(name)
+        if peer and peer.is_leaving:
+            self._hand_overs.begin(peer, self.router.groups[name].report.info.weights, terms)
         self.router.remove(name)

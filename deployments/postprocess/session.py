@@ -56,7 +56,7 @@ class Session:
         self._weights: str | None = None
         self._num_made = self._num_streamed = 0
         self._reported_at = -math.inf
-        self._failed_groups: Collection[str] = ()
+        self._avoided: Collection[str] = ()
         # Of the call under way.
         self._call: Call
         self._packer: Packer
@@ -119,19 +119,31 @@ class Session:
             has_rounds=self._processor.has_rounds,
             trace=job.trace,
         )
-        demand = Demand(sequences.values(), job.model_identity, self._weights, self._failed_groups)
+        demand = self._describe(sequences)
         try:
-            await self._engines.generate(call, demand, self._on_open, self._on_output)
+            await self._engines.generate(
+                call,
+                demand,
+                self._on_open,
+                self._on_output,
+                lambda: self._describe(self._processor.pending()),
+            )
         except NoReplicaError:
             raise
         except ServingError as error:
             if error.failure.code == ABORTED:
                 self._pass_on(self._processor.expire(is_aborted=True))
             if error.failure.kind in ("unavailable", "overloaded") and error.failure.code != QUEUE_TOO_LONG:
-                self._failed_groups = demand.avoid
                 return error
             raise
+        finally:
+            self._avoided = demand.avoid
+        if self._awaited:
+            self._meter.record(metrics.HAND_OVERS)
         return None
+
+    def _describe(self, sequences: dict[int, SequenceRequest]) -> Demand:
+        return Demand(sequences.values(), self._job.model_identity, self._weights, self._avoided)
 
     def _on_open(self, call: Call) -> None:
         self._call = call
@@ -142,6 +154,8 @@ class Session:
             return
         if output.failure and output.failure.kind != "invalid":  # a search can do without one of its beams
             raise ServingError.from_failure(output.failure)
+        if output.admission and output.admission.fetched_tokens:
+            self._meter.record(metrics.FETCHED_TOKENS, output.admission.fetched_tokens)
         if output.admission and self._weights is None:
             self._weights = output.admission.weights
             self._began_at = time.monotonic()

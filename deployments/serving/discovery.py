@@ -1,6 +1,7 @@
 """Finds the replicas of other stages, and starts one for a stage that has scaled to zero."""
 
 import asyncio
+import contextlib
 import contextvars
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -15,6 +16,7 @@ from stopline.deployments.messages.errors import NoReplicaError, ServingError
 from stopline.deployments.serving.coordinator import CoordinatorClient, own_coordinator
 
 _RETRY_S = 1.0
+_WAKE_S = 30.0  # long enough for Serve to hear of the call
 
 OnListings = Callable[[Mapping[str, Listing]], None]
 
@@ -28,9 +30,12 @@ class Discovery:
         self._subscribers: defaultdict[str, list[OnListings]] = defaultdict(list)
         self._watching = asyncio.create_task(self._watch())
 
+    def find(self, stage: str) -> Mapping[str, Listing]:
+        return self._listings.get(stage, {})
+
     def subscribe(self, stage: str, on_listings: OnListings) -> None:
         self._subscribers[stage].append(on_listings)
-        on_listings(self._listings.get(stage, {}))
+        on_listings(self.find(stage))
 
     def unsubscribe(self, stage: str) -> None:
         self._subscribers.pop(stage, None)
@@ -68,6 +73,22 @@ def open_pool(stage: DeploymentHandle, patience_s: float) -> Pool:
 def close_pool(pool: Pool) -> None:
     own_discovery().unsubscribe(pool.stage)
     pool.update({})  # a call that is still open keeps its connection
+
+
+class Waker:
+    """Calling it starts a stage that has scaled to zero, for the sake of later requests."""
+
+    def __init__(self, stage: DeploymentHandle) -> None:
+        self._stage = stage
+        self._waking: asyncio.Task[None] | None = None
+
+    def __call__(self) -> None:
+        if self._waking is None or self._waking.done():
+            self._waking = asyncio.create_task(self._wake())
+
+    async def _wake(self) -> None:
+        with contextlib.suppress(NoReplicaError, asyncio.TimeoutError):
+            await asyncio.wait_for(_wake(self._stage), _WAKE_S)
 
 
 async def _wake(stage: DeploymentHandle) -> None:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Mapping
 
 import ray
+from msgspec.structs import replace
 from ray import serve
 
 from stopline.deployments.channel import Handler, Listing, Server
@@ -49,13 +50,15 @@ class StageReplica:
         self._sampled = 0.0, time.monotonic()
         self._cores = 0.0, -_COUNT_CORES_EVERY_S
 
-    async def listen(self, handlers: Mapping[Method, Handler], stage: str | None = None) -> None:
+    async def listen(
+        self, handlers: Mapping[Method, Handler], stage: str | None = None, *, is_auxiliary: bool = False
+    ) -> None:
         """Takes calls from now on, as a replica of `stage`, or else of its own deployment."""
         server = Server(handlers)
         address = await server.listen(ray.util.get_node_ip_address())
         self._server = server
         self._posting = asyncio.create_task(self._post_work())
-        await self._announce(address, stage)
+        await self._announce(replace(address, is_auxiliary=is_auxiliary), stage)
 
     async def refuse(self, failure: Failure) -> None:
         """Takes no calls. While no other replica does either, callers get `failure`."""

@@ -2,6 +2,8 @@
 
 import asyncio
 
+from msgspec.structs import replace
+
 from stopline.deployments.channel import Pool, Server
 
 
@@ -12,10 +14,10 @@ class LocalStage:
         self.listings = {}
         self._starting = []
 
-    def add(self, handlers):
+    def add(self, handlers, is_auxiliary=False):
         """Starts a replica. Await the result for its address."""
         self.servers.append(server := Server(handlers))
-        self._starting.append(asyncio.create_task(self._start(server, str(len(self.servers)))))
+        self._starting.append(asyncio.create_task(self._start(server, str(len(self.servers)), is_auxiliary)))
         return self._starting[-1]
 
     def close(self):
@@ -24,7 +26,7 @@ class LocalStage:
             if not starting.cancel():
                 server.close()
 
-    async def _start(self, server, name):
-        self.listings[name] = await server.listen("127.0.0.1")
+    async def _start(self, server, name, is_auxiliary):
+        self.listings[name] = replace(await server.listen("127.0.0.1"), is_auxiliary=is_auxiliary)
         self.pool.update(dict(self.listings))
         return self.listings[name]

@@ -29,6 +29,7 @@ from stopline.deployments.engine.tensorrt.sampling.support import describe
 from stopline.deployments.messages import (
     EngineStats,
     Failure,
+    Lending,
     Output,
     QueueKey,
     Sampling,
@@ -67,6 +68,9 @@ class TensorRTBackend:
         self._has_news = asyncio.Event()
         self._breakage: Exception | None = None
         self._looks_busy = False  # to the replica, going by the last step
+        self._lending = None if library.role == "mixed" else Lending(None, library.fetch_token_s)
+        if self._lending:
+            self._has_news.set()
 
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(shared.receiver, shared.receiver.collect)  # a full socket would block the ranks
@@ -106,7 +110,8 @@ class TensorRTBackend:
             block_size=self._shared.library.block_size,
         )
         timings, changes, self._timings, self._cache_changes = self._timings, self._cache_changes, [], {}
-        return Step(outputs, stats, timings, changes)
+        lending, self._lending = self._lending, None
+        return Step(outputs, stats, timings, changes, lending=lending)
 
     def close(self) -> None:
         self._is_closed.set()

@@ -17,6 +17,8 @@ class Release:
         self.repeats_logprobs = not is_1_3  # each response carries all of its call's so far
         self.pauses_under_any_policy = is_1_3  # with a cache manager that it chooses inside the ranks
         self.has_lora_in_graphs = self.has_lora_in_speculation = is_1_3
+        self.shares_request_ids = self.overlaps_context_requests = is_1_3  # in separate prefill
+        self.sizes_transfer_buffers = is_1_3
         self.knows_hybrid_models = is_1_3  # which cannot reuse blocks
         self.frees_adapters_from_gpu = parsed >= Version("1.3.0rc15")
         # Before, a bias beside a request without one ends the engine.

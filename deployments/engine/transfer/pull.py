@@ -14,7 +14,7 @@ from stopline.deployments.channel import Address
 from stopline.deployments.channel.tls import make_client_context
 from stopline.deployments.engine.transfer import wire
 from stopline.deployments.engine.transfer.inventory import Inventory
-from stopline.deployments.engine.transfer.rows import Cut, Rows, plan_cuts
+from stopline.deployments.engine.transfer.rows import ByteRange, Rows, plan_ranges
 
 logger = logging.getLogger(__name__)
 
@@ -95,29 +95,29 @@ class Pull:
         missing = [each for each, row in self._rows.items() if each.pool == pool and row is None]
         theirs = [layout[pool] for _, layout in lender.ranks]
         # A pool with no layers has no bytes, but which of its blocks the lender has still counts.
-        cuts = plan_cuts(self._inventory.memory.layout[pool], theirs, self._rank) or {0: []}
+        ranges = plan_ranges(self._inventory.memory.layout[pool], theirs, self._rank) or {0: []}
         for piece in self._inventory.split(pool, missing):
-            for holder, own in cuts.items():
+            for holder, own in ranges.items():
                 wait_s = max(self._deadline - time.monotonic(), 0.001)
                 connection = self._connect(holder, lender.ranks[holder][0])
                 connection.settimeout(wait_s)
                 wire.send(connection, wire.Ask(pool, [each.hash for each in piece], own, self._goal, wait_s))
-            if not self._receive(piece, cuts) and pool == 0:
+            if not self._receive(piece, ranges) and pool == 0:
                 return  # the blocks after a gap are of no use
 
-    def _receive(self, piece: Sequence[Wanted], cuts: dict[int, list[Cut]]) -> bool:
+    def _receive(self, piece: Sequence[Wanted], ranges: dict[int, list[ByteRange]]) -> bool:
         """Whether all of them came."""
-        answers = {holder: wire.receive(self._connections[holder], list[int]) for holder in cuts}
+        answers = {holder: wire.receive(self._connections[holder], list[int]) for holder in ranges}
         began_at, places = time.monotonic(), sorted(set.intersection(*map(set, answers.values())))
         rows = np.empty((len(places), self._inventory.row_bytes[piece[0].pool]), np.uint8)
         for holder, found in answers.items():
-            if len(cuts) == 1 and found == places:
+            if len(ranges) == 1 and found == places:
                 wire.receive_into(self._connections[holder], wire.as_bytes(rows))
                 continue
-            part = np.empty((len(found), sum(cut.size for cut in cuts[holder])), np.uint8)
+            part = np.empty((len(found), sum(each.size for each in ranges[holder])), np.uint8)
             wire.receive_into(self._connections[holder], wire.as_bytes(part))
             part, offset = part[[found.index(place) for place in places]], 0
-            for _, target, size in cuts[holder]:
+            for _, target, size in ranges[holder]:
                 rows[:, target : target + size] = part[:, offset : offset + size]
                 offset += size
         if places:

@@ -34,7 +34,7 @@ class BlockMemory(Protocol):
     def write(self, pool: int, blocks: list[int], rows: Rows) -> None: ...
 
 
-class Cut(NamedTuple):
+class ByteRange(NamedTuple):
     """Bytes that go from a lender's row to a borrower's."""
 
     source: int
@@ -46,10 +46,12 @@ def count_row_bytes(parts: Sequence[Part]) -> int:
     return sum(part.num_heads * part.head_bytes for part in parts)
 
 
-def plan_cuts(own: Sequence[Part], lenders: Sequence[Sequence[Part]], rank: int) -> dict[int, list[Cut]]:
+def plan_ranges(
+    own: Sequence[Part], lenders: Sequence[Sequence[Part]], rank: int
+) -> dict[int, list[ByteRange]]:
     """What a rank takes from each of the lender's ranks, however many either group has."""
     order = [(rank + step) % len(lenders) for step in range(len(lenders))]  # copies of a head share the load
-    cuts: dict[int, list[Cut]] = {}
+    ranges: dict[int, list[ByteRange]] = {}
     offsets, target = [0] * len(lenders), 0
     for place, (first, count, size) in enumerate(own):
         theirs = [parts[place] for parts in lenders]
@@ -58,15 +60,19 @@ def plan_cuts(own: Sequence[Part], lenders: Sequence[Sequence[Part]], rank: int)
                 each for each in order if 0 <= head - theirs[each].first_head < theirs[each].num_heads
             )
             source = offsets[holder] + (head - theirs[holder].first_head) * size
-            _append(cuts.setdefault(holder, []), Cut(source, target, size))
+            _append(ranges.setdefault(holder, []), ByteRange(source, target, size))
             target += size
         offsets = [offset + part.num_heads * size for offset, part in zip(offsets, theirs, strict=True)]
-    return cuts
+    return ranges
 
 
-def _append(cuts: list[Cut], cut: Cut) -> None:
-    """Joins neighbours, so that between groups of one size a row is one cut."""
-    if cuts and (last := cuts[-1]).source + last.size == cut.source and last.target + last.size == cut.target:
-        cuts[-1] = last._replace(size=last.size + cut.size)
+def _append(ranges: list[ByteRange], each: ByteRange) -> None:
+    """Joins neighbours, so that between groups of one size a row is one range."""
+    if (
+        ranges
+        and (last := ranges[-1]).source + last.size == each.source
+        and last.target + last.size == each.target
+    ):
+        ranges[-1] = last._replace(size=last.size + each.size)
     else:
-        cuts.append(cut)
+        ranges.append(each)

@@ -66,7 +66,9 @@ class BlockServer:
         self._inventory.wait(ask.pool, ask.hashes, ask.goal, ask.wait_s)
         with self._readers:
             places, rows = self._inventory.read(ask.pool, ask.hashes)
-        if sum(cut.size for cut in ask.cuts) < rows.shape[1]:
-            rows = np.concatenate([rows[:, cut.source : cut.source + cut.size] for cut in ask.cuts], axis=1)
+        if sum(each.size for each in ask.ranges) < rows.shape[1]:
+            rows = np.concatenate(
+                [rows[:, each.source : each.source + each.size] for each in ask.ranges], axis=1
+            )
         wire.send(connection, places)
         connection.sendall(wire.as_bytes(rows))

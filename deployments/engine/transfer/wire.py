@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from stopline.deployments.channel import Address
-from stopline.deployments.engine.transfer.rows import Cut, Layout, Rows
+from stopline.deployments.engine.transfer.rows import ByteRange, Layout, Rows
 
 _LENGTH_BYTES = 4
 _MAX_MESSAGE_BYTES = 2**22
@@ -27,11 +27,11 @@ class Lender(Struct, frozen=True):
 
 
 class Ask(Struct, frozen=True, array_like=True):
-    """The answer is the places in `hashes` of the blocks that were found, and then their cut rows."""
+    """The answer is the places in `hashes` of the blocks that were found, then those ranges of them."""
 
     pool: int
     hashes: list[bytes]
-    cuts: list[Cut]
+    ranges: list[ByteRange]
     goal: bytes  # the prefix's last hash. While the lender is computing it, missing blocks are waited for.
     wait_s: float
 

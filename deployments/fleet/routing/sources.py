@@ -26,7 +26,10 @@ class Source(NamedTuple):
     group: str
     num_tokens: int
     patience_s: float  # for the borrower's fill
-    booking: Booking | None = None  # on a group that is to read the prompt
+    # Of a group that is to read the prompt.
+    booking: Booking | None = None
+    demand: Demand | None = None
+    wait_s: float = 0.0  # by when it should have begun
 
 
 def reading(sequence: SequenceRequest) -> SequenceRequest:
@@ -36,15 +39,9 @@ def reading(sequence: SequenceRequest) -> SequenceRequest:
 
 def choose_reader(demand: Demand, decoders: Router, readers: Router, now: float) -> Source | None:
     """A prefill group, if that pays. Send it `reading(demand.first)`, and route the demand once it lends."""
-    length = len(demand.first.prompt_ids) + len(demand.first.output_ids)
-    if not readers.groups or length < _MIN_TOKENS or not demand.hashes:
+    if not readers.groups or (here := _foresee_long_read(demand, decoders, now)) is None:
         return None
-    if (here := _find_best(demand, decoders.foresee(demand, now), decoders)) is None:
-        return None
-    info = here.group.report.info
-    is_cached = length - here.cached_tokens < _MIN_TOKENS or here.cached_keys == len(demand.hashes)
-    if is_cached or info.fetch_token_s is None or not (info.lends_prefixes or _is_one_answer(demand)):
-        return None
+    length, info = _count_length(demand), here.group.report.info
     read = Demand([reading(demand.first)], demand.model_identity, demand.weights, demand.avoid)
     read.hashes = demand.hashes
     offers = [each for each in readers.foresee(read, now) if _can_lend(each.group, here.group)]
@@ -52,11 +49,18 @@ def choose_reader(demand: Demand, decoders: Router, readers: Router, now: float)
         offers = [make_forecast(read, each.group, here.model, each.cached_keys, each.work) for each in offers]
     if (there := _find_best(read, offers, readers)) is None:
         return None
+    if (limit_s := decoders.limit_wait_s(demand)) is not None and max(here.wait_s, there.wait_s) > limit_s:
+        return None
+
+    def book(patience_s: float) -> Source:
+        booking = readers.book(read, there, now)
+        return Source(there.group.name, length, patience_s, booking, read, _LATE_FACTOR * there.wait_s)
+
     if not _has_read_prompts(here.group, there.group):  # with nothing to go by, the operator's split stands
-        return Source(there.group.name, length, _UNFORESEEN_S, readers.book(read, there, now))
+        return book(_UNFORESEEN_S)
     if not _has_read_prompts(here.group):
         here = make_forecast(demand, here.group, there.model, here.cached_keys, here.work)
-    fetch_s = (length - here.cached_tokens) * info.fetch_token_s
+    fetch_s = (length - here.cached_tokens) * (info.fetch_token_s or 0)
     read_s = there.first_token_s - there.wait_s
     # Each chunk travels while the next is read, so only the slower of the two takes all its time.
     num_chunks = -(-there.work.prefill_tokens // there.group.report.info.max_batch_tokens)
@@ -65,7 +69,13 @@ def choose_reader(demand: Demand, decoders: Router, readers: Router, now: float)
     first_token_s = there.wait_s + fill_s + _STEPS_TO_START * here.token_s
     if not _pays(here, first_token_s, Targets.settle(decoders.config, here.model)):
         return None
-    return Source(there.group.name, length, _LATE_FACTOR * fill_s + _LATE_S, readers.book(read, there, now))
+    return book(_LATE_FACTOR * fill_s + _LATE_S)
+
+
+def wants_reader(demand: Demand, decoders: Router, now: float) -> bool:
+    """Whether prompts like this one are reason to start a prefill group."""
+    here = _foresee_long_read(demand, decoders, now)
+    return here is not None and _is_noticed(here, Targets.settle(decoders.config, here.model))
 
 
 def choose_neighbour(demand: Demand, booking: Booking, router: Router, now: float) -> Source | None:
@@ -97,8 +107,43 @@ def choose_neighbour(demand: Demand, booking: Booking, router: Router, now: floa
     return Source(lender, end, max(compute_s, _LATE_FACTOR * fill_s))
 
 
+def book_taker(demand: Demand, router: Router, now: float) -> Booking | None:
+    """A group that could run these sequences at once. An answer must not move only to wait."""
+    context = sum(len(each.prompt_ids) + len(each.output_ids) for each in demand.sequences)
+
+    def has_room(group: GroupView) -> bool:
+        info, load = group.report.info, group.load
+        num_open, held = load.running + load.waiting, load.kv_tokens_used + load.waiting_context
+        has_places = num_open + len(demand.sequences) <= info.max_batch_size
+        return not num_open or (has_places and (not info.kv_tokens or held + context <= info.kv_tokens))
+
+    best = _find_best(demand, [each for each in router.foresee(demand, now) if has_room(each.group)], router)
+    return best and router.book(demand, best, now)
+
+
+def _count_length(demand: Demand) -> int:
+    return len(demand.first.prompt_ids) + len(demand.first.output_ids)
+
+
+def _foresee_long_read(demand: Demand, decoders: Router, now: float) -> Forecast | None:
+    """On the best decoding group, unless that has little to read or could not fetch it."""
+    if (length := _count_length(demand)) < _MIN_TOKENS or not demand.hashes:
+        return None
+    if (here := _find_best(demand, decoders.foresee(demand, now), decoders)) is None:
+        return None
+    info = here.group.report.info
+    is_cached = length - here.cached_tokens < _MIN_TOKENS or here.cached_keys == len(demand.hashes)
+    can_fetch = info.fetch_token_s is not None and (info.lends_prefixes or _is_one_answer(demand))
+    return here if can_fetch and not is_cached else None
+
+
+def _is_noticed(here: Forecast, targets: Targets) -> bool:
+    """Whether reading the prompt there would make a token late."""
+    return here.prefill_s + here.token_s > targets.token_s
+
+
 def _pays(here: Forecast, first_token_s: float, targets: Targets) -> bool:
-    if here.prefill_s + here.token_s <= targets.token_s:  # no stream would notice
+    if not _is_noticed(here, targets):
         return False
     if here.first_token_s <= targets.first_token_s < first_token_s:
         return False

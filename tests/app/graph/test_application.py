@@ -1,13 +1,17 @@
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from stopline import StartupError, build
+from stopline.app.control.publishing import find_rules
+from stopline.app.control.state import FleetState, Revision
 from stopline.app.graph.preflight import preflight
 from stopline.app.graph.scaling import engine_options
 from stopline.app.graph.settings import Settings
+from stopline.app.graph.stages import bind_model
 from stopline.deployments.engine.selection import count_local_gpus
 
 
@@ -32,6 +36,7 @@ def test_serve_run_fails_with_one_line_before_ray_starts(argument, cause, pytest
     [
         ({"engine": "tensorrt"}, r"\[tensorrt\]|NVIDIA GPU"),
         ({"device": "cuda"}, "needs 1 NVIDIA GPU"),
+        ({"prefill_replicas": 1, "prefix_caching": False}, "prefill_replicas needs prefix_caching"),
         ({"max_seq_len": 10**6}, "context length"),
         ({"default_stop_regex": "("}, "default stop"),
         ({"criteria": {"mine": "no.such:Class"}}, "no.such"),
@@ -49,6 +54,27 @@ def test_a_model_whose_files_break_the_checks_leaves_the_others(reciter, tmp_pat
     odd, good = preflight(settings)
     assert odd.reason.startswith("TypeError")
     assert good.info.task == "generate"
+
+
+def test_prefill_groups_are_a_deployment_with_its_own_size_and_rules(reciter):
+    args = {
+        "model": str(reciter),
+        "device": "cpu",
+        "max_prefill_replicas": 3,
+        "prefill_tensor_parallel_size": 2,
+    }
+    [model], placed = preflight(settings := Settings.parse(args)), {}
+
+    def place(deployment, name, options, *arguments):
+        placed[name] = arguments
+        return SimpleNamespace(deployment_name=name)
+
+    subgraph = bind_model(model, "build", place, has_suffix=False, is_alone=True)
+    assert (placed["Engine"][2].num_ranks, *placed["Engine"][-2:]) == (1, "decode", None)
+    assert (placed["Prefill"][2].num_ranks, *placed["Prefill"][-2:]) == (2, "prefill", subgraph.engine)
+    state = FleetState("build", settings, settings, (Revision(settings, subgraph),))
+    assert find_rules(state, "Ingress")["Prefill"][:3] == (0, 3, None)
+    assert find_rules(state.changing("Engine", held_at=1), "Ingress")["Prefill"][:2] == (0, 0)
 
 
 def test_a_group_larger_than_a_node_reserves_all_its_nodes_at_once():

@@ -64,7 +64,8 @@ async def ask(engines, prompt, max_tokens=1, weights=None):
     """How much of the prompt was cached."""
     sequence, outputs = SequenceRequest(prompt_ids=prompt, max_tokens=max_tokens), []
     call = EngineCall(request_id="", model_identity="", weights=weights, packed=Packer().pack({0: sequence}))
-    await engines.generate(call, Demand([sequence], weights=weights), lambda _: None, outputs.append)
+    demand = Demand([sequence], weights=weights)
+    await engines.generate(call, demand, lambda _: None, outputs.append, lambda: demand)
     return outputs[0].admission.cached_tokens
 
 

@@ -11,9 +11,8 @@ from stopline.deployments.messages.methods import RESET_PREFIX_CACHE
 from stopline.deployments.observability import metrics
 from stopline.deployments.postprocess import hand_over
 from tests.support.api import serving
-from tests.support.local_fleet import LocalFleet
+from tests.support.lending_fleet import LendingFleet
 from tests.support.reciter import PIECES
-from tests.support.sequences import spell
 from tests.support.waiting import eventually
 
 PYTORCH = {"engine": "pytorch", "device": "cpu", "kv_cache_memory": "16MiB", "max_seq_len": 1024}
@@ -39,12 +38,17 @@ async def start(babbler):
     async with contextlib.AsyncExitStack() as stack:
 
         async def start(backend, **settings):
-            fleet = stack.enter_context(contextlib.closing(LocalFleet(babbler, **backend | settings)))
+            fleet = stack.enter_context(contextlib.closing(LendingFleet(babbler, **backend | settings)))
             api = await stack.enter_async_context(serving(fleet))
 
             async def ask(token_ids, **fields):
                 if "beam_width" in fields:  # only Triton's API has beams, and it has no `explain`
-                    body = {"text_input": spell(token_ids), "max_tokens": 6, "min_tokens": 6, **fields}
+                    body = {
+                        "text_input": " tick tock" * (len(token_ids) // 2),
+                        "max_tokens": 6,
+                        "min_tokens": 6,
+                        **fields,
+                    }
                     reply = await api.http.post("/v2/models/ensemble/generate", json=body)
                     return (reply.raise_for_status().json()["text_output"], None), None
                 body = {"prompt": token_ids, "max_tokens": 6, "explain": True, "ignore_eos": True, **fields}

@@ -65,6 +65,7 @@ export function showExplanation(explanation) {
     Matched: quote(explanation.matched_text),
     Cut: quote(explanation.cut_text),
     Tokens: `${prompt_tokens.length} in, ${tokens.length} out`,
+    ...(explanation.fetched_tokens ? { Fetched: `${explanation.fetched_tokens} tokens, from a ${explanation.prompt_source} group` } : {}),
     Queued: duration(explanation.queued_s),
     "First token": duration(first_token_s),
     Total: duration(total_s),

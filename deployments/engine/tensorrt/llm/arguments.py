@@ -10,6 +10,8 @@ from stopline.deployments.engine.tensorrt.versions import Release
 from stopline.deployments.messages.errors import StartupError
 from stopline.deployments.model.files.locating import locate, locate_tokenizer, read_json
 
+TRANSFER_TIMEOUT_S = 20  # for which a prefill group holds a prompt's blocks
+
 _DEFAULT_BATCH_TOKENS = 8192
 _TOKENS_PER_BLOCK = 32  # a chunk of a prompt is whole blocks
 _MAX_CACHE_EVENTS = 16_384  # between two readings
@@ -110,6 +112,34 @@ def _lora_arguments(engine: TensorRTConfig, release: Release) -> dict[str, Any]:
     return arguments if release.has_lora_in_graphs else arguments | {"cuda_graph_config": None}
 
 
+def _is_hybrid(config: dict[str, Any]) -> bool:
+    return any(key.startswith(("mamba_", "linear_conv_")) for key in config)
+
+
+def _split_arguments(spec: TensorRTSpec, release: Release, config: dict[str, Any]) -> dict[str, Any]:
+    """For both sides of separate prefill."""
+    extra = spec.engine.tensorrt_args
+    transceiver = {"backend": "NIXL", "kv_transfer_timeout_ms": TRANSFER_TIMEOUT_S * 1000}
+    arguments: dict[str, Any] = {"cache_transceiver_config": transceiver}
+    if not release.sizes_transfer_buffers:  # a longer prompt would hang
+        transceiver["max_tokens_in_buffer"] = spec.max_seq_len
+    if spec.role == "prefill" and not release.overlaps_context_requests:
+        arguments["disable_overlap_scheduler"] = True
+    given = extra.get("cache_transceiver_config", {})
+    obstacles = {
+        "tensorrt_engine_dir": spec.engine.prebuilt_folder,
+        f"{spec.model.model}: it has recurrent layers, whose state cannot move": _is_hybrid(config),
+        "a cache_transceiver_config that is not a JSON object": not isinstance(given, dict),
+        "your own kv_transfer_timeout_ms": isinstance(given, dict) and "kv_transfer_timeout_ms" in given,
+        "disable_overlap_scheduler=false before 1.3": (
+            extra.get("disable_overlap_scheduler") is False and not release.overlaps_context_requests
+        ),
+    }
+    if name := next((name for name, is_there in obstacles.items() if is_there), None):
+        raise StartupError(f"prefill_replicas cannot be used with {name}")
+    return arguments
+
+
 def _check_prebuilt(folder: Path, engine: TensorRTConfig, release: Release, max_seq_len: int) -> None:
     if not release.runs_prebuilt_engines:
         raise StartupError(
@@ -160,8 +190,7 @@ def build_arguments(spec: TensorRTSpec, release: Release) -> dict[str, Any]:
         if engine.tensorrt_args.get("guided_decoding_backend", True) and read_tokenizer(spec):
             arguments |= {"guided_decoding_backend": "llguidance", "skip_tokenizer_init": False}
             arguments["tokenizer"] = str(locate_tokenizer(spec.model))
-        is_hybrid = any(key.startswith(("mamba_", "linear_conv_")) for key in config)
-        if is_hybrid and not release.knows_hybrid_models:
+        if _is_hybrid(config) and not release.knows_hybrid_models:
             arguments["kv_cache_config"]["enable_block_reuse"] = False
     if engine.prompt_lookup_tokens:
         arguments["speculative_config"] = {
@@ -178,6 +207,8 @@ def build_arguments(spec: TensorRTSpec, release: Release) -> dict[str, Any]:
     arguments = {name: value for name, value in arguments.items() if value not in (None, {})}
     if engine.has_adapters:
         arguments |= _lora_arguments(engine, release)
+    if spec.role != "mixed":
+        arguments |= _split_arguments(spec, release, config)
     for name, value in engine.tensorrt_args.items():
         arguments[name] = {**(arguments.get(name) or {}), **value} if isinstance(value, dict) else value
     cache = arguments.get("kv_cache_config", {})

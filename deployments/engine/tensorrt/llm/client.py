@@ -1,5 +1,6 @@
 """The one place that imports TensorRT-LLM: its `LLM`, and what we know about the one that we started."""
 
+import contextlib
 import secrets
 import threading
 from copy import deepcopy
@@ -8,21 +9,24 @@ from typing import Any
 import tensorrt_llm
 import torch
 from tensorrt_llm.executor.request import LoRARequest
-from tensorrt_llm.llmapi import GuidedDecodingParams
+from tensorrt_llm.llmapi import DisaggregatedParams, GuidedDecodingParams
 from tensorrt_llm.llmapi import RequestError as LibraryRequestError
 from tensorrt_llm.llmapi.llm_args import DecodingBaseConfig, update_llm_args_with_extra_dict
 
 from stopline.deployments.engine.tensorrt.config import TensorRTSpec
 from stopline.deployments.engine.tensorrt.llm.arguments import build_arguments
 from stopline.deployments.engine.tensorrt.llm.cache_events import CacheEvents
+from stopline.deployments.engine.tensorrt.llm.cache_size import count_token_bytes
 from stopline.deployments.engine.tensorrt.sampling.guided import GuidedDecoding, read_tokenizer
 from stopline.deployments.engine.tensorrt.sampling.support import find_obstacle, is_greedy
 from stopline.deployments.engine.tensorrt.versions import Release
 from stopline.deployments.messages import Adapter, Sampling
 from stopline.deployments.messages.errors import CONTEXT_OVERFLOW, RequestError, StartupError, one_line
+from stopline.deployments.model.files.locating import locate
 
 __all__ = [
     "GREEDY",
+    "DisaggregatedParams",
     "GuidedDecodingParams",
     "LibraryClient",
     "LibraryRequestError",
@@ -34,6 +38,7 @@ GREEDY = Sampling(temperature=0)
 _STATS_WAIT_S = 0.5
 _EVENTS_WAIT_S = 0.1
 _STATS_TRIES = 6
+_ASSUMED_BYTES_PER_S = 1e10  # into each rank, over RDMA
 _MAX_TEMPERATURE = 1e6  # as good as uniform, yet finite in single precision
 
 
@@ -61,6 +66,11 @@ class LibraryClient:
     def __init__(self, spec: TensorRTSpec) -> None:
         self.release = Release(tensorrt_llm.__version__)
         self.config, self.vocab_size, self.max_seq_len = spec.engine, spec.vocab_size, spec.max_seq_len
+        self.role, self.fetch_token_s = spec.role, 0.0
+        if spec.role != "mixed":
+            with contextlib.suppress(StartupError):  # the config does not give the sizes
+                token_bytes = count_token_bytes(locate(spec.model, weights=False), spec.engine)
+                self.fetch_token_s = token_bytes / _ASSUMED_BYTES_PER_S
         self._llm = llm = start_llm(spec)
         # The library's tokenizer raises if asked for its truth.
         tokenizer = None if llm.tokenizer is None else read_tokenizer(spec, llm.tokenizer.eos_token_id)
@@ -97,6 +107,7 @@ class LibraryClient:
         cache_salt: str | None = None,
         streaming: bool = False,
         adapter: Adapter | None = None,
+        disaggregated: Any = None,
         **extra: Any,
     ) -> Any:
         """Starts a request on the basics of `sampling`. `extra` is more arguments of `SamplingParams`."""
@@ -113,7 +124,12 @@ class LibraryClient:
             if self.has_cache_events:
                 self._cache_events.expect(token_ids, cache_salt)
             return self._llm.generate_async(
-                token_ids, parameters, lora_request=lora, streaming=streaming, cache_salt=cache_salt
+                token_ids,
+                parameters,
+                lora_request=lora,
+                streaming=streaming,
+                cache_salt=cache_salt,
+                disaggregated_params=disaggregated,
             )
         except (TypeError, ValueError, LibraryRequestError) as error:
             raise RequestError(f"TensorRT-LLM refused the request: {one_line(error)}") from error

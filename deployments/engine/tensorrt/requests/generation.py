@@ -4,7 +4,7 @@ import asyncio
 import math
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from stopline.deployments.engine.logits.rules import RuleFactory
 from stopline.deployments.engine.tensorrt.llm.client import GREEDY, LibraryClient, LibraryRequestError
+from stopline.deployments.engine.tensorrt.requests import split
 from stopline.deployments.engine.tensorrt.requests.gate import Gate
 from stopline.deployments.engine.tensorrt.requests.native import NativeSampling
 from stopline.deployments.engine.tensorrt.requests.slices import size_slice
@@ -57,10 +58,11 @@ class Generation:
         self._prompt_logprobs: list[Logprob] | None = None
         self._native: NativeSampling | None = None
         self._num_chunks = 1
+        self._may_borrow, self._num_fetched = True, 0
         self._is_tracked = self._is_finished = self.has_output = False
         self._library.check_length(len(request.prompt_ids) + len(request.output_ids))
         self._unsupported = find_unsupported(request, self._library.native)
-        if self._unsupported:
+        if self._unsupported and not request.is_lending:
             self._turn_to_processor(self._unsupported)
 
     @property
@@ -75,6 +77,10 @@ class Generation:
     async def run(self, forced_ids: list[int] | None = None) -> None:
         """Emits every output but a failure, which it raises. Cancelling it aborts the library's request."""
         request = self._request
+        if request.is_lending:
+            for output in await split.read_prompt(self._library, self._shared.gate, request):
+                self._emit(output)
+            return
         if request.sampling.prompt_logprobs is not None:
             self._prompt_logprobs = await self._score_prompt(request.sampling.prompt_logprobs)
         if len(self._output_ids) >= request.max_tokens:
@@ -136,11 +142,15 @@ class Generation:
                 kind = TrackingProcessor if native else partial(RulesProcessor, forced_ids=forced_ids)
                 so_far = replace(request, output_ids=list(self._output_ids))
                 extra["logits_processor"] = kind(shared.processor_config, run, so_far, num_chunks)
+            # A borrowing request has the lender's token already, so it must be left one to make.
+            may_borrow, self._may_borrow = self._may_borrow and count > 1, False
+            waited_s = time.monotonic() - self._submitted_at
+            lent = split.read_loan(library, request, waited_s) if may_borrow else None
             result = library.generate(
-                token_ids, count, sampling, end_id, self._salt, True, request.adapter, **extra
+                token_ids, count, sampling, end_id, self._salt, True, request.adapter, lent, **extra
             )
             try:
-                async for _ in result:  # always the same object, with everything so far
+                async for _ in self._borrow(result) if lent else result:  # one object, with everything so far
                     shared.gate.end_prefill(ticket)
                     if self._is_tracked and len(self._output_ids) == start:
                         # By the first token, the processor has had each chunk's call and the one after.
@@ -154,6 +164,15 @@ class Generation:
             finally:
                 if not result.finished:
                     result.abort()  # a queued request gets no reply to this, so never wait for one
+
+    async def _borrow(self, result: Any) -> AsyncIterator[Any]:
+        """The responses of a request whose blocks another group sends, or none if they do not come."""
+        loan = self._request.loan
+        if loan and await split.has_arrived(result, loan.patience_s):
+            self._num_fetched = len(self._request.prompt_ids)
+            yield result
+            async for _ in result:
+                yield result
 
     def _take(self, result: Any, run: int, cursor: int, end_id: int | None, is_last_call: bool) -> bool:
         """Sends on the new tokens that can stand. Returns whether to listen for more."""
@@ -210,7 +229,8 @@ class Generation:
         if not self.has_output:
             self.has_output = True
             output.admission = Admission(
-                cached_tokens=min(cached_tokens, len(self._request.prompt_ids)),
+                cached_tokens=self._num_fetched or min(cached_tokens, len(self._request.prompt_ids)),
+                fetched_tokens=self._num_fetched,
                 queued_s=time.monotonic() - self._submitted_at,
                 prompt_logprobs=self._prompt_logprobs,
             )

@@ -54,13 +54,14 @@ async def start(reciter, monkeypatch):
     monkeypatch.setattr(f"{ours}.llm.client._count_gpu_bytes", lambda: gpu.GPU_BYTES)
     monkeypatch.setattr(f"{ours}.llm.warm_up._MAX_DISCARDED", 8)  # for speed
 
-    def start(version=OLDEST, model=reciter, max_seq_len=512, **settings):
+    def start(version=OLDEST, model=reciter, max_seq_len=512, role="mixed", **settings):
         monkeypatch.setattr(library, "__version__", version)
         spec = TensorRTSpec(
             model=ModelConfig(model=str(model)),
             engine=TensorRTConfig(**{"shutdown_timeout_s": 0.2, **settings}),
             max_seq_len=max_seq_len,
             vocab_size=len(PIECES),
+            role=role,
             link_path=f"{tempfile.mkdtemp(dir=folder)}/link",
         )
         driver = Driver()

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from stopline.deployments.channel.tls import make_client_context
 from stopline.deployments.engine.pytorch.kernels.cpu.attention import NativeCache
 from stopline.deployments.engine.transfer import inventory, wire
-from stopline.deployments.engine.transfer.rows import Cut, Part, plan_cuts
+from stopline.deployments.engine.transfer.rows import ByteRange, Part, plan_ranges
 from stopline.deployments.messages.errors import StartupError
 from tests.support import tiny_models
 from tests.support.lending import Member, ask, borrowing, read, start_reading
@@ -137,7 +137,7 @@ async def test_a_caller_without_the_secret_gets_nothing(start):
         plain = socket.create_connection((address.host, address.port), 5)
         with make_client_context(address).wrap_socket(plain) as connection:
             connection.sendall(secret)
-            wire.send(connection, wire.Ask(0, [b"unknown"], [Cut(0, 0, 1)], b"", 0))
+            wire.send(connection, wire.Ask(0, [b"unknown"], [ByteRange(0, 0, 1)], b"", 0))
             return wire.receive(connection, list[int])
 
     assert await asyncio.to_thread(call, address.secret) == []
@@ -212,7 +212,7 @@ async def test_a_setting_that_needs_blocks_to_move_is_refused_by_name(start, tmp
 
 
 @pytest.mark.parametrize("sizes", [(1, 2), (2, 1), (3, 2), (2, 12), (12, 4)])
-def test_cuts_bring_each_rank_its_own_heads(sizes):
+def test_ranges_bring_each_rank_its_own_heads(sizes):
     def split(size):
         """Six heads, with copies beyond six ranks, and a second tensor that every rank has whole."""
         bounds = [
@@ -231,8 +231,8 @@ def test_cuts_bring_each_rank_its_own_heads(sizes):
     lenders, borrowers = map(split, sizes)
     for rank, own in enumerate(borrowers):
         built = [None] * len(row(own))
-        for holder, cuts in plan_cuts(own, lenders, rank).items():
-            for source, target, size in cuts:
+        for holder, ranges in plan_ranges(own, lenders, rank).items():
+            for source, target, size in ranges:
                 built[target : target + size] = row(lenders[holder])[source : source + size]
         assert built == row(own)
 

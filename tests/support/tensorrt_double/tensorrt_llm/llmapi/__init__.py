@@ -1,4 +1,5 @@
+from ..disaggregated_params import DisaggregatedParams
 from ..sampling_params import GuidedDecodingParams
 from .result import RequestError
 
-__all__ = ["GuidedDecodingParams", "RequestError"]
+__all__ = ["DisaggregatedParams", "GuidedDecodingParams", "RequestError"]

@@ -20,6 +20,7 @@ from .result import Response
 from .reuse import ReuseTree
 from .sampler import Era, Matcher, draw, edit, make_entry
 from .scheduler import CapacityScheduler
+from .transceiver import Transceiver
 
 PADDING = 3  # logits beyond the vocabulary, in a prebuilt engine
 
@@ -111,6 +112,8 @@ class Executor:
         self.generator = torch.Generator().manual_seed(GLOBAL_SEED)
         self.applies_lora = args.lora_config is not None and "double_ignores_lora" not in config
         self.adapted = {}  # logits by the adapter's number, whatever its folder holds later
+        config = args.cache_transceiver_config
+        self.transceiver = Transceiver(config) if config and config.backend else None
         self.requests = {}
         cache, levels = args.kv_cache_config, [self.memory.num_blocks, self.memory.num_host_blocks]
         has_events = cache.enable_block_reuse and cache.event_buffer_max_size > 0
@@ -131,9 +134,14 @@ class Executor:
         num_new, started_at = sum(command[0] == "submit" for command in commands), time.monotonic()
         num_active, chunks = len(self.requests), []
         try:
+            responses += self._receive()
             batch = self._schedule()
             chunks = [(each.num_computed - each.chunk, each.chunk) for each in batch if each.is_context]
-            self.is_stuck = self.overlaps and bool(self.requests) and not (batch or self.last_batch)
+            self.is_stuck = (
+                self.overlaps
+                and bool(self.requests)
+                and not (batch or self.last_batch or self._list_receiving())
+            )
             time.sleep(0.05 if fault == "slow" or self.is_stuck else 0)
             if fault == "fail" or self.death:
                 raise RuntimeError(self.death or "CUDA error: an illegal memory access was encountered")
@@ -187,6 +195,8 @@ class Executor:
             is_running = request is not None and request.num_computed is not None
             return Response(request_id, finish_reason="cancelled") if is_running else None
         request = Request(request_id, *details)
+        if request.kind and not self.transceiver:
+            self.death = "kv_cache_transceiver is disabled, please set cache_transceiver_config"
         if request.params.max_tokens <= 0 or len(request.prompt) >= self.max_seq_len:
             return Response(request_id, error="`max_tokens` must be greater than 0")
         if max(request.prompt) >= len(self.logits):
@@ -202,10 +212,33 @@ class Executor:
         self.requests[request_id] = request
         return None
 
+    def _receive(self):
+        """A generation-only request runs no prompt. Its first response repeats the other engine's token."""
+        responses = []
+        for request in self._list_receiving():
+            try:
+                if not self.transceiver.receive(request):
+                    time.sleep(0.001)
+                    continue
+            except ConnectionError as error:
+                responses.append(Response(self.requests.pop(request.id).id, error=str(error)))
+                continue
+            request.made, request.is_context = list(request.disaggregated.first_gen_tokens), False
+            request.context, request.num_computed = request.tokens, len(request.prompt)
+            request.start(GLOBAL_SEED)
+            responses.append(Response(request.id, list(request.made)))  # no stop is checked for it
+        return responses
+
+    def _list_receiving(self):
+        return [each for each in self.requests.values() if each.kind == "generation_only" and not each.made]
+
     def _schedule(self):
         """Prompts come first in a batch."""
         budget, prompts, others = self.args.max_num_tokens, [], []
+        receiving = self._list_receiving()
         for request in self.scheduler.schedule(list(self.requests.values())):
+            if request in receiving:
+                continue
             if len(request.made) >= request.room or (request.unsent and request.unsent.finish_reason):
                 continue
             if not request.is_context:
@@ -342,6 +375,12 @@ class Executor:
             if params.logprobs:
                 drawn = token_id if self.era.scores_the_drawn else None
                 response.logprobs.append(make_entry(row, drawn, params.logprobs))
+            if request.kind == "context_only":
+                response.finish_reason, response.disaggregated_params = (
+                    "length",
+                    self.transceiver.offer(request),
+                )
+                return
             if self._finish(request, token_id, response):
                 return
 

@@ -13,6 +13,7 @@ import tensorrt_llm
 
 from .llm_args import TorchLlmArgs
 from .result import RequestError, RequestOutput
+from .sampler import Era
 
 
 def launcher_address():
@@ -67,20 +68,36 @@ class LLM:
         self._dispatcher = threading.Thread(target=self._dispatch, daemon=True)
         self._dispatcher.start()
 
-    def generate_async(self, inputs, sampling_params, lora_request=None, *, streaming=False, cache_salt=None):
+    def generate_async(
+        self,
+        inputs,
+        sampling_params,
+        lora_request=None,
+        *,
+        streaming=False,
+        cache_salt=None,
+        disaggregated_params=None,
+    ):
         if self._is_shut_down:
             raise RuntimeError("LLM is shutting down")
         if sampling_params.end_id is None:
             raise ValueError("tokenizer is required to reset end_id if it is None")
         if not self.args.enable_chunked_prefill and len(inputs) > self.args.max_num_tokens:
             raise RequestError("The prompt length should not exceed max_num_tokens")
+        if params := disaggregated_params:
+            era = Era(tensorrt_llm.__version__)
+            if params.disagg_request_id is not None and not era.splits_under_overlap:
+                raise TypeError("unexpected keyword argument 'disagg_request_id'")
+            is_context = params.request_type == "context_only"
+            if is_context and not (era.splits_under_overlap or self.args.disable_overlap_scheduler):
+                raise RequestError("Context only requests are not supported when overlap is enabled")
         request_id = next(self._ids)
         result = self._results[request_id] = RequestOutput(lambda: self._abort(request_id))
         if cache_salt is not None and not 0 < len(cache_salt) <= 256:
             raise ValueError("cache_salt has a wrong length")
         self.calls.append((inputs, sampling_params))
         self._connection.send(
-            ("submit", request_id, inputs, sampling_params, streaming, cache_salt, lora_request)
+            ("submit", request_id, inputs, sampling_params, streaming, cache_salt, lora_request, params)
         )
         return result
 

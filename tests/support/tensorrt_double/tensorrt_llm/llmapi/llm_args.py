@@ -60,6 +60,12 @@ class PeftCacheConfig(Strict):
     max_adapter_size: int = 64
 
 
+class CacheTransceiverConfig(Strict):
+    backend: Literal["DEFAULT", "UCX", "NIXL", "MPI", "MOONCAKE"] | None = None
+    max_tokens_in_buffer: int | None = None
+    kv_transfer_timeout_ms: int | None = None
+
+
 class BaseLlmArgs(Strict):
     model: str
     tokenizer: str | None = None
@@ -78,6 +84,7 @@ class BaseLlmArgs(Strict):
     enable_chunked_prefill: bool = False
     kv_cache_config: KvCacheConfig = KvCacheConfig()
     scheduler_config: SchedulerConfig = SchedulerConfig()
+    cache_transceiver_config: CacheTransceiverConfig | None = None
     lora_config: LoraConfig | None = None
     peft_cache_config: PeftCacheConfig = PeftCacheConfig()
     speculative_config: InstanceOf[DecodingBaseConfig] | None = None

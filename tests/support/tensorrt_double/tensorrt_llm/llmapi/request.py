@@ -1,5 +1,6 @@
 """A request, as the ranks hold it."""
 
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +20,8 @@ class Request:
     streaming: bool
     salt: str | None
     lora: Any
+    disaggregated: Any = None
+    arrived_at: float = field(default_factory=time.monotonic)
     room: int = 0  # for its answer
     made: list[int] = field(default_factory=list)
     is_context: bool = True  # until its first token, and again after a pause
@@ -35,6 +38,10 @@ class Request:
     @property
     def wants_context(self):
         return self.params.return_context_logits or self.params.prompt_logprobs is not None
+
+    @property
+    def kind(self):
+        return self.disaggregated and self.disaggregated.request_type
 
     @property
     def tokens(self):

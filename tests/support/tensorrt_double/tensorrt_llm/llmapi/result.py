@@ -26,6 +26,7 @@ class Response:
     cached_tokens: int = 0
     finish_reason: str | None = None
     error: str | None = None
+    disaggregated_params: Any = None
 
 
 @dataclass
@@ -34,6 +35,7 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] = field(default_factory=list)
     prompt_logprobs: list[dict[int, Logprob]] | None = None
     finish_reason: str | None = None
+    disaggregated_params: Any = None
 
 
 class RequestOutput:
@@ -59,6 +61,7 @@ class RequestOutput:
         output.logprobs += response.logprobs
         output.prompt_logprobs = response.prompt_logprobs
         output.finish_reason = response.finish_reason
+        output.disaggregated_params = response.disaggregated_params
         if response.context_logits is not None:
             self.context_logits = torch.from_numpy(response.context_logits)
         self.cached_tokens = response.cached_tokens

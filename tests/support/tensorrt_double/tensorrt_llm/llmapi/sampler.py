@@ -16,6 +16,7 @@ class Era:
         version = Version(version)
         self.has_model_defaults = self.scores_the_drawn = version >= Version("1.3.0rc3")
         self.graphs_have_lora = version >= Version("1.3.0rc1")
+        self.splits_under_overlap = version >= Version("1.3.0rc1")
         self.max_resumed_length = None if version >= Version("1.3.0rc1") else 2048
         self.counts_context = version >= Version("1.3.0rc14")  # in its statistics
         self.frees_adapters = version >= Version("1.3.0rc13")  # from the GPU
