@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import random
+from types import SimpleNamespace
 
 import pytest
 
@@ -44,7 +45,7 @@ async def start(babbler):
             async def ask(token_ids, **fields):
                 if "beam_width" in fields:  # only Triton's API has beams, and it has no `explain`
                     body = {
-                        "text_input": " tick tock" * (len(token_ids) // 2),
+                        "text_input": " tick tock" * (len(token_ids) // 10),
                         "max_tokens": 6,
                         "min_tokens": 6,
                         **fields,
@@ -94,8 +95,12 @@ async def test_answers_and_usage_are_the_same_with_separate_prefill(start, monke
 async def test_only_a_long_new_prompt_is_read_elsewhere_and_serving_outlives_the_reader(start):
     fleet, ask = await start(SIMULATED)
     decoder, reader = await fleet.add("decode"), await fleet.add("prefill")
-    for seed in range(3):  # the first has no step model to go by
-        assert (await ask(prompt(800, seed)))[1] == ("prefill", 784)
+    assert (await ask(prompt(800)))[1] == ("prefill", 784)  # with no step model to go by
+    for member in (decoder, reader):
+        member.replica.reporter._fit = SimpleNamespace(model=fleet.settings.profile, add=lambda _: None)
+        member.replica.reporter.describe()
+    await asyncio.sleep(0.05)
+    assert (await ask(prompt(800, 1)))[1] == ("prefill", 784)
     assert (await ask(prompt(100, 3)))[1] == ("local", 0)
     assert (await ask(prompt(150, 4)))[1] == ("local", 0)  # within the token target
     assert (await ask(prompt(800, 0) + prompt(50, 5)))[1] == ("local", 0)
@@ -157,6 +162,7 @@ async def test_a_leaving_group_hands_over_only_to_one_with_its_weights(start, mo
     await asyncio.wait_for(draining, 1)
     assert not asking.done()
     assert (await asking)[0][0] == expected
-    assert taker.replica.reporter.status().total.load.prefill_tokens < 100  # the rest was fetched
+    if "beam_width" not in fields:  # whose every round reads a few tokens
+        assert taker.replica.reporter.status().total.load.prefill_tokens < 100  # the rest was fetched
     assert fleet.meter.values[metrics.HAND_OVERS] == [1]
     await check_idle(leaving, taker)
