@@ -69,7 +69,8 @@ class ModelControl:
     async def _update(self, model_path: str, version: str | None, aborts: bool) -> Weights:
         async with self._updating:
             weights: Weights = await (await self._groups.pick()).call(INSPECT_WEIGHTS, (model_path, version))
-            groups = await self._groups.wait()
+            await self._groups.wait()
+            groups = await self._groups.everyone()
             is_rolling = len(groups) > 1 and not self.settings.backend_part().loads_in_place
             trial = Trial(weights=weights, aborts=aborts, is_rolling=is_rolling)
             try:
