@@ -20,6 +20,7 @@ from benchmarks import servers
 from stopline.deployments.messages import Loan, Sampling, SequenceRequest
 from tests.support.lending import borrowing
 from tests.support.sequences import Answer, Driver, start_group
+from tests.support.waiting import wait_for
 
 MAX_RATIO = 0.2
 _FIELDS: dict[str, dict[str, Any]] = {
@@ -99,10 +100,17 @@ async def compare_groups(options: argparse.Namespace) -> bool:
         await asyncio.gather(lender.engine.close(), borrower.engine.close())
 
 
+def are_all_serving(url: str) -> bool:
+    [model] = httpx.get(f"{url}/admin/status").raise_for_status().json()["models"]
+    num_serving = sum(group["state"] == "serving" for group in model["groups"])
+    return bool(num_serving > model["settings"]["prefill_replicas"])
+
+
 def collect_answers(model: str, *flags: str) -> dict[str, tuple[str, dict[str, Any]]]:
     """For each kind of request, all that must be equal, and its first choice's explanation."""
     answers = {}
     with servers.running(servers.stopline(model, "--kv-cache-memory", "400MiB", *flags), model) as server:
+        wait_for(lambda: are_all_serving(server.url), what="the prefill group")
         for number, (name, fields) in enumerate(_FIELDS.items()):
             notes = " ".join(f"Crate {number}{each} is {('red', 'blue')[each % 2]}." for each in range(50))
             messages = [{"role": "user", "content": f"{notes} Tell me about one crate."}]
