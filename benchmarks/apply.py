@@ -164,7 +164,7 @@ async def unloading(trial: Trial) -> None:
 
 
 STEPS = (in_place, wrong_files, adding, scaling, rolling, failing, unloading)
-STEPS_WITHOUT_SPARE = (failing, rolling)
+STEPS_WITHOUT_SPARE = (failing, rolling, adding, unloading)
 
 
 async def measure(trial: Trial, steps: list[Callable[[Trial], Awaitable[None]]], num_clients: int) -> None:
