@@ -85,7 +85,8 @@ def find_changes(state: FleetState, wanted: Settings, failing: Collection[str] =
         model = state.find(name)
         if isinstance(model, Revision):
             differences = _find_differences(model, entry)
-            if any(effect_of(each) != "live" for each in differences):
+            has_other_stages = (model.asked.for_prefill() is None) != (entry.for_prefill() is None)
+            if has_other_stages or any(effect_of(each) != "live" for each in differences):
                 changes.append(PlannedChange("roll", name, entry, differences))
             elif name in failing:
                 changes.append(PlannedChange("retry", name, entry, differences))

@@ -106,7 +106,9 @@ class ServeCluster:
         num_staying = num_leaving = 0
         for handle in revision.subgraph.handles:
             application = applications.get(handle.app_name)
-            if stage := application and application.deployments.get(handle.deployment_name):
+            if application and application.status == ApplicationStatus.DELETING:
+                num_leaving += 1  # Serve no longer lists its replicas
+            elif stage := application and application.deployments.get(handle.deployment_name):
                 if stage.status in ("DEPLOY_FAILED", "UNHEALTHY"):
                     failures.append(find_cause(stage.message))
                 states = Counter[str](stage.replica_states)

@@ -16,7 +16,8 @@ LIVE = {
     *RecoveryConfig.model_fields,
     *RoutingConfig.model_fields,
     *("default_stop", "default_stop_regex", "default_stop_criteria"),
-    *("models", "served_model_names", "triton_defaults", "log_prompts", "max_open_requests"),
+    *("models", "served_model_names", "triton_defaults", "log_prompts", "logprobs_mode"),
+    *("max_open_requests", "prefill_replicas", "max_prefill_replicas"),
     *("min_replicas", "max_replicas", "min_stage_replicas", "max_stage_replicas"),
     *("target_requests", "target_streams", "target_prompts", "upscale_delay_s", "downscale_delay_s"),
 }

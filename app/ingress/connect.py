@@ -54,7 +54,7 @@ class Subgraph:
         return [each for each in vars(self).values() if isinstance(each, DeploymentHandle)]
 
 
-class Connection:
+class SubgraphClient:
     """An ingress replica's way to one subgraph. `connect` makes it."""
 
     pipeline: Pipeline
@@ -119,9 +119,9 @@ class Connection:
 
 async def connect(
     model: Subgraph, ledger: Ledger, *, is_alone: bool, is_starting: bool
-) -> Connection | FailedModel:
+) -> SubgraphClient | FailedModel:
     """Only a replica that `is_starting` fails: for a sole model, or one whose files have changed."""
-    connection = Connection(model)
+    connection = SubgraphClient(model)
     try:
         stages, recorder = await connection.open_stages(), _open_recorder(model)
     except Exception as error:

@@ -12,7 +12,7 @@ from stopline.app.api.registry import ModelRegistry
 from stopline.app.control import status
 from stopline.app.control.publishing import CONFIRM, STATE, RevisionView, publish
 from stopline.app.control.state import FleetState, Revision, name_of
-from stopline.app.ingress.connect import Connection, connect
+from stopline.app.ingress.connect import SubgraphClient, connect
 from stopline.app.ingress.served import ServedModel
 from stopline.app.ingress.service import FailedModel, Service
 from stopline.app.ingress.tenants import Ledger
@@ -32,7 +32,7 @@ class Follower:
         self.state = first
         self.models = ModelRegistry(first.settings, [])
         self._ledger = ledger
-        self._connections: dict[str, Connection | FailedModel] = {}  # by revision
+        self._connections: dict[str, SubgraphClient | FailedModel] = {}  # by revision
         self._served: dict[str, ServedModel] = {}  # by name
         self._changed = asyncio.Event()
         self._is_closed = False
@@ -46,9 +46,9 @@ class Follower:
         self._following = asyncio.create_task(self._follow(versions))
 
     @property
-    def connections(self) -> list[Connection]:
+    def connections(self) -> list[SubgraphClient]:
         """Of every revision, so a model has two while it rolls."""
-        return [each for each in self._connections.values() if isinstance(each, Connection)]
+        return [each for each in self._connections.values() if isinstance(each, SubgraphClient)]
 
     async def describe(self) -> dict[str, Any]:
         """For `/admin/status`. Raises `ServingError`."""
@@ -107,7 +107,7 @@ class Follower:
         for key, connection in list(self._connections.items()):
             if key not in revisions:
                 del self._connections[key]
-            if isinstance(connection, Connection):
+            if isinstance(connection, SubgraphClient):
                 if key not in revisions:
                     connection.close()
                     continue
@@ -124,9 +124,9 @@ class Follower:
         """So that `/v1/models` has the length before the first answer. To ask would start a group."""
         for key, revision in self.state.revisions.items():
             connection, settings = self._connections[key], revision.settings
-            is_running = revision.share and settings.min_replicas and isinstance(connection, Connection)
+            is_running = revision.share and settings.min_replicas and isinstance(connection, SubgraphClient)
             if is_running and settings.engine == "tensorrt" and key not in self._asking:
-                assert isinstance(connection, Connection)
+                assert isinstance(connection, SubgraphClient)
                 self._asking[key] = asyncio.create_task(connection.pipeline.learn_max_seq_len())
 
     def _list_models(self) -> None:
@@ -141,7 +141,8 @@ class Follower:
             shares: dict[Service, int] = {
                 connection.pipeline: revision.share
                 for key, revision in self.state.revisions.items()
-                if name_of(revision) == name and isinstance(connection := self._connections[key], Connection)
+                if name_of(revision) == name
+                and isinstance(connection := self._connections[key], SubgraphClient)
             }
             self._served[name] = served = before.pop(name, None) or ServedModel(shares)
             served.share_out(shares)
@@ -151,7 +152,7 @@ class Follower:
         self.models.update(self.state.settings, models)
 
 
-def _view(connection: Connection | FailedModel) -> RevisionView:
+def _view(connection: SubgraphClient | FailedModel) -> RevisionView:
     if isinstance(connection, FailedModel):
         return RevisionView(failure=connection.reason)
     has_text_stages = all(pool.peers for pool in connection.text_stages)

@@ -55,6 +55,15 @@ def test_another_way_to_say_the_same_changes_nothing(before, after):
     assert plan(before, after) == []
 
 
+def test_prefill_groups_scale_in_place_once_a_model_has_them():
+    def act(before, after):
+        return plan({"model": "m", "prefill_replicas": before}, {"model": "m", "prefill_replicas": after})[0][
+            0
+        ]
+
+    assert [act(1, 2), act(0, 1), act(1, 0)] == ["live", "roll", "roll"]
+
+
 def test_the_order_of_the_models_counts():
     assert plan({"models": ["a", "b"]}, {"models": ["b", "a"]}) == [
         ("live", None, {"models": (["a", "b"], ["b", "a"])})
