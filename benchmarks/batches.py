@@ -71,7 +71,7 @@ def find(server: Server, title: str) -> psutil.Process:
 @contextmanager
 def watching_memory(server: Server) -> Iterator[None]:
     """Shared memory is Ray's object store, whose size is fixed at the start."""
-    watched, has_ended = {title: find(server, title) for title in ("Ingress", "Proxy", "Keeper")}, Event()
+    watched, has_ended = {title: find(server, title) for title in ("Ingress", "Proxy", "StoreActor")}, Event()
     samples: dict[str, list[Any]] = {title: [] for title in watched}
 
     def watch() -> None:

@@ -19,31 +19,31 @@ class AdaptedService:
     def __init__(self, base: Service, catalog: Catalog, name: str) -> None:
         self.settings = base.settings.model_copy(update={"served_model_names": (name,)})
         self.parent = base.settings.model_names[0]
-        self._base = base
+        self.base = base
         self._catalog = catalog
         self._name = name
 
     @property
     def model(self) -> ModelInfo:
-        return self._base.model
+        return self.base.model
 
     async def attach(self, request: Request) -> Request:
         """Pins the request to the adapter's files as they are, unless it is pinned."""
         return replace(request, adapter=request.adapter or await self._catalog.describe(self._name))
 
     async def generate(self, request: Request, delivered: Delta | None = None) -> AsyncGenerator[Delta, None]:
-        async with aclosing(self._base.generate(await self.attach(request), delivered)) as deltas:
+        async with aclosing(self.base.generate(await self.attach(request), delivered)) as deltas:
             async for delta in deltas:
                 yield delta
 
     async def tokenize(self, prompt: Prompt) -> list[Token]:
-        return await self._base.tokenize(prompt)
+        return await self.base.tokenize(prompt)
 
     async def detokenize(self, token_ids: list[int], skip_special_tokens: bool = True) -> str:
-        return await self._base.detokenize(token_ids, skip_special_tokens)
+        return await self.base.detokenize(token_ids, skip_special_tokens)
 
     async def is_ready(self) -> bool:
-        return await self._base.is_ready()
+        return await self.base.is_ready()
 
 
 class Adapters:

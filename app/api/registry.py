@@ -63,6 +63,10 @@ class ModelRegistry:
         """Of failed models too. With a `lora_root`, this reads the disk."""
         return self._list(_MAX_LISTED)
 
+    def list_origins(self) -> list[str]:
+        """Of all that are served, whoever asks."""
+        return [name_origin(service) for service in self.services]
+
     def has(self, name: str) -> bool:
         return self._get(name) is not None
 
@@ -129,6 +133,13 @@ class ModelRegistry:
         names = model.settings.model_names if model else ()
         aliases = [each for each in names if self._by_name.get(each) is model] if name in names else [name]
         return any(map(tenant.may_use, aliases))
+
+
+def name_origin(service: Service) -> str:
+    """Tells a model from one that another server has under the same name. An adapter's is its base's."""
+    settings = (service.base if isinstance(service, AdaptedService) else service).settings
+    names = dict.fromkeys([settings.model_names[0], settings.model])
+    return " ".join(names) + " (simulated)" * (settings.engine == "simulated")
 
 
 def _may_do(model: Service | FailedModel, task: Task) -> bool:

@@ -29,7 +29,7 @@ from stopline.app.ingress.service import FailedModel
 from stopline.app.ingress.shared_keys import load_keys, watch_keys
 from stopline.app.ingress.tenants import Ledger
 from stopline.app.store.client import Store
-from stopline.app.store.config import KeyedStoreConfig, StoreConfig
+from stopline.app.store.config import StoreConfig
 from stopline.app.store.storage.head import HeadStorage
 from stopline.app.store.worker import Worker
 from stopline.deployments.channel.http import serve_http
@@ -92,11 +92,9 @@ class Ingress(TritonRpcs, StageReplica):
             *rl.routes(self.models, lambda: [each.control for each in follower.connections]),
             *web.routes(),
         ]
-        config = settings.part(KeyedStoreConfig if self.keys.is_needed else StoreConfig)
+        config = settings.part(StoreConfig).for_realm(self.keys.realm)
         store = Store(config, HeadStorage(config, serve.get_replica_context().app_name, server_version()))
-        self._worker = Worker(store)
-        self.models.on_update.append(self._list_models_for_worker)
-        self._list_models_for_worker()
+        self._worker = Worker(store, self.models.list_origins)
         http = make_http_app(
             self.models,
             self.keys,
@@ -145,9 +143,6 @@ class Ingress(TritonRpcs, StageReplica):
 
     def count_response(self, route: str, status: int) -> None:
         self._meter.record(RESPONSES, route=route, status=str(status))
-
-    def _list_models_for_worker(self) -> None:
-        self._worker.models = [each.settings.model_names[0] for each in self.models.services]
 
     def measure_load(self) -> float:
         """By any API, and not those that are only here to be refused."""

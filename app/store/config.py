@@ -1,7 +1,7 @@
 """The store's settings."""
 
+import hashlib
 from pathlib import Path
-from typing import ClassVar
 from urllib.parse import parse_qs, urlsplit
 
 from platformdirs import user_data_path
@@ -14,8 +14,6 @@ _POSTGRESQL = ("postgresql", "postgres", "postgresql+psycopg")
 
 
 class StoreConfig(Config):
-    default_file: ClassVar[str] = "store.db"
-
     store_url: str | None = Field(None, min_length=1)
     """`sqlite:////path/file`, `postgresql://user@host/name` or `none`. Unset, SQLite in your data folder."""
     store_files_url: str | None = Field(None, min_length=1)
@@ -39,6 +37,14 @@ class StoreConfig(Config):
         if folder := self.files_folder:
             _check_absolute("store_files_url", folder, "/var/lib/stopline/files")
         return self
+
+    def for_realm(self, realm: str) -> "StoreConfig":
+        """Servers with other keys, or none, share no default store: a tenant's name is not theirs alone."""
+        return _RealmStoreConfig(**dict(self), realm=realm) if realm else self
+
+    @property
+    def default_file(self) -> str:
+        return "store.db"
 
     @property
     def has_store(self) -> bool:
@@ -64,10 +70,12 @@ class StoreConfig(Config):
         return None if "://" in path else Path(path).expanduser()
 
 
-class KeyedStoreConfig(StoreConfig):
-    """For a server with API keys. One that the same user starts without any must not show what it keeps."""
+class _RealmStoreConfig(StoreConfig):
+    realm: str
 
-    default_file: ClassVar[str] = "keyed-store.db"
+    @property
+    def default_file(self) -> str:
+        return f"store-{hashlib.sha256(self.realm.encode()).hexdigest()[:16]}.db"
 
 
 def _check_absolute(name: str, path: Path, example: str) -> None:

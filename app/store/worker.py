@@ -25,9 +25,9 @@ Work = Callable[[Task], Awaitable[None]]
 
 
 class Worker:
-    def __init__(self, store: Store, models: Collection[str] = ()) -> None:
+    def __init__(self, store: Store, list_models: Callable[[], Collection[str]] = tuple) -> None:
         self.store = store
-        self.models = list(models)
+        self.list_models = list_models
         self._work: dict[str, Work] = {}
         self._running: dict[Task, asyncio.Task[None]] = {}
         self._loops: list[asyncio.Task[None]] = []
@@ -62,8 +62,8 @@ class Worker:
                     running.cancel()
         elif await self.store.is_unused():
             return
-        kinds = list(self._work)
-        for task in await self.store.run(NO_TENANT, tasks.acquire, kinds, self.models, _LEASES_AT_ONCE):
+        kinds, models = list(self._work), self.list_models()
+        for task in await self.store.run(NO_TENANT, tasks.acquire, kinds, models, _LEASES_AT_ONCE):
             logger.info("Taking over %s, as attempt %d.", task.id, task.attempt)
             self.interrupt(task.id)
             self.start(task)

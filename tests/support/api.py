@@ -72,7 +72,7 @@ async def serving(service, api_key=None, keys_file=None, store=None, **options):
     models = as_fleet(service)
     with tempfile.TemporaryDirectory() as folder:
         config = StoreConfig(**{"store_url": f"sqlite:///{folder}/store.db", **(store or {})})
-        worker = Worker(Store(config), [each.settings.model_names[0] for each in models.services])
+        worker = Worker(Store(config), models.list_origins)
         app = make_http_app(models, Keys(api_key, keys_file), worker=worker, **options)
         worker.open()
         try:
@@ -106,9 +106,11 @@ async def _listening(app):
 async def with_clients(api):
     """Both clients check each reply against their own types."""
     options = {"api_key": "unused", "max_retries": 0, "_strict_response_validation": True}
+    # Loading the certificates would take longer than most tests do.
+    first, second = (each.DefaultAsyncHttpxClient(verify=False) for each in (openai, anthropic))
     async with (
-        openai.AsyncOpenAI(base_url=f"{api.url}/v1", **options) as api.openai,
-        anthropic.AsyncAnthropic(base_url=api.url, **options) as api.anthropic,
+        openai.AsyncOpenAI(base_url=f"{api.url}/v1", http_client=first, **options) as api.openai,
+        anthropic.AsyncAnthropic(base_url=api.url, http_client=second, **options) as api.anthropic,
     ):
         yield api
 

@@ -19,6 +19,7 @@ INITDB = next((Path(each).resolve() for each in _INSTALLED if each), None)
 class PostgreSQL:
     def __init__(self, folder):
         self._folder, self._numbers = folder, itertools.count()
+        self._url = f"postgresql://test@/postgres?host={folder}"
         self._as_user = {"user": "nobody", "cwd": folder} if os.geteuid() == 0 else {}  # it refuses root
         if self._as_user:
             shutil.chown(folder, "nobody")
@@ -40,7 +41,7 @@ class PostgreSQL:
         while True:
             assert self._process.poll() is None
             with contextlib.suppress(psycopg.OperationalError):
-                return psycopg.connect(self._url("postgres")).close()
+                return psycopg.connect(self._url).close()
             time.sleep(0.02)
 
     def stop(self):
@@ -48,13 +49,11 @@ class PostgreSQL:
         self._process.wait()
 
     def new_database(self):
+        """A schema serves as one, and is hundreds of files less to copy."""
         name = f"store{next(self._numbers)}"
-        with psycopg.connect(self._url("postgres"), autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
-        return self._url(name)
-
-    def _url(self, name):
-        return f"postgresql://test@/{name}?host={self._folder}"
+        with psycopg.connect(self._url, autocommit=True) as connection:
+            connection.execute(f"CREATE SCHEMA {name}")
+        return f"{self._url}&options=-csearch_path%3D{name}"
 
 
 @contextlib.contextmanager

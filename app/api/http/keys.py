@@ -61,6 +61,12 @@ class Keys:
             last_good = _read(self._path) if self._path else {}
         self.last_good = last_good
 
+    @property
+    def realm(self) -> str:
+        """What gives tenants' names their meaning: the file, whose keys may change, or else the one key."""
+        # Links are not followed, since Kubernetes changes a file by swapping one.
+        return str(self._path.absolute()) if self._path else b"".join(self._operator).hex()
+
     def identify(self, headers: Mapping[str, str]) -> Tenant:
         """Raises a 401 unless either header has a key."""
         if not self.is_needed:

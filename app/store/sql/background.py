@@ -15,6 +15,7 @@ from stopline.deployments.messages.errors import RequestError, ServingError
 
 KIND = "response"
 _ENTRIES_AT_ONCE = 256
+_WAIT_FOR_MODEL_S = 600.0
 
 
 class LogEntry(NamedTuple):
@@ -29,6 +30,7 @@ class ResumePoint(NamedTuple):
     history: list[StoredItem]
     deltas: list[bytes]
     last_number: int
+    model: str
 
 
 def begin(
@@ -54,7 +56,7 @@ def begin(
     }
     tx.insert(tables.responses, queued.id, len(queued.body) + len(request), request=request, **columns)
     _append(tx, queued.id, first)
-    return tasks.add(tx, queued.id, KIND, model)
+    return tasks.add(tx, queued.id, KIND, model, tx.now + _WAIT_FOR_MODEL_S)
 
 
 def load(tx: Transaction, task: Task) -> ResumePoint:
@@ -63,7 +65,8 @@ def load(tx: Transaction, task: Task) -> ResumePoint:
     query = select(log.c.last_number, log.c.delta).where(log.c.response_id == task.id)
     entries = tx.execute(query.order_by(log.c.last_number)).all()
     deltas = [each.delta for each in entries if each.delta]
-    return ResumePoint(row.request, row.body, items.read(tx, row.last_input), deltas, entries[-1].last_number)
+    history, model = items.read(tx, row.last_input), tasks.get_model(tx, task)
+    return ResumePoint(row.request, row.body, history, deltas, entries[-1].last_number, model)
 
 
 def advance(tx: Transaction, task: Task, entry: LogEntry) -> None:

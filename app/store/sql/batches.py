@@ -78,7 +78,7 @@ def add(
     body, checkpoint = msgspec.json.encode(batch), msgspec.msgpack.encode(Checkpoint(file.parts, blob_ids))
     tx.insert(batches, batch.id, len(body), body=body, reads=file.id, checkpoint=checkpoint)
     files.keep_while_needed(tx, file.id)
-    return batch, tasks.add(tx, batch.id, TASK_KIND, model)
+    return batch, tasks.add(tx, batch.id, TASK_KIND, model, batch.deadline)
 
 
 def get(tx: Transaction, batch_id: str) -> StoredBatch | None:
@@ -100,6 +100,7 @@ def cancel(tx: Transaction, batch_id: str) -> StoredBatch | None:
         batch.move_to("cancelling", tx.now)
         if has_begun:
             _save(tx, batch)
+            tasks.expire(tx, batch.id)
         else:
             _close(tx, batch, "cancelled")
     return batch

@@ -2,7 +2,7 @@
 
 from sqlalchemy import select, union
 
-from stopline.app.store.sql import responses, tables
+from stopline.app.store.sql import responses, tables, tasks
 from stopline.app.store.sql.transaction import Transaction
 
 _ROWS_AT_ONCE = 100  # of each table, since the tenant's requests wait meanwhile
@@ -20,11 +20,10 @@ def list_tenants(tx: Transaction) -> list[str]:
 def sweep(tx: Transaction) -> bool:
     """Returns whether there may be more. Blobs are not its to delete."""
     tx.lock()
-    tasks = tables.tasks
-    tx.execute(tasks.delete().where(tasks.c.tenant == tx.tenant, tasks.c.expires_at <= tx.now))
     num_rows = responses.delete_expired(tx, _ROWS_AT_ONCE)
     for table in _PLAIN_TABLES:
         expired = select(table.c.id).where(table.c.tenant == tx.tenant, table.c.expires_at <= tx.now)
         ids = tx.execute(expired.limit(_ROWS_AT_ONCE)).scalars().all()
         num_rows += tx.delete(table, table.c.id.in_(ids))
+        tasks.end(tx, *ids)
     return num_rows > 0

@@ -21,10 +21,13 @@ class Task(NamedTuple):
     attempt: int
 
 
-def add(tx: Transaction, task_id: str, kind: str, model: str = "") -> Task:
-    """Leased to the caller, which hands it to `Worker.start`. A `model` keeps it to servers that have it."""
+def add(tx: Transaction, task_id: str, kind: str, model: str, deadline: float) -> Task:
+    """Leased to the caller, which hands it to `Worker.start`.
+
+    Until `deadline` only a server that has `model` takes it over. Then any does, if only to end it.
+    """
     task = Task(task_id, tx.tenant, kind, attempt=1)
-    times = {"leased_until": tx.now + LEASE_S, "expires_at": tx.expires_at}
+    times = {"leased_until": tx.now + LEASE_S, "expires_at": deadline}
     tx.execute(tasks.insert(), task._asdict() | times | {"model": model})
     return task
 
@@ -41,10 +44,19 @@ def assign(tx: Transaction, task: Task, model: str) -> None:
     tx.execute(tasks.update().where(_are([task])).values(model=model))
 
 
-def end(tx: Transaction, task_id: str) -> None:
+def get_model(tx: Transaction, task: Task) -> str:
+    return tx.execute(select(tasks.c.model).where(_are([task]))).scalar_one()
+
+
+def expire(tx: Transaction, task_id: str) -> None:
+    """Brings its deadline forward to now."""
+    tx.execute(tasks.update().where(tasks.c.id == task_id).values(expires_at=tx.now))
+
+
+def end(tx: Transaction, *task_ids: str) -> None:
     """By its holder, or by anyone who cancels it: the holder then stops."""
     tx.lock()
-    tx.execute(tasks.delete().where(tasks.c.id == task_id, tasks.c.tenant == tx.tenant))
+    tx.execute(tasks.delete().where(tasks.c.id.in_(task_ids), tasks.c.tenant == tx.tenant))
 
 
 def renew(tx: Transaction, held: Collection[Task], for_s: float = LEASE_S) -> set[str]:
@@ -57,7 +69,8 @@ def acquire(tx: Transaction, kinds: Collection[str], models: Collection[str], li
     """Takes over any tenants' tasks whose leases have run out."""
     orphans = (
         select(tasks.c.id, tasks.c.tenant, tasks.c.kind, tasks.c.attempt + 1)
-        .where(tasks.c.leased_until <= tx.now, tasks.c.kind.in_(kinds), tasks.c.model.in_(["", *models]))
+        .where(tasks.c.leased_until <= tx.now, tasks.c.kind.in_(kinds))
+        .where(tasks.c.model.in_(["", *models]) | (tasks.c.expires_at <= tx.now))
         .order_by(tasks.c.leased_until)
         .limit(limit)
         .with_for_update(skip_locked=True)

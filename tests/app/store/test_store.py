@@ -3,14 +3,16 @@ import contextlib
 import os
 import sqlite3
 import stat
+import time
 
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
+from stopline.app.api.http.keys import Keys
 from stopline.app.graph.settings import Settings
 from stopline.app.store.client import Store
-from stopline.app.store.config import KeyedStoreConfig, StoreConfig
+from stopline.app.store.config import StoreConfig
 from stopline.app.store.sql import blobs, tables, tasks
 from stopline.app.store.sql.transaction import ROW_BYTES, Transaction
 from stopline.app.store.worker import Worker
@@ -92,10 +94,10 @@ async def test_an_orphaned_task_goes_to_one_replica_that_has_its_model_and_the_f
             taken.append(task)
             await asyncio.Event().wait()
 
-        stranger, *workers = [Worker(store, [model]) for model in ("other", "m", "m", "m")]
+        stranger, *workers = [Worker(store, [model].copy) for model in ("other", "m", "m", "m")]
         for worker in (stranger, *workers):
             worker.register("kind", work)
-        first = await store.run("ann", tasks.add, "t", "kind", "m")
+        first = await store.run("ann", tasks.add, "t", "kind", "m", time.time() + 60)
         await workers[0].tend()
         await store.run("", tasks.renew, [first], for_s=0)
         await stranger.tend()
@@ -160,8 +162,21 @@ async def test_a_server_that_keeps_nothing_writes_nothing(tmp_path, monkeypatch)
         assert not list(tmp_path.iterdir())
         await store.run("", put, "c")
         assert (tmp_path / "stopline/store.db").exists()
-    with contextlib.closing(Store(Settings.parse({}).part(KeyedStoreConfig))) as keyed:
-        assert await keyed.run("", Transaction.get, TABLE, "c") is None
+
+
+def test_servers_share_a_default_store_only_if_they_share_their_keys(tmp_path):
+    def place(*keys, **settings):
+        config = Settings.parse(settings).part(StoreConfig).for_realm(Keys(*keys).realm)
+        return config.sqlite_path, config.files_folder
+
+    one, other = tmp_path / "one", tmp_path / "other"
+    one.write_text("ann: sk-ann-1")
+    other.write_text("ann: sk-ann-2")
+    places = [place(), place("sk-1"), place("sk-2"), place(None, str(one)), place(None, str(other))]
+    assert len({path for each in places for path in each}) == 2 * len(places)
+    one.write_text("ann: sk-ann-3")
+    assert [place("sk-1"), place("sk-1", str(one))] == [places[1], places[3]]
+    assert place("sk-1", store_url="sqlite:////s.db") == place("sk-2", store_url="sqlite:////s.db")
 
 
 @pytest.mark.parametrize(

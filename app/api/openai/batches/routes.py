@@ -71,7 +71,7 @@ def routes(models: ModelRegistry, worker: Worker) -> list[BaseRoute]:
         """Runs a file of requests on spare capacity."""
         body, tenant = await read_request(http, BatchRequest, models.settings), CALLER.get().identify().name
         blob_ids = {kind: make_id("file-") for kind in ("output", "error")}
-        model = next((each.settings.model_names[0] for each in models.services), "")
+        model = next(iter(models.list_origins()), "")
         if (added := await store.run(tenant, batches.add, body.to_batch(), blob_ids, model)) is None:
             raise not_found("file", body.input_file_id, "input_file_id")
         worker.start(added[1])

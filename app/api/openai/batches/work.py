@@ -9,12 +9,11 @@ from typing import IO, Any, NamedTuple
 
 from starlette.types import ASGIApp
 
-from stopline.app.api.adapters import AdaptedService
 from stopline.app.api.http.errors import HttpError
 from stopline.app.api.http.keys import Keys, act_for
 from stopline.app.api.openai.batches.recorder import Recorder
 from stopline.app.api.openai.batches.target import LocalTarget, OwnerGoneError
-from stopline.app.api.registry import ModelRegistry
+from stopline.app.api.registry import ModelRegistry, name_origin
 from stopline.app.batch.index import BatchFileError, LineIndex
 from stopline.app.batch.lines import Fault
 from stopline.app.batch.results import refuse_line
@@ -81,18 +80,17 @@ class BatchWork:
             return []
         if index.num_faulty == index.num_lines:
             return [_problem(fault, number) for number, fault in index.faults(_MAX_PROBLEMS)]
-        served_as = self._find_base(task, index.model)
+        served_as = self._find_origin(task, index.model)
         try:
             await self._store.run(task.tenant, batches.begin, task, index.num_lines, index.model, served_as)
         except ServingError as error:
             return [_problem(_read_quota_error(error))]
         return []
 
-    def _find_base(self, task: Task, model: str | None) -> str | None:
+    def _find_origin(self, task: Task, model: str | None) -> str | None:
         with suppress(HttpError):
             act_for(self._keys, task.tenant)
-            service = self._models.find(model)
-            return service.parent if isinstance(service, AdaptedService) else service.settings.model_names[0]
+            return name_origin(self._models.find(model))
         return None
 
     async def _see_through(
@@ -138,7 +136,7 @@ class BatchWork:
                 return _CANCELLED
         except ServingError as error:
             return _Stop("failed", _read_quota_error(error))
-        return _EXPIRED if time.time() > batch.deadline else None
+        return _EXPIRED if time.time() >= batch.deadline else None
 
 
 def _read_quota_error(error: ServingError) -> Fault:

@@ -64,7 +64,7 @@ def token_by_token(monkeypatch):
     numbers = iter(range(10**9))
     monkeypatch.setattr(
         "stopline.app.ingress.backlog.Backlog.add",
-        lambda self, delta: (self.deltas.setdefault(next(numbers), delta), self.has_news.set()),
+        lambda self, delta: (self.deltas.setdefault(next(numbers), delta), self.wake()),
     )
 
 
@@ -171,6 +171,20 @@ async def test_a_replica_that_stops_hands_its_responses_on_and_tells_its_clients
     async with serving(ScriptedService(Delta(0, "b"), END), store=settings) as second:
         seen = await read_events(second, name, after=5)
         assert (seen[0]["delta"], seen[-1]["response"]["output"][0]["content"][0]["text"]) == ("b", "ab")
+
+
+@pytest.mark.parametrize("other", [{"model": "other"}, {"engine": "simulated"}])
+async def test_another_model_of_the_same_name_leaves_a_response_alone_and_at_last_fails_it(tmp_path, other):
+    settings = {"store_url": f"sqlite:///{tmp_path}/s"}
+    async with serving(ScriptedService(HANG, served_model_names="llm"), store=settings) as first:
+        name = await begin(first)
+    async with serving(ScriptedService(served_model_names="llm", **other), store=settings) as stranger:
+        await stranger.worker.tend()
+        assert not stranger.worker._running
+        await stranger.store.run("", tasks.expire, name)
+        await stranger.worker.tend()
+        assert "no longer served" in (await read_events(stranger, name))[-1]["response"]["error"]["message"]
+        assert not stranger.service.requests
 
 
 @pytest.mark.parametrize(

@@ -136,6 +136,20 @@ async def test_a_batch_that_ends_early_keeps_its_answers_and_names_the_rest(endi
     assert service.num_open == 0
 
 
+async def test_another_model_of_the_same_name_runs_no_line_and_ends_a_batch_that_is_cancelled(tmp_path):
+    settings = {"store_url": f"sqlite:///{tmp_path}/s"}
+    async with serving(Metered(1, served_model_names="llm"), store=settings) as first, with_clients(first):
+        batch = await submit(first.openai, numbered(3))
+        await follow(first.openai, batch, lambda batch: batch.request_counts.completed == 1)
+    service = Metered(9, served_model_names="llm", model="other")
+    async with serving(service, store=settings) as stranger, with_clients(stranger):
+        await stranger.worker.tend()
+        assert not stranger.worker._running
+        await stranger.openai.batches.cancel(batch.id)
+        batch, answers, failures = await results(stranger.openai, batch)
+    assert (batch.status, len(answers), len(failures), service.requests) == ("cancelled", 1, 2, [])
+
+
 async def test_a_tenants_third_batch_waits_and_can_be_cancelled_there():
     async with serving(ScriptedService(HANG)) as api, with_clients(api):
         made = [await submit(api.openai, numbered(1)) for _ in range(3)]

@@ -11,7 +11,6 @@ from contextlib import aclosing
 import msgspec
 from msgspec.structs import replace
 
-from stopline.app.api.adapters import AdaptedService
 from stopline.app.api.generation.refusals import in_senders_words
 from stopline.app.api.generation.reply import Json
 from stopline.app.api.http.errors import HttpError, to_http_error
@@ -23,7 +22,7 @@ from stopline.app.api.openai.responses.stored.context import Asked, ResolvedBody
 from stopline.app.api.openai.responses.stored.items import from_stored
 from stopline.app.api.openai.responses.stored.log import EventLog
 from stopline.app.api.openai.responses.stored.reply import new_key, to_record
-from stopline.app.api.registry import ModelRegistry
+from stopline.app.api.registry import ModelRegistry, name_origin
 from stopline.app.store.errors import LEASE_LOST, STORE_UNAVAILABLE
 from stopline.app.store.sql import background
 from stopline.app.store.sql.background import LogEntry, ResumePoint
@@ -76,7 +75,7 @@ class BackgroundResponses:
             to_record(queued),
             msgspec.json.encode(stored),
             LogEntry(reply.num_events - 1, b"".join(events)),
-            service.parent if isinstance(service, AdaptedService) else reply.model_name,
+            name_origin(service),
             self._models.settings.max_open_requests,
         )
         self._worker.start(task)
@@ -116,6 +115,8 @@ class _Attempt:
         context = ResolvedBody(stored.fields | {"input": from_stored(own) or None}, inherited, num_bytes)
         with collecting():  # its warnings went out with the reply that queued it
             asked = await translate_context(context, Arrival(stored.request_id, stored.arrived_at), models)
+        if name_origin(asked.service) != self._point.model:
+            raise HttpError(503, "the model that this response was asked of is no longer served")
         if self._point.deltas and _name_files(asked) != stored.model_files:
             raise HttpError(503, "the model's files have changed since this response began")
         self._turn = ResponseInput([], own, asked.body.conversation_id)
