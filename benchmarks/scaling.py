@@ -5,6 +5,7 @@ python -m benchmarks.scaling bursts AzureLLMInferenceTrace_code.csv
 """
 
 import argparse
+import functools
 import itertools
 import math
 import random
@@ -96,8 +97,9 @@ def day(options: argparse.Namespace) -> bool:
         [each._replace(at_s=each.at_s - start_s) for each in trace.arrivals if start_s <= each.at_s < end_s]
     )
     show("scaled", scaled := run(trace, options, min_replicas=options.min_replicas))
-    count = scaled.decoders.extent[1]
+    count = max(1, scaled.decoders.extent[1] - 1)
 
+    @functools.cache
     def holds(count: int) -> bool:
         show(
             f"{count} fixed, at the peak",
@@ -107,6 +109,8 @@ def day(options: argparse.Namespace) -> bool:
 
     while count > 1 and holds(count - 1):
         count -= 1
+    while not holds(count):
+        count += 1
     ratio = scaled.gpu_hours / (count * scaled.duration_s / 3600)
     print(f"Simulated, {len(trace.arrivals):,} requests: {ratio:.3f} of {count} groups' hours (target 0.75)")
     return ratio <= 0.75 and scaled.worst_window >= SHARE
@@ -136,19 +140,19 @@ def main() -> int:
         own.set_defaults(command=command)
         own.add_argument("--group", choices=GROUPS, default="70b")
         own.add_argument("--max-replicas", type=int, default=16)
-        own.add_argument("--first-token-target-s", type=float)
+        own.add_argument("--first-token-target-s", type=float, default=8 if command is day else None)
         own.add_argument("--token-target-s", type=float)
         if command is day:
             own.add_argument("--hours", type=float, default=24)
-            own.add_argument("--peak-rate", type=float, default=3)
-            own.add_argument("--prompt-tokens", type=int, default=12_000)
+            own.add_argument("--peak-rate", type=float, default=3.5)
+            own.add_argument("--prompt-tokens", type=int, default=10_000)
             own.add_argument("--output-tokens", type=int, default=200)
             own.add_argument("--min-replicas", type=int, default=2)
             own.add_argument("--seed", type=int, default=0)
         else:
             own.add_argument("trace")
             own.add_argument("--speed", type=float, default=1)
-            own.add_argument("--target-requests", type=float, nargs="+", default=[1, 2, 4, 8, 16, 48])
+            own.add_argument("--target-requests", type=float, nargs="+", default=[0.25, 1, 2, 4, 8, 48])
     options = parser.parse_args()
     return 0 if options.command(options) else 1
 

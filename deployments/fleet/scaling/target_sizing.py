@@ -13,14 +13,14 @@ from stopline.deployments.fleet.scaling.sizing import Need
 from stopline.deployments.fleet.scaling.work import WorkSample
 
 # The gap between these shares of misses keeps the count from flapping.
-_GROW_ABOVE, _SHRINK_BELOW = 0.05, 0.03
-_STEEPNESS = 10  # of the odds of a miss, as a power of the pressure on one group
+_GROW_ABOVE, _SHRINK_BELOW = 0.06, 0.045
+_STEEPNESS = 7  # of the odds of a miss, as a power of the pressure on one group
 _FEW_REQUESTS = 20  # are added to any count, so that one unlucky pair orders no group
 
 _SIZE_EVERY_S = 5.0
 _NUM_MOMENTS = 4096
 _LEARN_FROM_S = 1200.0
-_LEAST_FACTOR, _MOST_FACTOR = 0.85, 2.0
+_LEAST_FACTOR, _USUAL_FACTOR, _MOST_FACTOR = 0.75, 0.9, 2.0
 _CLEAR_WITHIN_S = 120.0  # for a backlog
 _OVERLOAD_S, _AFTERMATH_S = 5.0, 30.0
 
@@ -31,7 +31,7 @@ class TargetSizing:
         # Of each moment: its time, pressure, open requests, arrivals, misses and groups.
         self._moments = np.full((6, _NUM_MOMENTS), -np.inf)
         self._num_moments = 0
-        self._factor = 1.0
+        self._factor = _USUAL_FACTOR
         self._backlog_s = 0.0
         self._overloaded_at = self._disturbed_at = self._sized_at = -math.inf
         self._need = Need(1, 1, "")
@@ -65,7 +65,8 @@ class TargetSizing:
         noise = _FEW_REQUESTS / 4 + 0.01 * arrived.sum()
         foreseen = arrived @ self._predict_misses(pressure, most_open, groups)
         factor = self._factor * ((missed.sum() + noise) / (foreseen + noise)) ** (0.5 / _STEEPNESS)
-        self._factor = min(max(factor**0.995, _LEAST_FACTOR), _MOST_FACTOR)
+        factor += 0.005 * (_USUAL_FACTOR - factor)  # with no evidence, it drifts back
+        self._factor = min(max(factor, _LEAST_FACTOR), _MOST_FACTOR)
 
     def _find_need(self, memory_s: float, now: float) -> Need:
         _, pressure, most_open, arrived, *_ = self._moments[:, self._moments[0] > now - memory_s]
