@@ -9,7 +9,7 @@ from stopline.app.simulation.group import Supplier, VirtualCall
 from stopline.app.simulation.request import VirtualRequest
 from stopline.deployments.engine.scheduling.sequence import Sequence
 from stopline.deployments.fleet.routing import Booking, Demand, Router
-from stopline.deployments.fleet.routing.sources import choose_neighbour, choose_reader, reading
+from stopline.deployments.fleet.routing.sources import choose_neighbour, choose_reader, reading, wants_reader
 from stopline.deployments.messages import Output
 from stopline.deployments.messages.errors import ServingError
 
@@ -38,7 +38,7 @@ class Dispatcher:
         if (source := choose_reader(demand, self._router, self._reader_router, now)) and source.booking:
             self._read(request, demand, source.booking, source.num_tokens)
             return
-        if self._readers.can_wake:
+        if self._readers.can_wake and wants_reader(demand, self._router, now):
             self._readers.waiting.append(lambda: None)
         self._route(request, demand, None)
 

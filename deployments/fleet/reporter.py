@@ -24,6 +24,8 @@ class SequenceObserver(Protocol):
 
     def arrive(self, sequence_id: int, cached_tokens: int, length: int) -> None: ...
 
+    def refuse(self, count: int) -> None: ...
+
     def begin(self, sequence_id: int) -> None: ...
 
     def end(self, sequence_id: int, num_tokens: int) -> None: ...
@@ -101,6 +103,8 @@ class Reporter:
         if ticket is not None:
             self._received[ticket.router] = ticket.number
             self._token_target_s = ticket.token_target_s
+            if self.watcher:
+                self.watcher.refuse(ticket.num_refused)
             if self._is_outbid(ticket):
                 return False
         keys = ticket.keys if ticket else []

@@ -43,6 +43,7 @@ class Ticket(Struct, frozen=True, array_like=True):
     max_prefill_tokens: int | None = None
     max_sequences: int | None = None
     token_target_s: float = 0.0
+    num_refused: int = 0  # under `max_queue_wait_s`, since its last call. The scaler must hear of them.
 
 
 class GroupInfo(Struct, frozen=True, kw_only=True):

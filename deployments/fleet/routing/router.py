@@ -10,6 +10,7 @@ from stopline.deployments.fleet.routing.forecast import Forecast, count_work, ma
 from stopline.deployments.fleet.routing.view import Booking, Demand, GroupView
 from stopline.deployments.fleet.step_model import StepModel
 from stopline.deployments.fleet.targets import Targets
+from stopline.deployments.messages import QueueKey
 from stopline.deployments.messages.config import RoutingConfig
 from stopline.deployments.messages.errors import ServingError
 from stopline.deployments.messages.reports import GroupReport, StepLoad, Ticket
@@ -18,6 +19,7 @@ QUEUE_TOO_LONG = "queue_too_long"  # the code of the refusal under `max_queue_wa
 
 # Until some group has run a step, only the proportions matter. They are those of a GPU.
 _UNFITTED = StepModel(base_ms=1, prefill_token_ms=0.003, decode_sequence_ms=0.003)
+_MAX_REFUSED = 3  # are told of with one call: clients that retry would make the load seem endless
 _SEASONED_STEPS = 1000
 _MAX_TRIES = 10  # the last is taken whatever other routers have sent
 
@@ -31,6 +33,7 @@ class Router:
         self._random = random.Random(seed)
         self.id = self._random.getrandbits(63)
         self._numbers = itertools.count()
+        self._refused: set[QueueKey] = set()
 
     def update(self, name: str, report: GroupReport) -> bool:
         """False if a report was missed: ask the group for a snapshot. A group counts from its first."""
@@ -50,6 +53,8 @@ class Router:
         if (limit_s := self.limit_wait_s(demand)) is not None:
             soonest_s = min(each.wait_s for each in forecasts)
             if not (forecasts := [each for each in forecasts if each.wait_s <= limit_s]):
+                if len(self._refused) < _MAX_REFUSED:
+                    self._refused.add(demand.first.queue_key)
                 message = f"the request would wait {soonest_s:.1f} s to start, and max_queue_wait_s is"
                 raise ServingError("overloaded", f"{message} {limit_s:g}", code=QUEUE_TOO_LONG)
         demand.num_tries += 1
@@ -110,7 +115,9 @@ class Router:
             most_tokens = group.load.prefill_tokens + leeway
         cached_tokens = max(chosen.cached_tokens, demand.lent_tokens)
         target_s = Targets.settle(self.config, chosen.model).token_s
-        ticket = Ticket(self.id, next(self._numbers), cached_tokens, keys, most_tokens, most_open, target_s)
+        refused, self._refused = self._refused - {demand.first.queue_key}, set()
+        limits = most_tokens, most_open, target_s
+        ticket = Ticket(self.id, next(self._numbers), cached_tokens, keys, *limits, len(refused))
         adapter = demand.first.adapter.digest if demand.first.adapter else ""
         is_flex = demand.first.queue_key.is_flex
         booking = Booking(

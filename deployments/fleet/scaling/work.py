@@ -1,5 +1,6 @@
 """What a replica tells the scaler: the work that it was asked for, priced by its own step model."""
 
+import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -64,7 +65,7 @@ class WorkMeter:
         self._first_tokens: list[tuple[_Awaited, float]] = []  # with how long each took
         self._streams: list[tuple[_Awaited, float]] = []  # with the mean time for a later token
         self._decoded = 0, 0
-        self._most_open = 0
+        self._most_open = self._num_refused = 0
 
     def arrive(self, sequence_id: int, cached_tokens: int, length: int) -> None:
         self._open[sequence_id] = each = _Awaited(
@@ -72,6 +73,10 @@ class WorkMeter:
         )
         self._arrived.append(each.prefill)
         self._most_open = max(self._most_open, len(self._open))
+
+    def refuse(self, count: int) -> None:
+        """Requests that a router turned away. They are taken to be like those that came."""
+        self._num_refused += count
 
     def begin(self, sequence_id: int) -> None:
         if each := self._open.get(sequence_id):
@@ -95,7 +100,9 @@ class WorkMeter:
         self._arrived, self._first_tokens, self._streams = [], [], []
         tokens, context = self._count_decoded(report)
         info = report.info
-        most_open, self._most_open = self._most_open, len(self._open)
+        refused, self._num_refused = self._num_refused if arrived else 0, 0
+        arrived += itertools.islice(itertools.cycle(arrived.copy()), refused)
+        most_open, self._most_open = self._most_open + refused, len(self._open)
         if not info.is_open:
             return WorkSample(span_s, paused=1)
         if not report.prices:
@@ -107,7 +114,7 @@ class WorkMeter:
             steps = load.prefill_tokens // info.max_batch_tokens
             return model.price_s(load.prefill_tokens, load.attended_pairs, 0, 0) + steps * base_s
 
-        missed = 0
+        missed = refused
         for each, taken_s in first_tokens:
             each.is_late = taken_s > max(targets.first_token_s, _LEAST_ROOM * (read_s(each.prefill) + base_s))
             missed += each.is_late

@@ -70,6 +70,12 @@ def test_the_fleet_grows_until_the_targets_hold():
     assert outcome.decoders.extent[1] <= 5
 
 
+def test_requests_that_are_turned_away_count_as_load():
+    outcome = simulate(make_trace(500, 5, 5000, 2), settings(10, max_replicas=12, max_queue_wait_s=0.1))
+    assert outcome.is_served[:50].mean() < 0.5
+    assert outcome.is_served[-150:].mean() > 0.85
+
+
 def test_a_prefill_group_keeps_long_prompts_from_stalling_streams():
     trace = make_trace(60, 1, 6000, 100)
     mixed, split = (
