@@ -6,11 +6,11 @@ With --no-spare the one group reserves every core, as it would the only GPU.
 import argparse
 import asyncio
 import collections
-import contextlib
 import itertools
 import os
 import random
 import shutil
+import signal
 import sys
 import tempfile
 import time
@@ -237,5 +237,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    with contextlib.suppress(KeyboardInterrupt):
-        sys.exit(main())
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the server is stopped too
+    sys.exit(main())
