@@ -181,8 +181,10 @@ async def test_any_traffic_between_small_caches_keeps_every_answer_and_block(sta
     generator, host_bytes = random.Random(0), 300_000
     members = [start(kv_cache_memory=900_000, kv_cache_host_memory=host_bytes) for _ in range(2)]
     requests = [ask(generator.randrange(20, 200), seed % 3, max_tokens=3) for seed in range(8)]
+    requests.append(ask(150))
     expected = await start().run_all(*requests)
-    sent = []
+    await members[0].run(requests[-1])
+    sent = [(await members[1].run(borrowing(requests[-1], members[0].lend(200))), expected[-1])]
     for _ in range(60):
         generator.shuffle(members)
         number = generator.randrange(len(requests))
