@@ -20,7 +20,7 @@ class ConfigFile(NamedTuple):
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a key that is given twice, and reads as text what only YAML 1.1 takes for something else."""
+    """Refuses a key that is given twice, and reads a date as text."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()

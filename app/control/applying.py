@@ -94,10 +94,9 @@ async def load(rollout: Rollout, name: str, check: Check) -> None:
     if (model := rollout.state.find(name)) is None:
         raise StartupError(f"{name} is no longer listed")
     checked = await asyncio.to_thread(check, asked_of(model))
-    if not (
-        isinstance(model, Revision) and model.subgraph.info == checked.info
-    ):  # or another caller came first
-        await rollout.serve(asked_of(model), checked)
+    if isinstance(model, Revision) and model.subgraph.info == checked.info:  # another caller came first
+        return
+    await rollout.serve(asked_of(model), checked, keeps_update=False)
 
 
 async def unload(rollout: Rollout, name: str) -> None:

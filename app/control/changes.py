@@ -44,6 +44,12 @@ def read_wanted(state: FleetState, args: Mapping[str, Any], *, is_operator: bool
         if getattr(wanted, name) != getattr(state.settings, name):
             raise StartupError(f"{name} differs from the running server's, and only a restart can change it")
     if not is_operator:
+        is_default = [each.settings.model for each in state.models] == [wanted.model]
+        if not (wanted.models or "model" in args or is_default):
+            raise StartupError(
+                "the settings name no model, so the default one would replace those that are served: "
+                "give all that the server is to have, with model or models"
+            )
         allowed = [*state.deployed.entries(), *map(asked_of, state.models)]
         for entry in wanted.entries():
             _check_runs_no_new_code(entry, state.settings, allowed)

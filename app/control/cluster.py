@@ -9,16 +9,19 @@ import asyncio
 import re
 import time
 from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 
 import ray
+from msgspec.structs import replace
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 from ray.serve.schema import ApplicationStatus
 
 from stopline.app.control.publishing import CONFIRM, RevisionView, publish
 from stopline.app.control.rollout import POLL_S, RevisionStatus
-from stopline.app.control.state import FleetState, Revision
+from stopline.app.control.state import FleetState, Revision, name_of
 from stopline.app.graph import scaling
 from stopline.app.graph.failures import find_cause
 from stopline.app.graph.settings import Settings
@@ -26,6 +29,8 @@ from stopline.app.graph.stages import bind_model
 from stopline.app.ingress.connect import Subgraph
 from stopline.app.ingress.service import CheckedModel
 from stopline.deployments.channel import Pool
+from stopline.deployments.fleet.register import SharedState
+from stopline.deployments.messages.control import DesiredState, Weights
 from stopline.deployments.messages.errors import ServingError, StartupError
 from stopline.deployments.messages.status import GroupStatus
 from stopline.deployments.serving.autoscaling import PART_OF
@@ -138,6 +143,24 @@ class ServeCluster:
             return bool(await asyncio.to_thread(reservation.wait, max(patience_s, _PLACEMENT_WAIT_S)))
         finally:
             await asyncio.to_thread(ray.util.remove_placement_group, reservation)
+
+    async def read_desired(self, revision: Revision) -> DesiredState:
+        async with self._sharing(revision) as shared:
+            return await shared.refresh()
+
+    async def set_weights(self, revision: Revision, weights: Weights) -> None:
+        async with self._sharing(revision) as shared:
+            await shared.change(lambda state: replace(state, weights=weights))
+
+    @asynccontextmanager
+    async def _sharing(self, revision: Revision) -> AsyncIterator[SharedState]:
+        """The ingress replicas hold it too, so it outlasts this."""
+        initial = DesiredState.initial(revision.subgraph.info)
+        shared = SharedState(name_of(revision), initial, self.coordinator.call)
+        try:
+            yield shared
+        finally:
+            await shared.close()
 
     def follow(self, state: FleetState) -> None:
         self._state = state

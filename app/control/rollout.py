@@ -11,10 +11,12 @@ from stopline.app.control.state import FleetState, Revision, name_of
 from stopline.app.graph.settings import Settings
 from stopline.app.ingress.connect import Subgraph
 from stopline.app.ingress.service import CheckedModel, FailedModel
+from stopline.deployments.messages.control import DesiredState, Weights
 from stopline.deployments.messages.errors import StartupError
 
 POLL_S = 0.25
 _NEW_NODE_WAIT_S = 600  # with `wait_for_gpus`, before an old group gives up its place
+_OF_CHECKPOINT = ("model", "revision", "tensorrt_engine_dir", "weights_root")
 
 
 class RevisionStatus(NamedTuple):
@@ -41,6 +43,11 @@ class Cluster(Protocol):
     async def has_room(self, settings: Settings, patience_s: float) -> bool:
         """For one more group."""
 
+    async def read_desired(self, revision: Revision) -> DesiredState: ...
+
+    async def set_weights(self, revision: Revision, weights: Weights) -> None:
+        """For the groups that it has yet to start."""
+
 
 class Rollout:
     """Its methods raise `StartupError`, and then leave the model as it was."""
@@ -54,9 +61,12 @@ class Rollout:
         self.state = replace(state, version=self.state.version + 1)
         await self._cluster.publish(self.state)
 
-    async def serve(self, asked: Settings, checked: CheckedModel, doomed: Sequence[str] = ()) -> None:
+    async def serve(
+        self, asked: Settings, checked: CheckedModel, doomed: Sequence[str] = (), *, keeps_update: bool = True
+    ) -> None:
         """Adds the model or rolls it. If room is short, it takes that of the `doomed` models first."""
         name = asked.model_names[0]
+        await self._check_awake(name)
         listed = [each for each in map(self.state.find, (*doomed, name)) if isinstance(each, Revision)]
         sizes = {each.id: (await self._cluster.count(each)).num_staying for each in listed}
         old = next((each.id for each in listed if name_of(each) == name), None)
@@ -71,6 +81,8 @@ class Rollout:
         try:
             await self.publish(state)
             await self._wait_until_ready(new.id, 0)
+            if old and keeps_update:
+                await self._carry_update(self.state.revisions[old], new)
             await self._grow(new.id, wanted, donors, replacing=old if old in donors else None)
         except StartupError as error:
             self._say(f"{name}: going back, since {error}")
@@ -103,6 +115,22 @@ class Rollout:
             await self.publish(state)
         for key in unlisted:
             await self._retire(key)
+
+    async def _check_awake(self, name: str) -> None:
+        """Else the requests that its old groups hold would fail, and its new ones would go untried."""
+        model = self.state.find(name)
+        if isinstance(model, Revision) and (await self._cluster.read_desired(model)).is_stopped:
+            raise StartupError(f"{name} is paused or asleep, and cannot roll before /resume or /wake_up")
+
+    async def _carry_update(self, old: Revision, new: Revision) -> None:
+        """Trained weights outlast a change of settings, unless that names another checkpoint."""
+        weights, base = (await self._cluster.read_desired(old)).weights, new.subgraph.info.fingerprint
+        if not weights.folder or base == old.subgraph.info.fingerprint:  # then the two share one state
+            return
+        is_same = all(getattr(old.asked, each) == getattr(new.asked, each) for each in _OF_CHECKPOINT)
+        if is_same:
+            await self._cluster.set_weights(new, weights.rebase(base))
+        self._say(f"{name_of(new)}: {'keeps' if is_same else 'gives up'} the weights {weights.version!r}")
 
     async def _choose_size(self, settings: Settings, num_old: int | None) -> int:
         most = settings.max_replicas or max(1, settings.min_replicas)

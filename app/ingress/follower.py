@@ -148,7 +148,7 @@ class Follower:
             served.share_out(shares)
             models.append(served)
         for served in before.values():
-            served.remove()
+            served.remove(self._served.values())
         self.models.update(self.state.settings, models)
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import aclosing
 
 from stopline.app.graph.settings import Settings
@@ -26,8 +26,13 @@ class ServedModel:
         self._changed.set()
         self._changed = asyncio.Event()
 
-    def remove(self) -> None:
+    def remove(self, others: Iterable["ServedModel"] = ()) -> None:
+        """Its waiting requests go to the one of `others` that now answers to its name, if any does."""
+        name = self.settings.model_names[0]
+        successor = next((each for each in others if name in each.settings.model_names), None)
         self._is_removed, self._shares = True, {}
+        if successor:
+            self.share_out({successor: 1})
         self._changed.set()
 
     @property

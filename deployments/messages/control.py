@@ -1,8 +1,10 @@
 """What an operator asks of a model's running groups: other weights, a pause, or sleep."""
 
+import hashlib
 from typing import Literal
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from stopline.deployments.messages.request import ModelInfo
 
@@ -21,6 +23,11 @@ class Weights(Struct, frozen=True):
     fingerprint: str
     folder: str = ""
     digests: dict[str, str] = field(default_factory=dict)  # by the files' names there
+
+    def rebase(self, base: str) -> "Weights":
+        """The same tensors, in a model with other settings and so with the fingerprint `base`."""
+        digest = hashlib.sha256(f"{base} {self.fingerprint}".encode())
+        return replace(self, fingerprint=f"fp_{digest.hexdigest()[:16]}")
 
 
 class DesiredState(Struct, frozen=True, kw_only=True):

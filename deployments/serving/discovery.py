@@ -47,7 +47,7 @@ class Discovery:
         version = ""
         while True:
             try:
-                version, listings = await self._coordinator.call("watch", version)
+                version, listings = await self._coordinator.call("watch_directory", version)
             except ServingError:
                 await asyncio.sleep(_RETRY_S)
                 continue

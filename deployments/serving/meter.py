@@ -35,7 +35,7 @@ class ServeMeter:
 async def read_metrics() -> Reading:
     """Of the whole application, with this replica's up to date. Raises `ServingError`."""
     await _reporter().post()
-    return await call_coordinator("read")
+    return await call_coordinator("read_metrics")
 
 
 async def replaces_a_failure() -> bool:
@@ -85,7 +85,7 @@ class _Reporter:
         self.posted_at = time.monotonic()
         await asyncio.to_thread(self.gather)
         report = await asyncio.to_thread(self._totals.report)
-        await call_coordinator("post", self._deployment, self._replica, report, is_last)
+        await call_coordinator("post_metrics", self._deployment, self._replica, report, is_last)
 
     async def _post_forever(self) -> None:
         while True:

@@ -3,6 +3,8 @@
 import contextlib
 from types import SimpleNamespace
 
+from msgspec.structs import replace
+
 from stopline.app.api.admin import routes as admin
 from stopline.app.api.web import routes as web
 from stopline.app.control import status
@@ -14,6 +16,7 @@ from stopline.app.ingress.connect import Subgraph
 from stopline.app.ingress.service import CheckedModel
 from stopline.deployments.engine.selection import select_engine
 from stopline.deployments.messages import ModelInfo
+from stopline.deployments.messages.control import DesiredState
 from stopline.deployments.messages.errors import StartupError
 from stopline.deployments.messages.status import GroupStatus
 from tests.support.api import ScriptedService, as_fleet, serving
@@ -24,9 +27,8 @@ INFO = ModelInfo(identity="", max_seq_len=8, vocab_size=8, eos_token_ids=())
 def check(asked):
     if asked.model == "missing":
         raise StartupError("no such model")
-    return CheckedModel(
-        select_engine(asked.model_copy(update={"engine": "pytorch"}), asked.device == "cuda"), INFO
-    )
+    settings = select_engine(asked.model_copy(update={"engine": "pytorch"}), asked.device == "cuda")
+    return CheckedModel(settings, replace(INFO, fingerprint=f"{asked.model} {asked.dtype}"))
 
 
 def make_subgraph(checked, tag=""):
@@ -51,6 +53,7 @@ class FakeCluster:
         self._ranks = {key: each.settings.num_ranks for key, each in state.revisions.items()}
         self.groups = {key: ["ready"] * each.settings.min_replicas for key, each in state.revisions.items()}
         self.open = dict.fromkeys(self.groups, 0)
+        self.desired = {}  # by fingerprint
 
     async def publish(self, state):
         assert state.version == self.state.version + 1
@@ -78,6 +81,18 @@ class FakeCluster:
 
     async def has_room(self, settings, patience_s):
         return self._count_free() >= settings.num_ranks
+
+    async def read_desired(self, revision):
+        info = revision.subgraph.info
+        return self.desired.setdefault(info.fingerprint, DesiredState.initial(info))
+
+    async def set_weights(self, revision, weights):
+        assert not self.groups[revision.id], "a group has started on other weights"
+        await self.desire(revision, weights=weights)
+
+    async def desire(self, revision, **changes):
+        state = await self.read_desired(revision)
+        self.desired[state.base] = replace(state, **changes)
 
     def _count_free(self):
         return self.places - sum(len(groups) * self._ranks[key] for key, groups in self.groups.items())

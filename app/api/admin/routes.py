@@ -1,5 +1,6 @@
 """`/admin/status` and `/admin/apply`."""
 
+import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -18,6 +19,9 @@ from stopline.app.api.http.responses import JsonResponse
 from stopline.app.api.registry import ModelRegistry
 from stopline.app.api.schema.validation import Strict, parse
 from stopline.app.control.operations import Control
+from stopline.deployments.messages.errors import ServingError
+
+_CHANGE_WAIT_S = 2.0
 
 
 class ApplyRequest(Strict):
@@ -32,9 +36,16 @@ class ApplyRequest(Strict):
 def routes(
     models: ModelRegistry, control: Control, describe: Callable[[], Awaitable[dict[str, Any]]]
 ) -> list[BaseRoute]:
+    async def describe_change() -> object:
+        """The status is needed most when the manager is starting, busy or lost."""
+        try:
+            return msgspec.to_builtins(await asyncio.wait_for(control.watch(), _CHANGE_WAIT_S))
+        except (ServingError, asyncio.TimeoutError):
+            return None
+
     async def get_status(request: Request) -> Response:
         """Each model's settings, latency and groups, and the latest change."""
-        status, change = await describe(), msgspec.to_builtins(await control.watch())
+        status, change = await asyncio.gather(describe(), describe_change())
         return JsonResponse({"version": server_version(), "time": time.time(), **status, "change": change})
 
     @takes(ApplyRequest)

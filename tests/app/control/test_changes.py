@@ -64,6 +64,13 @@ def test_prefill_groups_scale_in_place_once_a_model_has_them():
     assert [act(1, 2), act(0, 1), act(1, 0)] == ["live", "roll", "roll"]
 
 
+def test_a_file_that_names_no_model_does_not_bring_in_the_default_one():
+    for before in ({"model": "m"}, {"models": ["a", "b"]}):
+        with pytest.raises(StartupError, match="name no model"):
+            plan(before, {"max_replicas": 4})
+    assert [action for action, *_ in plan({}, {"max_replicas": 4})] == ["live"]
+
+
 def test_the_order_of_the_models_counts():
     assert plan({"models": ["a", "b"]}, {"models": ["b", "a"]}) == [
         ("live", None, {"models": (["a", "b"], ["b", "a"])})

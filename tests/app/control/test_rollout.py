@@ -5,6 +5,7 @@ import pytest
 from stopline.app.control import applying, rollout
 from stopline.app.control.changes import find_changes, read_wanted
 from stopline.app.control.state import name_of
+from stopline.deployments.messages.control import Weights
 from stopline.deployments.messages.errors import StartupError
 from tests.support.fleet_state import FakeCluster, check, make_state
 
@@ -116,3 +117,27 @@ async def test_an_unloaded_model_stays_listed_for_load():
     for _ in range(2):
         await applying.load(changing, "a", check)
     assert serving(cluster) == {"b": 1, cluster.state.models[0].id: 1} and len(cluster.groups) == 3
+
+
+@pytest.mark.parametrize(
+    ("change", "version"),
+    [({"max_batch_size": 8}, "7"), ({"dtype": "float16"}, "7"), ({"model": "other"}, "default")],
+)
+async def test_trained_weights_outlast_a_roll_unless_it_names_another_checkpoint(change, version):
+    args = {"model": "m", "served_model_names": "chat", "weights_root": "/run"}
+    cluster = FakeCluster(make_state(**args), 2, random.Random(0))
+    await cluster.desire(cluster.state.models[0], weights=Weights("7", "fp_7", "/run/7"))
+    await apply(cluster, **args | change)
+    weights = (await cluster.read_desired(cluster.state.models[0])).weights
+    assert weights.version == version
+    assert (weights.fingerprint == "fp_7") == ("max_batch_size" in change), "it follows the answers"
+
+
+@pytest.mark.parametrize("stop", [{"is_paused": True}, {"asleep": frozenset({"weights"})}])
+async def test_a_stopped_model_takes_live_settings_but_does_not_roll(stop):
+    cluster = FakeCluster(make_state(model="m"), 2, random.Random(0))
+    await cluster.desire(cluster.state.models[0], **stop)
+    await apply(cluster, model="m", max_n=2)
+    with pytest.raises(StartupError, match="m is paused or asleep"):
+        await apply(cluster, model="m", max_batch_size=8)
+    assert serving(cluster) == {"m": 1} and cluster.state.models[0].settings.max_n == 2

@@ -48,3 +48,11 @@ async def test_the_wait_ends_with_its_limit_or_with_the_model():
     model.remove()
     with pytest.raises(ServingError, match="removed"):
         await waiting
+
+
+async def test_waiting_requests_follow_their_name_to_another_model():
+    other, renamed = Revision(model="z"), Revision(model="m", served_model_names="chat")
+    waiting = asyncio.create_task(ask(model := ServedModel({Revision(model="m"): 0})))
+    await asyncio.sleep(0)
+    model.remove([ServedModel({other: 1}), ServedModel({renamed: 1})])
+    assert await waiting is renamed

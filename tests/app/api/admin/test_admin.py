@@ -12,6 +12,7 @@ from stopline.app.cli.main import main
 from stopline.app.graph.settings import API_KEY_VARIABLE, Settings
 from stopline.app.ingress.service import UNLOADED, FailedModel
 from stopline.deployments.fleet.scaling.scaler import Decision
+from stopline.deployments.messages.errors import ServingError
 from tests.support.api import ScriptedService, serving
 from tests.support.fleet_state import ScriptedControl, make_group, make_state, serving_admin
 from tests.support.triton import grpc_client
@@ -51,6 +52,15 @@ async def test_status_shows_each_model_and_group(server, run):
     _, output = await run("status", "--json", f"127.0.0.1:{server.port}/v1/")
     assert json.loads(output)["models"][0]["settings"]["device"] == "cpu", "what auto chose"
     assert "secret" not in output
+
+
+async def test_status_does_not_need_the_manager(server):
+    async def lost():
+        raise ServingError("unavailable", "it was restarted")
+
+    server.control.watch = lost
+    status = (await server.http.get("/admin/status")).raise_for_status().json()
+    assert len(status["models"]) == 2 and status["change"] is None
 
 
 async def test_apply_follows_the_change_and_exits_with_its_reason(server, run, tmp_path):
