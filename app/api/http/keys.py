@@ -151,6 +151,11 @@ class Caller:
 CALLER: ContextVar[Caller] = ContextVar("caller", default=Caller(Keys(), {}))  # noqa: B039 (it never changes)
 
 
+def name_tenant() -> str:
+    """Of the request in hand. Raises a 401."""
+    return CALLER.get().identify().name
+
+
 def authenticate(keys: Keys, headers: Mapping[str, str], *, needs_key: bool) -> Tenant | None:
     """Makes these headers' sender the caller of the request in hand. Raises a 401."""
     CALLER.set(caller := Caller(keys, headers))

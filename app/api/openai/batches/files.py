@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import BaseRoute, Route
 
-from stopline.app.api.http.keys import CALLER
+from stopline.app.api.http.keys import name_tenant
 from stopline.app.api.http.responses import JsonResponse
 from stopline.app.api.openai.batches.listing import PageQuery, make_id
 from stopline.app.api.openai.batches.upload import FileForm, receive_file
@@ -27,7 +27,7 @@ _WRITE_BYTES = 2**17  # other replies share the connection to the proxy
 def routes(store: Store) -> list[BaseRoute]:
     async def find(http: Request) -> StoredFile:
         file_id = http.path_params["file_id"]
-        if (file := await store.run(CALLER.get().identify().name, files.get, file_id)) is None:
+        if (file := await store.run(name_tenant(), files.get, file_id)) is None:
             raise not_found("file", file_id)
         return file
 
@@ -37,7 +37,7 @@ def routes(store: Store) -> list[BaseRoute]:
 
     async def create(http: Request) -> Response:
         """Uploads a batch's input, as multipart/form-data with the fields file and purpose."""
-        tenant, file_id = CALLER.get().identify().name, make_id("file-")
+        tenant, file_id = name_tenant(), make_id("file-")
         form = FileForm(http.headers.get("content-type", ""))
         await store.run(tenant, files.check_room)
         try:
@@ -54,7 +54,7 @@ def routes(store: Store) -> list[BaseRoute]:
         page, purpose = PageQuery.read(http, 10_000, 10_000), http.query_params.get("purpose")
         if (order := http.query_params.get("order", "desc")) not in ("asc", "desc"):
             raise RequestError("order must be 'asc' or 'desc'", "order")
-        tenant = CALLER.get().identify().name
+        tenant = name_tenant()
         found = await store.run(tenant, files.list_page, purpose, page.after, page.limit + 1, order == "asc")
         return page.reply([_describe(file) for file in found])
 
@@ -78,7 +78,7 @@ def routes(store: Store) -> list[BaseRoute]:
 
     async def delete(http: Request) -> Response:
         """Deletes a file. A batch that reads it goes on."""
-        tenant, file_id = CALLER.get().identify().name, http.path_params["file_id"]
+        tenant, file_id = name_tenant(), http.path_params["file_id"]
         if (may_erase := await store.run(tenant, files.delete, file_id)) is None:
             raise not_found("file", file_id)
         if may_erase:

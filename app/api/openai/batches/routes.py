@@ -10,7 +10,7 @@ from starlette.routing import BaseRoute, Route
 
 from stopline.app.api.http.body import read_request
 from stopline.app.api.http.errors import HttpError
-from stopline.app.api.http.keys import CALLER
+from stopline.app.api.http.keys import name_tenant
 from stopline.app.api.http.openapi import takes
 from stopline.app.api.http.responses import JsonResponse
 from stopline.app.api.openai.batches import files
@@ -69,7 +69,7 @@ def routes(models: ModelRegistry, worker: Worker) -> list[BaseRoute]:
     @takes(BatchRequest)
     async def create(http: Request) -> Response:
         """Runs a file of requests on spare capacity."""
-        body, tenant = await read_request(http, BatchRequest, models.settings), CALLER.get().identify().name
+        body, tenant = await read_request(http, BatchRequest, models.settings), name_tenant()
         blob_ids = {kind: make_id("file-") for kind in ("output", "error")}
         model = next(iter(models.list_origins()), "")
         if (added := await store.run(tenant, batches.add, body.to_batch(), blob_ids, model)) is None:
@@ -80,20 +80,20 @@ def routes(models: ModelRegistry, worker: Worker) -> list[BaseRoute]:
     async def list_batches(http: Request) -> Response:
         """The caller's batches, newest first."""
         page = PageQuery.read(http, 20, 100)
-        found = await store.run(CALLER.get().identify().name, batches.list_page, page.after, page.limit + 1)
+        found = await store.run(name_tenant(), batches.list_page, page.after, page.limit + 1)
         return page.reply([_describe(batch) for batch in found])
 
     async def retrieve(http: Request) -> Response:
         """A batch's status and counts."""
         batch_id = http.path_params["batch_id"]
-        if (batch := await store.run(CALLER.get().identify().name, batches.get, batch_id)) is None:
+        if (batch := await store.run(name_tenant(), batches.get, batch_id)) is None:
             raise not_found("batch", batch_id)
         return JsonResponse(_describe(batch))
 
     async def cancel(http: Request) -> Response:
         """Stops a batch. The results that it has are kept."""
         batch_id = http.path_params["batch_id"]
-        if (batch := await store.run(CALLER.get().identify().name, batches.cancel, batch_id)) is None:
+        if (batch := await store.run(name_tenant(), batches.cancel, batch_id)) is None:
             raise not_found("batch", batch_id)
         if batch.status not in ("cancelling", "cancelled"):
             raise HttpError(409, f"the batch has already ended, as {batch.status!r}")

@@ -5,7 +5,7 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
 from stopline.app.api.http.body import parse_json, read_body, run_sized
-from stopline.app.api.http.keys import CALLER, Keys
+from stopline.app.api.http.keys import Keys, name_tenant
 from stopline.app.api.http.middleware import arrival
 from stopline.app.api.http.openapi import takes
 from stopline.app.api.http.query import read_number
@@ -31,7 +31,7 @@ def routes(models: ModelRegistry, keys: Keys, worker: Worker) -> list[BaseRoute]
     async def read(http: Request) -> tuple[Asked, ResolvedBody]:
         data = await read_body(http, models.settings)
         fields = await run_sized(len(data), lambda: parse_json(data, models.settings))
-        context = await look_up(fields, len(data), store, _tenant(), models.settings)
+        context = await look_up(fields, len(data), store, name_tenant(), models.settings)
         return await translate_context(context, arrival(http), models), context
 
     def stop(response_id: str) -> None:
@@ -46,8 +46,8 @@ def routes(models: ModelRegistry, keys: Keys, worker: Worker) -> list[BaseRoute]
             return await make_reply(asked, context, store).respond()
         if not store.is_on:
             raise errors.turned_off("background")
-        queued = await in_background.begin(_tenant(), asked, context)
-        return log.stream(_tenant(), queued["id"]) if asked.body.stream else JsonResponse(queued)
+        queued = await in_background.begin(name_tenant(), asked, context)
+        return log.stream(name_tenant(), queued["id"]) if asked.body.stream else JsonResponse(queued)
 
     @takes(ResponsesRequest)
     async def count_tokens(http: Request) -> Response:
@@ -60,25 +60,25 @@ def routes(models: ModelRegistry, keys: Keys, worker: Worker) -> list[BaseRoute]
         """A stored response. With `stream=true`, a background response's events past `starting_after`."""
         name = http.path_params["response_id"]
         if http.query_params.get("stream", "").lower() in ("true", "1"):
-            return log.stream(_tenant(), name, read_number(http, "starting_after", -1, range(-1, 2**31)))
-        return JsonResponse(from_record(await store.run(_tenant(), responses.get, name)))
+            return log.stream(name_tenant(), name, read_number(http, "starting_after", -1, range(-1, 2**31)))
+        return JsonResponse(from_record(await store.run(name_tenant(), responses.get, name)))
 
     async def delete(http: Request) -> Response:
         """Deletes a stored response, and stops it if it is running."""
-        await store.run(_tenant(), responses.delete, name := http.path_params["response_id"])
+        await store.run(name_tenant(), responses.delete, name := http.path_params["response_id"])
         stop(name)
         return JsonResponse({"id": name, "object": "response", "deleted": True})
 
     async def cancel(http: Request) -> Response:
         """Stops a background response."""
-        record = await store.run(_tenant(), background.cancel, http.path_params["response_id"])
+        record = await store.run(name_tenant(), background.cancel, http.path_params["response_id"])
         stop(record.id)
         return JsonResponse(from_record(record))
 
     async def list_input(http: Request) -> Response:
         """A page of the items that a response was given, by `limit`, `order` and `after`."""
         page = await store.run(
-            _tenant(), responses.read_input, http.path_params["response_id"], read_paging(http)
+            name_tenant(), responses.read_input, http.path_params["response_id"], read_paging(http)
         )
         return JsonResponse(show_page(page))
 
@@ -91,7 +91,3 @@ def routes(models: ModelRegistry, keys: Keys, worker: Worker) -> list[BaseRoute]
         Route("/v1/responses/{response_id}/input_items", list_input),
         *conversations.routes(models, store),
     ]
-
-
-def _tenant() -> str:
-    return CALLER.get().identify().name

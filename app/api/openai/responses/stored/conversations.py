@@ -11,7 +11,7 @@ from starlette.routing import BaseRoute, Route
 from stopline.app.api.chat.tools import Toolbox
 from stopline.app.api.generation.reply import Json
 from stopline.app.api.http.body import parse_json, read_body, read_request, run_sized
-from stopline.app.api.http.keys import CALLER
+from stopline.app.api.http.keys import name_tenant
 from stopline.app.api.http.openapi import takes
 from stopline.app.api.http.responses import JsonResponse, encode_json
 from stopline.app.api.openai.responses.items import History, Item
@@ -48,13 +48,13 @@ WithItems = TypeVar("WithItems", bound=NewItems)
 
 def routes(models: ModelRegistry, store: Store) -> list[BaseRoute]:
     async def run(http: Request, work: Any, *arguments: Any) -> Any:
-        return await store.run(_tenant(), work, *http.path_params.values(), *arguments)
+        return await store.run(name_tenant(), work, *http.path_params.values(), *arguments)
 
     async def read_items(http: Request, kind: type[WithItems]) -> tuple[WithItems, list[StoredItem]]:
         limits = models.settings
         data = await read_body(http, limits) or b"{}"
         sent = await run_sized(len(data), lambda: parse_json(data, limits))
-        fields, _, num_bytes = await look_up(sent, len(data), store, _tenant(), limits, "items")
+        fields, _, num_bytes = await look_up(sent, len(data), store, name_tenant(), limits, "items")
 
         def check() -> tuple[WithItems, list[StoredItem]]:
             body = parse(kind, fields)
@@ -116,10 +116,6 @@ def routes(models: ModelRegistry, store: Store) -> list[BaseRoute]:
         Route(f"{one}/items/{{item_id}}", retrieve_item),
         Route(f"{one}/items/{{item_id}}", delete_item, methods=["DELETE"]),
     ]
-
-
-def _tenant() -> str:
-    return CALLER.get().identify().name
 
 
 def _describe(conversation: StoredConversation) -> Response:

@@ -7,7 +7,7 @@ from contextlib import aclosing
 import msgspec
 
 from stopline.app.api.generation.reply import Json, Result
-from stopline.app.api.http.keys import CALLER
+from stopline.app.api.http.keys import name_tenant
 from stopline.app.api.http.responses import encode_json
 from stopline.app.api.openai.responses.reply import ResponsesReply
 from stopline.app.api.openai.responses.stored.context import Asked, ResolvedBody, make_turn
@@ -49,7 +49,7 @@ class StoredReply(ResponsesReply):
         super().__init__(*asked, key=new_key(), is_stored=asked.body.store)
         self._context = context
         self._store = store
-        self._tenant = CALLER.get().identify().name
+        self._tenant = name_tenant()
 
     async def generate(self) -> AsyncGenerator[Delta, None]:
         """An answer that could not be kept is refused before it is made."""
