@@ -41,13 +41,15 @@ class LocalFleet(LocalService):
         self.groups = []
         self.control = ModelControl(settings, self.engines.pool, self.share())
 
-    def share(self):
-        async def call(method, *arguments):
-            if method == "release_state":
-                return self.register.release(*arguments)
-            return await self.register.exchange(*arguments)
+    async def call_coordinator(self, method, *arguments):
+        if method == "release_state":
+            return self.register.release(*arguments)
+        return await self.register.exchange(*arguments)
 
-        return SharedState("model", DesiredState.initial(self._info), call)
+    def share(self):
+        return SharedState(
+            self.settings.model_names[0], DesiredState.initial(self._info), self.call_coordinator
+        )
 
     async def add_group(self, kind=LoopGroup):
         info, engine, shared = self._info, self.settings.backend_part(), self.share()

@@ -2,10 +2,12 @@
 
 import asyncio
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
 from stopline.app.api import handle
+from stopline.app.control.cluster import ServeCluster
 from stopline.deployments.engine.pytorch import host
 from stopline.deployments.engine.pytorch.config import PyTorchConfig
 from stopline.deployments.fleet.register import StateRegister
@@ -172,3 +174,17 @@ async def test_what_is_refused_changes_nothing(open_fleet, run, tmp_path):
         assert (await fleet.http.post(path)).status_code == 400
     assert (await fleet.http.post("/pause", json={"model": "other"})).status_code == 400
     assert await fleet.ask() == "default"
+
+
+async def test_the_manager_hands_updated_weights_to_a_revision_with_other_settings(open_fleet):
+    old, new = await open_fleet(), await open_fleet(0, chat_template="{{ messages[0].content }}")
+    await old.update("a")
+    weights = (await old.control.read()).weights.rebase(new.model.fingerprint)
+    await new.control.read()  # as an ingress replica does once it has the revision
+    revision = SimpleNamespace(settings=new.settings, subgraph=SimpleNamespace(info=new.model))
+    cluster = ServeCluster.__new__(ServeCluster)
+    cluster.coordinator = SimpleNamespace(call=new.call_coordinator)
+    await cluster.set_weights(revision, weights)
+    await new.add_group()
+    assert await new.ask() == "a"
+    assert (await new.complete())["system_fingerprint"] != (await old.complete())["system_fingerprint"]
