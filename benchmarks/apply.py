@@ -32,7 +32,7 @@ PROFILE = {"base_ms": 20}
 ANSWER_TOKENS = 40
 
 
-class Trial:
+class ApplyCheck:
     def __init__(self, url: str, file: Path, config: Json, session: aiohttp.ClientSession) -> None:
         self.url, self.file, self.config, self.session = url, file, config, session
         self.failures: list[str] = []
@@ -90,105 +90,107 @@ class Trial:
         self.broken += [] if holds else [promise]
 
 
-async def in_place(trial: Trial) -> None:
-    before = await trial.groups()
+async def in_place(check: ApplyCheck) -> None:
+    before = await check.groups()
     change = {"max_n": 2, "default_stop": "never said", "token_target_s": 0.03, "max_open_requests": 99}
-    _, output = await trial.apply("--dry-run", main=change | {"max_batch_size": 8})
-    trial.expect("rolls" in output and "max_n" in output, "a dry run names the changes and the restart")
-    trial.expect(
-        (await trial.post("/v1/completions", prompt="1", n=3, max_tokens=1))[0] == 200, "and makes none"
+    _, output = await check.apply("--dry-run", main=change | {"max_batch_size": 8})
+    check.expect("rolls" in output and "max_n" in output, "a dry run names the changes and the restart")
+    check.expect(
+        (await check.post("/v1/completions", prompt="1", n=3, max_tokens=1))[0] == 200, "and makes none"
     )
-    await trial.apply(main=change)
-    trial.expect((await trial.post("/v1/completions", prompt="1", n=3))[0] == 400, "a new limit holds")
-    trial.expect(await trial.groups() == before, "no group restarted")
+    await check.apply(main=change)
+    check.expect((await check.post("/v1/completions", prompt="1", n=3))[0] == 400, "a new limit holds")
+    check.expect(await check.groups() == before, "no group restarted")
 
 
-async def wrong_files(trial: Trial) -> None:
-    before = await trial.groups()
+async def wrong_files(check: ApplyCheck) -> None:
+    before = await check.groups()
     for wrong in ({"main": {"max_replica": 2}}, {"main": {"max_n": 9}, "typo": {"model": "/no/such/folder"}}):
-        trial.expect((await trial.apply(**wrong))[0] == 1, "a wrong file is refused")
-    is_limited = (await trial.post("/v1/completions", prompt="1", n=3))[0] == 400
-    trial.expect(is_limited and await trial.groups() == before, "and changes nothing")
+        check.expect((await check.apply(**wrong))[0] == 1, "a wrong file is refused")
+    is_limited = (await check.post("/v1/completions", prompt="1", n=3))[0] == 400
+    check.expect(is_limited and await check.groups() == before, "and changes nothing")
 
 
-async def scaling(trial: Trial) -> None:
-    before = await trial.groups()
-    await trial.apply(main={"min_replicas": len(before["main"]) + 1})
+async def scaling(check: ApplyCheck) -> None:
+    before = await check.groups()
+    await check.apply(main={"min_replicas": len(before["main"]) + 1})
     deadline = time.monotonic() + 90
-    while (after := await trial.groups())["main"] == before["main"] and time.monotonic() < deadline:
+    while (after := await check.groups())["main"] == before["main"] and time.monotonic() < deadline:
         await asyncio.sleep(0.5)
-    trial.expect(after["main"] > before["main"], "a group is added beside those that run")
+    check.expect(after["main"] > before["main"], "a group is added beside those that run")
 
 
-async def adding(trial: Trial) -> None:
-    before = await trial.groups()
-    await trial.apply(other={"min_replicas": 1})
-    trial.expect(
-        (await trial.post("/v1/completions", model="other", prompt="1"))[0] == 200, "the new model answers"
+async def adding(check: ApplyCheck) -> None:
+    before = await check.groups()
+    await check.apply(other={"min_replicas": 1})
+    check.expect(
+        (await check.post("/v1/completions", model="other", prompt="1"))[0] == 200, "the new model answers"
     )
-    trial.expect((await trial.groups())["main"] == before["main"], "the first was not touched")
+    check.expect((await check.groups())["main"] == before["main"], "the first was not touched")
 
 
-async def rolling(trial: Trial) -> None:
-    before = await trial.groups()
-    status, _ = await trial.apply(main={"max_batch_size": 32})
-    after = await trial.groups()
+async def rolling(check: ApplyCheck) -> None:
+    before = await check.groups()
+    status, _ = await check.apply(main={"max_batch_size": 32})
+    after = await check.groups()
     is_replaced = len(after["main"]) == len(before["main"]) and not after["main"] & before["main"]
-    trial.expect(status == 0 and is_replaced, "every group of the model was replaced")
-    trial.expect(after.get("other") == before.get("other"), "no other model's was")
+    check.expect(status == 0 and is_replaced, "every group of the model was replaced")
+    check.expect(after.get("other") == before.get("other"), "no other model's was")
 
 
-async def failing(trial: Trial) -> None:
-    before = await trial.groups()
+async def failing(check: ApplyCheck) -> None:
+    before = await check.groups()
     corrupt = {
         "engine": "pytorch",
         "simulated_profile": "llama-8b-h100",
-        "model": str(trial.file.with_name("corrupt")),
+        "model": str(check.file.with_name("corrupt")),
     }
-    status, output = await trial.apply(main=corrupt)
-    trial.expect(status == 1 and "q_proj" in output, "apply exits with the new group's reason")
-    trial.expect(
-        len((await trial.groups())["main"]) == len(before["main"]), "the old model has all its groups"
+    status, output = await check.apply(main=corrupt)
+    check.expect(status == 1 and "q_proj" in output, "apply exits with the new group's reason")
+    check.expect(
+        len((await check.groups())["main"]) == len(before["main"]), "the old model has all its groups"
     )
 
 
-async def unloading(trial: Trial) -> None:
+async def unloading(check: ApplyCheck) -> None:
     for action, wanted in (("unload", 503), ("load", 200)):
-        status, _ = await trial.post(f"/v2/repository/models/other/{action}")
-        answered, _ = await trial.post("/v1/completions", model="other", prompt="1")
-        trial.expect(
+        status, _ = await check.post(f"/v2/repository/models/other/{action}")
+        answered, _ = await check.post("/v1/completions", model="other", prompt="1")
+        check.expect(
             (status, answered) == (200, wanted), f"after Triton's {action}, the model gives {wanted}"
         )
-    await trial.apply(other=None)
-    trial.expect("other" not in await trial.groups(), "a removed model is gone")
+    await check.apply(other=None)
+    check.expect("other" not in await check.groups(), "a removed model is gone")
 
 
 STEPS = (in_place, wrong_files, adding, scaling, rolling, failing, unloading)
 STEPS_WITHOUT_SPARE = (failing, rolling, adding, unloading)
 
 
-async def measure(trial: Trial, steps: list[Callable[[Trial], Awaitable[None]]], num_clients: int) -> None:
-    clients = [asyncio.create_task(trial.keep_asking("main")) for _ in range(num_clients)]
+async def measure(
+    check: ApplyCheck, steps: list[Callable[[ApplyCheck], Awaitable[None]]], num_clients: int
+) -> None:
+    clients = [asyncio.create_task(check.keep_asking("main")) for _ in range(num_clients)]
     await asyncio.sleep(3)
-    usual_s = min(trial.waits["main"], default=1)
+    usual_s = min(check.waits["main"], default=1)
     for step in steps:
         print(step.__name__.replace("_", " "), flush=True)
-        trial.waits.clear()
+        check.waits.clear()
         began_at = time.monotonic()
-        await step(trial)
-        if trial.broken:
+        await step(check)
+        if check.broken:
             break
         took_s = time.monotonic() - began_at
         await asyncio.sleep(2)
-        slowest = max(trial.waits["main"], default=float("inf")) / usual_s
+        slowest = max(check.waits["main"], default=float("inf")) / usual_s
         print(
             f"    took {took_s:.0f} s; its slowest request took {slowest:.1f} times an undisturbed one's time"
         )
-    await trial.run("status")
+    await check.run("status")
     for client in clients:
         client.cancel()
-    trial.expect(
-        not trial.failures, f"none of {trial.num_answered} requests failed {trial.failures[:3] or ''}"
+    check.expect(
+        not check.failures, f"none of {check.num_answered} requests failed {check.failures[:3] or ''}"
     )
 
 
@@ -225,12 +227,12 @@ def main() -> int:
                 str(free_port()),
             ]
 
-        async def drive(url: str) -> Trial:
+        async def drive(url: str) -> ApplyCheck:
             async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as session:
-                trial = Trial(url, file, config, session)
+                check = ApplyCheck(url, file, config, session)
                 chosen = [each for each in steps if not options.steps or each.__name__ in options.steps]
-                await measure(trial, chosen, options.clients)
-                return trial
+                await measure(check, chosen, options.clients)
+                return check
 
         with running(serve, "main", path="/v1/completions", prompt="1") as server:
             return int(bool(asyncio.run(drive(server.url)).broken))
