@@ -1,6 +1,7 @@
 """Each stage's Serve options. Serve's defaults suit short calls, so all that matter are set here."""
 
 import os
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ from stopline.app.api.http.keys import KEY_EXPECTED_VARIABLE
 from stopline.app.graph.settings import API_KEY_VARIABLE, MAX_CALL_BYTES, Settings
 from stopline.deployments.fleet.scaling.rules import ScalingRules
 from stopline.deployments.observability.json_log import DIRECTORY_VARIABLE
-from stopline.deployments.serving.autoscaling import BUILD, scale_by_load
+from stopline.deployments.serving.autoscaling import BUILD, MAX_REPLICAS, scale_by_load
 
 Options = dict[str, Any]
 
@@ -32,8 +33,9 @@ def stage_rules(settings: Settings, target: float) -> ScalingRules:
 
 def in_build(options: Options, build: str) -> Options:
     """Has the deployment follow the rules that the coordinator is given for `build`."""
-    policy = {"policy_function": scale_by_load, "policy_kwargs": {BUILD: build}}
-    return options | {"autoscaling_config": options["autoscaling_config"] | {"policy": policy}}
+    options = deepcopy(options)
+    options["autoscaling_config"]["policy"]["policy_kwargs"][BUILD] = build
+    return options
 
 
 def ingress_options(settings: Settings) -> Options:
@@ -61,7 +63,7 @@ def engine_options(settings: Settings) -> Options:
     gpus = ranks_per_node if settings.device == "cuda" else 0
     options = _options(
         settings,
-        num_replicas=settings.min_replicas,
+        replicas=ScalingRules.of(settings)[:2],
         resources={"num_cpus": cpus, "num_gpus": gpus, "resources": settings.engine_resources},
     )
     if num_nodes > 1:
@@ -89,21 +91,23 @@ def group_bundles(settings: Settings) -> list[dict[str, float]]:
 
 def _stage_options(settings: Settings) -> Options:
     resources = {"num_cpus": settings.stage_cpus, "resources": settings.stage_resources}
-    return _options(settings, settings.min_stage_replicas, resources)
+    return _options(settings, (settings.min_stage_replicas, settings.max_stage_replicas), resources)
 
 
-def _options(settings: Settings, num_replicas: int, resources: Options) -> Options:
+def _options(settings: Settings, replicas: tuple[int, int], resources: Options) -> Options:
+    fewest, most = replicas
     logs = settings.log_dir and str(Path(settings.log_dir).expanduser().resolve())
     variables = _REPLICA_ENVIRONMENT | ({DIRECTORY_VARIABLE: logs} if logs else {})
     return {
         # The scaler has the bounds and the delays, so that they can change in place. Serve must add none.
         "autoscaling_config": {
             "min_replicas": 0,
-            "initial_replicas": num_replicas,
+            "initial_replicas": fewest,
             "max_replicas": _UNBOUNDED,
             "upscale_delay_s": 0,
             "downscale_delay_s": 0,
             "look_back_period_s": 11,  # for requests that wait for a replica. Serve hears of them every 10 s
+            "policy": {"policy_function": scale_by_load, "policy_kwargs": {MAX_REPLICAS: most}},
         },
         "ray_actor_options": {**resources, "runtime_env": {"env_vars": variables}},
         "graceful_shutdown_timeout_s": settings.drain_timeout_s,

@@ -93,6 +93,9 @@ class Waker:
 
 async def _wake(stage: DeploymentHandle) -> None:
     """A Serve call that waits for a replica is what starts one, and counts as load until then."""
+    with contextlib.suppress(ServingError):  # Serve would start one without asking the scaler
+        while not await own_coordinator().call("may_start", stage.deployment_name):
+            await asyncio.sleep(_RETRY_S)
     # In the caller's context, Serve's throughput mode would cancel it along with the caller's other calls.
     response = contextvars.Context().run(stage.wake.remote)
     try:

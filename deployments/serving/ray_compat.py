@@ -1,7 +1,8 @@
 """All that reaches past the public APIs of Ray and grpc, or differs between Ray's versions.
 
 pyproject.toml bounds Ray to the versions on which this has run. Each function imports what it needs, since
-the command line loads this module and must start at once.
+the command line loads this module and must start at once. The one other such place is in `autoscaling.py`,
+since Serve's controller cannot import this.
 """
 
 import asyncio

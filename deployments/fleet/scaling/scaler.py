@@ -51,7 +51,7 @@ class Scaler:
     def decide(self, counts: DeploymentSize, now: float, max_useful: float = math.inf) -> int:
         """It grows to no more than `max_useful`, unless `min_replicas` says so."""
         rules = self.rules
-        # Serve starts a first replica unasked, and goes back to the fewest at a redeploy.
+        # Serve starts a first replica unasked.
         if self._decided_at is None or counts.ordered > self._count:
             self._count = max(self._count, counts.ordered)
             self._kept_until = now + rules.downscale_delay_s

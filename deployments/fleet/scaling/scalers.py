@@ -39,5 +39,9 @@ class Scalers:
         scaler.set_rules(known)
         return scaler.decide(counts, now, self._max_useful.get(deployment, math.inf))
 
+    def may_start(self, deployment: str) -> bool:
+        scaler = self._scalers.get(deployment)
+        return scaler is None or scaler.rules.max_replicas > 0
+
     def read(self) -> dict[str, Decision]:
         return {name: scaler.last for name, scaler in self._scalers.items() if scaler.last}

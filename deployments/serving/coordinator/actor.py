@@ -82,6 +82,9 @@ class Coordinator(Broker):
         known = rules if isinstance(rules, str) else ScalingRules(*rules)
         return self._scalers.decide(deployment, known, DeploymentSize(*counts), time.monotonic())
 
+    async def may_start(self, deployment: str) -> bool:
+        return self._scalers.may_start(deployment)
+
     async def read_scaling(self) -> dict[str, Decision]:
         """Each deployment's last change, with its time since the epoch."""
         shift_s = time.time() - time.monotonic()

@@ -5,6 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 import ray
+from ray.serve._private.autoscaling_state import DeploymentAutoscalingState
+from ray.serve._private.common import DeploymentID
+from ray.serve._private.config import DeploymentConfig, ReplicaConfig
+from ray.serve._private.deployment_info import DeploymentInfo
 from ray.serve.config import AutoscalingConfig
 
 from stopline import scale_by_load
@@ -12,7 +16,13 @@ from stopline.app.graph import scaling
 from stopline.app.graph.settings import Settings
 from stopline.deployments.serving import autoscaling
 
-BUILT = AutoscalingConfig(**scaling.in_build(scaling.engine_options(Settings()), "abc")["autoscaling_config"])
+
+def built(**settings):
+    options = scaling.in_build(scaling.engine_options(Settings(**settings)), "abc")
+    return AutoscalingConfig(**options["autoscaling_config"])
+
+
+BUILT = built()
 OWN = AutoscalingConfig(max_replicas=6, target_ongoing_requests=9, policy={"policy_function": scale_by_load})
 
 
@@ -43,6 +53,7 @@ class Controller:
             target_num_replicas=count,
             total_queued_requests=0,
             policy_state=self.state,
+            _total_num_requests_value=self.loop,
         )
         wanted, self.state = scale_by_load(context)
         return wanted
@@ -80,3 +91,35 @@ def test_the_count_stands_while_the_coordinator_is_away(controller):
 def test_a_configs_own_numbers_are_the_rules(controller):
     controller.loop(1, config=OWN)
     assert controller.questions[0][1] == (1, 6, 9, 0, 0)
+
+
+def as_deployed(config):
+    sent = DeploymentConfig(autoscaling_config=config).to_proto_bytes()
+    return DeploymentInfo(DeploymentConfig.from_proto_bytes(sent), ReplicaConfig.create(lambda: None), 0, "")
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        (built(max_replicas=20), 16),
+        (built(min_replicas=0, max_replicas=20), 16),
+        (built(max_replicas=4), 4),
+        (built(min_replicas=18), 18),
+        (AutoscalingConfig(initial_replicas=3, max_replicas=20), 3),
+    ],
+)
+def test_a_redeploy_keeps_the_count_within_the_new_range(controller, config, expected):
+    serves_own = DeploymentAutoscalingState(DeploymentID("Engine", "default"))
+    assert serves_own.register(as_deployed(built(min_replicas=2, max_replicas=20)), -1) == 2
+    assert serves_own.get_decision_num_replicas(16) == 16
+    assert serves_own.register(as_deployed(config), 16) == expected
+
+
+def test_a_config_may_name_the_policy(controller):
+    named = AutoscalingConfig(max_replicas=6, policy={"policy_function": "stopline.scale_by_load"})
+    serves_own = DeploymentAutoscalingState(DeploymentID("Engine", "default"))
+    serves_own.register(as_deployed(named), -1)
+    serves_own.get_decision_num_replicas(1)
+    controller.answer.set_result(5)
+    assert serves_own.get_decision_num_replicas(1) == 5
+    assert controller.questions == [("Engine", (1, 6, 2, 0, 0), (0, 1, 0))]

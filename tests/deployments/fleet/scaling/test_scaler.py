@@ -121,5 +121,12 @@ def test_a_build_follows_only_its_own_rules():
     assert scalers.read()["Engine"].reason == "from 3 to 1: max_replicas is 1"
 
 
+def test_no_replica_may_start_while_a_rollout_holds_them_at_none():
+    scalers = Scalers()
+    assert scalers.may_start("Prefill")
+    scalers.decide("Prefill", RULES._replace(min_replicas=0, max_replicas=0), DeploymentSize(1, 1), 0)
+    assert not scalers.may_start("Prefill")
+
+
 def test_two_samples_that_come_together_are_no_burst():
     assert merge_samples([[work(2), work(2)], [work(1)]], 1) == merge_samples([[work(2)], [work(1)]], 1)
