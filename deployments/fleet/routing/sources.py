@@ -118,7 +118,7 @@ def book_taker(demand: Demand, router: Router, now: float) -> Booking | None:
         return not num_open or (has_places and (not info.kv_tokens or held + context <= info.kv_tokens))
 
     best = _find_best(demand, [each for each in router.foresee(demand, now) if has_room(each.group)], router)
-    return best and router.book(demand, best, now)
+    return router.book(demand, best, now) if best else None
 
 
 def _count_length(demand: Demand) -> int:

@@ -69,7 +69,7 @@ async def test_a_caller_that_leaves_frees_the_engine(service, stream):
 
 @both_ways
 async def test_an_ingress_that_dies_frees_the_engine(service, stream, monkeypatch):
-    monkeypatch.setattr(service.postprocessors.pool, "_patience_s", 0.01)
+    monkeypatch.setattr(service.postprocessors.pool, "patience_s", 0.01)
     service.group.step_s = 0.05
     asking = asyncio.create_task(answer(service, make_request(ENDLESS, stream=stream)))
     await eventually(lambda: service.group.stats.running)
