@@ -10,10 +10,12 @@ from functools import partial
 from typing import Any
 
 from msgspec import Struct
+from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from stopline.deployments.channel.client import Call, Peer
 from stopline.deployments.channel.server import Handler, IncomingCall
+from stopline.deployments.messages.errors import ServingError
 from stopline.deployments.messages.methods import Codec, Method
 
 WINDOW_BYTES = 2**18
@@ -57,18 +59,29 @@ HTTP = Method("http", Codec(_Head), row=Codec(_Start | _Body | _Pull), feedback=
 
 
 async def forward(peer: Peer, scope: Scope, receive: Receive, send: Send) -> None:
-    """Raises `ServingError` if the reply breaks off, so that the HTTP server drops the connection."""
+    """Raises `ServingError` if the reply breaks off, so that the HTTP server drops the connection.
+
+    One that has not begun becomes a 503. The request is not sent again, since it may have had an effect.
+    """
     exchange = _ClientExchange()
-    with peer.open(HTTP, _Head(*map(scope.get, _Head.__struct_fields__)), exchange.on_row) as call:  # type: ignore[arg-type]
-        reading = asyncio.create_task(exchange.read(call, receive))
-        try:
-            await exchange.write(call, send)
-        finally:
-            reading.cancel()
+    try:
+        with peer.open(HTTP, _Head(*map(scope.get, _Head.__struct_fields__)), exchange.on_row) as call:  # type: ignore[arg-type]
+            reading = asyncio.create_task(exchange.read(call, receive))
+            try:
+                await exchange.write(call, send)
+            finally:
+                reading.cancel()
+    except ServingError as error:
+        if exchange.has_begun:
+            raise
+        # OpenAI's clients and Anthropic's both read this shape.
+        body = {"type": "error", "error": {"type": "api_error", "message": str(error)}}
+        await JSONResponse(body, 503, {"Retry-After": "1"})(scope, receive, send)
 
 
 class _ClientExchange:
     def __init__(self) -> None:
+        self.has_begun = False
         self._rows: deque[_Start | _Body] = deque()
         self._has_news = asyncio.Event()
         self._is_pulled = asyncio.Event()
@@ -101,6 +114,7 @@ class _ClientExchange:
                 self._has_news.clear()
                 await self._has_news.wait()
             elif isinstance(row := rows.popleft(), _Start):
+                self.has_begun = True
                 await send({"type": "http.response.start", "status": row.status, "headers": row.headers})
             else:
                 parts = [row]

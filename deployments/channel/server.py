@@ -158,6 +158,11 @@ class _ServerConnection(Connection):
         def forget(task: asyncio.Task[None]) -> None:
             del self._calls[number]
             self._server.count_open_s(-load)
+            # A caller that is still there would wait for ever: after a stray cancellation, or a Rust panic.
+            if task.cancelled():
+                self._fail(number, ServingError("unavailable", "the replica gave the request up"))
+            elif error := task.exception():
+                self._fail(number, error)
 
         # A call inherits nothing from whatever accepted its connection.
         task = contextvars.Context().run(self._loop.create_task, run())
@@ -165,7 +170,7 @@ class _ServerConnection(Connection):
         self._calls[number] = call, task
         self._server.count_open_s(load)
 
-    def _fail(self, number: int, error: Exception) -> None:
+    def _fail(self, number: int, error: BaseException) -> None:
         if isinstance(error, ServingError):
             failure = error.failure
         else:

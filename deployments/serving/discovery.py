@@ -37,8 +37,8 @@ class Discovery:
         self._subscribers[stage].append(on_listings)
         on_listings(self.find(stage))
 
-    def unsubscribe(self, stage: str) -> None:
-        self._subscribers.pop(stage, None)
+    def unsubscribe(self, stage: str, on_listings: OnListings) -> None:
+        self._subscribers[stage].remove(on_listings)
 
     def close(self) -> None:
         self._watching.cancel()
@@ -71,7 +71,7 @@ def open_pool(stage: DeploymentHandle, patience_s: float) -> Pool:
 
 
 def close_pool(pool: Pool) -> None:
-    own_discovery().unsubscribe(pool.stage)
+    own_discovery().unsubscribe(pool.stage, pool.update)
     pool.update({})  # a call that is still open keeps its connection
 
 

@@ -6,7 +6,7 @@ stages spend together. Other applications' requests, and any that find no ingres
 
 import asyncio
 import json
-import logging
+from collections import Counter
 from typing import NamedTuple
 
 from ray import serve
@@ -19,8 +19,6 @@ from stopline.deployments.channel.http import forward
 from stopline.deployments.serving.coordinator import CoordinatorClient
 from stopline.deployments.serving.discovery import Discovery
 from stopline.deployments.serving.garbage import start_collecting
-
-logger = logging.getLogger("ray.serve")
 
 HTTP_STAGE = "/"  # in the directory: the replicas to which Serve would send the application's HTTP
 
@@ -58,7 +56,7 @@ class Relay:
         self._proxy = app
         self._routes: list[tuple[str, str]] = []  # a prefix and its application, the longest first
         self._applications: dict[str, _Application] = {}
-        self._num_open = 0
+        self._open: Counter[str] = Counter()  # requests, by prefix
         self._following = asyncio.create_task(self._follow_routes())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -71,11 +69,11 @@ class Relay:
             await self._proxy(scope, receive, send)
             return
         scope["root_path"] = scope.get("root_path", "") + prefix
-        self._num_open += 1
+        self._open[prefix] += 1
         try:
             await forward(await ingress.pick(), scope, receive, send)
         finally:
-            self._num_open -= 1
+            self._open[prefix] -= 1
 
     def _match(self, path: str) -> tuple[str, Pool | None]:
         for prefix, name in self._routes:
@@ -86,13 +84,13 @@ class Relay:
 
     async def _follow_routes(self) -> None:
         while True:
-            if not await self._read_routes() and self._num_open and self._routes:
+            if not await self._read_routes() and (prefixes := list(+self._open)):
                 # The proxy is draining, and Serve ends it once it counts no request.
-                await self._get(f"{self._routes[0][0]}/", self._read_when_idle)
+                await self._get(f"{prefixes[0]}/", self._read_when_idle)
             await asyncio.sleep(_READ_ROUTES_EVERY_S)
 
     async def _read_when_idle(self, message: Message) -> None:
-        while self._num_open:
+        while self._open.total():
             await asyncio.sleep(_READ_ROUTES_EVERY_S)
 
     async def _read_routes(self) -> bool:

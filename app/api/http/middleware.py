@@ -12,9 +12,11 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from stopline.app.api.http.errors import ErrorShape, HttpError, to_http_error
+from stopline.app.api.http.key_file import Tenant
 from stopline.app.api.http.keys import Keys, act_for, authenticate
 from stopline.app.api.http.request_ids import is_plain
 from stopline.app.api.http.responses import JsonResponse
+from stopline.app.api.http.starts import StartQueue
 from stopline.app.api.http.uploads import Upload, Uploads
 from stopline.deployments.channel.http import CANCELS_ON_HANGUP
 from stopline.deployments.messages.notices import collecting
@@ -74,6 +76,7 @@ class RequestMiddleware:
         self._is_open = is_open
         self._admin_paths = admin_paths
         self._error_shape = error_shape
+        self._starts = StartQueue()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -105,8 +108,8 @@ class RequestMiddleware:
             with collecting(request_id) as warnings:
                 if ACTS_FOR in scope:
                     act_for(self._keys, scope[ACTS_FOR])
-                else:
-                    self._check_key(path, headers)
+                elif tenant := self._check_key(path, headers):  # a health check never waits
+                    await self._starts.take_turn(tenant.name)
                 async with upload:
                     await self._run(upload, scope, receive, send_with_headers)
         except ClientDisconnect:
@@ -132,10 +135,11 @@ class RequestMiddleware:
                 raise upload.failure from None
             raise
 
-    def _check_key(self, path: str, headers: Headers) -> None:
+    def _check_key(self, path: str, headers: Headers) -> Tenant | None:
         tenant = authenticate(self._keys, headers, needs_key=not self._is_open(path))
         if tenant and not tenant.admin and path in self._admin_paths:
             raise HttpError(403, f"{path} needs an API key with 'admin: true'")
+        return tenant
 
 
 async def _run_until_hangup(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:

@@ -60,12 +60,17 @@ class Uploads:
         self._total += growth
 
     def _choose_loser(self) -> "Upload":
-        """Of the tenant that holds most, the one that has held most for longest: a stalled or slow one."""
+        """Of the tenant that holds most, the one that has held most for longest: a stalled or slow one.
+
+        Whole ones go last. Or in a flood each would be ended just as its turn to be parsed came.
+        """
         now = time.monotonic()
-        return max(
-            self._sizes,
-            key=lambda each: (self._by_tenant[each.tenant], self._sizes[each] * (now - each.began_at)),
-        )
+
+        def rank(upload: Upload) -> tuple[int, bool, float]:
+            held = self._sizes[upload] * (now - upload.began_at)
+            return self._by_tenant[upload.tenant], upload.is_arriving, held
+
+        return max(self._sizes, key=rank)
 
 
 class Upload(AsyncExitStack):
@@ -76,6 +81,7 @@ class Upload(AsyncExitStack):
         self._uploads = uploads
         self._reader: asyncio.Task[object] | None = None
         self.tenant = ""
+        self.is_arriving = True
         self.began_at = time.monotonic()
         self.failure: HttpError | None = None  # why its task was cancelled
 
@@ -90,6 +96,7 @@ class Upload(AsyncExitStack):
         try:
             yield
         finally:
+            self.is_arriving = False
             self._deadline.cancel()
 
     def start_over(self) -> None:

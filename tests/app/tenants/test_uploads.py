@@ -6,6 +6,7 @@ import gzip
 
 import pytest
 
+from stopline.app.api.generation import translation
 from stopline.app.ingress.tenants import Ledger
 from tests.support.api import END, HANG, ScriptedService, serving
 from tests.support.local import RecordingMeter, scripted_pipeline
@@ -93,3 +94,19 @@ async def test_a_body_leaves_the_budget_once_a_model_has_it(start):
         tasks.append(asyncio.create_task(asking))
         await eventually(lambda: api.inner.num_open == len(tasks))
     assert all(task.cancel() for task in tasks)
+
+
+async def test_a_whole_body_that_waits_to_be_parsed_is_not_ended_for_a_newer_one(start, monkeypatch):
+    api, waiting, goes_on = await start(max_open_requests=2), [], asyncio.Event()
+
+    async def run_sized(size, work):
+        waiting.append(work)
+        await goes_on.wait()
+        return work()
+
+    monkeypatch.setattr(translation, "run_sized", run_sized)
+    first = asyncio.gather(api.ask("a"), api.ask("a"))
+    await eventually(lambda: len(waiting) == 2)
+    assert await asyncio.wait_for(api.ask("a"), 5) == 429
+    goes_on.set()
+    assert await first == [200, 200]

@@ -167,3 +167,17 @@ async def test_neither_a_call_nor_the_secret_can_be_read_on_the_wire(stage, echo
     assert b"private" not in seen
     assert address.secret not in seen
     assert repr(address.secret) not in repr(address)
+
+
+class Panic(BaseException):
+    """As a Rust library raises."""
+
+
+@pytest.mark.parametrize("error", [asyncio.CancelledError(), Panic(), RequestError("\ud800")], ids=["cancel", "panic", "text"])
+async def test_a_call_ends_however_its_handler_does(stage, error):
+    async def fail(*_):
+        raise error
+
+    await stage.add({HOLD: fail})
+    with pytest.raises(ServingError):
+        await asyncio.wait_for((await stage.pool.pick()).call(HOLD), 5)

@@ -9,6 +9,7 @@ from stopline.deployments.messages.errors import ServingError
 from tests.support.waiting import eventually
 
 SCOPE = {
+    "type": "http",
     "http_version": "1.1",
     "method": "POST",
     "scheme": "http",
@@ -104,3 +105,16 @@ async def test_a_reply_that_breaks_off_is_delivered_up_to_there_and_never_ended(
     with pytest.raises(ServingError, match="broken"):
         await client.ask(stage, app)
     assert client.reply == [START, part(b"an error event")]
+
+
+async def test_a_replica_that_dies_before_it_replies_leaves_a_503(stage):
+    client = Client(b"")
+
+    async def app(scope, receive, send):
+        stage.servers[0].close()
+        await asyncio.Event().wait()
+
+    await client.ask(stage, app)
+    start, body = client.reply
+    assert (start["status"], dict(start["headers"])[b"retry-after"]) == (503, b"1")
+    assert b"replica died" in body["body"]

@@ -18,15 +18,15 @@ class Proxy:
     def __init__(self):
         self.routes = {"/": "stopline", "/other": "theirs", "/other/llm": "stopline"}
         self.is_draining = False
-        self.num_open = 0
+        self.open = []
 
     async def __call__(self, scope, receive, send):
         if scope["path"] == "/-/routes":
             await JSONResponse(self.routes, 503 if self.is_draining else 200)(scope, receive, send)
             return
-        self.num_open += 1
+        self.open.append(scope["path"])
         await JSONResponse("proxy")(scope, receive, send)
-        self.num_open -= 1
+        self.open.remove(scope["path"])
 
 
 @pytest.fixture
@@ -88,7 +88,7 @@ async def test_a_draining_proxy_counts_a_request_for_as_long_as_one_is_relayed(s
     served.answers.clear()
     asking = asyncio.create_task(served.get("/v1/models"))
     served.proxy.is_draining = True
-    await eventually(lambda: served.proxy.num_open)
+    await eventually(lambda: served.proxy.open == ["/"])  # and never another application's
     served.answers.set()
     assert await asking == "ingress at /"
-    await eventually(lambda: not served.proxy.num_open)
+    await eventually(lambda: not served.proxy.open)
