@@ -30,6 +30,7 @@ Case = tuple[str, str, Any]
 class EmptyService:
     settings = Settings.parse({"model": "empty"})
     model = ModelInfo(identity="", max_seq_len=2**17, vocab_size=VOCAB_SIZE, eos_token_ids=())
+    is_full = False
 
     async def generate(self, request: Request, delivered: Delta | None = None) -> AsyncGenerator[Delta, None]:
         token = Token(1, b"a")

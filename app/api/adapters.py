@@ -27,6 +27,10 @@ class AdaptedService:
     def model(self) -> ModelInfo:
         return self.base.model
 
+    @property
+    def is_full(self) -> bool:
+        return self.base.is_full
+
     async def attach(self, request: Request) -> Request:
         """Pins the request to the adapter's files as they are, unless it is pinned."""
         return replace(request, adapter=request.adapter or await self._catalog.describe(self._name))

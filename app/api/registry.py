@@ -93,6 +93,11 @@ class ModelRegistry:
             raise HttpError(503, f"model {name or model.settings.model_names[0]!r} {cause}", "model")
         return model
 
+    def check_room(self) -> None:
+        """Refuses before a body is read, if no model could take what it holds."""
+        if self.services and all(service.is_full for service in self.services):
+            raise HttpError(429, "the server is full (max_open_requests)")
+
     async def is_ready(self) -> bool:
         """One model is enough: a load balancer must not take the others out with a broken one."""
         return any(await asyncio.gather(*(service.is_ready() for service in self.services)))

@@ -19,6 +19,7 @@ from stopline.app.api.http.errors import ErrorShape, HttpError
 from stopline.app.api.http.keys import Keys
 from stopline.app.api.http.middleware import RequestMiddleware
 from stopline.app.api.http.responses import JsonResponse
+from stopline.app.api.http.starts import StartQueue
 from stopline.app.api.http.uploads import Reserve, Uploads, reserve_nothing
 from stopline.app.api.openai import replies as openai_replies
 from stopline.app.api.openai import routes as openai
@@ -88,6 +89,7 @@ def make_http_app(
         RequestMiddleware,
         Router(routes),
         keys=keys,
+        starts=StartQueue(partial(_count_places, models)),
         is_open=_is_open,
         admin_paths=ADMIN_PATHS,
         error_shape=_error_shape,
@@ -96,6 +98,11 @@ def make_http_app(
     for_lines = make_app(uploads=_follow_limits(models, reserve_nothing))  # they take no client's room
     worker.register(TASK_KIND, BatchWork(for_lines, models, keys, worker.store))
     return make_app(uploads=_follow_limits(models, reserve))
+
+
+def _count_places(models: ModelRegistry) -> int:
+    num_places = sum(each.settings.max_open_requests for each in models.services)
+    return num_places or models.settings.max_open_requests
 
 
 def _follow_limits(models: ModelRegistry, reserve: Reserve) -> Uploads:

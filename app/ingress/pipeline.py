@@ -143,6 +143,10 @@ class Pipeline:
     def num_open(self) -> int:
         return self._num_open + self._num_flex
 
+    @property
+    def is_full(self) -> bool:
+        return self._num_open >= self.settings.max_open_requests
+
     async def learn_max_seq_len(self) -> None:
         """An engine that sizes its KV cache as it loads may hold less than the context."""
         if self._engine_length is None:
@@ -158,7 +162,7 @@ class Pipeline:
     def _admit(self, is_flex: bool = False) -> Iterator[None]:
         if self._is_closed:
             raise ServingError("unavailable", "the server is shutting down")
-        if self._num_open >= self.settings.max_open_requests:
+        if self.is_full:
             raise ServingError("overloaded", f"the server is full, with {self._num_open} open requests")
         self._num_open += not is_flex
         self._num_flex += is_flex

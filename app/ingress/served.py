@@ -43,6 +43,10 @@ class ServedModel:
     def model(self) -> ModelInfo:
         return self._leading.model
 
+    @property
+    def is_full(self) -> bool:
+        return bool(self._shares) and all(revision.is_full for revision in self._shares)
+
     def generate(self, request: Request, delivered: Delta | None = None) -> AsyncGenerator[Delta, None]:
         """The revision's own generator, so that no token pays for this layer."""
         if len(self._shares) == 1:

@@ -19,6 +19,10 @@ class Service(Protocol):
     def model(self) -> ModelInfo:
         """Its `max_seq_len` is the engine's, once one has told it."""
 
+    @property
+    def is_full(self) -> bool:
+        """Whether any request would now be refused for lack of room."""
+
     def generate(self, request: Request, delivered: Delta | None = None) -> AsyncGenerator[Delta, None]:
         """Yields the choices' deltas; when `request.stream` is off, one whole delta a choice, in order.
 

@@ -40,6 +40,7 @@ class ScriptedService:
         self.requests = []
         self.num_open = 0
         self.ready = True
+        self.is_full = False
 
     async def generate(self, request, delivered=None):
         self.requests.append(request)

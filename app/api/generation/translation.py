@@ -41,6 +41,7 @@ def translate_body(
 async def read_generation(
     http: HttpRequest, kind: type[BodyType], models: ModelRegistry
 ) -> tuple[BodyType, Request, Service]:
+    models.check_room()
     data = await read_body(http, models.settings)
     body, request, service = await run_sized(
         len(data), lambda: translate(kind, parse_json(data, models.settings), arrival(http), models)

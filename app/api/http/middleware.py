@@ -64,6 +64,7 @@ class RequestMiddleware:
         *,
         keys: Keys,
         uploads: Uploads,
+        starts: StartQueue,
         is_open: Callable[[str], bool],
         admin_paths: Collection[str],
         error_shape: Callable[[str, Headers], ErrorShape],
@@ -76,7 +77,7 @@ class RequestMiddleware:
         self._is_open = is_open
         self._admin_paths = admin_paths
         self._error_shape = error_shape
-        self._starts = StartQueue()
+        self._starts = starts
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -108,8 +109,8 @@ class RequestMiddleware:
             with collecting(request_id) as warnings:
                 if ACTS_FOR in scope:
                     act_for(self._keys, scope[ACTS_FOR])
-                elif tenant := self._check_key(path, headers):  # a health check never waits
-                    await self._starts.take_turn(tenant.name)
+                elif (tenant := self._check_key(path, headers)) and scope["method"] == "POST":
+                    await self._starts.take_turn(tenant.name)  # health checks and metrics never wait
                 async with upload:
                     await self._run(upload, scope, receive, send_with_headers)
         except ClientDisconnect:

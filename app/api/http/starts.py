@@ -6,12 +6,17 @@ stream's next token and before every other tenant's request, even if all of it w
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
 
-STARTS_A_PASS = 16
+from stopline.app.api.http.errors import HttpError
+
+STARTS_A_PASS = 4
 
 
 class StartQueue:
-    def __init__(self) -> None:
+    def __init__(self, get_limit: Callable[[], int]) -> None:
+        """`get_limit` says how many of one tenant's requests may wait."""
+        self._get_limit = get_limit
         self._waiting: dict[str, deque[asyncio.Future[None]]] = {}  # by tenant, in the order of their turns
         self._num_started = 0  # in this pass
 
@@ -19,6 +24,8 @@ class StartQueue:
         if self._num_started < STARTS_A_PASS:
             self._count_start()
             return
+        if len(self._waiting.get(tenant, ())) >= self._get_limit():
+            raise HttpError(429, "too many requests are arriving at once (max_open_requests)")
         turn = asyncio.get_running_loop().create_future()
         self._waiting.setdefault(tenant, deque()).append(turn)
         await turn

@@ -44,6 +44,7 @@ async def answer(
 
 def routes(models: ModelRegistry) -> list[BaseRoute]:
     async def respond(http: HttpRequest, kind: type[PoolingBody]) -> Response:
+        models.check_room()
         body = await read_request(http, kind, models.settings)
         request = body.translate(arrival(http))
         return await answer(models, body, request, lambda reply: JsonResponse(body.reshape(reply)))

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-from types import SimpleNamespace
 
 import pytest
 import tritonclient.grpc
@@ -11,7 +10,6 @@ from tritonclient.utils import InferenceServerException
 from stopline.app.ingress.tenants import Ledger
 from stopline.deployments.fleet import broker
 from stopline.deployments.observability import metrics
-from stopline.deployments.serving.autoscaling import ADMITTED, scale_by_admitted
 from tests.support.api import END, HANG, ScriptedService, serving
 from tests.support.local import RecordingMeter, scripted_pipeline
 from tests.support.triton import grpc_client, make_inputs
@@ -76,16 +74,6 @@ async def test_a_request_runs_in_its_keys_name_and_the_file_is_reread(api, keys_
     assert caplog.text.count("still in the file") == 2
     keys_file.write_text("")
     assert await statuses("", "d-key", "operator") == [401, 401, 200]
-
-
-def test_the_ingress_scales_by_the_requests_that_it_admits():
-    def replicas(stats):
-        config = SimpleNamespace(get_target_ongoing_requests=lambda: 100)
-        context = SimpleNamespace(total_num_requests=300, aggregated_metrics=stats, config=config)
-        return scale_by_admitted(context)[0]
-
-    assert replicas({ADMITTED: {"a": 1}}) == 0.01
-    assert replicas({ADMITTED: {"a": 200, "b": 200}}) == replicas(None) == 3
 
 
 async def test_a_refusal_has_its_id_where_each_sdk_looks(api):

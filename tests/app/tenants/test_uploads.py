@@ -110,3 +110,12 @@ async def test_a_whole_body_that_waits_to_be_parsed_is_not_ended_for_a_newer_one
     assert await asyncio.wait_for(api.ask("a"), 5) == 429
     goes_on.set()
     assert await first == [200, 200]
+
+
+async def test_a_full_server_refuses_before_it_reads_a_body(start):
+    api = await start(max_open_requests=1)
+    api.inner.script = [HANG]
+    answering = asyncio.create_task(api.ask("a"))
+    await eventually(lambda: api.inner.num_open)
+    assert await asyncio.wait_for(await api.stall("b", 0), 5) == 429
+    assert answering.cancel()

@@ -173,7 +173,9 @@ class Panic(BaseException):
     """As a Rust library raises."""
 
 
-@pytest.mark.parametrize("error", [asyncio.CancelledError(), Panic(), RequestError("\ud800")], ids=["cancel", "panic", "text"])
+@pytest.mark.parametrize(
+    "error", [asyncio.CancelledError(), Panic(), RequestError("\ud800")], ids=["cancel", "panic", "text"]
+)
 async def test_a_call_ends_however_its_handler_does(stage, error):
     async def fail(*_):
         raise error
