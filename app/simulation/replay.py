@@ -122,7 +122,7 @@ class _Replay:
         if number + 1 < len(self._arrivals):
             self._clock.call_at(self._arrivals[number + 1].at_s, self._arrive, number + 1)
         arrival, dispatcher = self._arrivals[number], self._random.choice(self._dispatchers)
-        request = VirtualRequest(number, arrival, self._block_size)
+        request = VirtualRequest(number, arrival, self._block_size, self._max_seq_len)
         is_too_long = arrival.prompt_tokens + arrival.output_tokens > self._max_seq_len
         if is_too_long or dispatcher.num_open >= self._settings.max_open_requests:
             self._end(request)

@@ -10,11 +10,15 @@ from stopline.deployments.messages import QueueKey, SequenceRequest
 
 
 class VirtualRequest:
-    """Its tokens are all its own number. What it shares with others is in its ready-made hashes."""
+    """Its tokens are all its own number. What it shares with others is in its ready-made hashes.
 
-    def __init__(self, number: int, arrival: TracedRequest, block_size: int) -> None:
+    It asks for as many tokens as there is room for, since no real router knows where an answer will end.
+    """
+
+    def __init__(self, number: int, arrival: TracedRequest, block_size: int, max_seq_len: int) -> None:
         self.number = number
         self.arrival = arrival
+        self._max_tokens = max_seq_len - arrival.prompt_tokens
         self.cached_tokens = 0
         self.first_token_at = self.ended_at = math.nan  # which they stay if it is refused
         num_own = arrival.prompt_tokens // block_size + 1 - len(arrival.prefix_ids)
@@ -26,7 +30,7 @@ class VirtualRequest:
     def make_demand(self) -> Demand:
         request = SequenceRequest(
             prompt_ids=[self.number] * self.arrival.prompt_tokens,
-            max_tokens=self.arrival.output_tokens,
+            max_tokens=self._max_tokens,
             queue_key=QueueKey(arrived_at=self.arrival.at_s, request_id=str(self.number)),
         )
         demand = Demand([request])
@@ -35,5 +39,6 @@ class VirtualRequest:
 
     def make_sequence(self, request: SequenceRequest) -> Sequence:
         sequence = Sequence(self.number, request)
+        sequence.max_length = min(sequence.max_length, len(request.prompt_ids) + self.arrival.output_tokens)
         sequence.block_hashes, sequence.prefix_hashes = self._block_hashes.copy(), self._prefix_hashes.copy()
         return sequence
