@@ -18,6 +18,8 @@ from stopline.deployments.messages.errors import StartupError
 MAX_LINE_CHARACTERS = 2**23
 MAX_DURATION_S = 366 * 86_400
 
+_EXAMPLE_TIME = "2023-11-16 18:17:03.98"
+_MAX_TITLE_LINES = 10  # above a table's header, as spreadsheets have them
 _GZIP_MAGIC = b"\x1f\x8b"
 # Mooncake's own comes first. Other tools write its format with their engines' sizes, and do not say which.
 _BLOCK_SIZES = (512, 16, 32, 64, 128, 256, 1024)
@@ -88,28 +90,36 @@ def _parse_json(lines: _Numbered) -> Iterator[tuple[int, TraceLine]]:
         yield number, line
 
 
+def _split(number: int, text: str, delimiter: str) -> list[str]:
+    try:
+        return [cell.strip() for cell in next(csv.reader([text], delimiter=delimiter))]
+    except csv.Error as error:
+        raise _LineError(number, error) from None
+
+
+def _read_header(lines: Iterator[tuple[int, str]]) -> tuple[list[str], str]:
+    """The columns and their delimiter."""
+    spellings, first = {column.lower(): column for column in _AZURE_COLUMNS}, next(lines)
+    for number, text in itertools.chain([first], itertools.islice(lines, _MAX_TITLE_LINES)):
+        delimiter = max(",;\t", key=text.count)
+        columns = [spellings.get(cell.lower(), cell) for cell in _split(number, text, delimiter)]
+        if set(_AZURE_COLUMNS) <= set(columns):
+            return columns, delimiter
+    raise _LineError(first[0], f"it is neither a JSON object nor the header {','.join(_AZURE_COLUMNS)}")
+
+
 def _parse_csv(lines: _Numbered) -> Iterator[tuple[int, TraceLine]]:
-    number, header = next(lines := iter(lines))
-    delimiter = max(",;\t", key=header.count)
-
-    def split(text: str) -> list[str]:
-        try:
-            return [cell.strip() for cell in next(csv.reader([text], delimiter=delimiter))]
-        except csv.Error as error:
-            raise _LineError(number, error) from None
-
-    spellings = {column.lower(): column for column in _AZURE_COLUMNS}
-    columns = [spellings.get(cell.lower(), cell) for cell in split(header)]
-    if not set(_AZURE_COLUMNS) <= set(columns):
-        raise _LineError(number, f"it is neither a JSON object nor the header {','.join(_AZURE_COLUMNS)}")
+    columns, delimiter = _read_header(lines := iter(lines))
     for number, text in lines:
-        if any((cells := split(text))[len(columns) :]):
+        if any((cells := _split(number, text, delimiter))[len(columns) :]):
             raise _LineError(number, f"it has {len(cells)} cells, and the header {len(columns)}")
         try:
-            row = _AzureRow.model_validate(dict(zip(columns, cells, strict=False)))
+            row = _AzureRow.model_validate(named := dict(zip(columns, cells, strict=False)))
         except ValidationError as error:
-            problem = error.errors()[0]
-            raise _LineError(number, f"{problem['loc'][0]}: {problem['msg']}") from None
+            column = str(error.errors()[0]["loc"][0])
+            wanted = _EXAMPLE_TIME if column == "TIMESTAMP" else f"plain digits, up to {MAX_TOKENS}"
+            cell = named.get(column, "")[:40]
+            raise _LineError(number, f"{column} is {cell!r}: write it as {wanted}") from None
         at_ms = row.at.replace(tzinfo=row.at.tzinfo or timezone.utc).timestamp() * 1000
         yield (
             number,

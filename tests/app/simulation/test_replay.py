@@ -3,7 +3,7 @@ import pytest
 
 from stopline.app.graph.settings import Settings
 from stopline.app.simulation.replay import simulate
-from stopline.deployments.fleet.routing import RoundRobin
+from stopline.deployments.fleet.routing import RoundRobin, Router
 from stopline.deployments.fleet.traces.synthetic import make_trace
 from stopline.deployments.fleet.traces.trace import Trace, TracedRequest
 
@@ -92,3 +92,17 @@ def test_each_pool_scales_by_its_own_work():
     outcome = simulate(make_trace(300, 3, 6000, 20), fleet)
     assert outcome.readers.counts[-1].ready in (2, 3)
     assert outcome.is_within[-100:].mean() > 0.9
+
+
+def test_no_router_is_told_how_long_an_answer_will_be():
+    limits = set()
+
+    class Watching(Router):
+        def route(self, demand, now):
+            limits.add(demand.first.max_tokens)
+            return super().route(demand, now)
+
+    trace = Trace([TracedRequest(0, 100, 5), TracedRequest(9, 100, 50)])
+    outcome = simulate(trace, settings(max_seq_len=1000), Watching)
+    assert limits == {900}
+    assert outcome.token_s == pytest.approx([0.011, 0.011])

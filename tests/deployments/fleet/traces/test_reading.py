@@ -35,7 +35,7 @@ def test_mooncakes_lines_keep_their_full_blocks(read):
 
 def test_azures_rows_have_no_prefixes(read):
     assert read(AZURE) == ([TracedRequest(0, 4808, 10), TracedRequest(1.5, 3180, 8)], None)
-    assert read(AZURE.replace(",", ";").lower()) == read(AZURE)
+    assert read(AZURE.replace(",", ";").lower()) == read("sep=,\nCode, 2023\n" + AZURE) == read(AZURE)
 
 
 @pytest.mark.parametrize("clean", [MOONCAKE, AZURE])
@@ -76,7 +76,7 @@ def test_a_limit_leaves_the_rest_unread(read):
         (MOONCAKE + line("nan"), "line 3: .*year"),
         (MOONCAKE + line(input_length=5, hash_ids=[1, 2, 3]), "line 3: 5 tokens cannot fill"),
         (line(stopline_trace=2), "line 1: .*version 2"),
-        (AZURE + "yesterday,1,1", "line 4: TIMESTAMP"),
+        (AZURE + "yesterday,1,1", "line 4: TIMESTAMP is 'yesterday': write it as 2023-"),
         (AZURE + "2023-11-17 00:00:02,1", "line 4: GeneratedTokens"),
         (AZURE + "2023-11-17 00:00:02,4,808,10", "line 4: it has 4 cells"),
         ("when,in,out\n", "line 1: it is neither"),
