@@ -12,6 +12,7 @@ from stopline.deployments.fleet.routing.cost import predict_cost_s
 from stopline.deployments.fleet.routing.forecast import Forecast, make_forecast
 from stopline.deployments.fleet.routing.router import Router
 from stopline.deployments.fleet.routing.view import Booking, Demand, GroupView
+from stopline.deployments.fleet.slack import count_misses, predict_token_s
 from stopline.deployments.fleet.targets import Targets
 from stopline.deployments.messages import SequenceRequest
 from stopline.deployments.messages.reports import StepLoad
@@ -145,11 +146,19 @@ def _is_noticed(here: Forecast, targets: Targets) -> bool:
 def _pays(here: Forecast, first_token_s: float, targets: Targets) -> bool:
     if not _is_noticed(here, targets):
         return False
-    if here.first_token_s <= targets.first_token_s < first_token_s:
+    if here.first_token_s <= targets.first_token_s < first_token_s and _can_bear(here, targets):
         return False
     # Those that it would hold up include the next to come, even where the group is idle now.
     num_held_up = 1 + here.group.load.running + here.group.load.waiting
     return first_token_s - here.first_token_s < num_held_up * here.prefill_s
+
+
+def _can_bear(here: Forecast, targets: Targets) -> bool:
+    """Whether its streams would keep their target. One first token is not worth several answers."""
+    if not (slack := here.group.load.slack):
+        return True
+    is_quick = predict_token_s(here.token_s) <= targets.token_s  # or its slack leaves most streams out
+    return is_quick and count_misses(slack, targets.token_s, here.prefill_s) < 1
 
 
 def _find_best(demand: Demand, forecasts: list[Forecast], router: Router) -> Forecast | None:
