@@ -62,7 +62,9 @@ class Generation:
         self._is_tracked = self._is_finished = self.has_output = False
         self._library.check_length(len(request.prompt_ids) + len(request.output_ids))
         self._unsupported = find_unsupported(request, self._library.native)
-        if self._unsupported and not request.is_lending:
+        if request.is_lending:
+            split.check_movable(self._library, request)
+        elif self._unsupported:
             self._turn_to_processor(self._unsupported)
 
     @property

@@ -20,7 +20,7 @@ from stopline.deployments.engine.tensorrt.llm.client import (
     LibraryRequestError,
 )
 from stopline.deployments.engine.tensorrt.requests.gate import Gate
-from stopline.deployments.engine.tensorrt.sampling.support import list_fields
+from stopline.deployments.engine.tensorrt.sampling.support import list_fields, refusal
 from stopline.deployments.messages import Admission, Loan, Output, SequenceRequest
 from stopline.deployments.messages.errors import one_line
 
@@ -29,6 +29,18 @@ logger = logging.getLogger(__name__)
 
 def can_split(request: SequenceRequest) -> bool:
     return not list_fields(request) and request.sampling.prompt_logprobs is None
+
+
+def check_movable(library: LibraryClient, request: SequenceRequest) -> None:
+    """Refuses to cache an answer that could not go on here, so that it stays where it is.
+
+    Only our processor can take up a grammar or a seed's draws in mid-answer.
+    """
+    if library.obstacle and library.role != "prefill":
+        if request.grammar is not None:
+            raise refusal("grammar", library.obstacle)
+        if "seed" in list_fields(request):
+            raise refusal("seed", library.obstacle)
 
 
 async def read_prompt(library: LibraryClient, gate: Gate, request: SequenceRequest) -> list[Output]:

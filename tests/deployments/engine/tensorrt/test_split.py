@@ -43,6 +43,16 @@ async def test_a_split_answer_is_the_same_and_any_failure_costs_only_time(start,
     assert (await decoder.run(moving)).admission.cached_tokens == 192
 
 
+async def test_an_answer_that_could_not_go_on_is_not_taken_over(start):
+    taker, grammar = start(NEWEST, prompt_lookup_tokens=2), "start: /.+/"
+    assert (await taker.run(recite("6", grammar=grammar, output_ids=recite("6").prompt_ids[1:]))).failure
+    assert (await taker.run(reading(recite("6", grammar=grammar)))).failure
+    assert not (await taker.run(reading(recite("6")))).failure
+    seeded = recite("6", sampling={"temperature": 1, "seed": 1})
+    assert (await taker.run(reading(seeded))).failure.field == "seed"
+    assert not (await start(NEWEST).run(reading(recite("6", grammar=grammar)))).failure
+
+
 async def test_what_cannot_be_split_is_refused_by_name(start, prebuilt):
     with pytest.raises(StartupError, match="prefill_replicas cannot be used with tensorrt_engine_dir"):
         start(role="decode", tensorrt_engine_dir=prebuilt)
