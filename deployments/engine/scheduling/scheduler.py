@@ -111,6 +111,13 @@ class Scheduler:
             self._order.remove(sequence)
             self.flex.awaited.discard(sequence)
 
+    def preempt_flex_for(self, sequence: Sequence) -> bool:
+        """Whether a flex sequence has given way to it."""
+        if sequence.request.queue_key.is_flex or not self._order.running_flex:
+            return False
+        self._preempt(self._order.last())
+        return True
+
     def schedule(self) -> list[Work]:
         """Plans a step, which must then be run: its blocks are already offered to other sequences."""
         # Any sequence may be preempted, so that comes before any has its share of the step.
@@ -207,10 +214,8 @@ class Scheduler:
 
     def _clear_room(self, sequence: Sequence) -> list[int] | None:
         """`_find_room`, once flex sequences have given way to an interactive one."""
-        while (shared := self._find_room(sequence)) is None and self._order.running_flex:
-            if sequence.request.queue_key.is_flex:
-                break
-            self._preempt(self._order.last())
+        while (shared := self._find_room(sequence)) is None and self.preempt_flex_for(sequence):
+            pass
         return shared
 
     def _find_room(self, sequence: Sequence) -> list[int] | None:

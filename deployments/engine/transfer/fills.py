@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -34,6 +34,7 @@ class _Fill:
     deadline: float
     task: "asyncio.Task[range]" = None  # type: ignore[assignment]  # gives the places that it fetched
     num_users: int = 0
+    held: dict[int, list[int]] = field(default_factory=dict)  # each pool's blocks
 
 
 class Fills:
@@ -100,6 +101,12 @@ class Fills:
             if (fill.task.done() or not fill.num_users) and self._fills.get(first) is fill:
                 del self._fills[first]
                 fill.task.cancel()
+            if not fill.num_users:  # no sooner, or a step might evict them before the sequence is queued
+                fill.task.add_done_callback(lambda _: self._release(fill))
+
+    def _release(self, fill: _Fill) -> None:
+        for pool, blocks in fill.held.items():
+            self._pools[pool].release(blocks)
 
     def _find_lender(self, sequence: Sequence) -> Lender | None:
         if (loan := sequence.request.loan) is None or (own := self._blocks.lender) is None:
@@ -136,20 +143,30 @@ class Fills:
             num_spare = min(num_used, int(pool.num_blocks * _SPARE_SHARE))
             if not pool.can_take(len(self._list_needed(name, hashes)) - len(held) + num_spare, held):
                 return False
-        return len(self._pulls) < _MAX_PULLS
+        return True
+
+    def _can_start(self, fill: _Fill) -> bool:
+        if len(self._pulls) >= _MAX_PULLS:
+            return False
+        while not self._has_room(fill.hashes):
+            if not self._scheduler.preempt_flex_for(fill.sequence):
+                return False
+        return True
 
     async def _run(self, fill: _Fill) -> range:
         hashes = fill.hashes
-        while not self._has_room(hashes):
+        while not self._can_start(fill):
             if time.monotonic() >= fill.deadline:
                 return range(0)
             await asyncio.sleep(10 * _POLL_S)
         num_before = len(self._pools[0].find_prefix(hashes))
-        held = {name: self._find_held(name, hashes) for name in self._pools}
+        fill.held = held = {name: self._find_held(name, hashes) for name in self._pools}
         wanted: list[Wanted] = []
         for name, pool in self._pools.items():
             pool.share(held[name])  # or making room for the rest might evict them
             wanted += (Wanted(name, each, pool.take()) for each in self._find_missing(name, hashes))
+        for each in wanted:
+            held[each.pool].append(each.block)
         self._pulls.add(number := next(self._numbers))
         evicted, patience_s = self._ledger.take_evicted(), fill.deadline - time.monotonic()
         self._command(StartPull(number, evicted, wanted, fill.lender, hashes[-1], patience_s))
@@ -157,7 +174,7 @@ class Fills:
             while not self._is_done(number) and time.monotonic() < fill.deadline:
                 await asyncio.sleep(_POLL_S)
         finally:
-            num_fetched = self._finish(number, fill, wanted, held) if number in self._pulls else 0
+            num_fetched = self._finish(number, fill, wanted) if number in self._pulls else 0
         num_after = len(self._pools[0].find_prefix(hashes))
         return range(max(num_before, num_after - num_fetched), num_after)
 
@@ -167,7 +184,7 @@ class Fills:
             self._done, self._polled_at = self._command(PollPulls()), time.monotonic()
         return number in self._done
 
-    def _finish(self, number: int, fill: _Fill, wanted: list[Wanted], held: dict[int, list[int]]) -> int:
+    def _finish(self, number: int, fill: _Fill, wanted: list[Wanted]) -> int:
         """Publishes the blocks that every rank has written, and says how many the lender gave."""
         self._pulls.remove(number)
         ranks: list[Pulled] = self._command(StopPull(number))
@@ -175,13 +192,10 @@ class Fills:
         size = self._scheduler.block_size
         starts = {block_hash: place * size for place, block_hash in enumerate(fill.hashes)}
         for pool, block_hash, block in wanted:
-            held[pool].append(block)
             if (pool, block) in written:
                 start = starts[block_hash]
                 keys = None if pool else name_prefixes(fill.sequence, start, start + size)
                 self._pools[pool].publish(block, block_hash, keys)
-        for pool, blocks in held.items():
-            self._pools[pool].release(blocks)
         num_fetched = sum(pool == 0 for pool, _ in written.intersection(ranks[0].fetched))
         fetch_s = max(each.fetch_s for each in ranks)
         self._pace.add(num_fetched * size, fetch_s, time.monotonic())

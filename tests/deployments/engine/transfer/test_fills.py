@@ -13,6 +13,7 @@ from stopline.deployments.channel.tls import make_client_context
 from stopline.deployments.engine.pytorch.kernels.cpu.attention import NativeCache
 from stopline.deployments.engine.transfer import inventory, wire
 from stopline.deployments.engine.transfer.rows import ByteRange, Part, plan_ranges
+from stopline.deployments.messages import QueueKey
 from stopline.deployments.messages.errors import StartupError
 from tests.support import tiny_models
 from tests.support.lending import Member, ask, borrowing, read, start_reading
@@ -112,6 +113,22 @@ async def test_a_lender_that_fails_midway_costs_only_time(start, fault):
     await borrower.until(lambda: answer.is_over)
     assert same(answer, expected)
     assert answer.admission.cached_tokens == 64
+    await borrower.check_idle()
+
+
+async def test_flex_work_gives_way_to_a_fetch(start):
+    lender, borrower, request = start(), start(kv_cache_memory=800_000), ask(200)
+    loan = await read(lender, request)
+    num_tokens = borrower.backend.scheduler.pools[0].num_blocks * 16
+    flex = [ask(100, seed, max_tokens=100, queue_key=QueueKey(is_flex=True)) for seed in range(1, 9)]
+    assert num_tokens < 800
+    others = borrower.submit(*flex)
+    await borrower.until(lambda: others[0].token_ids)
+    [answer] = borrower.submit(borrowing(request, loan, 60))
+    await borrower.until(lambda: answer.is_over)
+    assert (answer.admission.fetched_tokens, any(each.is_over for each in others)) == (192, False)
+    for each in others:
+        borrower.abort(each)
     await borrower.check_idle()
 
 
