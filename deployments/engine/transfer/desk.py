@@ -88,4 +88,5 @@ class LoanDesk:
     async def _describe_warmth(self, *_: object) -> Warmth:
         info = self._reporter.info
         prefixes = self._hot.list_hottest(info.kv_tokens // 2, time.monotonic())
-        return Warmth(info.model_identity, info.weights, info.cache_salt, self._terms, prefixes)
+        terms = self._terms if info.is_open else None  # its ranks may have other weights by now
+        return Warmth(info.model_identity, info.weights, info.cache_salt, terms, prefixes if terms else [])

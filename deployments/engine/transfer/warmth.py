@@ -22,7 +22,7 @@ _MIN_TOKENS = 128
 _MAX_PREFIXES = 64
 _HALF_LIFE_S = 300.0
 _ASK_S = 1.0
-_MAX_ASKED = 3
+_MAX_ASKED = 8
 
 
 @dataclass(slots=True)
@@ -66,17 +66,28 @@ class HotPrefixes:
 async def warm_up(listings: Mapping[str, Listing], take: Callable[[Warmth], Awaitable[bool]]) -> None:
     """Offers `take` the other groups' warmth, until it says that one is of use. Never fails."""
     addresses = [each for each in listings.values() if isinstance(each, Address)]
-    for address in random.sample(addresses, min(len(addresses), _MAX_ASKED)):
-        with contextlib.suppress(OSError, ServingError, asyncio.TimeoutError):
-            warmth = await asyncio.wait_for(_ask(address), _ASK_S)
-            with contextlib.suppress(asyncio.TimeoutError):
-                if not await asyncio.wait_for(take(warmth), WARM_UP_S):
-                    continue
+    addresses = random.sample(addresses, min(len(addresses), _MAX_ASKED))
+    answers = zip(addresses, await asyncio.gather(*map(_try_to_ask, addresses)), strict=True)
+    offers = [(address, warmth) for address, warmth in answers if warmth]
+    # Groups that started with this one have no prefixes yet, and may lack the others' salt.
+    offers.sort(key=lambda each: (bool(each[1].prefixes), bool(each[1].cache_salt)), reverse=True)
+    for address, warmth in offers:
+        with contextlib.suppress(ServingError, asyncio.TimeoutError):
+            if not await asyncio.wait_for(take(warmth), WARM_UP_S):
+                continue
             if warmth.prefixes:
                 logger.info("Warmed up on %d of another group's prefixes.", len(warmth.prefixes))
-            # The salt that it took may have been from just before a reset.
-            await take(replace(await asyncio.wait_for(_ask(address), _ASK_S), prefixes=[]))
-            return
+        # The salt that it took may have been from just before a reset.
+        if latest := await _try_to_ask(address):
+            await take(replace(latest, prefixes=[]))
+        return
+
+
+async def _try_to_ask(address: Address) -> Warmth | None:
+    try:
+        return await asyncio.wait_for(_ask(address), _ASK_S)
+    except (OSError, ServingError, asyncio.TimeoutError):
+        return None
 
 
 async def _ask(address: Address) -> Warmth:

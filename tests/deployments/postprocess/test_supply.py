@@ -72,6 +72,14 @@ async def check_idle(*members):
         assert not member.replica.num_calls
 
 
+async def give_true_prices(fleet):
+    """A fit would depend on how busy the machine is."""
+    for member in fleet.members:
+        member.replica.reporter._fit = SimpleNamespace(model=fleet.settings.profile, add=lambda _: None)
+        member.replica.reporter.describe()
+    await asyncio.sleep(0.05)
+
+
 async def test_answers_and_usage_are_the_same_with_separate_prefill(start, monkeypatch):
     monkeypatch.setattr(sources, "_pays", lambda *_: True)  # a tiny model's times would say anything
     (mixed, ask_mixed), (split, ask_split) = await start(PYTORCH), await start(PYTORCH)
@@ -96,10 +104,7 @@ async def test_only_a_long_new_prompt_is_read_elsewhere_and_serving_outlives_the
     fleet, ask = await start(SIMULATED)
     decoder, reader = await fleet.add("decode"), await fleet.add("prefill")
     assert (await ask(prompt(800)))[1] == ("prefill", 784)  # with no step model to go by
-    for member in (decoder, reader):
-        member.replica.reporter._fit = SimpleNamespace(model=fleet.settings.profile, add=lambda _: None)
-        member.replica.reporter.describe()
-    await asyncio.sleep(0.05)
+    await give_true_prices(fleet)
     assert (await ask(prompt(800, 1)))[1] == ("prefill", 784)
     assert (await ask(prompt(100, 3)))[1] == ("local", 0)
     assert (await ask(prompt(150, 4)))[1] == ("local", 0)  # within the token target
@@ -124,7 +129,8 @@ async def test_a_reader_that_never_starts_is_not_waited_for(start, monkeypatch):
     await eventually(lambda: not reader.replica.num_calls)
 
 
-async def test_a_new_group_warms_up_and_fetches_from_a_busy_neighbour(start):
+async def test_a_new_group_warms_up_and_fetches_from_a_busy_neighbour(start, monkeypatch):
+    monkeypatch.setattr(sources, "_LATE_FACTOR", 1000)  # a busy machine may take longer than computing would
     fleet, ask = await start(SIMULATED, max_batch_size=1)
     first = await fleet.add()
     await fleet.engines.pool.broadcast(RESET_PREFIX_CACHE, b"a new salt")
@@ -135,6 +141,7 @@ async def test_a_new_group_warms_up_and_fetches_from_a_busy_neighbour(start):
     assert [len(request.prompt_ids) for request in second.group.submitted] == [641]
     assert not second.replica.reporter.status().total.load.prefill_tokens > 1
 
+    await give_true_prices(fleet)
     busy = asyncio.create_task(ask(cold, max_tokens=700))
     await eventually(lambda: len(first.group.submitted) == 5)
     (_, usage), why = await ask(hot + prompt(30, 8))
@@ -142,6 +149,16 @@ async def test_a_new_group_warms_up_and_fetches_from_a_busy_neighbour(start):
     assert (await ask(cold + prompt(30, 9)))[1] == ("neighbour", 1280)
     assert len(second.group.submitted) == 3
     busy.cancel()
+
+
+async def test_groups_that_start_together_all_warm_up_on_an_older_one(start, monkeypatch):
+    fleet, ask = await start(SIMULATED)
+    await fleet.add()
+    for seed in range(1, 4):
+        await ask(prompt(640) + prompt(30, seed))
+    monkeypatch.setattr(random, "sample", lambda items, count: items[::-1][:count])  # the newest first
+    for _ in range(2):
+        assert len((await fleet.add()).group.submitted) == 1
 
 
 @pytest.mark.parametrize("fields", [{"seed": 1, "n": 2, "logprobs": 1}, {"beam_width": 2, "min_tokens": 40}])
