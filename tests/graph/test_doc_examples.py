@@ -3,7 +3,6 @@
 import runpy
 
 import pytest
-import ray.data
 from ray import serve
 from ray.serve._private.build_app import build_app
 
@@ -59,9 +58,14 @@ def test_a_users_application_holds_the_whole_graph(compose, reciter):
     assert {"Ingress", "Engine"} < {stage.name for stage in graph.deployments}
 
 
-def test_ray_data_answers_each_row(server):
-    answer = runpy.run_path(str(ROOT / "docs/examples/ray_data.py"))["answer"]
-    prompts = ray.data.from_items([{"prompt": each} for each in ("3", "long " * 9999)], override_num_blocks=1)
-    good, bad = answer(prompts, server.handle.app_name, max_tokens=40).take_all()
-    assert (good["prompt"], good["answer"].strip(), good["error"]) == ("3", "Well hello, yes please", "")
-    assert bad["answer"] == "" and "tokens" in bad["error"]
+async def test_the_ray_data_example_answers_each_row(server):
+    """Without Ray Data's own workers, which take a minute to start. `benchmarks/ray_data.py` has them."""
+    answerer = runpy.run_path(str(ROOT / "docs/examples/ray_data.py"))["Answerer"](
+        "default", {"max_tokens": 40}
+    )
+    rows = await anext(answerer({"prompt": ["3", "long " * 9999]}))
+    assert ([text.strip() for text in rows["answer"]], rows["error"][0]) == (
+        ["Well hello, yes please", ""],
+        "",
+    )
+    assert "tokens" in rows["error"][1]

@@ -1,6 +1,7 @@
 """Prefills, loosened schemas and vLLM's fields, through the whole pipeline on the reciter."""
 
 import json
+from importlib.metadata import version
 
 import httpx
 import pytest
@@ -132,4 +133,5 @@ async def test_a_suffix_needs_a_model_that_fills_in(api):
 
 
 async def test_the_version_is_told(scripted):
-    assert (await scripted.http.get("/version")).json() == {"version": server_version()}
+    told = (await scripted.http.get("/version")).json()
+    assert (told["version"], told["libraries"]["ray"]) == (server_version(), version("ray"))

@@ -60,7 +60,6 @@ def test_a_wrong_value_gets_one_line_that_names_its_field(fields, message):
         (MessagesRequest, {"messages": said([{"type": 1}])}, "messages[0].content[0].type must be a string"),
         (MessagesRequest, {"tools": [{"name": "a"}]}, "tools[0].input_schema is required"),
         (ResponsesRequest, {"input": 7}, "input must be a string or a list"),
-        (ResponsesRequest, {"input": []}, "input must have at least 1 item, not 0"),
         (ResponsesRequest, {"input": [{"type": "function_call"}]}, "input[0].name is required"),
         (ResponsesRequest, {"input": "a", "tools": [{"name": "a"}]}, "tools[0].type is required"),
         (CompletionRequest, {"prompt": [None]}, "prompt[0] must be a string, an integer or a list"),

@@ -18,7 +18,8 @@ def test_it_prints_the_mpirun_line_and_the_arguments_without_the_library(reciter
     assert "--host NODE0:4,NODE1:4" in command
     assert "trtllm-llmapi-launch" in command
     arguments = json.loads(rest.partition("\n")[2])
-    assert arguments["kv_cache_config"] == {"dtype": "fp8", "host_cache_size": 2**30, "tokens_per_block": 64}
+    cache = {"dtype": "fp8", "host_cache_size": 2**30, "tokens_per_block": 64, "event_buffer_max_size": 16384}
+    assert arguments["kv_cache_config"] == cache
     assert (arguments["moe_expert_parallel_size"], arguments["enable_attention_dp"]) == (2, True)
     assert "disable_overlap_scheduler" not in arguments
 
