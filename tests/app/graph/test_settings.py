@@ -31,7 +31,7 @@ def test_values_are_read_as_a_command_line_gives_them(key, typed, value):
             {"tensor_paralel_size": "2"},
             "unknown setting 'tensor_paralel_size'; did you mean 'tensor_parallel_size'",
         ),
-        ({"engine": "vllm"}, "engine='vllm'.*'auto', 'tensorrt' or 'pytorch'"),
+        ({"engine": "vllm"}, "engine='vllm'.*'auto', 'tensorrt', 'pytorch' or 'simulated'"),
         ({"max_batch_size": "0"}, "max_batch_size='0'.*greater than or equal to 1"),
         ({"stall_timeout_s": "nan"}, "stall_timeout_s"),
         ({"criteria": "{oops"}, "criteria"),

@@ -176,7 +176,9 @@ class Panic(BaseException):
 @pytest.mark.parametrize(
     "error", [asyncio.CancelledError(), Panic(), RequestError("\ud800")], ids=["cancel", "panic", "text"]
 )
-async def test_a_call_ends_however_its_handler_does(stage, error):
+async def test_a_call_ends_however_its_handler_does(stage, error, caplog):
+    caplog.set_level("CRITICAL", "ray.serve")  # pytest's workers cannot report a log with a lone surrogate
+
     async def fail(*_):
         raise error
 
