@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 NAMESPACE = "stopline"
 PART_OF = "~"  # in the name of an application that a change has added to the one named before it
 # In `policy_kwargs`, unless a Serve config has replaced our `autoscaling_config`.
-BUILD, MAX_REPLICAS = "build", "max_replicas"
+BUILD, MAX_REPLICAS = "build", "stopline_max_replicas"
 
 _ASK_EVERY_S = 1.0
 _STALE_S = 5.0
@@ -26,7 +26,7 @@ def name_coordinator(application: str) -> str:
 def scale_by_load(context: "AutoscalingContext") -> tuple[int, dict[str, Any]]:
     """The scaler's latest answer, or the present count while there is none to it."""
     state, now, count = dict(context.policy_state), time.monotonic(), context.target_num_replicas
-    _keep_count_at_redeploy(context)
+    _keep_count_at_redeploy()
     asked_at, asked_of, answer = state.get("question", (-math.inf, None, None))
     try:
         if answer is not None and answer.done():
@@ -41,20 +41,25 @@ def scale_by_load(context: "AutoscalingContext") -> tuple[int, dict[str, Any]]:
     return wanted if asked_of == count and now - asked_at < _STALE_S else count, state
 
 
-def _keep_count_at_redeploy(context: Any) -> None:
-    """Reaches past Serve's public API, to the controller's state of this one deployment.
+def _keep_count_at_redeploy() -> None:
+    """Reaches past Serve's public API, in the controller. It changes nothing for others' deployments.
 
     Serve goes back to `initial_replicas` at every redeploy, and stops the other replicas before it asks the
     policy. But without that, and with a `min_replicas` of 0, it calls a first deploy done with no replica.
     """
-    scaling = context._total_num_requests_value.__self__
+    from ray.serve._private import autoscaling_state
 
-    def register(info: Any, count: int) -> int:
-        initial = type(scaling).register(scaling, info, count)
+    kind: Any = autoscaling_state.DeploymentAutoscalingState  # a config's redeploy makes new instances
+    if hasattr(register := kind.register, "keeps_count"):
+        return
+
+    def register_keeping_count(self: Any, info: Any, count: int) -> int:
+        initial = register(self, info, count)
         most = info.deployment_config.autoscaling_config.policy.policy_kwargs.get(MAX_REPLICAS, 0)
         return int(max(initial, min(count, most)))
 
-    scaling.register = register
+    kind.register = register_keeping_count
+    kind.register.keeps_count = True
 
 
 def _ask(context: "AutoscalingContext", state: dict[str, Any]) -> Any:

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import ray
-from ray.serve._private.autoscaling_state import DeploymentAutoscalingState
+from ray.serve._private.autoscaling_state import AutoscalingStateManager, DeploymentAutoscalingState
 from ray.serve._private.common import DeploymentID
 from ray.serve._private.config import DeploymentConfig, ReplicaConfig
 from ray.serve._private.deployment_info import DeploymentInfo
@@ -53,7 +53,6 @@ class Controller:
             target_num_replicas=count,
             total_queued_requests=0,
             policy_state=self.state,
-            _total_num_requests_value=self.loop,
         )
         wanted, self.state = scale_by_load(context)
         return wanted
@@ -109,10 +108,12 @@ def as_deployed(config):
     ],
 )
 def test_a_redeploy_keeps_the_count_within_the_new_range(controller, config, expected):
-    serves_own = DeploymentAutoscalingState(DeploymentID("Engine", "default"))
-    assert serves_own.register(as_deployed(built(min_replicas=2, max_replicas=20)), -1) == 2
-    assert serves_own.get_decision_num_replicas(16) == 16
-    assert serves_own.register(as_deployed(config), 16) == expected
+    manager, engine = AutoscalingStateManager(), DeploymentID("Engine", "default")
+    assert manager.register_deployment(engine, as_deployed(built(min_replicas=2, max_replicas=20)), -1) == 2
+    assert manager.get_decision_num_replicas("default", {engine: 16}) == {engine: 16}
+    assert manager.register_deployment(engine, as_deployed(config), 16) == expected
+    manager.deregister_application("default")  # as `serve deploy` does first
+    assert manager.register_deployment(engine, as_deployed(config), 16) == expected
 
 
 def test_a_config_may_name_the_policy(controller):
