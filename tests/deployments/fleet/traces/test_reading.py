@@ -41,7 +41,7 @@ def test_azures_rows_have_no_prefixes(read):
 @pytest.mark.parametrize("clean", [MOONCAKE, AZURE])
 def test_a_file_reads_the_same_however_it_was_saved(read, clean):
     untidy = "\ufeff\r\n" + clean.replace("\n", " \r\n\r\n")
-    assert read(untidy) == read(gzip.compress(clean.encode())) == read(clean.rstrip()) == read(clean)
+    assert read(untidy) == read(gzip.compress(clean.encode(), mtime=0)) == read(clean.rstrip()) == read(clean)
 
 
 def test_an_equal_block_after_unequal_ones_is_no_shared_prefix(read):
@@ -81,7 +81,7 @@ def test_a_limit_leaves_the_rest_unread(read):
         (AZURE + "2023-11-17 00:00:02,4,808,10", "line 4: it has 4 cells"),
         ("when,in,out\n", "line 1: it is neither"),
         (AZURE.encode("utf-16"), "line 1: .*UTF-8"),
-        (gzip.compress(MOONCAKE.encode())[:-12], "cannot read"),
+        (gzip.compress(MOONCAKE.encode(), mtime=0)[:-12], "cannot read"),
         (HEADER, "holds no requests"),
         ("", "holds no requests"),
     ],
