@@ -22,7 +22,7 @@ _PAUSE_S, _MAX_PAUSE_S = 1.0, 60.0
 _GROWTH = 0.25  # of the window, for each line that was not refused
 
 
-class Target(Protocol):
+class LineTarget(Protocol):
     """A server. What either method raises ends the run."""
 
     async def post(self, path: str, body: bytes) -> HttpReply:
@@ -52,7 +52,7 @@ class _Attempt(NamedTuple):
 class LineRunner:
     """A refusal for lack of room narrows the window to what the server holds, and results widen it again."""
 
-    def __init__(self, index: LineIndex, target: Target, max_open: int) -> None:
+    def __init__(self, index: LineIndex, target: LineTarget, max_open: int) -> None:
         self._index = index
         self._target = target
         self._max_open = max_open

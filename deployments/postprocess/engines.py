@@ -16,7 +16,7 @@ from stopline.deployments.messages.errors import ServingError
 from stopline.deployments.messages.methods import FOLLOW_REPORTS, GENERATE
 from stopline.deployments.messages.reports import GroupReport
 from stopline.deployments.observability.tracing import Tracer
-from stopline.deployments.postprocess.hand_over import HandOvers, Stream
+from stopline.deployments.postprocess.hand_over import HandOvers, OpenAnswer
 from stopline.deployments.postprocess.supply import Lenders, Supply
 
 _LOOK_AGAIN_S = 1.0  # a group that dies before its first report sends no news
@@ -70,7 +70,7 @@ class Engines:
                     ) as opened:
                         on_open(opened)
                         if taker := await self._hand_overs.see_through(
-                            peer, Stream(call, opened, describe_rest)
+                            peer, OpenAnswer(call, opened, describe_rest)
                         ):
                             demand.avoid = self._peers.keys() - {taker}
                     return

@@ -26,7 +26,7 @@ _PATIENCE_S = 30.0
 
 
 @dataclass(eq=False)
-class Stream:
+class OpenAnswer:
     call: EngineCall
     opened: Call
     describe_rest: Callable[[], Demand]
@@ -36,9 +36,9 @@ class Stream:
 class HandOvers:
     def __init__(self, router: Router, peers: dict[str, Peer]) -> None:
         self._router, self._peers = router, peers
-        self._streams: defaultdict[Peer, set[Stream]] = defaultdict(set)
+        self._streams: defaultdict[Peer, set[OpenAnswer]] = defaultdict(set)
 
-    async def see_through(self, peer: Peer, stream: Stream) -> str | None:
+    async def see_through(self, peer: Peer, stream: OpenAnswer) -> str | None:
         """Awaits its call's end, or else returns the group on which to make it again."""
         self._streams[peer].add(stream)
         try:
@@ -57,7 +57,7 @@ class HandOvers:
         for stream in self._streams.get(peer, ()):
             stream.moving = stream.moving or asyncio.create_task(self._move(stream, weights, loan))
 
-    async def _move(self, stream: Stream, weights: str, loan: Loan | None) -> None:
+    async def _move(self, stream: OpenAnswer, weights: str, loan: Loan | None) -> None:
         while (rest := stream.describe_rest()).sequences and not rest.first.pooling:
             read = Demand(list(map(reading, rest.sequences)), rest.model_identity, rest.weights or weights)
             with contextlib.suppress(ServingError):

@@ -37,14 +37,14 @@ class StoredBatch(Struct, kw_only=True):
     num_failed: int = 0
     tokens: tuple[int, int, int, int] = (0, 0, 0, 0)
     problems: list[dict[str, Any]] = []
-    file_ids: dict[str, str] = {}  # by the keys of `Checkpoint.results`, once it has ended
+    file_ids: dict[str, str] = {}  # by the keys of `BatchProgress.results`, once it has ended
 
     def move_to(self, status: Status, now: float) -> None:
         self.status = status
         self.times.setdefault(status, now)
 
 
-class Checkpoint(Struct):
+class BatchProgress(Struct):
     """All that another replica needs to go on."""
 
     input: Parts
@@ -75,7 +75,7 @@ def add(
         raise ServingError("overloaded", f"this key has {MAX_UNFINISHED} unfinished batches, the most it may")
     batch.move_to("validating", tx.now)
     batch.deadline = min(batch.deadline, tx.expires_at)
-    body, checkpoint = msgspec.json.encode(batch), msgspec.msgpack.encode(Checkpoint(file.parts, blob_ids))
+    body, checkpoint = msgspec.json.encode(batch), msgspec.msgpack.encode(BatchProgress(file.parts, blob_ids))
     tx.insert(batches, batch.id, len(body), body=body, reads=file.id, checkpoint=checkpoint)
     files.keep_while_needed(tx, file.id)
     return batch, tasks.add(tx, batch.id, TASK_KIND, model, batch.deadline)
@@ -106,10 +106,10 @@ def cancel(tx: Transaction, batch_id: str) -> StoredBatch | None:
     return batch
 
 
-def load(tx: Transaction, task: Task) -> tuple[StoredBatch, Checkpoint]:
+def load(tx: Transaction, task: Task) -> tuple[StoredBatch, BatchProgress]:
     batch = _hold(tx, task)
     checkpoint = tx.execute(select(batches.c.checkpoint).where(batches.c.id == task.id)).scalar_one()
-    return batch, msgspec.msgpack.decode(checkpoint, type=Checkpoint)
+    return batch, msgspec.msgpack.decode(checkpoint, type=BatchProgress)
 
 
 def begin(tx: Transaction, task: Task, num_lines: int, model: str | None, served_as: str | None) -> None:
@@ -123,7 +123,7 @@ def begin(tx: Transaction, task: Task, num_lines: int, model: str | None, served
         tasks.assign(tx, task, served_as)
 
 
-def record(tx: Transaction, task: Task, checkpoint: Checkpoint, advance: Advance) -> None:
+def record(tx: Transaction, task: Task, checkpoint: BatchProgress, advance: Advance) -> None:
     batch = _hold(tx, task)
     batch.num_completed += advance.num_completed
     batch.num_failed += advance.num_failed

@@ -15,7 +15,7 @@ from stopline.deployments.messages.errors import ServingError
 from stopline.deployments.messages.reports import Timing
 
 
-class TokenSource(Protocol):
+class StandInModel(Protocol):
     """Stands in for the model, for one sequence."""
 
     @property
@@ -46,11 +46,11 @@ class SimulatedCore:
     def __init__(self, engine: SimulatedConfig, clock: Callable[[], float]) -> None:
         self._profile = engine.profile
         self.scheduler = make_scheduler(engine, clock)
-        self._sources: dict[int, TokenSource] = {}
+        self._sources: dict[int, StandInModel] = {}
         self.batch: list[Work] = []  # of the step under way
         self._timings: list[Timing] = []
 
-    def add(self, sequence: Sequence, source: TokenSource) -> None:
+    def add(self, sequence: Sequence, source: StandInModel) -> None:
         """The sequence must fit the cache. One that comes during a step waits for the next."""
         self._sources[sequence.id] = source
         self.scheduler.add(sequence)

@@ -32,7 +32,7 @@ def refusal(field: str, cause: str) -> RequestError:
 
 
 class WordSampler:
-    """A `TokenSource`. `rules` must have been advanced over the request's `output_ids` already."""
+    """A `StandInModel`. `rules` must have been advanced over the request's `output_ids` already."""
 
     def __init__(
         self, model: WordModel, request: SequenceRequest, rules: Rules | None, is_open_ended: bool

@@ -12,7 +12,7 @@ import msgspec
 from stopline.deployments.engine.scheduling.news import name_prefixes
 from stopline.deployments.engine.scheduling.scheduler import Scheduler
 from stopline.deployments.engine.scheduling.sequence import Sequence
-from stopline.deployments.engine.transfer.ledger import Ledger
+from stopline.deployments.engine.transfer.ledger import BlockLedger
 from stopline.deployments.engine.transfer.pace import Pace
 from stopline.deployments.engine.transfer.pull import Pulled, Wanted
 from stopline.deployments.engine.transfer.rank import BlockCommand, PollPulls, RankBlocks, StartPull, StopPull
@@ -43,7 +43,7 @@ class Fills:
         scheduler: Scheduler,
         blocks: RankBlocks,
         command: Callable[[BlockCommand], Any],
-        ledger: Ledger,
+        ledger: BlockLedger,
         pace: Pace,
         max_patience_s: float,
     ) -> None:

@@ -7,7 +7,7 @@ from stopline.deployments.engine.scheduling.block_pool import BlockPool
 from stopline.deployments.engine.transfer.inventory import Key
 
 
-class Ledger:
+class BlockLedger:
     def __init__(self, pools: Mapping[int, BlockPool]) -> None:
         self._evicted: list[Key] = []
         self._stored: dict[Key, int] = {}

@@ -9,7 +9,7 @@ import msgspec
 from stopline.deployments.engine.scheduling.scheduler import Scheduler
 from stopline.deployments.engine.scheduling.work import Work
 from stopline.deployments.engine.transfer.fills import Fills
-from stopline.deployments.engine.transfer.ledger import Ledger
+from stopline.deployments.engine.transfer.ledger import BlockLedger
 from stopline.deployments.engine.transfer.pace import Pace
 from stopline.deployments.engine.transfer.rank import BlockCommand, RankBlocks, UpdateBlocks
 from stopline.deployments.messages import Lending, Loan, Output
@@ -34,7 +34,7 @@ class Mover:
         self._terms = msgspec.msgpack.encode(blocks.lender) if blocks.lender else None
         token_bytes = blocks.inventory.row_bytes[0] / scheduler.block_size
         self._pace = Pace(token_bytes / _ASSUMED_BYTES_PER_S if token_s is None else token_s)
-        self._ledger = Ledger(scheduler.pools)
+        self._ledger = BlockLedger(scheduler.pools)
         # A group whose only sequence waits for a fill makes no steps, and must not seem to have hung.
         self.fills = Fills(scheduler, blocks, command, self._ledger, self._pace, engine.stall_timeout_s / 2)
         self._goals: dict[int, bytes] = {}  # of the sequences that are being read for other groups

@@ -12,7 +12,7 @@ class ImmovableError(Exception):
     """Says why a model's blocks are not all that another group would need."""
 
 
-class Part(NamedTuple):
+class RowPart(NamedTuple):
     """A rank's share of one tensor, such as a layer's keys."""
 
     first_head: int
@@ -20,7 +20,7 @@ class Part(NamedTuple):
     head_bytes: int  # in one block
 
 
-Layout = dict[int, list[Part]]  # for each pool, which is named by its layers' window, or 0
+Layout = dict[int, list[RowPart]]  # for each pool, which is named by its layers' window, or 0
 
 
 class BlockMemory(Protocol):
@@ -42,12 +42,12 @@ class ByteRange(NamedTuple):
     size: int
 
 
-def count_row_bytes(parts: Sequence[Part]) -> int:
+def count_row_bytes(parts: Sequence[RowPart]) -> int:
     return sum(part.num_heads * part.head_bytes for part in parts)
 
 
 def plan_ranges(
-    own: Sequence[Part], lenders: Sequence[Sequence[Part]], rank: int
+    own: Sequence[RowPart], lenders: Sequence[Sequence[RowPart]], rank: int
 ) -> dict[int, list[ByteRange]]:
     """What a rank takes from each of the lender's ranks, however many either group has."""
     order = [(rank + step) % len(lenders) for step in range(len(lenders))]  # copies of a head share the load

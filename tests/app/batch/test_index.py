@@ -76,7 +76,7 @@ def test_a_bad_line_has_its_number_and_harms_no_other(text, custom_id, words):
         (b"\n \n", "has no requests"),
         (numbered(4), "more than 3 requests"),
         (numbered(1).decode().encode("utf-16"), "UTF-16"),
-        (gzip.compress(numbered(1)), "gzip"),
+        (gzip.compress(numbered(1), mtime=0), "gzip"),
     ],
     ids=itertools.count(),
 )

@@ -9,7 +9,7 @@ from stopline.app.api.openai.batches.upload import PART_BYTES
 from stopline.app.batch.results import LineResult, TokenCounts
 from stopline.app.store.client import Store
 from stopline.app.store.sql import batches
-from stopline.app.store.sql.batches import Advance, Checkpoint
+from stopline.app.store.sql.batches import Advance, BatchProgress
 from stopline.app.store.sql.files import Parts
 from stopline.app.store.sql.tasks import Task
 
@@ -18,10 +18,10 @@ _SHARE_AT_RISK = 0.02
 _MIN_PAUSE_S, _MAX_PAUSE_S = 0.5, 30.0
 
 
-class Recorder:
+class ResultWriter:
     """If a commit raises, start over from what the store has: it may or may not have happened."""
 
-    def __init__(self, store: Store, task: Task, checkpoint: Checkpoint, num_lines: int) -> None:
+    def __init__(self, store: Store, task: Task, checkpoint: BatchProgress, num_lines: int) -> None:
         self._store = store
         self._task = task
         self._checkpoint = checkpoint

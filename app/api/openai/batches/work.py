@@ -11,7 +11,7 @@ from starlette.types import ASGIApp
 
 from stopline.app.api.http.errors import HttpError
 from stopline.app.api.http.keys import Keys, act_for
-from stopline.app.api.openai.batches.recorder import Recorder
+from stopline.app.api.openai.batches.recorder import ResultWriter
 from stopline.app.api.openai.batches.target import LocalTarget, OwnerGoneError
 from stopline.app.api.registry import ModelRegistry, name_origin
 from stopline.app.batch.index import BatchFileError, LineIndex
@@ -21,7 +21,7 @@ from stopline.app.batch.runner import LineRunner, choose_max_open
 from stopline.app.store.client import Store
 from stopline.app.store.errors import QUOTA_EXCEEDED
 from stopline.app.store.sql import batches
-from stopline.app.store.sql.batches import Checkpoint, Ending, StoredBatch
+from stopline.app.store.sql.batches import BatchProgress, Ending, StoredBatch
 from stopline.app.store.sql.tasks import Task
 from stopline.deployments.messages.errors import ServingError
 
@@ -65,7 +65,7 @@ class BatchWork:
                 else:
                     await self._see_through(task, batch, checkpoint, index)
 
-    async def _copy(self, batch: StoredBatch, checkpoint: Checkpoint, file: IO[bytes]) -> None:
+    async def _copy(self, batch: StoredBatch, checkpoint: BatchProgress, file: IO[bytes]) -> None:
         """Lines are read in another order than the file's, which an object store would do slowly."""
         for number in checkpoint.input.numbers:
             await asyncio.to_thread(file.write, await self._store.read(batch.input_file_id, number))
@@ -94,9 +94,9 @@ class BatchWork:
         return None
 
     async def _see_through(
-        self, task: Task, batch: StoredBatch, checkpoint: Checkpoint, index: LineIndex
+        self, task: Task, batch: StoredBatch, checkpoint: BatchProgress, index: LineIndex
     ) -> None:
-        recorder = Recorder(self._store, task, checkpoint, index.num_lines)
+        recorder = ResultWriter(self._store, task, checkpoint, index.num_lines)
         await asyncio.to_thread(index.skip, recorder.list_done())
         stop = await self._find_stop(task, batch) or await self._run_lines(task, batch, index, recorder)
         await recorder.commit()
@@ -113,7 +113,7 @@ class BatchWork:
         await self._store.run(task.tenant, batches.end, task, ending, problems)
 
     async def _run_lines(
-        self, task: Task, batch: StoredBatch, index: LineIndex, recorder: Recorder
+        self, task: Task, batch: StoredBatch, index: LineIndex, recorder: ResultWriter
     ) -> _Stop | None:
         max_open = choose_max_open(each.settings for each in self._models.services)
         runner = LineRunner(index, LocalTarget(self._app, self._models, task.tenant), max_open)

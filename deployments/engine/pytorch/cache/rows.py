@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stopline.deployments.engine.transfer.rows import Layout, Part, Rows, count_row_bytes
+from stopline.deployments.engine.transfer.rows import Layout, RowPart, Rows, count_row_bytes
 
 
 class CacheRows:
@@ -28,7 +28,7 @@ class CacheRows:
         self._views: defaultdict[int, list[Any]] = defaultdict(list)
         for pool, first_head, tensor in tensors:
             view = tensor.view(torch.uint8)
-            self.layout.setdefault(pool, []).append(Part(first_head, view.shape[1], view[0, 0].numel()))
+            self.layout.setdefault(pool, []).append(RowPart(first_head, view.shape[1], view[0, 0].numel()))
             self._views[pool].append(view.numpy() if uses_numpy else view)
 
     def read(self, pool: int, blocks: list[int]) -> Rows:

@@ -20,15 +20,15 @@ _BYTES_PER_LOGIT = 14  # on the GPU, with the library's copies. Running out ther
 
 
 @dataclass(eq=False)
-class Ticket:
+class GatePass:
     may_be_paused: bool
 
 
-class _Tickets(set[Ticket]):
+class _Tickets(set[GatePass]):
     def __init__(self) -> None:
         self._has_emptied = asyncio.Event()
 
-    def release(self, ticket: Ticket) -> None:
+    def release(self, ticket: GatePass) -> None:
         self.discard(ticket)
         if not self:
             self._has_emptied.set()
@@ -51,13 +51,13 @@ class Gate:
         self.num_tokens = 0  # that the calls under way may come to
 
     @contextlib.asynccontextmanager
-    async def admit(self, num_tokens: int, *, needs_its_row: bool = False) -> AsyncIterator[Ticket]:
+    async def admit(self, num_tokens: int, *, needs_its_row: bool = False) -> AsyncIterator[GatePass]:
         """For one call of at most `num_tokens`, its prompt included. Make it before any other `await`."""
         library = self._library
         self.num_tokens += num_tokens
         # The latest request is paused first, so only earlier ones count. Half, since blocks are counted
         # over all the pools of a cache that has several.
-        ticket = Ticket(library.may_pause and self.num_tokens > library.cache_tokens // 2)
+        ticket = GatePass(library.may_pause and self.num_tokens > library.cache_tokens // 2)
         try:
             if needs_its_row or ticket.may_be_paused:
                 async with self._scoring if library.obstacle else contextlib.nullcontext():
@@ -70,7 +70,7 @@ class Gate:
             self._prefilling.release(ticket)
             self._exposed.release(ticket)
 
-    def end_prefill(self, ticket: Ticket) -> None:
+    def end_prefill(self, ticket: GatePass) -> None:
         self._prefilling.release(ticket)
 
     async def probe(self, adapter: Adapter | None = None) -> None:

@@ -24,7 +24,7 @@ CLEAN = '{\n"prompt": "café",\n"max_tokens": 20\n}'.encode()
         (CLEAN.replace(b"\n", b"\r\n") + b"\r\n", {}),
         (CLEAN.replace(b"20", b"20.0"), {}),
         (CLEAN.replace(b"20", b'2e1, "stop": null, "n": null, "stream": null, "logit_bias": null'), {}),
-        (gzip.compress(CLEAN), {"Content-Encoding": "gzip"}),
+        (gzip.compress(CLEAN, mtime=0), {"Content-Encoding": "gzip"}),
         (zlib.compress(CLEAN), {"Content-Encoding": "Deflate"}),
     ],
     ids=["no type", "form type", "BOM", "CRLF", "20.0", "nulls", "gzip", "deflate"],
@@ -64,7 +64,7 @@ async def test_a_body_that_cannot_be_used_gets_a_400_with_the_cause(scripted, co
 
 @pytest.mark.parametrize(
     ("content", "encoding", "status"),
-    [(CLEAN, "gzip", 400), (gzip.compress(CLEAN)[:-4], "gzip", 400), (CLEAN, "br", 415)],
+    [(CLEAN, "gzip", 400), (gzip.compress(CLEAN, mtime=0)[:-4], "gzip", 400), (CLEAN, "br", 415)],
     ids=["not gzip", "cut short", "brotli"],
 )
 async def test_a_wrong_encoding_is_named(scripted, content, encoding, status):

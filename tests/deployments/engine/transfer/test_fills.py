@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from stopline.deployments.channel.tls import make_client_context
 from stopline.deployments.engine.pytorch.kernels.cpu.attention import NativeCache
 from stopline.deployments.engine.transfer import inventory, wire
-from stopline.deployments.engine.transfer.rows import ByteRange, Part, plan_ranges
+from stopline.deployments.engine.transfer.rows import ByteRange, RowPart, plan_ranges
 from stopline.deployments.messages import QueueKey
 from stopline.deployments.messages.errors import StartupError
 from tests.support import tiny_models
@@ -237,7 +237,7 @@ def test_ranges_bring_each_rank_its_own_heads(sizes):
         bounds = [
             (rank * 6 // size, max(1, (rank + 1) * 6 // size - rank * 6 // size)) for rank in range(size)
         ]
-        return [[Part(*each, 2), Part(0, 2, 3)] for each in bounds]
+        return [[RowPart(*each, 2), RowPart(0, 2, 3)] for each in bounds]
 
     def row(parts):
         return [
