@@ -65,7 +65,7 @@ def warm_up(library: LibraryClient) -> frozenset[str]:
         return all(each in entry for each, entry in zip(made.token_ids, made.logprobs, strict=True))
 
     def scores_a_prompt(**way: Any) -> bool:
-        result = library.generate([0, 1, 0], 1, cache_salt=str(way), **way).result()
+        result = library.generate([0, 1, 0], 1, cache_salt=secrets.token_hex(16), **way).result()
         return read_prompt(result, [0, 1, 0], 0) is not None
 
     trials: dict[tuple[str, ...], Callable[[], bool]] = {

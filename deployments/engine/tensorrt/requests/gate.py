@@ -24,12 +24,12 @@ class GatePass:
     may_be_paused: bool
 
 
-class _Tickets(set[GatePass]):
+class _Passes(set[GatePass]):
     def __init__(self) -> None:
         self._has_emptied = asyncio.Event()
 
-    def release(self, ticket: GatePass) -> None:
-        self.discard(ticket)
+    def release(self, gate_pass: GatePass) -> None:
+        self.discard(gate_pass)
         if not self:
             self._has_emptied.set()
 
@@ -46,8 +46,8 @@ class Gate:
         self._library = library
         self._admitting = asyncio.Lock()
         self._scoring = asyncio.Lock()
-        self._prefilling = _Tickets()
-        self._exposed = _Tickets()  # for as long as they run, scoring could corrupt them
+        self._prefilling = _Passes()
+        self._exposed = _Passes()  # for as long as they run, scoring could corrupt them
         self.num_tokens = 0  # that the calls under way may come to
 
     @contextlib.asynccontextmanager
@@ -57,21 +57,21 @@ class Gate:
         self.num_tokens += num_tokens
         # The latest request is paused first, so only earlier ones count. Half, since blocks are counted
         # over all the pools of a cache that has several.
-        ticket = GatePass(library.may_pause and self.num_tokens > library.cache_tokens // 2)
+        gate_pass = GatePass(library.may_pause and self.num_tokens > library.cache_tokens // 2)
         try:
-            if needs_its_row or ticket.may_be_paused:
+            if needs_its_row or gate_pass.may_be_paused:
                 async with self._scoring if library.obstacle else contextlib.nullcontext():
-                    self._exposed.add(ticket)
+                    self._exposed.add(gate_pass)
             async with self._admitting:
-                self._prefilling.add(ticket)
-            yield ticket
+                self._prefilling.add(gate_pass)
+            yield gate_pass
         finally:
             self.num_tokens -= num_tokens
-            self._prefilling.release(ticket)
-            self._exposed.release(ticket)
+            self._prefilling.release(gate_pass)
+            self._exposed.release(gate_pass)
 
-    def end_prefill(self, ticket: GatePass) -> None:
-        self._prefilling.release(ticket)
+    def end_prefill(self, gate_pass: GatePass) -> None:
+        self._prefilling.release(gate_pass)
 
     async def probe(self, adapter: Adapter | None = None) -> None:
         """The smallest request. Only a broken engine fails it. By its end, any aborted earlier has gone."""

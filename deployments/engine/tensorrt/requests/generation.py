@@ -138,8 +138,10 @@ class Generation:
         end_id = min(request.ending_ids, key=lambda each: each != shared.usual_end, default=None)
         sampling, extra = (request.sampling, dict(native.parameters)) if native else (GREEDY, {})
         is_guided = "guided_decoding" in extra
-        async with shared.gate.admit(len(token_ids) + count, needs_its_row=is_guided or not native) as ticket:
-            self._is_tracked = not native or (is_guided and ticket.may_be_paused and not library.obstacle)
+        async with shared.gate.admit(
+            len(token_ids) + count, needs_its_row=is_guided or not native
+        ) as gate_pass:
+            self._is_tracked = not native or (is_guided and gate_pass.may_be_paused and not library.obstacle)
             if self._is_tracked:
                 kind = TrackingProcessor if native else partial(RulesProcessor, forced_ids=forced_ids)
                 so_far = replace(request, output_ids=list(self._output_ids))
@@ -153,7 +155,7 @@ class Generation:
             )
             try:
                 async for _ in self._borrow(result) if lent else result:  # one object, with everything so far
-                    shared.gate.end_prefill(ticket)
+                    shared.gate.end_prefill(gate_pass)
                     if self._is_tracked and len(self._output_ids) == start:
                         # By the first token, the processor has had each chunk's call and the one after.
                         self._num_chunks = max(1, shared.receiver.count_first_calls(run) - 1)
