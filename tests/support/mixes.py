@@ -22,7 +22,7 @@ KINDS = [
     {"sampling": {"min_tokens": 12}},
     {"sampling": HOT | {"seed": 1}, "ending_ids": ()},
     {"sampling": HOT | {"seed": 2, "top_k": 9, "logprobs": 1}, "ending_ids": ()},
-    {"sampling": HOT | {"min_p": 0.9}},  # which leaves one token
+    {"sampling": HOT | {"min_p": 0.999}},  # which leaves one token
     {"grammar": 'start: (" tick" | " tock"){20} (" else" | "!")'},  # no forced text, whose tokens may vary
     {"grammar": 'start: " tick" (" tock" | " tick")+ "!"'},  # from its start again, it allows less
     {"output_ids": [TICK, TOCK]},

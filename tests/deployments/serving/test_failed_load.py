@@ -12,7 +12,7 @@ from stopline.deployments.messages.errors import StartupError
 from stopline.deployments.messages.methods import PREPARE
 from stopline.deployments.model.files.pin import FilesChangedError
 from stopline.deployments.model.info import inspect_model
-from stopline.deployments.preprocess.deployment import Preprocessor
+from stopline.deployments.preprocess import deployment
 from stopline.deployments.serving import failed_load
 from stopline.deployments.serving.stage import StageReplica
 
@@ -24,14 +24,17 @@ def status(monkeypatch):
     monkeypatch.setattr(failed_load, "_read_status", lambda: asyncio.sleep(0, tuple(vars(status).values())))
     monkeypatch.setattr(failed_load, "_PAUSE_S", 0)
     monkeypatch.setattr(StageReplica, "__init__", lambda _: None)
+    monkeypatch.setattr(deployment, "follow_settings", lambda *_: asyncio.sleep(0))
     return status
 
 
 async def start(folder, info, is_alone):
     """Its `listing` is the failure that it announces, or else its handlers."""
-    stage = object.__new__(type("Stage", (Preprocessor.func_or_class,), {"__del__": lambda _: None}))
+    stage = object.__new__(
+        type("Stage", (deployment.Preprocessor.func_or_class,), {"__del__": lambda _: None})
+    )
     stage.listen = stage.refuse = lambda listing: asyncio.sleep(0, setattr(stage, "listing", listing))
-    await stage.__init__(ModelConfig(model=str(folder)), info, StopConfig(), Limits(), "small", is_alone)
+    await stage.__init__(ModelConfig(model=str(folder)), info, StopConfig(), Limits(), "small", is_alone, "")
     return stage
 
 

@@ -51,6 +51,7 @@ def test_every_field_is_accounted_for():
     """A new edit of logits goes to the processor by itself. Any other new field must be mapped or refused."""
     mapped = {"prompt_ids", "output_ids", "max_tokens", "ending_ids", "sampling", "cache_seed", "queue_key"}
     mapped |= {"pooling"}  # such models have a backend of their own
+    mapped |= {"loan", "is_lending"}  # as its disaggregated parameters
     mapped |= {"adapter", "images"}  # the second is refused
     mapped |= {"temperature", "top_k", "top_p", "min_p", "seed", "min_tokens"}
     mapped |= {"logprobs", "prompt_logprobs", "logprobs_after_rules", "logprobs_mode"}
