@@ -110,7 +110,7 @@ def _list_replicas(stage):
 
 
 @contextlib.contextmanager
-def running_cluster():
+def running_cluster(log_to_driver=True):
     import ray
     from ray import serve
 
@@ -122,6 +122,7 @@ def running_cluster():
                 num_cpus=4,
                 num_gpus=2,  # only a test that asks for CUDA is given them
                 include_dashboard=False,
+                log_to_driver=log_to_driver,
                 object_store_memory=100 * 2**20,
             )
         try:
