@@ -147,7 +147,7 @@ def main() -> None:
     parser.add_argument(
         "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
     )
-    parser.add_argument("--quantization", choices=["none", "int8", "int4"], default="none")
+    parser.add_argument("--quantization", choices=["none", "bfloat16", "int8", "int4"], default="none")
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 16, 64])
     parser.add_argument("--prompt-tokens", type=int, default=70)
     parser.add_argument("--output-tokens", type=int, default=64)

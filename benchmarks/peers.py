@@ -12,14 +12,17 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import servers
-from benchmarks.bandwidth import measure_cpu_bandwidth
 from benchmarks.load import Reply, fresh_words, ratios, run_clients, spread
+from benchmarks.machine import measure_cpu_bandwidth, measure_cpu_peak, measure_matmul
+from stopline.deployments.messages.config import ModelConfig
+from stopline.deployments.model.files.locating import locate, read_json
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
 QUANTIZATIONS = {"F16": "none", "Q8_0": "int8", "Q4_0": "int4"}  # ours that is held against each GGUF type
 WORKLOADS = ("1 client", "16 clients", "2,000-token prompt")
 
 _PROMPT_TOKENS, _NEW_TOKENS = 70, 64
+_MATMUL_ROWS = (16, 256)  # a step of 16 clients, and one of a prompt
 _OVERHEAD_TOKENS = 26  # the chat template and the instruction
 
 Round = dict[str, float]  # tokens a second by workload, and while one client's answer was being decoded
@@ -65,10 +68,22 @@ def measure(url: str, model: str, workload: str) -> Round:
     return {workload: count(replies, "prompt") / seconds}
 
 
+def measure_machine(config: dict[str, Any], gguf: Path, quantization: str) -> Round:
+    """The tokens a second that memory allows one client, and the matmul's share of the peak. For dense models."""
+    if "num_experts" in config:
+        return {}
+    limits = {"decoding": measure_cpu_bandwidth() / gguf.stat().st_size}  # our weights are as large
+    shape = 2 * config["intermediate_size"], config["hidden_size"]
+    for num_rows in _MATMUL_ROWS if quantization == "none" else ():
+        limits[f"{num_rows} rows"] = measure_matmul(shape, num_rows) / measure_cpu_peak()
+    return limits
+
+
 def compare(model: str, gguf_type: str, options: argparse.Namespace) -> dict[str, Any]:
     """The servers take turns at each workload, since a machine's speed drifts. Each has it to itself."""
     name, quantization = model.rpartition("/")[2], QUANTIZATIONS[gguf_type]
     gguf = find_gguf(options.ggufs, model, gguf_type)
+    config = read_json(locate(ModelConfig(model=model), weights=False) / "config.json")
     label = f"{name}, {'16-bit' if quantization == 'none' else quantization} over {gguf_type}"
     row: dict[str, Any] = {"label": label, "ours": [], "theirs": [], "limits": []}
     with (
@@ -80,7 +95,7 @@ def compare(model: str, gguf_type: str, options: argparse.Namespace) -> dict[str
         for _ in range(options.rounds):
             our_round, their_round = {}, {}
             with servers.paused(ours):
-                row["limits"].append(measure_cpu_bandwidth() / gguf.stat().st_size)  # ours are as large
+                row["limits"].append(measure_machine(config, gguf, quantization))
             for workload in options.workloads:
                 with servers.paused(ours):
                     their_round |= measure(theirs.url, model, workload)
@@ -105,16 +120,19 @@ def speedups(row: dict[str, Any], workload: str) -> list[float]:
 
 def print_table(rows: list[dict[str, Any]], workloads: Sequence[str]) -> None:
     print("\nTokens a second: ours over theirs, as the median and range, then ours and theirs.\n")
-    headings = ["", *workloads] + ["Share of the bandwidth limit"] * ("1 client" in workloads)
+    headings = ["", *workloads, "One client's share of the bandwidth", "The matmul's share of the peak"]
     print("| " + " | ".join(headings) + " |\n" + "|---" * len(headings) + "|")
     for row in rows:
         cells = [row["label"]]
         for workload in workloads:
             ours, theirs = (statistics.median(column(row, side, workload)) for side in ("ours", "theirs"))
             cells.append(f"{spread(speedups(row, workload))}; {ours:.0f}, {theirs:.0f}")
-        if "1 client" in workloads:
-            shares = (ratios(column(row, side, "decoding"), row["limits"]) for side in ("ours", "theirs"))
-            cells.append(", ".join(f"{statistics.median(each):.0%}" for each in shares))
+        limits = {key: column(row, "limits", key) for key in row["limits"][0]}
+        most = limits.pop("decoding", None)
+        sides = ("ours", "theirs") if most and "1 client" in workloads else ()
+        shares = (ratios(column(row, side, "decoding"), most) for side in sides)
+        cells.append(", ".join(f"{statistics.median(each):.0%}" for each in shares))
+        cells.append(", ".join(f"{statistics.median(each):.0%} at {key}" for key, each in limits.items()))
         print("| " + " | ".join(cells) + " |")
 
 

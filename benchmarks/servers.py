@@ -35,9 +35,11 @@ def stopline(model: str, *flags: str) -> Command:
     return lambda port: [*program, "--port", str(port), "--grpc-port", str(free_port())]
 
 
-def llama_server(program: str, gguf: str) -> Command:
+def llama_server(
+    program: str, gguf: str, *flags: str, num_slots: int = MAX_CLIENTS, slot_tokens: int = CONTEXT_TOKENS
+) -> Command:
     threads = str(psutil.cpu_count(logical=False))
-    sizes = ["--parallel", str(MAX_CLIENTS), "--ctx-size", str(MAX_CLIENTS * CONTEXT_TOKENS)]
+    sizes = ["--parallel", str(num_slots), "--ctx-size", str(num_slots * slot_tokens), *flags]
     return lambda port: [program, "--model", gguf, "--threads", threads, *sizes, "--port", str(port)]
 
 

@@ -42,6 +42,8 @@ SERVER_WIDE = (
     *StoreConfig.model_fields,
 )
 
+_STREAM_INTERVAL_ON_CPU_S = 0.04
+
 Part = TypeVar("Part", bound=Config)
 
 
@@ -193,6 +195,13 @@ class Settings(
                 advice = "; give each entry of models its own" if self.models and self.lora_adapters else ""
                 raise StartupError(f"lora_adapters: the name {min(clashes)!r} is taken{advice}")
             taken.update(entry.lora_adapters)
+
+    @property
+    def hold_s(self) -> float:
+        """`stream_interval_s`, or the default for the engine, which must be settled."""
+        if self.stream_interval_s is not None:
+            return self.stream_interval_s
+        return _STREAM_INTERVAL_ON_CPU_S if self.device == "cpu" and self.engine != "simulated" else 0
 
     def part(self, kind: type[Part]) -> Part:
         """The settings that one stage reads, in a type that it can load without `app`."""

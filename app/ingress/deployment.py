@@ -44,8 +44,6 @@ from stopline.deployments.serving.stage import StageReplica
 
 logger = logging.getLogger("ray.serve")
 
-_STREAM_INTERVAL_ON_CPU_S = 0.04
-
 
 class _Forwarder(AsgiApp):
     """Serve takes its ASGI app before there is an instance of the deployment, which holds the real one."""
@@ -54,13 +52,6 @@ class _Forwarder(AsgiApp):
         if scope["type"] != "lifespan":
             ingress: Any = serve.get_replica_context().servable_object
             await ingress.http({**scope, PROXY_ECHOES_ID: True}, receive, send)
-
-
-def _choose_stream_interval(settings: Settings, subgraphs: list[Subgraph | FailedModel]) -> float:
-    if settings.stream_interval_s is not None:
-        return settings.stream_interval_s
-    on_cpu = (each.settings.device == "cpu" and each.settings.engine != "simulated" for each in subgraphs)
-    return _STREAM_INTERVAL_ON_CPU_S if any(on_cpu) else 0
 
 
 @serve.deployment
@@ -103,7 +94,7 @@ class Ingress(TritonRpcs, StageReplica):
             worker=self._worker,
             count_response=self.count_response,
         )
-        self.http = paced(http, _choose_stream_interval(settings, subgraphs))
+        self.http = paced(http, max(each.settings.hold_s for each in subgraphs))
         await joining
         await self.listen(serve_http(self.http) | follower.handlers(), stage)
         self._worker.open()

@@ -185,7 +185,8 @@ class Pipeline:
             request = replace(request, sampling=sampling)
         if request.truncate_history or request.truncate_prompt_tokens == -1:
             await self.learn_max_seq_len()
-        job: Job = await self._preprocess(replace(request, max_seq_len=self.model.max_seq_len))
+        request = replace(request, max_seq_len=self.model.max_seq_len, hold_s=self.settings.hold_s)
+        job: Job = await self._preprocess(request)
         self._ledger.bill_prompt(job.queue_key, self._name, job.num_prompt_tokens)
         for warning in job.warnings:
             warn(warning)

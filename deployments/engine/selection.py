@@ -46,8 +46,10 @@ def select_engine(engine: BackendConfig, has_gpus: bool) -> BackendConfig:
         device = "cpu"
     if device == "auto":
         device = "cuda" if has_gpus or backend == "tensorrt" else "cpu"
-    if device == "cpu" and engine.kv_cache_dtype != "auto":
-        raise StartupError(f"kv_cache_dtype={engine.kv_cache_dtype} needs a GPU: remove it")
+    if device == "cpu" and engine.kv_cache_dtype == "fp8":
+        raise StartupError("kv_cache_dtype=fp8 needs a GPU: remove it, or set it to float16")
+    if device == "cuda" and engine.kv_cache_dtype == "float16":
+        raise StartupError("kv_cache_dtype=float16 is for CPUs, since a GPU's cache follows dtype: remove it")
     if backend == "auto":
         backend = "tensorrt" if device == "cuda" and tensorrt.is_available(engine) else "pytorch"
     settled: dict[str, object] = {"engine": backend, "device": device}

@@ -223,8 +223,8 @@ class EngineConfig(LoraConfig):
     """Share of a GPU's free memory that the KV cache takes."""
     kv_cache_host_memory: ByteSize | None = Field(None, gt=0)
     """Main memory of each rank, such as `32GiB`, for blocks that leave the KV cache, until a hit."""
-    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
-    """On GPUs, `fp8` halves the KV cache's size, at some cost in accuracy."""
+    kv_cache_dtype: Literal["auto", "float16", "fp8"] = "auto"
+    """`float16` on CPU, or `fp8` on GPUs, halves the KV cache, at some cost in accuracy."""
     prompt_lookup_tokens: int = Field(0, ge=0, le=16)
     """Speculate this many tokens a step by copying from earlier text. The output stays the same."""
     threads_per_rank: int | None = Field(None, ge=1)

@@ -103,6 +103,7 @@ class Job(Options, frozen=True, kw_only=True):
             sampling=replace(self.sampling, **sampling) if sampling else self.sampling,
             skip_special_tokens=self.skip_special_tokens,
             queue_key=self.queue_key,
+            hold_s=0 if self.stops.need_watching else self.hold_s,
             **carry(Conditions, prompt),
         )
 
@@ -133,6 +134,7 @@ class SequenceRequest(Conditions, frozen=True, kw_only=True):
     queue_key: QueueKey = QueueKey()
     loan: Loan | None = None
     is_lending: bool = False  # its prompt is read for another group: an early output has a `Loan` of it
+    hold_s: float = 0  # for how long a token may wait to be sent with later ones
 
     @property
     def routing_ids(self) -> list[int]:

@@ -95,6 +95,11 @@ class Stops(Struct, frozen=True, kw_only=True):
     include_match: bool = False
     ignore_eos: bool = False
 
+    @property
+    def need_watching(self) -> bool:
+        """Whether any is the postprocessor's to find, so that the engine goes on until it hears of it."""
+        return any((*self.strings, *self.patterns, *self.criteria, *self.token_sequences))
+
 
 class Beams(Struct, frozen=True):
     width: int
@@ -209,6 +214,7 @@ class Options(Struct, frozen=True, kw_only=True):
     priority: int = 0  # lower is sooner
     is_flex: bool = False  # it runs only on capacity that no other request wants, as a batch's lines do
     cache_salt: str = ""
+    hold_s: float = 0  # set by the ingress: for how long a token may wait to be sent with later ones
     trace: dict[str, str] = field(default_factory=dict)  # W3C headers that name the stages' parent span
 
     @property

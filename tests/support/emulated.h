@@ -57,15 +57,36 @@ static __attribute__((noinline, unused)) void multiply_tiles(int sum, int a, int
     }
 }
 
+static inline float widen_half(const uint8_t *from) {
+    float wide = 0;
+    memcpy((char *)&wide + 2, from, 2);
+    return wide;
+}
+
+static __attribute__((noinline, unused)) void multiply_bfloat16_tiles(int sum, int a, int b) {
+    assert(shapes.height[sum] == shapes.height[a] && shapes.width[sum] == shapes.width[b]);
+    assert(shapes.width[a] == 4 * shapes.height[b]);
+    for (int row = 0; row < shapes.height[sum]; row++) {
+        float lanes[16];
+        memcpy(lanes, tiles[sum][row], sizeof lanes);
+        for (int lane = 0; lane < shapes.width[sum] / 4; lane++)
+            for (int k = 0; k < shapes.width[a]; k += 2)
+                lanes[lane] += widen_half(&tiles[a][row][k]) * widen_half(&tiles[b][k / 4][4 * lane + k % 4]);
+        memcpy(tiles[sum][row], lanes, sizeof lanes);
+    }
+}
+
 #undef _tile_loadd
 #undef _tile_stored
 #undef _tile_zero
 #undef _tile_dpbsud
+#undef _tile_dpbf16ps
 #define _tile_loadconfig(config) memcpy(&shapes, config, sizeof shapes)
 #define _tile_release() memset(&shapes, 0, sizeof shapes)
 #define _tile_loadd(tile, from, stride) move_tile(tile, (char *)(from), stride, 0)
 #define _tile_stored(tile, to, stride) move_tile(tile, (char *)(to), stride, 1)
 #define _tile_zero(tile) memset(tiles[tile], 0, sizeof tiles[tile])
 #define _tile_dpbsud multiply_tiles
+#define _tile_dpbf16ps multiply_bfloat16_tiles
 #define syscall(...) 0  // the request for the tiles
 #endif

@@ -24,6 +24,7 @@ _COMMON = {
 }
 _MIXED_WINDOWS = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
 _LLAMA3_ROTARY = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 44}
 CASES = {
     "llama": ("llama", {"head_dim": 64, "tie_word_embeddings": True}),
     "llama-biased": ("llama", {"attention_bias": True, "mlp_bias": True}),
@@ -33,6 +34,9 @@ CASES = {
     "mistral": ("mistral", {"sliding_window": 21}),
     "qwen2": ("qwen2", {"use_sliding_window": True, **_MIXED_WINDOWS}),
     "qwen3": ("qwen3", {"head_dim": 40, "rope_scaling": {"rope_type": "yarn", "factor": 4.0}}),
+    "qwen3_moe": ("qwen3_moe", {**_EXPERTS, "num_hidden_layers": 3, "mlp_only_layers": [1]}),
+    "qwen3_moe-normalized": ("qwen3_moe", {**_EXPERTS, "norm_topk_prob": True}),
+    "mixtral": ("mixtral", {"num_local_experts": 3, "intermediate_size": 100}),
     "gemma": ("gemma", {"head_dim": 16}),
     "gemma2": (
         "gemma2",

@@ -1,7 +1,7 @@
 """Chooses one token from each row of logits."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from stopline.deployments.engine.logits.truncation import truncate
 from stopline.deployments.messages import Sampling
 
 NO_TOKEN = -1
+Draw = Callable[[torch.Tensor, Sequence[Sampling], Sequence[int]], list[int]]  # as `draw_list`
 
 GROUP_SIZE = 256
 # Within these bounds scaling cannot make NaN (0 * inf), and beyond them nothing changes in float32.
@@ -33,6 +34,10 @@ def draw(logits: torch.Tensor, samplings: Sequence[Sampling], positions: Sequenc
         drawn = _race(weights, samplings, [positions[row] for row in rows])
         token_ids[chosen] = drawn.masked_fill_(token_ids[chosen] == NO_TOKEN, NO_TOKEN)
     return token_ids
+
+
+def draw_list(logits: torch.Tensor, samplings: Sequence[Sampling], positions: Sequence[int]) -> list[int]:
+    return draw(logits, samplings, positions).tolist()
 
 
 def is_random(sampling: Sampling) -> bool:

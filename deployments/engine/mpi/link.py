@@ -49,9 +49,9 @@ class Link(asyncio.Protocol):
             self._has_read.clear()
             await self._has_read.wait()
 
-    def send(self, message: Command | Report) -> None:
+    def send(self, *messages: Command | Report) -> None:
         if not self._transport.is_closing():
-            self._transport.write(pack(message))
+            self._transport.write(b"".join(map(pack, messages)))
 
     def close(self) -> None:
         self._transport.close()

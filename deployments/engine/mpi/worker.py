@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from stopline.deployments.engine.backend import Backend, GroupSpec, Reloader
 from stopline.deployments.engine.mpi.intake import Intake
 from stopline.deployments.engine.mpi.link import Command, Link, pack
+from stopline.deployments.engine.mpi.outbox import Outbox
 from stopline.deployments.messages import Abort, EngineStats, Fatal, Output, Ready, SequenceRequest, Step
 from stopline.deployments.messages.control import Arrange
 from stopline.deployments.messages.errors import ServingError, StartupError
@@ -60,6 +61,7 @@ class BackendLoop:
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._intake = Intake(self._submit)
         self._link = Link(Command, self._on_command, self._end)
+        self._outbox = Outbox(self._link.send)
 
     async def run(self, link_path: str) -> None:
         await asyncio.get_running_loop().create_unix_connection(lambda: self._link, link_path)
@@ -106,7 +108,7 @@ class BackendLoop:
             while True:
                 step = await self._backend.step()
                 self._stats = step.stats
-                self._link.send(step)
+                self._outbox.add(step)
                 # A step may never suspend. The first pass of the loop polls the socket, but would resume
                 # us ahead of the commands that it found; the second lets them count for the next step.
                 await asyncio.sleep(0)
@@ -117,7 +119,9 @@ class BackendLoop:
 
     def _on_command(self, command: Command) -> None:
         try:
+            self._outbox.flush()  # the next step may be a long one
             if isinstance(command, Abort):
+                self._outbox.forget(command.sequences)
                 self._intake.discard(command.sequences)
                 for sequence_id in command.sequences:
                     self._backend.abort(sequence_id)
@@ -131,6 +135,7 @@ class BackendLoop:
     def _submit(self, sequence_id: int, request: SequenceRequest) -> None:
         try:
             self._backend.submit(sequence_id, request)
+            self._outbox.allow(sequence_id, request.hold_s)
         except ServingError as error:
             self._link.send(Step([Output(sequence_id, [], failure=error.failure)], self._stats))
         except Exception as error:

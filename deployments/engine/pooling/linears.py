@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from stopline.deployments.engine.pytorch.kernels.cpu.library import load_library
-from stopline.deployments.engine.pytorch.kernels.cpu.linear import Arena, PackedLinear
+from stopline.deployments.engine.pytorch.kernels.cpu.linear import Arena, Format, PackedLinear
 
 
 class _WideningLinear(PackedLinear):
@@ -26,5 +26,5 @@ def pack_linears(model: nn.Module, spared: nn.Module | None) -> None:
                 setattr(
                     parent,
                     name,
-                    _WideningLinear(layer.weight.data, layer.bias, torch.float32, library, arena),
+                    _WideningLinear(layer.weight.data, layer.bias, Format.FLOAT32, library, arena),
                 )

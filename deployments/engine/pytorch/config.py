@@ -11,8 +11,8 @@ _DEFAULT_BATCH_TOKENS = {"cpu": 256, "cuda": 8192}
 
 
 class PyTorchConfig(EngineConfig):
-    quantization: Literal["none", "int8", "int4"] = "none"
-    """On CPU, `int8` and `int4` trade accuracy for speed and memory."""
+    quantization: Literal["none", "bfloat16", "int8", "int4"] = "none"
+    """On CPU, products in `bfloat16`, `int8` or `int4` trade accuracy for speed."""
     gpu_path: Literal["auto", "triton", "plain"] = "auto"
     """On GPUs, `triton` kernels or `plain` torch. `auto` takes Triton if it can, and otherwise logs why."""
     cuda_graphs: bool = True

@@ -37,6 +37,7 @@ class Runner:
     """Rank 0's passes its steps, and its commands for adapters and blocks, to the others', which `follow`."""
 
     def __init__(self, model: Model) -> None:
+        self.draw = model.draw
         self._model = model
         self._blocks: RankBlocks | None = None
 

@@ -93,7 +93,11 @@ class Steps:
             return self._overlap(self._sampler, batch, logits)
         if logits is None:
             return []
-        outputs = self._sampler.launch(batch, logits).collect() if self._sampler else sample(batch, logits)
+        outputs = (
+            self._sampler.launch(batch, logits).collect()
+            if self._sampler
+            else sample(batch, logits, self._runner.draw)
+        )
         self._scheduler.record(batch)
         for output in outputs:
             if not is_open(output):

@@ -70,7 +70,10 @@ class TorchCache:
                 new_slots = torch.tensor(_list_new_slots(chunks, layer.window), device=self._device)
                 plans[kind] = new_slots, _group_spans(chunks, layer.scoring, self._device)
             new_slots, groups = plans[kind]
-            slots[new_slots] = (key if layer.is_latent else torch.cat((key, value), dim=-1)).to(slots.dtype)
+            new = key if layer.is_latent else torch.cat((key, value), dim=-1)
+            if new.itemsize > slots.itemsize:
+                new = new.clamp(torch.finfo(slots.dtype).min, torch.finfo(slots.dtype).max)
+            slots[new_slots] = new.to(slots.dtype)
             output = query.new_empty(*query.shape[:2], layer.value_size)
             for rows, context, visible in groups:
                 held = slots[context].to(query.dtype)

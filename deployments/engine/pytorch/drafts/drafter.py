@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from msgspec import structs
 from torch import Tensor
 
-from stopline.deployments.engine.logits.draw import NO_TOKEN, draw, is_random
+from stopline.deployments.engine.logits.draw import NO_TOKEN, Draw, is_random
 from stopline.deployments.engine.pytorch.drafts.pacing import DraftPlan, Pacer
 from stopline.deployments.engine.pytorch.models.base import Model
 from stopline.deployments.engine.scheduling.batch import Chunk
@@ -132,7 +132,9 @@ class ModelDrafter:
                 [self._advance(each, each.work.end + length, num_logits=1) for each in attempts]
             )
             longer = []
-            for attempt, (token_id, confidence) in zip(attempts, _draw(attempts, logits), strict=True):
+            for attempt, (token_id, confidence) in zip(
+                attempts, _guess_tokens(attempts, logits, self.model.draw), strict=True
+            ):
                 attempt.guesses.append((token_id, confidence))
                 attempt.chance *= pacer.chance(confidence)
                 is_wanted = token_id != NO_TOKEN and pacer.is_worth_checking(plan, attempt.chance, num_rows)
@@ -173,10 +175,10 @@ def _fix_noise(sequence: Sequence) -> None:
         sequence.request = structs.replace(sequence.request, sampling=seeded)
 
 
-def _draw(attempts: list[_Attempt], logits: Tensor) -> list[tuple[int, float]]:
+def _guess_tokens(attempts: list[_Attempt], logits: Tensor, draw: Draw) -> list[tuple[int, float]]:
     """Each next token, drawn as the sampler will draw it, and the draft model's probability for it."""
     samplings = [each.work.sequence.request.sampling for each in attempts]
     positions = [each.work.sequence.num_generated + len(each.work.draft) for each in attempts]
     token_ids = draw(logits, samplings, positions)
-    confidences = logits.softmax(-1).gather(1, token_ids.clamp_min(0)[:, None])
-    return list(zip(token_ids.tolist(), confidences.flatten().tolist(), strict=True))
+    confidences = logits.softmax(-1)[range(len(token_ids)), token_ids]
+    return list(zip(token_ids, confidences.tolist(), strict=True))

@@ -5,21 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stopline.deployments.engine.pytorch.kernels.cpu.bindings import Library
+from stopline.deployments.engine.pytorch.kernels.cpu.bindings import Library, Matrix
 from stopline.deployments.engine.pytorch.kernels.cpu.library import load_library
-from stopline.deployments.engine.pytorch.kernels.cpu.linear import (
-    INT4,
-    Arena,
-    PackedLinear,
-    count_weight_bytes,
-)
+from stopline.deployments.engine.pytorch.kernels.cpu.linear import Arena, Format, PackedLinear
+from stopline.deployments.engine.pytorch.layers.experts import run_experts, unstack_experts
 from stopline.deployments.engine.pytorch.layers.plain import Kernels
 from stopline.deployments.messages.errors import StartupError
-from stopline.deployments.model.transformers_compat import (
-    activate_experts,
-    find_experts_norm,
-    register_experts,
-)
+from stopline.deployments.model.transformers_compat import register_experts
+
+_QUANTIZATIONS = {"bfloat16": Format.BFLOAT16_PAIRS, "int8": Format.INT8, "int4": Format.INT4}
 
 
 class CpuKernels(Kernels):
@@ -29,7 +23,7 @@ class CpuKernels(Kernels):
 
     def __init__(self, weight_dtype: torch.dtype) -> None:
         super().__init__(torch.device("cpu"), weight_dtype, torch.float32)
-        register_experts(self.experts_implementation, _run_experts)
+        register_experts(self.experts_implementation, run_experts)
 
     def experts(self, module: Any) -> None:
         unstack_experts(module, self)
@@ -41,32 +35,35 @@ class NativeKernels(CpuKernels):
     name = "native"
     library: Library
 
-    def __init__(self, weight_dtype: torch.dtype, library: Library) -> None:
+    def __init__(self, weight_dtype: torch.dtype, form: Format, library: Library) -> None:
         super().__init__(weight_dtype)
-        self.library = library
+        self.library, self.rounds_inputs = library, form.rounds_inputs
         self._arena = Arena()
         # In the embedding and the head, four bits would cost the most accuracy.
-        self._table_dtype = torch.int8 if weight_dtype == INT4 else weight_dtype
-        self.bytes_per_weight = count_weight_bytes(weight_dtype)
-        self.bytes_per_table_weight = count_weight_bytes(self._table_dtype)
+        self._format, self._table_format = form, Format.INT8 if form == Format.INT4 else form
+        self.bytes_per_weight = form.weight_bytes
+        self.bytes_per_table_weight = self._table_format.weight_bytes
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> nn.Module:
-        return self._pack(weight, bias, self.weight_dtype)
+        return self._pack(weight, bias, self._format)
 
     def head(self, weight: Tensor, bias: Tensor | None) -> nn.Module:
-        return self._pack(weight, bias, self._table_dtype)
+        return self._pack(weight, bias, self._table_format)
+
+    def list_matrices(self, linear: nn.Module) -> list[Matrix]:
+        return [linear.matrix] if isinstance(linear, PackedLinear) else []
 
     def embedding(self, module: nn.Embedding, weight: Tensor, tied: nn.Module | None) -> nn.Embedding:
         scale = float(getattr(module, "embed_scale", 1))
         if not _only_scales_rows(module, scale):
             return super().embedding(module, weight, None)
         if not isinstance(tied, PackedLinear):
-            tied = self._pack(weight, None, self._table_dtype)
+            tied = self._pack(weight, None, self._table_format)
         return PackedEmbedding(tied, scale, module.num_embeddings)
 
-    def _pack(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> PackedLinear:
+    def _pack(self, weight: Tensor, bias: Tensor | None, form: Format) -> PackedLinear:
         return PackedLinear(
-            weight, None if bias is None else self.keep(bias), dtype, self.library, self._arena
+            weight, None if bias is None else self.keep(bias), form, self.library, self._arena
         )
 
 
@@ -107,42 +104,20 @@ def _only_scales_rows(module: nn.Embedding, scale: float) -> bool:
 
 
 def choose_cpu_kernels(weight_dtype: torch.dtype, quantization: str) -> CpuKernels:
-    if library := load_library():
-        return NativeKernels(
-            weight_dtype if quantization == "none" else getattr(torch, quantization), library
+    library = load_library()
+    if quantization == "none":
+        return (
+            NativeKernels(weight_dtype, Format.of(weight_dtype), library)
+            if library
+            else CpuKernels(weight_dtype)
         )
-    if quantization != "none":
+    if library is None:
         raise StartupError(
             f"quantization={quantization} needs a C compiler with OpenMP: install gcc, or remove the setting."
         )
-    return CpuKernels(weight_dtype)
-
-
-def unstack_experts(module: Any, kernels: Kernels) -> None:
-    """Makes a `linear` of each expert's matrices."""
-    for side, name in (("ups", "gate_up_proj" if module.has_gate else "up_proj"), ("downs", "down_proj")):
-        weights = getattr(module, name)
-        biases = getattr(module, f"{name}_bias") if module.has_bias else [None] * len(weights)
-        pairs = zip(weights.mT if module.is_transposed else weights, biases, strict=True)
-        module.add_module(side, nn.ModuleList(kernels.linear(*pair) for pair in pairs))
-        delattr(module, name)
-
-
-def _run_experts(module: Any, hidden: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
-    """`choices` and `weights` are `[tokens, top k]`. Choices beyond the module's experts are other ranks'."""
-    experts, order = choices.flatten().sort(stable=True)
-    counts = experts.bincount(minlength=module.num_experts).tolist()[: module.num_experts]
-    experts, order = experts[: sum(counts)], order[: sum(counts)]
-    if not len(order):
-        return torch.zeros_like(hidden)
-
-    def multiply(linears: nn.ModuleList, rows: Tensor) -> Tensor:
-        parts = zip(linears, rows.split(counts), counts, strict=True)
-        return torch.cat([linear(part) for linear, part, count in parts if count])
-
-    tokens = order // choices.shape[1]
-    inner = multiply(module.ups, hidden[tokens])
-    outputs = multiply(module.downs, activate_experts(module, inner))
-    if norm := find_experts_norm(module):
-        outputs = norm(outputs, experts)
-    return torch.zeros_like(hidden).index_add_(0, tokens, outputs * weights.flatten()[order, None])
+    if quantization == "bfloat16" and not library.has_bfloat16:
+        raise StartupError(
+            "quantization=bfloat16 needs a processor and a compiler with AVX-512 BF16 or AMX, and the "
+            f"best kernels here are {library.name}: remove it."
+        )
+    return NativeKernels(getattr(torch, quantization), _QUANTIZATIONS[quantization], library)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from stopline.deployments.engine.pytorch.kernels.cpu.bindings import Library
+from stopline.deployments.engine.pytorch.kernels.cpu.bindings import Library, Matrix
 
 
 class Kernels:
@@ -12,6 +12,7 @@ class Kernels:
     name = "torch"
     experts_implementation = "grouped_mm"  # its name in transformers' `ExpertsInterface`
     library: Library | None = None  # the C kernels, if its layers run on them
+    rounds_inputs = False  # of products, to less than `dtype`
 
     def __init__(self, device: torch.device, weight_dtype: torch.dtype, dtype: torch.dtype) -> None:
         self.device = device
@@ -51,6 +52,10 @@ class Kernels:
         else:
             module.weight = nn.Parameter(self.keep(weight), requires_grad=False)
         return module
+
+    def list_matrices(self, linear: nn.Module) -> list[Matrix]:
+        """A `linear`'s parts as the C kernels take them, with their outputs side by side. Or else none."""
+        return []
 
     def experts(self, module: nn.Module) -> None:
         """Prepares a module of experts, which holds this rank's, for `experts_implementation`."""

@@ -50,7 +50,7 @@ def check_against_plain(model: GeneralModel) -> None:
 
 def choose_tolerance(model: GeneralModel) -> float:
     kernels = model.network.kernels
-    is_exact = kernels.dtype == torch.float32 and kernels.weight_dtype.is_floating_point
+    is_exact = kernels.dtype == torch.float32 and not kernels.rounds_inputs
     return (
         EXACT_TOLERANCE
         if is_exact and model.context.spec.engine.kv_cache_dtype == "auto"

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from stopline.deployments.engine.logits.draw import Draw, draw_list
 from stopline.deployments.engine.pytorch.images.store import Encode
 from stopline.deployments.engine.pytorch.lora.store import AdapterStore
 from stopline.deployments.engine.pytorch.runtime.ranks import Ranks
@@ -24,6 +25,7 @@ class Model(ABC):
     weight_bytes = 0  # on this rank
     block_bytes = 0  # on this rank, in all layers
     ranks = Ranks()
+    draw: Draw = staticmethod(draw_list)
     sampler: "DeviceSampler | None" = None  # if it has one, a chunk may end in one of its placeholders
     drafter: Drafter | None = None  # on rank 0
     encode_image: Encode | None = None  # likewise

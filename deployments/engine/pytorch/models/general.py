@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from msgspec import structs
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from stopline.deployments.engine.pytorch.cache.rows import CacheRows
 from stopline.deployments.engine.pytorch.images.splicing import Splicer
 from stopline.deployments.engine.pytorch.kernels.attention import Attend, AttentionLayer
 from stopline.deployments.engine.pytorch.kernels.cpu.attention import NativeCache
+from stopline.deployments.engine.pytorch.kernels.cpu.draw import NativeDraw
 from stopline.deployments.engine.pytorch.lora.layers import LayerAdapters
 from stopline.deployments.engine.pytorch.lora.store import Adaptable
 from stopline.deployments.engine.pytorch.models.base import Model
@@ -38,6 +40,11 @@ class GeneralModel(Model):
         self.weight_bytes = network.weight_bytes
         self._splicer = splicer
         self._library = network.kernels.library if all(map(NativeCache.can_hold, network.layers)) else None
+        self._stored_dtype = (
+            torch.float16 if context.spec.engine.kv_cache_dtype == "float16" else network.dtype
+        )
+        if network.kernels.library:
+            self.draw = NativeDraw(network.kernels.library)
         by_window: Counter[int | None] = Counter()
         for layer in network.layers:
             by_window[layer.window] += self._count_block_bytes(layer)
@@ -114,15 +121,15 @@ class GeneralModel(Model):
 
     def _count_block_bytes(self, layer: AttentionLayer) -> int:
         if self._library:
-            return NativeCache.block_bytes(layer, self._library)
-        return TorchCache.block_bytes(layer, self.network.dtype)
+            return NativeCache.block_bytes(layer, self._stored_dtype, self._library)
+        return TorchCache.block_bytes(layer, self._stored_dtype)
 
     def _allocate_cache(self) -> None:
         network = self.network
         self._cache = (
-            NativeCache(network.layers, self.capacity, self._library)
+            NativeCache(network.layers, self.capacity, self._stored_dtype, self._library)
             if self._library
-            else TorchCache(network.layers, self.capacity, network.dtype, network.device)
+            else TorchCache(network.layers, self.capacity, self._stored_dtype, network.device)
         )
 
     def _lay_out_states(self, chunks: Sequence[Chunk], shape: Shape) -> list[np.ndarray]:

@@ -5,7 +5,7 @@ from typing import cast
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from stopline.deployments.engine.pytorch.kernels.cpu.bindings import Codes, Library, Matrix
 from stopline.deployments.engine.pytorch.kernels.cpu.linear import address, multiply
@@ -37,13 +37,13 @@ class CpuProduct(Product):
         return multiply(self.matrix, x, self._library)
 
 
-def find_matrix(linear: nn.Module) -> Matrix | None:
-    """A quantized layer with its bias, if the kernels can take it in one piece."""
-    if not isinstance(linear, QuantizedLinear) or len(linear.parts) > 1:
-        return None
-    matrix = Matrix.from_buffer_copy(cast(CpuProduct, linear.parts[0]).matrix)
-    matrix.bias = address(linear.bias)
-    return matrix
+def list_parts(linear: QuantizedLinear) -> list[Matrix]:
+    """Each with its share of the bias."""
+    matrices = [Matrix.from_buffer_copy(cast(CpuProduct, part).matrix) for part in linear.parts]
+    if linear.bias is not None:
+        for matrix, bias in zip(matrices, linear.bias.split([m.num_outputs for m in matrices]), strict=True):
+            matrix.bias = address(bias)
+    return matrices
 
 
 def _split_panels(tensor: Tensor, panel: int) -> Tensor:

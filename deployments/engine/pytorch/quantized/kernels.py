@@ -9,9 +9,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from stopline.deployments.engine.pytorch.layers.cpu import CpuKernels, unstack_experts
+from stopline.deployments.engine.pytorch.kernels.cpu.bindings import Matrix
+from stopline.deployments.engine.pytorch.layers.cpu import CpuKernels
+from stopline.deployments.engine.pytorch.layers.experts import unstack_experts
 from stopline.deployments.engine.pytorch.layers.plain import Kernels
-from stopline.deployments.engine.pytorch.quantized.cpu import CpuProduct
+from stopline.deployments.engine.pytorch.quantized.cpu import CpuProduct, list_parts
 from stopline.deployments.engine.pytorch.quantized.linear import Product, QuantizedLinear
 from stopline.deployments.engine.pytorch.quantized.matrix import CodeType, PackedMatrix, QuantizedMatrix
 from stopline.deployments.engine.pytorch.quantized.tensor import QuantizedTensor, WidenedCount
@@ -29,7 +31,7 @@ class PackingKernels(Kernels):
 
     def __init__(self, inner: Kernels, method: str, widened: WidenedCount) -> None:
         super().__init__(inner.device, inner.weight_dtype, inner.dtype)
-        self.name, self.library = inner.name, inner.library
+        self.name, self.library, self.rounds_inputs = inner.name, inner.library, inner.rounds_inputs
         self.experts_implementation = inner.experts_implementation
         self.bytes_per_weight = inner.bytes_per_weight
         self.bytes_per_table_weight = inner.bytes_per_table_weight
@@ -85,6 +87,10 @@ class PackingKernels(Kernels):
         return self._inner.embedding(
             module, weight.widen() if isinstance(weight, QuantizedTensor) else weight, tied
         )
+
+    def list_matrices(self, linear: nn.Module) -> list[Matrix]:
+        is_packed = self.library and isinstance(linear, QuantizedLinear)
+        return list_parts(cast(QuantizedLinear, linear)) if is_packed else self._inner.list_matrices(linear)
 
     def experts(self, module: Any) -> None:
         if isinstance(self._inner, CpuKernels):

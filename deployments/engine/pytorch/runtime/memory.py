@@ -1,5 +1,6 @@
 """How much memory a rank has."""
 
+import contextlib
 import math
 import mmap
 from collections.abc import Sequence
@@ -36,10 +37,15 @@ def check_weights_fit(weight_bytes: int, free: int) -> None:
 
 
 def reserve(shape: Sequence[int], dtype: torch.dtype, device: torch.device | None = None) -> Tensor:
-    """Zeros. In main memory they take up none until they are written."""
+    """Zeros. In main memory they take up none until they are written.
+
+    They lie in huge pages, since a step reads far more of the weights and the cache than small ones can map.
+    """
     if device is not None and device.type != "cpu":
         return torch.zeros(*shape, dtype=dtype, device=device)
     pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # only Linux has them
+        pages.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(pages, dtype=dtype).view(*shape)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from stopline.deployments.engine.logits.draw import NO_TOKEN, draw
+from stopline.deployments.engine.logits.draw import NO_TOKEN, Draw
 from stopline.deployments.engine.logits.rules import no_token_failure
 from stopline.deployments.engine.logits.scores import look_up, process_logprobs
 from stopline.deployments.engine.scheduling.sequence import Sequence
@@ -26,7 +26,7 @@ class _Cursor:
     draft: list[int]  # the tokens that the following rows assume
 
 
-def sample(batch: list[Work], logits: torch.Tensor) -> list[Output]:
+def sample(batch: list[Work], logits: torch.Tensor, draw: Draw) -> list[Output]:
     """Appends new tokens to the batch's sequences. Overwrites the logits.
 
     A draft is never trusted: each token is drawn just as it would be without one. Only if it equals the
@@ -48,9 +48,10 @@ def sample(batch: list[Work], logits: torch.Tensor) -> list[Output]:
             outputs.append(output)
             if not output.finished:
                 cursors.append(_Cursor(sequence, output, row - 1 - len(work.draft), work.draft))
+    num_rows = row
     while cursors:
-        rows = logits if len(cursors) == len(logits) else logits[[cursor.row for cursor in cursors]]
-        _extend(cursors, rows)
+        rows = logits if len(cursors) == num_rows else logits[[cursor.row for cursor in cursors]]
+        _extend(cursors, rows, draw)
         cursors = [
             _Cursor(each.sequence, each.output, each.row + 1, each.draft[1:])
             for each in cursors
@@ -78,7 +79,7 @@ def start_output(sequence: Sequence) -> Output:
     return output
 
 
-def _extend(cursors: list[_Cursor], logits: torch.Tensor) -> None:
+def _extend(cursors: list[_Cursor], logits: torch.Tensor, draw: Draw) -> None:
     """Draws one token for each cursor from its row of `logits`."""
     samplings = [cursor.sequence.request.sampling for cursor in cursors]
     logprobs: dict[int, torch.Tensor] = {}
@@ -91,7 +92,7 @@ def _extend(cursors: list[_Cursor], logits: torch.Tensor) -> None:
             with failing(cursor.output):
                 cursor.sequence.rules.apply(logits[row])
 
-    token_ids = draw(logits, samplings, [cursor.sequence.num_generated for cursor in cursors]).tolist()
+    token_ids = draw(logits, samplings, [cursor.sequence.num_generated for cursor in cursors])
     for row, (cursor, token_id) in enumerate(zip(cursors, token_ids, strict=True)):
         sequence, output = cursor.sequence, cursor.output
         if token_id == NO_TOKEN:

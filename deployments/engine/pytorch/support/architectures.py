@@ -18,6 +18,7 @@ class Architecture:
     norm_offset: float = 0.0  # added to every norm's weight
     scales_embedding: bool = False  # by the root of the hidden size
     interleaves_rotary: bool = False  # pairs neighbours, not the two halves
+    has_experts: bool = False  # in some layers or all, behind a router that takes the top of a softmax
     activation_field: str = "hidden_act"  # of the config
 
 
@@ -38,6 +39,8 @@ ARCHITECTURES = {
     "mistral": _LLAMA,
     "qwen2": _LLAMA,
     "qwen3": _LLAMA,
+    "qwen3_moe": Architecture(has_experts=True),
+    "mixtral": Architecture(has_experts=True),
     "gemma": _GEMMA,
     "gemma2": _GEMMA2,
     "gemma3_text": _GEMMA2,

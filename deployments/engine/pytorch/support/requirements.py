@@ -25,7 +25,8 @@ def overflows_float16(config: Mapping[str, Any]) -> bool:
 def check_transformers(config: Mapping[str, Any], is_plain: bool) -> None:
     """`config` is the contents of a config.json. `is_plain` means floats on CPU, with no images."""
     model_type = config.get("model_type")
-    if is_plain and model_type in (*ARCHITECTURES, "gemma3"):
+    dense = [name for name, architecture in ARCHITECTURES.items() if not architecture.has_experts]
+    if is_plain and model_type in (*dense, "gemma3"):
         return
     if not has_transformers_5():
         raise StartupError(

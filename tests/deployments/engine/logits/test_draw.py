@@ -10,15 +10,23 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from stopline.deployments.engine.logits.draw import NO_TOKEN, draw
+from stopline.deployments.engine.logits.draw import NO_TOKEN, draw_list
 from stopline.deployments.engine.logits.truncation import (
     keep_head_by_scanning,
     keep_head_by_sorting,
     truncate,
 )
+from stopline.deployments.engine.pytorch.kernels.cpu.draw import NativeDraw
+from stopline.deployments.engine.pytorch.kernels.cpu.library import load_library
 from stopline.deployments.messages import Sampling
 
 VOCAB_SIZE = 700  # several groups, the last one short
+
+
+@pytest.fixture(params=["torch", "native"])
+def draw(request):
+    chosen = draw_list if request.param == "torch" else NativeDraw(load_library())
+    return lambda *arguments: torch.tensor(chosen(*arguments))
 
 
 def random_logits(*shape, spread=3.0):
@@ -51,7 +59,7 @@ SAMPLINGS = [
 
 
 @pytest.mark.parametrize("fields", SAMPLINGS, ids=str)
-def test_frequencies_follow_the_intended_distribution(fields):
+def test_frequencies_follow_the_intended_distribution(draw, fields):
     num_draws, logits, sampling = 5000, random_logits(VOCAB_SIZE), Sampling(seed=7, **fields)
     drawn = draw(logits.expand(num_draws, -1), [sampling] * num_draws, range(num_draws))
     counts = drawn.bincount(minlength=VOCAB_SIZE)
@@ -91,7 +99,16 @@ def test_the_gpu_and_cpu_methods_keep_the_same_tokens():
     assert torch.equal(scanned, by_sorting)
 
 
-def test_a_seeded_draw_ignores_its_neighbours_and_rounding():
+@pytest.mark.parametrize("spread", [0.01, 1, 3, 30])
+def test_the_native_draw_gives_torchs_tokens(spread):
+    samplings = [Sampling(seed=seed, **fields) for seed in range(40) for fields in SAMPLINGS]
+    logits = random_logits(len(samplings), 3001, spread=spread) - 2 * spread
+    logits[::2], logits[::4, ::3] = logits[::2].round(decimals=1), -math.inf  # with ties, and masks
+    arguments = logits, samplings, range(len(samplings))
+    assert NativeDraw(load_library())(*arguments) == draw_list(*arguments)
+
+
+def test_a_seeded_draw_ignores_its_neighbours_and_rounding(draw):
     logits = random_logits(60, VOCAB_SIZE, spread=1)
     samplings = [Sampling(seed=row % 7, temperature=row % 3, top_k=row % 2 * 50) for row in range(60)]
     together = draw(logits + 1e-5 * logits.flip(1), samplings, range(60))
@@ -99,7 +116,7 @@ def test_a_seeded_draw_ignores_its_neighbours_and_rounding():
     assert together.tolist() == alone
 
 
-def test_seeds_differ_and_no_seed_is_fresh():
+def test_seeds_differ_and_no_seed_is_fresh(draw):
     seeds = [None, None, 0, 1, -1, -(2**63), 2**63 - 1, 2**32]
     runs = {tuple(draw(torch.zeros(9, 700), [Sampling(seed=seed)] * 9, range(9)).tolist()) for seed in seeds}
     assert len(runs) == len(seeds)
@@ -118,7 +135,7 @@ def test_seeds_differ_and_no_seed_is_fresh():
     ],
     ids=str,
 )
-def test_extreme_values_that_mean_greedy(fields):
+def test_extreme_values_that_mean_greedy(draw, fields):
     logits = random_logits(20, VOCAB_SIZE)
     logits[:, 0], logits[0, 1] = -math.inf, 1e38
     untouched = logits.clone()
@@ -126,7 +143,7 @@ def test_extreme_values_that_mean_greedy(fields):
     assert torch.equal(logits, untouched)
 
 
-def test_a_huge_temperature_still_obeys_masks_and_top_k():
+def test_a_huge_temperature_still_obeys_masks_and_top_k(draw):
     logits = torch.tensor([-math.inf, 3, 2, 1]).expand(200, -1)
     for top_k, allowed in [(0, {1, 2, 3}), (2, {1, 2})]:
         drawn = draw(logits, [Sampling(temperature=1e308, top_k=top_k, seed=0)] * 200, range(200))
@@ -134,7 +151,7 @@ def test_a_huge_temperature_still_obeys_masks_and_top_k():
 
 
 @pytest.mark.parametrize("fields", [{"temperature": 0}, *SAMPLINGS], ids=str)
-def test_a_broken_row_gives_no_token_and_spares_the_others(fields):
+def test_a_broken_row_gives_no_token_and_spares_the_others(draw, fields):
     logits = random_logits(4, VOCAB_SIZE)
     logits[0], logits[1, 300], logits[2, 5], logits[3, 9] = -math.inf, math.nan, math.inf, 1e4
     assert draw(logits, [Sampling(**fields)] * 4, range(4)).tolist() == [NO_TOKEN] * 3 + [9]

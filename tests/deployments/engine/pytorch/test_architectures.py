@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from contextlib import ExitStack
 from functools import cache
 
 import pytest
@@ -224,9 +223,7 @@ def test_the_cache_has_only_what_each_layer_needs(load_kind, kind, layers):
 def test_llama_4_runs_only_the_experts_that_a_token_chose(load_kind):
     model, calls = load_kind(LLAMA_4), []
     mixture = model.network.module.model.layers[0].feed_forward
-    with ExitStack() as stack:
-        for expert in mixture.experts.ups:
-            stack.enter_context(expert.register_forward_pre_hook(lambda _, rows: calls.append(len(rows[0]))))
+    with mixture.experts.ups.register_forward_pre_hook(lambda _, given: calls.append(len(given[0]))):
         model.forward([Chunk([3, 4, 5], 0, [0], 1)])
     assert sum(calls) == 3 * mixture.top_k < 3 * len(mixture.experts.ups)
 

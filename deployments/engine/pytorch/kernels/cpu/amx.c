@@ -1,4 +1,4 @@
-// Integer products on AMX. The dot products are exact and are scaled as in `matmul.c`, so no bit differs.
+// Products on AMX. Those of integers are exact and are scaled as in `matmul.c`, so no bit differs.
 #include "kernels.h"
 
 #ifdef __AMX_INT8__
@@ -7,6 +7,7 @@
 
 #define QUADS (GROUP_SIZE / 4)
 #define COLUMNS (2 * STRIP_PANELS)  // of a strip, each a vector wide
+#define FOR_COLUMNS(call) call(0, 5) call(1, 6) call(2, 5) call(3, 6)  // each with a tile for its weights
 
 int has_amx;
 
@@ -20,13 +21,14 @@ __attribute__((constructor)) static void ask_for_tiles(void) {
 INLINE void publish(const void *data) { __asm__ volatile("" : : "r"(data) : "memory"); }
 
 // Tiles 0 to 3 hold each column's dot products, 4 the inputs, and 5 and 6 weights.
-static void configure(int rows) {
+static void configure(int format, int rows) {
+    int input_bytes = format == BFLOAT16_PAIRS ? 2 * GROUP_SIZE : GROUP_SIZE;
     struct {
         uint8_t palette, start_row, reserved[14];
         uint16_t row_bytes[16];
         uint8_t rows[16];
-    } config = {1, .row_bytes = {64, 64, 64, 64, GROUP_SIZE, 64, 64},
-                .rows = {rows, rows, rows, rows, rows, QUADS, QUADS}};
+    } config = {1, .row_bytes = {64, 64, 64, 64, input_bytes, 64, 64},
+                .rows = {rows, rows, rows, rows, rows, input_bytes / 4, input_bytes / 4}};
     publish(&config);
     _tile_loadconfig(&config);
 }
@@ -51,7 +53,7 @@ INLINE void multiply_group(int format, const Tile *t, int step, ints dots[COLUMN
     _tile_loadd(tile, weights[column], 2 * VECTOR_BYTES); \
     _tile_dpbsud(column, 4, tile);                        \
     _tile_stored(column, dots[column], VECTOR_BYTES);
-    MULTIPLY(0, 5) MULTIPLY(1, 6) MULTIPLY(2, 5) MULTIPLY(3, 6)
+    FOR_COLUMNS(MULTIPLY)
     publish(dots);
 }
 
@@ -74,10 +76,27 @@ INLINE void multiply_groups(int format, int rows, Tile *t) {
     }
 }
 
+// With no scales, the sums stay in the tiles to the end.
+static void multiply_pairs(Tile *t) {
+#define CLEAR(column, tile) _tile_zero(column);
+#define ADD(column, tile)                                                                                         \
+    _tile_loadd(tile, find_weights(BFLOAT16_PAIRS, t, step, column) + column % 2 * VECTOR_BYTES, 2 * VECTOR_BYTES); \
+    _tile_dpbf16ps(column, 4, tile);
+#define KEEP(column, tile) _tile_stored(column, &t->sums[0][column], sizeof t->sums[0]);
+    FOR_COLUMNS(CLEAR)
+    for (int step = 0; step < t->num_steps; step++) {
+        _tile_loadd(4, (const PairGroup *)t->x + step, t->stride * sizeof(PairGroup));
+        FOR_COLUMNS(ADD)
+    }
+    FOR_COLUMNS(KEEP)
+    publish(t->sums);
+}
+
 void multiply_on_amx(int format, int rows, Tile *t) {
-    configure(rows);
+    configure(format, rows);
     memset(t->sums, 0, sizeof t->sums);
-    if (format == INT8) multiply_groups(INT8, rows, t);
+    if (format == BFLOAT16_PAIRS) multiply_pairs(t);
+    else if (format == INT8) multiply_groups(INT8, rows, t);
     else multiply_groups(INT4, rows, t);
     _tile_release();
 }

@@ -1,4 +1,4 @@
-// Between float32 and the forms that the products read: packed weights, and int8 rows.
+// Between float32 and the forms that the products read: packed weights, and rounded rows.
 #include "kernels.h"
 
 // A group of inputs for half a panel. Each lane is an output.
@@ -8,12 +8,10 @@ INLINE floats magnitude(floats x) { return larger(x, -x); }
 INLINE floats clamp(floats x, float low, float high) { return smaller(larger(x, splat(low)), splat(high)); }
 INLINE words to_words(floats x) { return (words)__builtin_convertvector(x, ints); }
 
-INLINE words narrow_to_bfloat16(floats x) { return ((words)x + 0x7fff + ((words)x >> 16 & 1)) >> 16; }
-
 static words choose_int8_scales(const Column w) {
     floats peaks = splat(0x1p-93f);
     for (int k = 0; k < GROUP_SIZE; k++) peaks = larger(peaks, magnitude(w[k]));
-    return narrow_to_bfloat16(peaks / 127);
+    return round_to_bfloat16(peaks / 127);
 }
 
 // Tries grids about as wide as the group's range and about at its middle, for the least squared error.
@@ -59,17 +57,25 @@ static void pack_group(int format, const Column halves[2], char *step) {
     }
 }
 
+static void pack_pairs(const Column halves[2], char *step) {
+    for (int k = 0; k < GROUP_SIZE; k += 2)
+        for (int half = 0; half < 2; half++) {
+            words pairs = round_to_bfloat16(halves[half][k]) | round_to_bfloat16(halves[half][k + 1]) << 16;
+            store((float *)(step + (k + half) * VECTOR_BYTES), (floats)pairs);
+        }
+}
+
 static void pack_floats(int format, floats first, floats second, char *step) {
     if (format == BFLOAT16) {
-        store((float *)step, (floats)((words)first >> 16 | ((words)second & 0xffff0000)));
+        store((float *)step, (floats)(round_to_bfloat16(first) | round_to_bfloat16(second) << 16));
     } else if (format == FLOAT16) {
-        narrow_float16(first, step), narrow_float16(second, step + VECTOR_BYTES / 2);
+        for (int i = 0; i < PANEL; i++) ((uint16_t *)step)[i] = round_to_float16((i < LANES ? first : second)[i % LANES]);
     } else {
         store((float *)step, first), store((float *)step + LANES, second);
     }
 }
 
-// Fills in outputs from `first_row` on, which begins a panel. A float format must hold the values exactly.
+// Fills in outputs from `first_row` on, which begins a panel.
 void pack(const Matrix *m, const Rows *weights, int first_row, int num_rows) {
     int num_groups = CEIL_DIV(m->num_inputs, GROUP_SIZE);
 #pragma omp parallel for collapse(2)
@@ -81,7 +87,8 @@ void pack(const Matrix *m, const Rows *weights, int first_row, int num_rows) {
                 for (int k = 0; k < size; k++)
                     halves[i / LANES][k][i % LANES] = row_of(weights, row + i)[first + k];
             int panel = (first_row + row) / PANEL;
-            if (m->format >= INT8) pack_group(m->format, halves, find_step(m, panel, group));
+            if (m->format == BFLOAT16_PAIRS) pack_pairs(halves, find_step(m, panel, group));
+            else if (m->format >= INT8) pack_group(m->format, halves, find_step(m, panel, group));
             else
                 for (int k = 0; k < size; k++)
                     pack_floats(m->format, halves[0][k], halves[1][k], find_step(m, panel, first + k));
@@ -98,6 +105,14 @@ void unpack_row(const Matrix *m, int row, float *out) {
             floats wide[2];
             widen(m->format, step, wide);
             out[first++] = wide[half][lane];
+            continue;
+        }
+        if (m->format == BFLOAT16_PAIRS) {
+            for (int k = 0; k < GROUP_SIZE && first < m->num_inputs; k++) {
+                floats wide[2];
+                widen_bfloat16(step + (k / 2 * 2 + half) * VECTOR_BYTES, wide);
+                out[first++] = wide[k % 2][lane];
+            }
             continue;
         }
         floats scales, zeros;
@@ -127,10 +142,25 @@ INLINE void quantize_group(const float *from, Group *group) {
     group->sum = sum_lanes(sums);
 }
 
+INLINE void round_group(int format, const float *from, char *group) {
+    if (format != BFLOAT16_PAIRS) return quantize_group(from, (Group *)group);
+    UNROLLED_FOR(i, GROUP_SIZE / LANES) {
+        halves narrow = __builtin_convertvector(round_to_bfloat16(load(from + i * LANES)), halves);
+        memcpy(group + i * sizeof narrow, &narrow, sizeof narrow);
+    }
+}
+
 void quantize_row(const Rows *rows, int row, int size) {
     if (!rows->groups) return;
-    Group *group = rows->groups + (size_t)row * CEIL_DIV(size, GROUP_SIZE);
+    char *group = groups_of(rows, row, size);
     const float *x = row_of(rows, row);
-    for (; size >= GROUP_SIZE; size -= GROUP_SIZE, x += GROUP_SIZE) quantize_group(x, group++);
-    if (size) quantize_group(memcpy((float[GROUP_SIZE]){0}, x, size * sizeof(float)), group);
+    for (; size >= GROUP_SIZE; size -= GROUP_SIZE, x += GROUP_SIZE, group += input_bytes(rows->format))
+        round_group(rows->format, x, group);
+    if (size) round_group(rows->format, memcpy((float[GROUP_SIZE]){0}, x, size * sizeof(float)), group);
+}
+
+void copy_input(const Rows *from, int from_row, const Rows *to, int to_row, int size) {
+    memcpy(row_of(to, to_row), row_of(from, from_row), size * sizeof(float));
+    size_t group_bytes = input_bytes(to->format) * CEIL_DIV(size, GROUP_SIZE);
+    if (to->groups) memcpy(groups_of(to, to_row, size), groups_of(from, from_row, size), group_bytes);
 }

@@ -6,17 +6,20 @@
 
 #include <stddef.h>
 
-#include "simd.h"
+#include "narrow.h"
 #include "team.h"
 
 #define BLOCK_SIZE 16  // tokens in a block of the KV cache
 #define GROUP_SIZE 32  // integers that share a scale
 #define TILE_QUERIES 48
 #define AMX_ROWS 16  // more than any tile in registers has
+#define EXPERT_PARTS 2  // matrices whose outputs lie side by side. The last may have none
 #define STRIP_PANELS 2
 #define STRIP (STRIP_PANELS * PANEL)
 
-enum { FLOAT32, BFLOAT16, FLOAT16, INT8, INT4 };
+// From INT8 on, a product reads its inputs rounded, and in groups.
+enum { FLOAT32, BFLOAT16, FLOAT16, INT8, INT4, BFLOAT16_PAIRS };
+enum { SILU, GELU_TANH };
 
 // A quantized checkpoint's codes, in panels of PANEL outputs, padded with zeros.
 // A weight is (value of its code - zero) * scale.
@@ -32,6 +35,7 @@ typedef struct {
 //   floats  for each input, [PANEL]
 //   int8    for each group of inputs, [GROUP_SIZE / 4][PANEL][4] bytes and then PANEL 16-bit scales
 //   int4    likewise, but [GROUP_SIZE / 8][PANEL][4]: four inputs in the low nibbles, the next in the high
+//   pairs   for each group of inputs, [GROUP_SIZE / 2][PANEL][2] bfloat16
 // An integer is unsigned, and stands for (integer - zero) * scale.
 typedef struct {
     char *panels;
@@ -45,11 +49,16 @@ typedef struct {
     float scale, sum;  // of the values
 } Group;
 
+typedef struct {
+    uint16_t values[GROUP_SIZE];
+} PairGroup;
+
 // One row for each token.
 typedef struct {
     float *data;
     int64_t stride;
-    Group *groups;  // the same rows in int8, if they feed integer weights; otherwise NULL
+    char *groups;  // the same rows as weights of this format read them, or NULL if those read floats
+    int format;
 } Rows;
 
 // Adds `up * (down * x)` to a matrix's product. Without an update, `up` has no inputs and no outputs.
@@ -76,6 +85,8 @@ typedef struct {
 // Up to TILE_QUERIES of one sequence. They count through a key-value head's query heads, token by token.
 typedef struct {
     int32_t first_query, num_queries;
+    int32_t first_span, end_span;  // of positions
+    int32_t slot;                  // where its results begin in `parts`, if it is split by spans; else -1
 } QueryTile;
 
 typedef struct {
@@ -83,27 +94,55 @@ typedef struct {
     const int32_t *tables;  // for each token, where its sequence's entries begin in `blocks`
     const int32_t *blocks, *logit_rows;
     const QueryTile *tiles;
-    int num_tokens, num_logits, num_tiles;
+    const QueryTile *splits;  // each stands for some of the tiles, which have one of its spans each
+    void *parts;
+    int num_tokens, num_logits, num_tiles, num_splits;
 } TokenBatch;
 
 // One layer's heads and cache. Heads are padded to whole panels, and keys are transposed to make
-// positions the lanes of a vector:
-//   keys    [kv head][block][padded head size][BLOCK_SIZE]
-//   values  [kv head][block][BLOCK_SIZE][padded head size]
+// positions the lanes of a vector. A block has, for each key-value head:
+//   keys    [padded head size][BLOCK_SIZE]
+//   values  [BLOCK_SIZE][padded head size]
 typedef struct {
-    float *keys, *values;
-    int num_blocks, num_heads, num_kv_heads, head_size;
+    char *blocks;
+    int format;  // FLOAT32 or FLOAT16
+    int num_heads, num_kv_heads, head_size;
     int window;  // or 0
     float scale;
     float softcap;  // or 0
 } Attention;
+
+// Experts that are gated MLPs, of which each token takes the `top_k` that the router scores highest.
+typedef struct {
+    Matrix router;
+    const Matrix *ups, *downs;  // [expert][EXPERT_PARTS], of this rank's. The gate's outputs come first
+    int first_expert, num_experts, top_k;
+    int normalizes;  // the chosen experts' weights sum to 1
+    int num_runs;    // in this step. Each layer has its own, since a late thread counts a phase's tasks by it
+} Mixture;
+
+typedef struct {
+    int32_t expert, row;  // the row is -1 for another rank's expert
+    float weight;
+} ExpertChoice;
+
+typedef struct {
+    int32_t expert, first_row, num_rows;
+} ExpertRows;
+
+// Room for a mixture's work. All but `scores` and `runs` have `top_k` rows for each token.
+typedef struct {
+    Rows scores, inputs, gate_up, activated, outputs;
+    ExpertChoice *choices;
+    ExpertRows *runs;
+} Routing;
 
 // A few rows times a strip.
 typedef struct {
     const char *weights;
     size_t stream_bytes;
     int num_steps;
-    const void *x;  // floats, or a `Group` for each step
+    const void *x;  // a float or a group for each step
     size_t stride;  // of the rows, in those
     // Weights to fetch meanwhile: from this far ahead in each stream, `pace` more bytes at each of its steps.
     size_t lead, pace;
@@ -112,7 +151,17 @@ typedef struct {
 
 INLINE float *row_of(const Rows *rows, int row) { return rows->data + row * rows->stride; }
 
+// Of one step's inputs in a row.
+INLINE size_t input_bytes(int format) {
+    return format == BFLOAT16_PAIRS ? sizeof(PairGroup) : format >= INT8 ? sizeof(Group) : sizeof(float);
+}
+
+INLINE char *groups_of(const Rows *rows, int row, int size) {
+    return rows->groups + row * input_bytes(rows->format) * CEIL_DIV(size, GROUP_SIZE);
+}
+
 INLINE size_t step_bytes(int format) {
+    if (format == BFLOAT16_PAIRS) return PANEL * GROUP_SIZE * 2;
     if (format >= INT8) return PANEL * (GROUP_SIZE / (format == INT8 ? 1 : 2) + 2);
     return PANEL * (format == FLOAT32 ? 4 : 2);
 }
@@ -133,7 +182,7 @@ INLINE char *find_step(const Matrix *m, int panel, int step) {
 
 INLINE void widen(int format, const char *step, floats to[2]) {
     if (format == BFLOAT16) widen_bfloat16(step, to);
-    else if (format == FLOAT16) widen_float16(step, to);
+    else if (format == FLOAT16) to[0] = load_float16(step), to[1] = load_float16(step + VECTOR_BYTES / 2);
     else to[0] = load(step), to[1] = load(step + VECTOR_BYTES);
 }
 
@@ -170,10 +219,20 @@ void multiply_on_amx(int format, int rows, Tile *t);
 void multiply_codes(const Matrix *matrix, int strip, Rows in, int first_row, int num_rows, Rows out);
 void unpack_row(const Matrix *matrix, int row, float *out);
 void quantize_row(const Rows *rows, int row, int size);
+void copy_input(const Rows *from, int from_row, const Rows *to, int to_row, int size);
+// The last vector may run into the rows' padding.
+void activate(int activation, const Rows *gate_up, const Rows *out, int row, int size);
 // Multiplies by each of the matrices, and lays the products side by side. `updates` may be NULL;
 // `place` is that of the first matrix in an adapter.
 void team_multiply(Worker *worker, const Matrix *matrices, int num_matrices, const Rows *in, int num_rows,
                    const Rows *out, const Updates *updates, int place);
+// Until then, this thread fetches its first weights of that product whenever it waits for another.
+void expect_multiply(Worker *worker, const Matrix *matrices, int num_matrices);
+// Multiplies each run of rows by its expert's matrices.
+void team_multiply_experts(Worker *worker, const Matrix *matrices, const ExpertRows *runs, int num_runs,
+                           const Rows *in, const Rows *out);
+void team_mix(Worker *worker, Mixture *mixture, int activation, const Rows *in, int num_tokens,
+              const Routing *routing, const Rows *out);
 
 // A row of `qkv` holds a token's queries, keys and values.
 void store_token(const Attention *attention, const TokenBatch *batch, int token, const float *qkv);

@@ -21,7 +21,8 @@ _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 # The features that each needs, fastest first.
 INSTRUCTION_SETS = {
-    "AMX": (*_AVX512, "avx512vnni", "amx-tile", "amx-int8"),
+    "AMX": (*_AVX512, "avx512vnni", "avx512bf16", "amx-tile", "amx-int8", "amx-bf16"),
+    "AVX-512 BF16": (*_AVX512, "avx512vnni", "avx512bf16"),
     "AVX-512 VNNI": (*_AVX512, "avx512vnni"),
     "AVX-512": _AVX512,
     "AVX-VNNI": (*_AVX2, "avxvnni"),

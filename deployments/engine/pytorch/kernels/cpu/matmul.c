@@ -1,8 +1,8 @@
 // Packed weights times float32 rows. One row is bound by memory, and many by arithmetic.
 #include "kernels.h"
 
-#define LINE_BYTES 64
 #define BAND_BYTES (384 * 1024)  // of rows, which stay in the second-level cache while all weights pass
+#define EXPECTED_BYTES (64 * 1024)  // of each stream, which that cache can hold until their product begins
 #define REDUCE_RANKS 4
 #define REDUCE_ROWS (LANES == 16 ? 4 : 2)  // as many as the registers have room for
 
@@ -14,15 +14,17 @@
 #endif
 
 const int panel_size = PANEL;
+#ifdef __AVX512BF16__
+const int has_bfloat16 = 1;
+#else
+const int has_bfloat16 = 0;
+#endif
 
-INLINE void prefetch_run(const char *from, size_t num_bytes) {
-    for (size_t at = 0; at < num_bytes; at += LINE_BYTES) prefetch(from + at);
-}
-
-INLINE words four_inputs(const Group *group, int quad) {
-    uint32_t four;
-    memcpy(&four, group->values + 4 * quad, 4);
-    return four + (words){0};
+// Four bytes in every lane.
+INLINE words splat_word(const void *from) {
+    uint32_t word;
+    memcpy(&word, from, 4);
+    return word + (words){0};
 }
 
 // Adds one group's products with one panel to `sums`.
@@ -34,7 +36,7 @@ INLINE void integer_step(int rows, int format, const char *w, const Group *x, si
             weights[h] = format == INT8 ? (words)load(w + (quad * 2 + h) * VECTOR_BYTES)
                                         : take_nibbles(w + h * VECTOR_BYTES, quad);
         UNROLLED_FOR(r, rows) {
-            words inputs = four_inputs(x + r * stride, quad);
+            words inputs = splat_word(x[r * stride].values + 4 * quad);
             UNROLLED_FOR(h, 2) {
                 dots[r][h] = format == INT8 ? dot_bytes(weights[h], inputs, dots[r][h])
                                             : dot_nibbles(weights[h], inputs, dots[r][h]);
@@ -52,6 +54,18 @@ INLINE void integer_step(int rows, int format, const char *w, const Group *x, si
     }
 }
 
+// As `integer_step`. It spreads its fetching out, since a step is many lines long.
+INLINE void pair_step(int rows, const char *w, const PairGroup *x, size_t stride, const char *ahead, size_t pace,
+                      floats sums[][2]) {
+#pragma GCC unroll 1
+    for (int k = 0; k < GROUP_SIZE; k += 2, w += 2 * VECTOR_BYTES, ahead += pace / (GROUP_SIZE / 2)) {
+        prefetch_run(ahead, 2 * VECTOR_BYTES);
+        words weights[2] = {(words)load(w), (words)load(w + VECTOR_BYTES)};
+        UNROLLED_FOR(r, rows)
+            UNROLLED_FOR(h, 2) sums[r][h] = dot_bfloat16(weights[h], splat_word(x[r * stride].values + k), sums[r][h]);
+    }
+}
+
 // Takes `panels` panels at once, from `first` on.
 INLINE void multiply_panels(int rows, int format, int first, int panels, Tile *t) {
     floats sums[STRIP_PANELS][MAX_ROWS][2];
@@ -59,15 +73,19 @@ INLINE void multiply_panels(int rows, int format, int first, int panels, Tile *t
         UNROLLED_FOR(r, rows) sums[p][r][0] = sums[p][r][1] = splat(0);
     ptrdiff_t spacing = t->stream_bytes, pace = t->pace, stride = t->stride, hop = spacing, ahead_hop = spacing;
     const char *w = t->weights + 2 * first * spacing, *ahead = w + t->lead, *x = t->x;
-    const size_t x_bytes = format >= INT8 ? sizeof(Group) : sizeof(float);
+    const size_t x_bytes = input_bytes(format);
     for (const char *end = x + t->num_steps * x_bytes; x < end; x += x_bytes) {
         UNROLLED_FOR(p, panels) {
-            prefetch_run(ahead + 2 * p * spacing, format >= INT8 ? pace : step_bytes(format));
-            if (format >= INT8) {
-                integer_step(rows, format, w + 2 * p * spacing, (const Group *)x, stride, sums[p]);
+            const char *step = w + 2 * p * spacing, *later = ahead + 2 * p * spacing;
+            if (format == BFLOAT16_PAIRS) {
+                pair_step(rows, step, (const PairGroup *)x, stride, later, pace, sums[p]);
+            } else if (format >= INT8) {
+                prefetch_run(later, pace);
+                integer_step(rows, format, step, (const Group *)x, stride, sums[p]);
             } else {
                 floats weights[2];
-                widen(format, w + 2 * p * spacing, weights);
+                prefetch_run(later, step_bytes(format));
+                widen(format, step, weights);
                 add_products(rows, weights, (const float *)x, stride, sums[p]);
             }
         }
@@ -95,6 +113,7 @@ static void multiply_tile(int format, int rows, Tile *t) {
         FORMAT_CASE(FLOAT16, TILE_ROWS)
         FORMAT_CASE(INT8, INTEGER_TILE_ROWS)
         FORMAT_CASE(INT4, INTEGER_TILE_ROWS)
+        FORMAT_CASE(BFLOAT16_PAIRS, INTEGER_TILE_ROWS)
     }
 }
 
@@ -108,7 +127,8 @@ static int multiply_strip(Worker *worker, const Matrix *m, int strip, Rows in, i
     t.num_steps = count_steps(m);
     t.stride = m->format >= INT8 ? t.num_steps : in.stride;
     int width = MIN(STRIP, m->num_outputs - strip * STRIP);
-    int on_amx = has_amx && m->format >= INT8 && num_rows > INTEGER_TILE_ROWS;
+    // The tiles round sums of bfloat16 in their own way, so they get all such rows or none.
+    int on_amx = has_amx && m->format >= INT8 && (num_rows > INTEGER_TILE_ROWS || m->format == BFLOAT16_PAIRS);
     int num_tiles = CEIL_DIV(num_rows, on_amx ? AMX_ROWS : m->format >= INT8 ? INTEGER_TILE_ROWS : TILE_ROWS);
     t.pace = CEIL_DIV(step_bytes(m->format), num_tiles);
     for (int tile = 0; tile < num_tiles; tile++) {
@@ -116,7 +136,7 @@ static int multiply_strip(Worker *worker, const Matrix *m, int strip, Rows in, i
         t.lead = num_tiles == 1 ? LOOKAHEAD_BYTES : run_bytes(m) + run_bytes(m) * tile / num_tiles;
         int row = first_row + num_rows * tile / num_tiles;
         int rows = first_row + num_rows * (tile + 1) / num_tiles - row;
-        t.x = m->format >= INT8 ? (void *)(in.groups + row * t.stride) : row_of(&in, row);
+        t.x = m->format >= INT8 ? (void *)groups_of(&in, row, m->num_inputs) : row_of(&in, row);
         if (worker) offer(worker);
         (on_amx ? multiply_on_amx : multiply_tile)(m->format, rows, &t);
         if (worker && !withdraw(worker)) return 0;
@@ -183,24 +203,67 @@ static void add_updates(const Updates *u, int place, int matrix, int strip, int 
     }
 }
 
+// As `multiply_strip`, for either kind of matrix.
+static int multiply_any(Worker *worker, const Matrix *m, int strip, Rows in, int first_row, int num_rows, Rows out) {
+    if (!m->codes) return multiply_strip(worker, m, strip, in, first_row, num_rows, out);
+    multiply_codes(m, strip, in, first_row, num_rows, out);
+    return 1;
+}
+
+INLINE int count_strips(const Matrix *matrices, int num_matrices) {
+    int count = 0;
+    for (int i = 0; i < num_matrices; i++) count += CEIL_DIV(matrices[i].num_outputs, STRIP);
+    return count;
+}
+
+// One of the strips of matrices whose outputs lie side by side.
+typedef struct {
+    int matrix, index;  // the index is among that matrix's strips
+    int column;         // where that matrix's outputs begin
+} Strip;
+
+INLINE Strip find_strip(const Matrix *matrices, int index) {
+    Strip s = {0, index, 0};
+    for (; s.index >= count_strips(matrices + s.matrix, 1); s.matrix++)
+        s.index -= count_strips(matrices + s.matrix, 1), s.column += matrices[s.matrix].num_outputs;
+    return s;
+}
+
+void expect_multiply(Worker *worker, const Matrix *matrices, int num_matrices) {
+    int num_strips = count_strips(matrices, num_matrices);
+    int index = CEIL_DIV(num_strips * worker->index, worker->team_size);
+    if (index >= num_strips) return;
+    Strip strip = find_strip(matrices, index);
+    const Matrix *m = matrices + strip.matrix;
+    if (m->codes) return;
+    const char *first = find_step(m, strip.index * STRIP_PANELS, 0);
+    worker->expected = (Streams){first, first + EXPECTED_BYTES, stream_bytes(m), 2 * STRIP_PANELS};
+}
+
 void team_multiply(Worker *worker, const Matrix *matrices, int num_matrices, const Rows *in, int num_rows,
                    const Rows *out, const Updates *updates, int place) {
     if (updates) team_reduce(worker, updates, place, num_matrices, in, matrices->num_inputs);
-    int num_strips = 0;
-    for (int i = 0; i < num_matrices; i++) num_strips += CEIL_DIV(matrices[i].num_outputs, STRIP);
-    size_t row_bytes = count_steps(matrices) * (matrices->format >= INT8 ? sizeof(Group) : sizeof(float));
+    worker->expected = (Streams){0};
+    int num_strips = count_strips(matrices, num_matrices);
+    size_t row_bytes = count_steps(matrices) * input_bytes(matrices->format);
     int band_rows = MAX(2, BAND_BYTES / row_bytes / 24) * 24;  // whole tiles of any height
     TEAM_FOR(worker, task, CEIL_DIV(num_rows, band_rows) * num_strips) {
-        int matrix = 0, strip = task % num_strips, column = 0;
-        for (; strip * STRIP >= matrices[matrix].num_outputs; matrix++) {
-            strip -= CEIL_DIV(matrices[matrix].num_outputs, STRIP);
-            column += matrices[matrix].num_outputs;
-        }
+        Strip strip = find_strip(matrices, task % num_strips);
         int first_row = task / num_strips * band_rows, rows = MIN(band_rows, num_rows - first_row);
-        Rows to = from_column(out, column);
-        if (matrices[matrix].codes) multiply_codes(matrices + matrix, strip, *in, first_row, rows, to);
-        else if (!multiply_strip(worker, matrices + matrix, strip, *in, first_row, rows, to)) continue;
-        if (updates) add_updates(updates, place, matrix, strip, first_row, first_row + rows, to);
+        Rows to = from_column(out, strip.column);
+        if (!multiply_any(worker, matrices + strip.matrix, strip.index, *in, first_row, rows, to)) continue;
+        if (updates) add_updates(updates, place, strip.matrix, strip.index, first_row, first_row + rows, to);
+    }
+}
+
+void team_multiply_experts(Worker *worker, const Matrix *matrices, const ExpertRows *runs, int num_runs,
+                           const Rows *in, const Rows *out) {
+    int num_strips = count_strips(matrices, EXPERT_PARTS);
+    TEAM_FOR(worker, task, num_runs * num_strips) {
+        ExpertRows run = runs[task / num_strips];
+        Strip strip = find_strip(matrices, task % num_strips);
+        multiply_any(worker, matrices + run.expert * EXPERT_PARTS + strip.matrix, strip.index, *in, run.first_row,
+                     run.num_rows, from_column(out, strip.column));
     }
 }
 

@@ -37,6 +37,7 @@ typedef __m256i x86_ints;
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+#define LINE_BYTES 64
 
 #define MAX_ROWS 8  // on any machine
 
@@ -74,6 +75,10 @@ INLINE void relax(void) {
 }
 
 INLINE void prefetch(const void *line) { __builtin_prefetch(line, 0, 3); }
+
+INLINE void prefetch_run(const char *from, size_t num_bytes) {
+    for (size_t at = 0; at < num_bytes; at += LINE_BYTES) prefetch(from + at);
+}
 
 INLINE floats load(const void *from) {
     floats v;
@@ -137,6 +142,16 @@ INLINE float max_lanes(floats v) {
     return v[0];
 }
 
+INLINE int any_lane(ints mask) {
+#if LANES == 16
+    return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask) != 0;
+#elif LANES == 8
+    return _mm256_movemask_ps((__m256)mask) != 0;
+#else
+    return (mask[0] | mask[1] | mask[2] | mask[3]) != 0;
+#endif
+}
+
 // Adding 1.5 * 2^23 pushes the fraction out of a float.
 INLINE floats round_even(floats x) { return (x + 0x1.8p23f) - 0x1.8p23f; }
 
@@ -154,66 +169,3 @@ INLINE floats exponential(floats x) {
 }
 
 INLINE floats sigmoid(floats x) { return 1.f / (1.f + exponential(-x)); }
-
-// A panel's row of bfloat16 is stored with its two halves interleaved, so that no shuffle is needed.
-INLINE void widen_bfloat16(const char *from, floats to[2]) {
-    words pairs = (words)load(from);
-    to[0] = (floats)(pairs << 16);
-    to[1] = (floats)(pairs & 0xffff0000);
-}
-
-INLINE void widen_float16(const char *from, floats to[2]) {
-    UNROLLED_FOR(half, 2) {
-        halves narrow;
-        memcpy(&narrow, from + half * sizeof narrow, sizeof narrow);
-#if LANES == 16
-        to[half] = _mm512_cvtph_ps((__m256i)narrow);
-#elif LANES == 8
-        to[half] = _mm256_cvtph_ps((__m128i)narrow);
-#else
-        words bits = __builtin_convertvector(narrow, words);
-        to[half] = (floats)((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112f;
-#endif
-    }
-}
-
-// For values that a float16 holds exactly.
-INLINE void narrow_float16(floats v, char *to) {
-    words bits = (words)(v * 0x1p-112f);
-    halves narrow = __builtin_convertvector((bits >> 16 & 0x8000) | (bits >> 13 & 0x7fff), halves);
-    memcpy(to, &narrow, sizeof narrow);
-}
-
-INLINE void narrow_to_bytes(ints v, int8_t *to) {
-#if LANES == 8
-    __m128i pairs = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
-    __m128i narrow = _mm_packs_epi16(pairs, pairs);
-#else
-    typedef int8_t bytes __attribute__((vector_size(LANES)));
-    bytes narrow = __builtin_convertvector(v, bytes);
-#endif
-    memcpy(to, &narrow, LANES);
-}
-
-// `dot_bytes` adds, in each lane, the dot product of four unsigned bytes of `w` with four signed ones of `x`.
-// `dot_nibbles` is for a `w` below 16, and may keep 16-bit sums. After eight, `end_nibbles` gives the total.
-#if (LANES == 16 && defined(__AVX512VNNI__)) || (LANES == 8 && defined(__AVXVNNI__))
-INLINE ints dot_bytes(words w, words x, ints sum) {
-    return (ints)X86(dpbusd_epi32)((x86_ints)sum, (x86_ints)w, (x86_ints)x);
-}
-INLINE ints dot_nibbles(words w, words x, ints sum) { return dot_bytes(w, x, sum); }
-INLINE ints end_nibbles(ints sum) { return sum; }
-#else
-#ifdef X86
-INLINE shorts dot_pairs(words w, words x) { return (shorts)X86(maddubs_epi16)((x86_ints)w, (x86_ints)x); }
-INLINE ints end_nibbles(ints pairs) { return (ints)X86(madd_epi16)((x86_ints)pairs, X86(set1_epi16)(1)); }
-#else
-INLINE shorts dot_pairs(words w, words x) {
-    shorts even = (shorts)(w & 0x00ff00ff) * ((shorts)(x << 8) >> 8);
-    return even + (shorts)(w >> 8 & 0x00ff00ff) * ((shorts)x >> 8);
-}
-INLINE ints end_nibbles(ints pairs) { return ((ints)((words)pairs << 16) >> 16) + (pairs >> 16); }
-#endif
-INLINE ints dot_bytes(words w, words x, ints sum) { return sum + end_nibbles((ints)dot_pairs(w, x)); }
-INLINE ints dot_nibbles(words w, words x, ints sum) { return (ints)((shorts)sum + dot_pairs(w, x)); }
-#endif

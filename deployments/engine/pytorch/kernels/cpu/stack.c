@@ -3,8 +3,6 @@
 
 #include "kernels.h"
 
-enum { SILU, GELU_TANH };
-
 // Where a layer's matrices begin. If the checkpoint has some fused, the first holds all and the rest no outputs.
 enum { QKV = 0, OUTPUT = 3, GATE_UP = 4, DOWN = 6, NUM_MATRICES = 7 };
 
@@ -13,6 +11,7 @@ typedef struct {
     Matrix matrices[NUM_MATRICES];
     const float *before_attention, *after_attention, *before_mlp, *after_mlp, *query_norm, *key_norm;
     Attention attention;
+    Mixture *mixture;  // in place of the MLP's matrices; or NULL
     int rotary;  // which of the stack's
     int batch;   // which of the step's: they differ in their blocks, for each size of window
 } Layer;
@@ -31,6 +30,7 @@ typedef struct {
     Rows residual, normed, qkv, attended, gate_up, activated, update, logits;
     Rows turns;  // for each rotary, the cosines and then the sines
     const float *addends;  // [token][hidden], to add to the embedding's rows; or NULL
+    Routing routing;
 } Activations;
 
 static void normalize(const float *x, const float *weight, int size, float epsilon, float *out) {
@@ -100,15 +100,14 @@ static void place_token(const Stack *s, const Layer *layer, const TokenBatch *ba
     store_token(attention, batch, token, qkv);
 }
 
-// The last vector may run into the rows' padding.
-static void activate(const Stack *s, const Activations *a, int token, int size) {
-    const float *gate = row_of(&a->gate_up, token), *up = gate + size;
+void activate(int activation, const Rows *gate_up, const Rows *out, int row, int size) {
+    const float *gate = row_of(gate_up, row), *up = gate + size;
     for (int i = 0; i < size; i += LANES) {
         floats x = load(gate + i);
-        floats opening = s->activation == SILU ? x : 1.5957691216f * (x + 0.044715f * x * x * x);
-        store(row_of(&a->activated, token) + i, x * sigmoid(opening) * load(up + i));
+        floats opening = activation == SILU ? x : 1.5957691216f * (x + 0.044715f * x * x * x);
+        store(row_of(out, row) + i, x * sigmoid(opening) * load(up + i));
     }
-    quantize_row(&a->activated, token, size);
+    quantize_row(out, row, size);
 }
 
 // Only the thread that called us may talk to the other ranks.
@@ -133,8 +132,11 @@ static void team_forward(Worker *w, const Stack *s, const TokenBatch *batches, c
         batch = batches + layer->batch;
 #define PROJECT(first, end, in, out) \
     team_multiply(w, layer->matrices + first, end - first, in, n, out, updates, index * NUM_MATRICES + first)
+#define EXPECT(first, end) expect_multiply(w, layer->matrices + first, end - first)
+        EXPECT(QKV, OUTPUT);
         TEAM_FOR(w, token, n) advance(s, a, token, after_mlp, layer->before_attention, token);
         PROJECT(QKV, OUTPUT, &a->normed, &a->qkv);
+        EXPECT(OUTPUT, GATE_UP);
         TEAM_FOR(w, token, n) place_token(s, layer, batch, a, token);
         if (index == s->num_layers - 1 && !batch->num_logits) return;  // the rest would change no cache
         team_attend(w, &layer->attention, batch, &a->qkv, &a->attended);
@@ -143,10 +145,17 @@ static void team_forward(Worker *w, const Stack *s, const TokenBatch *batches, c
         PROJECT(OUTPUT, GATE_UP, &a->attended, &a->update);
         team_sum_update(w, s, n);
 
+        EXPECT(GATE_UP, DOWN);
         TEAM_FOR(w, token, n) advance(s, a, token, layer->after_attention, layer->before_mlp, token);
-        PROJECT(GATE_UP, DOWN, &a->normed, &a->gate_up);
-        TEAM_FOR(w, token, n) activate(s, a, token, layer->matrices[DOWN].num_inputs);
-        PROJECT(DOWN, NUM_MATRICES, &a->activated, &a->update);
+        if (layer->mixture) {
+            team_mix(w, layer->mixture, s->activation, &a->normed, n, &a->routing, &a->update);
+        } else {
+            PROJECT(GATE_UP, DOWN, &a->normed, &a->gate_up);
+            EXPECT(DOWN, NUM_MATRICES);
+            TEAM_FOR(w, token, n)
+                activate(s->activation, &a->gate_up, &a->activated, token, layer->matrices[DOWN].num_inputs);
+            PROJECT(DOWN, NUM_MATRICES, &a->activated, &a->update);
+        }
         team_sum_update(w, s, n);
         after_mlp = layer->after_mlp;
     }

@@ -20,6 +20,13 @@ typedef struct {
     _Alignas(128) _Atomic int64_t value;  // alone in its pair of cache lines
 } Counter;
 
+// Runs of memory of one length, at equal distances.
+typedef struct {
+    const char *next, *end;  // of the first
+    size_t spacing;
+    int count;
+} Streams;
+
 // One thread's view of the team. Tasks are numbered through all phases, so no counter is ever reset.
 typedef struct {
     Counter *num_finished;
@@ -28,6 +35,7 @@ typedef struct {
     int64_t first_task, task;  // of this phase, and of this thread
     int num_tried, num_done;   // shares and tasks, in this phase
     double offering_since;     // or 0
+    Streams expected;          // to fetch while it waits, when memory would else be idle
 } Worker;
 
 // Until `withdraw`, another thread may take this task and do it all again. So write nothing shared meanwhile.
@@ -54,6 +62,11 @@ static inline int take_offer(Worker *w, int64_t end) {
     return 0;
 }
 
+INLINE void fetch_lines(Streams *s) {
+    for (int i = 0; i < s->count; i++) prefetch_run(s->next + i * s->spacing, 2 * LINE_BYTES);
+    s->next += 2 * LINE_BYTES;
+}
+
 // Returns -1 once the phase is over, or else a task whose thread has stalled.
 static inline int end_phase(Worker *w, int num_tasks) {
     int64_t end = w->first_task + num_tasks;
@@ -66,7 +79,8 @@ static inline int end_phase(Worker *w, int num_tasks) {
     w->num_done = w->offering_since = 0;
     for (int spins = 0; atomic_load(&w->num_finished->value) < end;) {
         if (deadline && omp_get_wtime() > deadline && take_offer(w, end)) return w->task - w->first_task;
-        if (spins < SPINS_BEFORE_NAP) spins++, relax();
+        if (w->expected.next < w->expected.end) fetch_lines(&w->expected);
+        else if (spins < SPINS_BEFORE_NAP) spins++, relax();
         else nanosleep(&(struct timespec){.tv_nsec = 10000}, NULL);  // frees the core for the late thread
     }
     w->first_task = end;

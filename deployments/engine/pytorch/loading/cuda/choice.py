@@ -25,7 +25,7 @@ def give_way(context: RankContext, obstacle: str) -> None:
     engine = context.spec.engine
     if engine.gpu_path == "triton":
         raise StartupError(f"gpu_path=triton cannot be honoured, since {obstacle}: remove it.")
-    if engine.kv_cache_dtype != "auto":
+    if engine.kv_cache_dtype == "fp8":
         raise StartupError(
             f"kv_cache_dtype={engine.kv_cache_dtype} needs the Triton path, but {obstacle}: remove it."
         )
@@ -37,6 +37,8 @@ def find_obstacle(context: RankContext) -> str | None:
     """Why this rank must take the plain path, if it must."""
     if context.spec.engine.gpu_path == "plain":
         return "gpu_path=plain is set"
+    if context.spec.engine.kv_cache_dtype == "float16":
+        return "kv_cache_dtype=float16 is set"
     if context.device.type == "cuda" and torch.cuda.get_device_capability(context.device) < (8, 0):
         return "the GPU's compute capability is below 8.0"
     try:

@@ -9,7 +9,13 @@ from torch import Tensor
 from stopline.deployments.engine.lora.layout import strip_prefixes
 from stopline.deployments.engine.lora.updates import Target, Update
 from stopline.deployments.engine.pytorch.kernels.cpu.bindings import LowRank, Run, Updates
-from stopline.deployments.engine.pytorch.kernels.cpu.linear import Arena, PackedLinear, RowBuffer, address
+from stopline.deployments.engine.pytorch.kernels.cpu.linear import (
+    Arena,
+    Format,
+    PackedLinear,
+    RowBuffer,
+    address,
+)
 from stopline.deployments.engine.pytorch.models.fused.stack import FusedStack
 from stopline.deployments.engine.pytorch.runtime.memory import narrow
 from stopline.deployments.engine.scheduling.batch import Chunk
@@ -31,7 +37,7 @@ class PackedAdapter:
             if update := updates.get(strip_prefixes(path)):
                 down = inputs.take(update.down, 1).to(torch.float32, copy=True).contiguous()
                 up = outputs.take(update.up, 0).float() * update.scale
-                packed = PackedLinear(up, None, narrow(up).dtype, stack.library, arena)
+                packed = PackedLinear(up, None, Format.of(narrow(up).dtype), stack.library, arena)
                 self._halves.append((down, packed))
                 self.table[place] = LowRank(address(down), packed.matrix)
         update = updates.get(strip_prefixes(stack.decoder.table_path))

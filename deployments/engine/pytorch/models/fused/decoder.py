@@ -15,8 +15,8 @@ from stopline.deployments.engine.pytorch.kernels.cpu.bindings import (
 )
 from stopline.deployments.engine.pytorch.kernels.cpu.linear import PackedLinear
 from stopline.deployments.engine.pytorch.layers.cpu import PackedEmbedding
+from stopline.deployments.engine.pytorch.models.fused.mixtures import SparseMlp
 from stopline.deployments.engine.pytorch.network.network import Network
-from stopline.deployments.engine.pytorch.quantized.cpu import find_matrix
 from stopline.deployments.engine.pytorch.runtime.shard import Shard
 from stopline.deployments.engine.pytorch.support.architectures import ARCHITECTURES, Architecture
 
@@ -41,6 +41,7 @@ class Decoder:
     table: PackedLinear
     # By their places in an adapter: `NUM_MATRICES` for each layer, some of them unused, and then the head.
     projections: dict[int, Projection]
+    sparse_mlps: dict[int, SparseMlp]  # by layer. Those layers have no projections for an MLP
 
     @property
     def head(self) -> Projection:
@@ -59,6 +60,12 @@ def find_decoder(network: Network, num_ranks: int) -> Decoder | None:
         return None
 
     decoder = model.get_decoder()
+    sparse_mlps = {}
+    for index, layer in enumerate(decoder.layers):
+        if architecture.has_experts and hasattr(layer.mlp, "experts"):
+            if (mlp := SparseMlp.find(layer.mlp, num_ranks)) is None:
+                return None
+            sparse_mlps[index] = mlp
     runs = (
         (QKV, architecture.qkv, "outputs"),
         (OUTPUT, ["self_attn.o_proj"], "inputs"),
@@ -69,16 +76,17 @@ def find_decoder(network: Network, num_ranks: int) -> Decoder | None:
         index * NUM_MATRICES + place: (layer.get_submodule(name), kind)
         for index, layer in enumerate(decoder.layers)
         for first, names, kind in runs
+        if first < GATE_UP or index not in sparse_mlps
         for place, name in enumerate(names, first)
     }
     paths = {module: path for path, module in model.named_modules()}
     projections = {}
     for place, (linear, kind) in wanted.items():
-        matrix = linear.matrix if isinstance(linear, PackedLinear) else find_matrix(linear)
-        split = network.splits.get(paths[linear])
-        if matrix is None or (num_ranks > 1 and (split is None or split.kind != kind)):
+        parts, split = network.kernels.list_matrices(linear), network.splits.get(paths[linear])
+        if len(parts) != 1 or (num_ranks > 1 and (split is None or split.kind != kind)):
             return None
+        [matrix] = parts
         outputs = split.shard if split and kind != "inputs" else Shard.whole(matrix.num_outputs)
         inputs = split.shard if split and kind == "inputs" else Shard.whole(matrix.num_inputs)
         projections[place] = Projection(paths[linear], matrix, outputs, inputs)
-    return Decoder(decoder, architecture, activation, paths[table], table.packed, projections)
+    return Decoder(decoder, architecture, activation, paths[table], table.packed, projections, sparse_mlps)

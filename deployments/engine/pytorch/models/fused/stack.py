@@ -1,6 +1,5 @@
 """Runs a whole step in one native call, in place of transformers' layers."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,13 +19,13 @@ from stopline.deployments.engine.pytorch.kernels.cpu.bindings import (
     TokenBatch,
     Updates,
 )
-from stopline.deployments.engine.pytorch.kernels.cpu.linear import FORMATS, RowBuffer, address
+from stopline.deployments.engine.pytorch.kernels.cpu.linear import Format, RowBuffer, address
 from stopline.deployments.engine.pytorch.models.fused.decoder import Decoder
+from stopline.deployments.engine.pytorch.models.fused.mixtures import Mixtures
 from stopline.deployments.engine.pytorch.runtime.ranks import Ranks
 from stopline.deployments.engine.scheduling.batch import Chunk
 from stopline.deployments.model.transformers_compat import read_rotary
 
-_LINE = 16  # floats in a line of the processor's cache
 _NO_TOKEN = -1  # no rank has an embedding for it
 
 
@@ -43,6 +42,7 @@ class FusedStack:
         self._cache = cache
         self._softcap = getattr(config, "final_logit_softcapping", None)
         self._head_sizes = ranks.exchange(decoder.head.matrix.num_outputs)
+        self._mixtures = Mixtures(decoder.sparse_mlps, cache.library, ranks)
         self._norms: list[Tensor] = []
         self._windows = [attention.window for attention in attentions]
         self._kinds = list(dict.fromkeys(self._windows))  # layers with one window have the same blocks
@@ -76,7 +76,7 @@ class FusedStack:
         """`addends` has a row to add to each token's embedding. The ranks' are summed."""
         flat = [self._cache.flatten(chunks, self._windows.index(window)) for window in self._kinds]
         batches = (TokenBatch * len(flat))(*(each.struct for each in flat))
-        if batches[0].num_tokens > len(self._buffers["update"].tensor):
+        if batches[0].num_tokens > self._max_tokens:
             self._grow(batches[0].num_tokens)
         if any(chunk.image_rows for chunk in chunks):
             addends = self._splice_images(chunks, batches[0], addends)
@@ -112,18 +112,21 @@ class FusedStack:
             self._failure = error
 
     def _grow(self, num_tokens: int) -> None:
-        matrices, hidden = self._stack.layers[0].matrices, self._stack.head.num_inputs
-        formats = {FORMATS[each.matrix.format] for each in self.decoder.projections.values()}
-        quantized = not all(dtype.is_floating_point for dtype in formats)
-        mlp, qkv = matrices[DOWN].num_inputs, sum(matrix.num_outputs for matrix in matrices[:OUTPUT])
+        decoder, hidden = self.decoder, self._stack.head.num_inputs
+        layers = self._stack.layers[: self._stack.num_layers]
+        experts = [side.format for each in decoder.sparse_mlps.values() for side in (each.ups, each.downs)]
+        # Both kinds of integers read the same inputs, and no model mixes them with other rounded ones.
+        form = Format(max(*experts, *(each.matrix.format for each in decoder.projections.values())))
+        mlp, matrices = max(layer.matrices[DOWN].num_inputs for layer in layers), layers[0].matrices
         inputs = {"normed": hidden, "attended": matrices[OUTPUT].num_inputs, "activated": mlp}
-        others = {"residual": hidden, "update": hidden, "qkv": qkv, "gate_up": 2 * mlp}
+        others = {"residual": hidden, "update": hidden, "gate_up": 2 * mlp}
+        others["qkv"] = sum(matrix.num_outputs for matrix in matrices[:OUTPUT])
         others["turns"] = self._stack.num_rotaries * self._stack.rotary_size
-        for name, width in (inputs | others).items():
-            # A vector of padding, and an odd number of lines so that rows fall in different cache sets.
-            stride = ((math.ceil(width / _LINE) + 1) | 1) * _LINE
-            self._buffers[name] = RowBuffer(torch.zeros(num_tokens, stride), quantized and name in inputs)
-        self._activations = Activations(**{name: buffer.rows for name, buffer in self._buffers.items()})
+        self._buffers = {name: RowBuffer.padded(num_tokens, width, form) for name, width in inputs.items()}
+        self._buffers |= {name: RowBuffer.padded(num_tokens, width) for name, width in others.items()}
+        rows = {name: buffer.rows for name, buffer in self._buffers.items()}
+        self._activations = Activations(**rows, routing=self._mixtures.make_room(num_tokens, form))
+        self._max_tokens = num_tokens
 
     def _describe_layer(self, index: int, rotary: int) -> Layer:
         module, architecture = self.decoder.module.layers[index], self.decoder.architecture
@@ -135,6 +138,7 @@ class FusedStack:
             query_norm=self._keep_norm(module.self_attn, "q_norm"),
             key_norm=self._keep_norm(module.self_attn, "k_norm"),
             attention=self._cache.describe(index),
+            mixture=self._mixtures.by_layer.get(index),
             rotary=rotary,
             batch=self._kinds.index(self._windows[index]),
         )
