@@ -1,4 +1,6 @@
-"""Writes a mixture of experts with random weights, for `benchmarks.peers`: python -m benchmarks.experts FOLDER
+"""Writes a mixture of experts with random weights, for `benchmarks.peers`.
+
+python -m benchmarks.experts FOLDER
 
 Its layers have the shapes of Qwen3-30B-A3B's. It has fewer of them, and SmolLM2's tokenizer.
 """
@@ -44,7 +46,7 @@ def main() -> None:
             part.copy_(pool[torch.randint(_POOL_SIZE, ()) :][: len(part)])
         if parameter.ndim == 1:
             parameter.fill_(1)
-    # Each token then outweighs its context, so different tokens take different experts, as in a trained model.
+    # Each token then outweighs its context, so tokens take different experts, as in a trained model.
     model.get_input_embeddings().weight.mul_(100)
     model.save_pretrained(options.folder)
     tokenizer.save_pretrained(options.folder)

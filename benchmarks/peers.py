@@ -69,8 +69,8 @@ def measure(url: str, model: str, workload: str) -> Round:
 
 
 def measure_machine(config: dict[str, Any], gguf: Path, quantization: str) -> Round:
-    """The tokens a second that memory allows one client, and the matmul's share of the peak. For dense models."""
-    if "num_experts" in config:
+    """For a dense model: the tokens a second that memory allows, and the matmul's share of the peak."""
+    if "num_experts_per_tok" in config:
         return {}
     limits = {"decoding": measure_cpu_bandwidth() / gguf.stat().st_size}  # our weights are as large
     shape = 2 * config["intermediate_size"], config["hidden_size"]

@@ -36,6 +36,7 @@ PROXY_DEFAULTS = {"RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "stopline.proxy_m
 # Ray's usual periods suit a large cluster. On one machine they only keep an idle server busy.
 _SLOW_POLLING = {
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.4",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",
     "RAY_raylet_report_resources_period_milliseconds": "1000",
     "RAY_gcs_pull_resource_loads_period_milliseconds": "5000",
     "RAY_memory_monitor_refresh_ms": "1000",

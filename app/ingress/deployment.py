@@ -135,9 +135,9 @@ class Ingress(TritonRpcs, StageReplica):
     def count_response(self, route: str, status: int) -> None:
         self._meter.record(RESPONSES, route=route, status=str(status))
 
-    def measure_load(self) -> float:
+    def measure_open_s(self, span_s: float) -> float:
         """By any API, and not those that are only here to be refused."""
-        return self._ledger.num_calls
+        return self._ledger.num_calls * span_s
 
     async def __del__(self) -> None:
         await self._worker.stop()

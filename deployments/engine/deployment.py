@@ -135,7 +135,7 @@ class Engine(StageReplica):
 
     def measure_work(self, span_s: float) -> WorkSample | None:
         assert isinstance(self._replica, Replica)
-        return self._work.sample(span_s, self.measure_load() * span_s, self._replica.reporter)
+        return self._work.sample(span_s, self.measure_open_s(span_s), self._replica.reporter)
 
     async def check_health(self) -> None:
         if isinstance(self._replica, FailedLoad):

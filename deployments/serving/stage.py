@@ -47,7 +47,7 @@ class StageReplica:
                 logging.getLogger("ray.serve"), folder, context.deployment, context.replica_id.unique_id
             )
         own_discovery()  # which starts the coordinator while this replica loads
-        self._sampled = 0.0, time.monotonic()
+        self._counted_open_s = 0.0
         self._cores = 0.0, -_COUNT_CORES_EVERY_S
 
     async def listen(
@@ -84,15 +84,17 @@ class StageReplica:
     async def wake(self) -> None:
         """What a caller asks through Serve while it knows of no replica."""
 
-    def measure_load(self) -> float:
-        """The mean number of open requests since the last call, which no short request escapes."""
-        before_s, before_at = self._sampled
-        self._sampled = open_s, now = self._server.count_open_s() if self._server else 0, time.monotonic()
-        return (open_s - before_s) / (now - before_at)
+    def measure_open_s(self, span_s: float) -> float:
+        """For how long requests were open since the last call, `span_s` ago, in sum. No short one escapes."""
+        before_s, self._counted_open_s = (
+            self._counted_open_s,
+            self._server.count_open_s() if self._server else 0,
+        )
+        return self._counted_open_s - before_s
 
     def measure_work(self, span_s: float) -> WorkSample | None:
-        """Since the last call, `span_s` ago. None if there was none."""
-        return WorkSample(span_s, load * span_s) if (load := self.measure_load()) else None
+        """None if there was none."""
+        return WorkSample(span_s, open_s) if (open_s := self.measure_open_s(span_s)) else None
 
     async def _post_work(self) -> None:
         context, sampled_at = serve.get_replica_context(), time.monotonic()

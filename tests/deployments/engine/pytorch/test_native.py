@@ -200,6 +200,8 @@ def test_vnni_and_amx_under_emulation_change_no_bit(monkeypatch):
     for form, rows in product([Format.INT8, Format.INT4], [3, 9, 16, 37]):
         linears = [PackedLinear(randn(70, 100), None, form, each, Arena()) for each in (plain, emulated)]
         assert torch.equal(*(linear(randn(rows, 100)) for linear in linears))
+    paired = PackedLinear(randn(70, 100), None, Format.BFLOAT16_PAIRS, emulated, Arena())
+    assert torch.equal(paired(randn(19, 100))[:1], paired(randn(19, 100)[:1]))
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")

@@ -6,8 +6,8 @@
 #define REDUCE_RANKS 4
 #define REDUCE_ROWS (LANES == 16 ? 4 : 2)  // as many as the registers have room for
 
-// On Intel's processors further is slower, since it outruns their own prefetcher.
-#ifdef X86
+// Further is slower on Intel's processors and on Zen 3, since it outruns their own prefetchers.
+#if LANES == 16
 #define LOOKAHEAD_BYTES (__builtin_cpu_is("amd") ? 1024 : 512)
 #else
 #define LOOKAHEAD_BYTES 512
