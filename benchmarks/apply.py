@@ -7,6 +7,7 @@ import argparse
 import asyncio
 import collections
 import itertools
+import json
 import os
 import random
 import shutil
@@ -28,8 +29,8 @@ from tests.support.reciter import write_reciter
 Json = dict[str, Any]
 
 STOPLINE = (sys.executable, "-m", "stopline.app.cli")
-PROFILE = {"base_ms": 20}
-ANSWER_TOKENS = 40
+PROFILE = {"base_ms": 30}
+ANSWER_TOKENS, LONG_ANSWER_TOKENS = 40, 2000
 
 
 class ApplyCheck:
@@ -39,6 +40,7 @@ class ApplyCheck:
         self.broken: list[str] = []
         self.waits: collections.defaultdict[str, list[float]] = collections.defaultdict(list)
         self.num_answered = 0
+        self.has_spare = "cpus_per_rank" not in config["models"][0]
 
     async def keep_asking(self, model: str) -> None:
         for number in itertools.count():
@@ -59,9 +61,16 @@ class ApplyCheck:
         async with self.session.post(self.url + path, json=body) as reply:
             return reply.status, await reply.text()
 
-    async def groups(self) -> dict[str, set[str]]:
+    async def list_models(self) -> list[Json]:
         async with self.session.get(f"{self.url}/admin/status") as reply:
-            models = (await reply.json())["models"]
+            return (await reply.json())["models"]
+
+    async def list_group_ids(self) -> set[str]:
+        """Of those that are leaving too."""
+        return {each["id"] for model in await self.list_models() for each in model["groups"]}
+
+    async def groups(self) -> dict[str, set[str]]:
+        models = await self.list_models()
         return {m["name"]: {each["id"] for each in m["groups"] if each["state"] == "serving"} for m in models}
 
     async def run(self, *arguments: str) -> tuple[int | None, str]:
@@ -131,8 +140,16 @@ async def adding(check: ApplyCheck) -> None:
 
 async def rolling(check: ApplyCheck) -> None:
     before = await check.groups()
-    status, _ = await check.apply(main={"max_batch_size": 32})
-    after = await check.groups()
+    long = {"model": "main", "prompt": "1", "max_tokens": LONG_ANSWER_TOKENS, "ignore_eos": True, "seed": 1}
+    answering = asyncio.create_task(check.post("/v1/completions", **long))
+    applying = asyncio.create_task(check.apply(main={"max_batch_size": 32}))
+    while not applying.done() and await check.list_group_ids() & before["main"]:
+        await asyncio.sleep(0.5)
+    if check.has_spare:
+        check.expect(not answering.done(), "the old groups were gone while a long answer went on")
+    usage = json.loads((await answering)[1]).get("usage", {})
+    check.expect(usage.get("completion_tokens") == LONG_ANSWER_TOKENS, "that answer is whole")
+    (status, _), after = await applying, await check.groups()
     is_replaced = len(after["main"]) == len(before["main"]) and not after["main"] & before["main"]
     check.expect(status == 0 and is_replaced, "every group of the model was replaced")
     check.expect(after.get("other") == before.get("other"), "no other model's was")

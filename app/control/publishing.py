@@ -33,7 +33,10 @@ CONFIRM = Method("confirm", Codec(tuple[str, int]), Codec(dict[str, RevisionView
 async def publish(call_coordinator: Callable[..., Awaitable[Any]], state: FleetState, ingress: str) -> None:
     """Raises `ServingError`. `ingress` is that deployment's name."""
     values = await asyncio.to_thread(_pack, state)
-    await call_coordinator("publish", state.build, state.version, values, find_rules(state, ingress))
+    successors = {key: each.successor for key, each in state.revisions.items() if each.successor}
+    await call_coordinator(
+        "publish", state.build, state.version, values, find_rules(state, ingress), successors
+    )
 
 
 def _pack(state: FleetState) -> dict[str, bytes]:

@@ -108,7 +108,7 @@ class Rollout:
             key for key, each in state.revisions.items() if each.held_at is not None and key not in unlisted
         ]
         for key in held:
-            state = state.changing(key, held_at=None, share=1)
+            state = state.changing(key, held_at=None, share=1, successor=None)
         for key in unlisted:
             state = state.changing(key, share=0)
         if held or unlisted:
@@ -152,6 +152,8 @@ class Rollout:
             await self._wait_until_ready(key, count)
             await self.publish(self.state.changing(key, share=count))
             if replacing:
+                if revision.can_continue(self.state.revisions[replacing]):
+                    await self.publish(self.state.changing(replacing, successor=key))
                 await self._shrink(replacing, num_old * (size - count) // (size - first))
 
     async def _make_room(self, settings: Settings, donors: Sequence[str]) -> bool:
@@ -177,12 +179,16 @@ class Rollout:
     async def _shrink(self, key: str, size: int) -> None:
         if size < self._held(key):
             await self.publish(self.state.changing(key, share=size))
-            if not size:  # a request that has been given to it needs a group to the end
+            # A request that has been given to it needs a group to the end.
+            if not size and not self.state.revisions[key].successor:
                 await self._wait_until_idle(key)
             await self.publish(self.state.changing(key, held_at=size))
 
     async def _go_back(self, new: str, sizes: dict[str, int]) -> None:
-        await self.publish(self.state.changing(new, held_at=self.state.revisions[new].share))
+        state = self.state.changing(new, held_at=self.state.revisions[new].share)
+        for key in sizes:
+            state = state.changing(key, successor=None)
+        await self.publish(state)
         for key, size in sizes.items():
             with contextlib.suppress(StartupError):  # its scaler goes on trying
                 await self._grow(key, size, [new], replacing=None)

@@ -7,6 +7,7 @@ from typing import Any
 from stopline.app.graph.settings import Settings
 from stopline.app.ingress.connect import Subgraph
 from stopline.app.ingress.service import FailedModel
+from stopline.deployments.messages.config import LoraConfig
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Revision:
     subgraph: Subgraph
     share: int = 1  # of the model's new requests, against its other revision
     held_at: int | None = None  # groups, while a rollout chooses that in the scaler's place
+    successor: str | None = None  # the revision whose groups also take its calls, and so its answers
 
     @property
     def id(self) -> str:
@@ -25,6 +27,11 @@ class Revision:
     @property
     def settings(self) -> Settings:
         return self.subgraph.settings
+
+    def can_continue(self, other: "Revision") -> bool:
+        """Whether its groups would go on with any of the other's answers just as that one's own would."""
+        is_same_model = self.subgraph.info == other.subgraph.info
+        return is_same_model and self.settings.part(LoraConfig) == other.settings.part(LoraConfig)
 
 
 Model = Revision | FailedModel

@@ -156,4 +156,5 @@ def _view(connection: SubgraphClient | FailedModel) -> RevisionView:
     if isinstance(connection, FailedModel):
         return RevisionView(failure=connection.reason)
     has_text_stages = all(pool.peers for pool in connection.text_stages)
-    return RevisionView(connection.pipeline.num_open, len(connection.groups.peers), has_text_stages)
+    num_groups = sum(not each.is_successor for each in connection.groups.peers)
+    return RevisionView(connection.pipeline.num_open, num_groups, has_text_stages)

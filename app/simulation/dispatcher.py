@@ -4,8 +4,9 @@ from collections.abc import Callable
 from functools import partial
 
 from stopline.app.simulation.clock import HOP_S, VirtualClock
+from stopline.app.simulation.fills import Supplier
 from stopline.app.simulation.fleet import VirtualFleet
-from stopline.app.simulation.group import Supplier, VirtualCall
+from stopline.app.simulation.group import VirtualCall
 from stopline.app.simulation.request import VirtualRequest
 from stopline.deployments.engine.scheduling.sequence import Sequence
 from stopline.deployments.fleet.routing import Booking, Demand, Router
@@ -44,7 +45,7 @@ class Dispatcher:
 
     def _read(self, request: VirtualRequest, demand: Demand, booking: Booking, num_tokens: int) -> None:
         sequence = request.make_sequence(reading(demand.first))
-        loan = _Reading(num_tokens)
+        loan = _Reading(num_tokens, self._readers.ready[booking.group].count_held)
 
         def on_start() -> None:
             request.cached_tokens, demand.lent_tokens = sequence.num_cached, num_tokens
@@ -85,7 +86,11 @@ class Dispatcher:
                 self._router.release(booking)
                 self._end(request)
 
-        supplier = loan or self._find_neighbour(demand, booking, self._router, self._decoders)
+        supplier = (
+            Supplier(loan.num_tokens, loan.ask)
+            if loan
+            else self._find_neighbour(demand, booking, self._router, self._decoders)
+        )
         call = VirtualCall(sequence, booking.ticket, on_output, supplier)
         self._send(self._decoders, self._router, booking, call, retry)
 
@@ -110,7 +115,7 @@ class Dispatcher:
         if (source := choose_neighbour(demand, booking, router, self._clock.now)) is None:
             return None
         count_cached, most = fleet.ready[source.group].count_cached, source.num_tokens
-        return lambda sequence, on_ready: on_ready(min(most, count_cached(sequence)))
+        return Supplier(most, lambda sequence, on_ready: on_ready(min(most, count_cached(sequence))))
 
     def _give_up(self, request: VirtualRequest, retry: Callable[[], None]) -> None:
         if retry in (waiting := self._decoders.waiting):
@@ -123,21 +128,22 @@ class Dispatcher:
 
 
 class _Reading:
-    """The `Supplier` of a prompt that a prefill group is reading."""
+    """A prompt that a prefill group is reading."""
 
-    def __init__(self, num_tokens: int) -> None:
-        self._num_tokens = num_tokens
+    def __init__(self, num_tokens: int, count_held: Callable[[Sequence], int]) -> None:
+        self.num_tokens = num_tokens
+        self._count_held = count_held
         self._has_ended = False
         self._on_ready: Callable[[int], None] | None = None
 
-    def __call__(self, sequence: Sequence, on_ready: Callable[[int], None]) -> None:
-        if self._has_ended:
-            on_ready(self._num_tokens)
-        else:
+    def ask(self, sequence: Sequence, on_ready: Callable[[int], None]) -> None:
+        if not self._has_ended:
             self._on_ready = on_ready
+        else:
+            on_ready(self._count_held(sequence))
 
     def end(self) -> None:
         self._has_ended = True
         on_ready, self._on_ready = self._on_ready, None
         if on_ready:
-            on_ready(self._num_tokens)
+            on_ready(self.num_tokens)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from stopline.app.simulation.clock import VirtualClock
+from stopline.app.simulation.fills import Supplier, VirtualFills
 from stopline.app.simulation.steps import Stepper
 from stopline.deployments.engine.scheduling.sequence import Sequence
 from stopline.deployments.engine.simulated.config import SimulatedConfig
@@ -13,9 +14,6 @@ from stopline.deployments.fleet.scaling.work import SAMPLE_EVERY_S, WorkMeter, W
 from stopline.deployments.messages import Output, Step
 from stopline.deployments.messages.config import RoutingConfig
 from stopline.deployments.messages.reports import GroupInfo, GroupReport, Ticket
-
-# Another group. It calls back once it has computed all that it will lend, with the number of those tokens.
-Supplier = Callable[[Sequence, Callable[[int], None]], None]
 
 
 class GroupTemplate(NamedTuple):
@@ -60,7 +58,8 @@ class VirtualGroup:
         self.reporter = Reporter(info)
         self.reporter.watcher = self._meter
         self._stepper = Stepper(engine, template.block_size, clock, self._on_step)
-        self.count_cached = self._stepper.count_cached
+        self._fills = VirtualFills(self._stepper, info, clock, engine.fill_timeout_s)
+        self.count_cached, self.count_held = self._stepper.count_cached, self._stepper.count_held
         self._clock = clock
         self._publish = publish
         self._calls: dict[int, VirtualCall] = {}
@@ -83,7 +82,7 @@ class VirtualGroup:
         if call.on_start:
             self._unstarted[sequence.id] = call.on_start
         if call.supplier:
-            self._fetch(sequence, call.supplier)
+            self._fills.add(sequence, call.supplier)
         else:
             self._stepper.add(sequence)
         self._report_soon()
@@ -93,20 +92,6 @@ class VirtualGroup:
         self._count_open()
         open_s, self._open_s = self._open_s, 0.0
         return self._meter.sample(SAMPLE_EVERY_S, open_s, self.reporter)
-
-    def _fetch(self, sequence: Sequence, supplier: Supplier) -> None:
-        """Each chunk travels while the next is computed. Transfers do not slow each other, or any step."""
-        info, clock = self.reporter.info, self._clock
-        asked_at, num_cached, token_s = clock.now, self.count_cached(sequence), info.fetch_token_s or 0
-
-        def on_ready(num_tokens: int) -> None:
-            num_sent = max(0, num_tokens - num_cached)
-            num_last = min(num_sent, info.max_batch_tokens) if info.lends_prefixes else num_sent
-            at_s = max(asked_at + num_sent * token_s, clock.now + num_last * token_s)
-            clock.call_at(at_s, self._stepper.fill, sequence, num_tokens)
-            clock.call_at(at_s, self._stepper.add, sequence)
-
-        supplier(sequence, on_ready)
 
     def _on_step(self, step: Step) -> None:
         self.reporter.on_step(step)
@@ -118,6 +103,8 @@ class VirtualGroup:
                 self._calls.pop(output.sequence).on_output(output)
             elif output.admission:
                 self._calls[output.sequence].on_output(output)
+        if any(output.finished for output in step.outputs):
+            self._fills.retry()
         if self.on_empty and not self._calls:
             self.on_empty()
         self._report_soon()

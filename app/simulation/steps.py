@@ -10,8 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from stopline.app.simulation.clock import VirtualClock
-from stopline.deployments.engine.scheduling.batch import BLOCK_SIZE
-from stopline.deployments.engine.scheduling.news import count_load, name_prefixes
+from stopline.deployments.engine.scheduling.news import count_load
 from stopline.deployments.engine.scheduling.sequence import Sequence
 from stopline.deployments.engine.scheduling.work import Work
 from stopline.deployments.engine.simulated.config import SimulatedConfig
@@ -61,19 +60,10 @@ class Stepper:
         """The tokens of its prompt that the cache holds now."""
         return len(self._pool.find_prefix(self.scheduler.hash_prefix(sequence))) * self._block_size
 
-    def fill(self, sequence: Sequence, num_tokens: int) -> None:
-        """Caches the start of its prompt as if another group had sent it, as far as there is room."""
-        pool, size = self._pool, self._block_size
-        hashes = self.scheduler.hash_prefix(sequence)[: num_tokens // size]
-        pool.share(blocks := pool.find_prefix(hashes))
-        end = min(num_tokens, len(sequence.token_ids) - 1) // BLOCK_SIZE * BLOCK_SIZE
-        sequence.fetched = range(len(blocks) * size, end)
-        for place in range(len(blocks), min(len(hashes), len(blocks) + pool.num_available)):
-            blocks.append(pool.take())
-            pool.publish(
-                blocks[place], hashes[place], name_prefixes(sequence, place * size, (place + 1) * size)
-            )
-        pool.release(blocks)
+    def count_held(self, sequence: Sequence) -> int:
+        """Of a prompt that it has read. An engine's blocks are smaller than ours, and hold its end too."""
+        num_cached, length = self.count_cached(sequence), len(sequence.token_ids)
+        return length if length - num_cached <= self._block_size else num_cached
 
     def add(self, sequence: Sequence) -> None:
         """It must fit the cache. It waits for the step that is under way."""

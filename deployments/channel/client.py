@@ -65,7 +65,7 @@ class Peer(Connection):
         super().__init__()
         self.name = name
         self.num_open = 0  # subscriptions aside
-        self.is_leaving = self.is_auxiliary = False
+        self.is_leaving = self.is_auxiliary = self.is_successor = False
         self.retired = asyncio.Event()  # it is leaving or lost, so make no more calls
         self._stage = stage
         self._is_lost = False
@@ -74,7 +74,8 @@ class Peer(Connection):
 
     async def connect(self, address: Address) -> None:
         """Raises `OSError`."""
-        context, self.is_auxiliary = make_client_context(address), address.is_auxiliary
+        self.is_auxiliary, self.is_successor = address.is_auxiliary, address.is_successor
+        context = make_client_context(address)
         await self._loop.create_connection(lambda: self, address.host, address.port, ssl=context)
         self._transport.write(address.secret)
 

@@ -82,12 +82,12 @@ class Pool:
         return min(peers, key=lambda peer: (peer.num_open, random.random()))
 
     async def everyone(self) -> list[Peer]:
-        """All that stay, auxiliary ones too. Raises `ServingError` if one cannot be reached."""
+        """The stage's own that stay, auxiliary ones too. Raises `ServingError` if one cannot be reached."""
         try:
             await asyncio.wait_for(self._settle(), _SETTLE_S)
         except asyncio.TimeoutError:
             raise ServingError("unavailable", f"a replica of {self.stage} cannot be reached") from None
-        return [peer for peer in self._peers.values() if not peer.retired.is_set()]
+        return [peer for peer in self._peers.values() if not (peer.retired.is_set() or peer.is_successor)]
 
     async def broadcast(self, method: Method, argument: object = None) -> dict[str, Any]:
         """The result of `everyone`, by name."""

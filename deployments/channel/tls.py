@@ -22,6 +22,7 @@ class Address(Struct, frozen=True):
     certificate: str
     secret: bytes
     is_auxiliary: bool = False  # it helps its stage's other replicas, and cannot stand in for them
+    is_successor: bool = False  # it belongs to a stage that is replacing this one, and takes its calls too
 
     def __repr__(self) -> str:
         return f"Address({self.host}, {self.port})"

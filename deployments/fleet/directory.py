@@ -5,6 +5,7 @@ import contextlib
 import secrets
 import time
 from collections import defaultdict
+from collections.abc import Callable, Mapping
 from typing import Any
 
 ANNOUNCE_EVERY_S = 4.0
@@ -15,7 +16,10 @@ Listings = dict[str, dict[str, Any]]  # by stage, then by replica
 
 
 class Directory:
-    def __init__(self) -> None:
+    def __init__(self, as_successor: Callable[[Any], Any] = lambda listing: listing) -> None:
+        """`as_successor` makes of a listing the one for the stage that its own replaces, or None."""
+        self._as_successor = as_successor
+        self._successors: Mapping[str, str] = {}
         self._entries: dict[tuple[str, str], tuple[Any, float]] = {}
         self._version = secrets.token_hex(8)
         self._changed = asyncio.Event()
@@ -26,9 +30,13 @@ class Directory:
         if listing is not None:
             self._entries[stage, replica] = listing, time.monotonic()
         if listing != before:
-            self._version = secrets.token_hex(8)
-            self._changed.set()
-            self._changed = asyncio.Event()
+            self._note_change()
+
+    def set_successors(self, successors: Mapping[str, str]) -> None:
+        """Each stage that is being replaced also lists the replicas of the one that replaces it."""
+        if successors != self._successors:
+            self._successors = successors
+            self._note_change()
 
     async def watch(self, known_version: str) -> tuple[str, Listings | None]:
         """Waits a while for a version other than the known one. Without one, the listings are None."""
@@ -43,4 +51,12 @@ class Directory:
         listings: Listings = defaultdict(dict)
         for (stage, replica), (listing, _) in self._entries.items():
             listings[stage][replica] = listing
+        for stage, successor in self._successors.items():
+            lent = {replica: self._as_successor(each) for replica, each in listings[successor].items()}
+            listings[stage] |= {replica: each for replica, each in lent.items() if each is not None}
         return self._version, dict(listings)
+
+    def _note_change(self) -> None:
+        self._version = secrets.token_hex(8)
+        self._changed.set()
+        self._changed = asyncio.Event()

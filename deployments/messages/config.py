@@ -255,6 +255,11 @@ class EngineConfig(LoraConfig):
         return self.max_batch_tokens or 8192
 
     @property
+    def fill_timeout_s(self) -> float:
+        """A group whose only sequence waits for fetched blocks makes no steps, and must not seem to hang."""
+        return self.stall_timeout_s / 2
+
+    @property
     def loads_in_place(self) -> bool:
         """Whether running ranks can take other weights. Otherwise they start again."""
         return False

@@ -104,7 +104,8 @@ class FakeCluster:
             wanted = self._find_size(revision, len(staying))
             leaving = [each for each in groups if each == "leaving" and self._rng.random() < 0.7]
             if len(staying) > wanted:
-                assert wanted or not self.open[key], "its last group left under a request"
+                has_successor = revision and "ready" in self.groups.get(revision.successor, ())
+                assert wanted or has_successor or not self.open[key], "its last group left under a request"
                 staying, leaving = staying[:wanted], leaving + ["leaving"] * (len(staying) - wanted)
             if "starting" in staying and self._rng.random() < 0.5:
                 staying.remove("starting")

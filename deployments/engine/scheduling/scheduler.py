@@ -57,6 +57,7 @@ class Scheduler:
         self._clock = clock
         self._waiting: dict[int, Sequence] = {}
         self._running: dict[int, Sequence] = {}  # oldest first
+        self.waiting, self.running = self._waiting.values(), self._running.values()  # live views
         self._num_preemptions = 0
 
     @property

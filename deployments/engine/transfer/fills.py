@@ -4,24 +4,23 @@ import asyncio
 import itertools
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
-from stopline.deployments.engine.scheduling.news import name_prefixes
 from stopline.deployments.engine.scheduling.scheduler import Scheduler
 from stopline.deployments.engine.scheduling.sequence import Sequence
 from stopline.deployments.engine.transfer.ledger import BlockLedger
 from stopline.deployments.engine.transfer.pace import Pace
 from stopline.deployments.engine.transfer.pull import Pulled, Wanted
 from stopline.deployments.engine.transfer.rank import BlockCommand, PollPulls, RankBlocks, StartPull, StopPull
+from stopline.deployments.engine.transfer.room import Reservation, Room
 from stopline.deployments.engine.transfer.wire import Lender
 
 _POLL_S = 0.003
 _RECALL_PATIENCE_S = 5.0
 _MAX_PULLS = 16  # each has a thread and a few MiB on every rank
-_SPARE_SHARE = 0.01  # of a pool is left for the running sequences to grow into
 
 _decode_lender = msgspec.msgpack.Decoder(Lender).decode
 
@@ -34,7 +33,7 @@ class _Fill:
     deadline: float
     task: "asyncio.Task[range]" = None  # type: ignore[assignment]  # gives the places that it fetched
     num_users: int = 0
-    held: dict[int, list[int]] = field(default_factory=dict)  # each pool's blocks
+    reservation: Reservation | None = None
 
 
 class Fills:
@@ -49,7 +48,7 @@ class Fills:
     ) -> None:
         self._scheduler, self._blocks, self._command = scheduler, blocks, command
         self._ledger, self._pace, self._max_patience_s = ledger, pace, max_patience_s
-        self._pools = scheduler.pools
+        self._pools, self._room = scheduler.pools, Room(scheduler)
         self._numbers = itertools.count()
         self._fills: dict[bytes, _Fill] = {}  # by the first hash that each lacks
         self._pulls: set[int] = set()
@@ -64,8 +63,7 @@ class Fills:
     def would_help(self, sequence: Sequence) -> bool:
         if sequence.request.loan is None and not self._blocks.inventory.uses_host:
             return False
-        hashes = self._find_reach(sequence, self._find_lender(sequence))
-        return any(map(self._find_missing, self._pools, itertools.repeat(hashes)))
+        return self._room.lacks_any(self._find_reach(sequence, self._find_lender(sequence)))
 
     async def fill(self, sequence: Sequence) -> None:
         """Never fails. Sequences that lack the same blocks, as a request's choices do, share one fill."""
@@ -81,8 +79,9 @@ class Fills:
                 places, size = await self._join(first, own), self._scheduler.block_size
                 sequence.fetched = range(places.start * size, places.stop * size)
                 return
-            await self._join(first, other, deadline - time.monotonic())
-            if other.hashes[-1] == hashes[-1]:
+            is_same = other.hashes[-1] == hashes[-1]
+            await self._join(first, other, None if is_same else deadline - time.monotonic())
+            if is_same:
                 return
 
     def close(self) -> None:
@@ -105,8 +104,8 @@ class Fills:
                 fill.task.add_done_callback(lambda _: self._release(fill))
 
     def _release(self, fill: _Fill) -> None:
-        for pool, blocks in fill.held.items():
-            self._pools[pool].release(blocks)
+        if fill.reservation:
+            self._room.release(fill.reservation)
 
     def _find_lender(self, sequence: Sequence) -> Lender | None:
         if (loan := sequence.request.loan) is None or (own := self._blocks.lender) is None:
@@ -126,47 +125,24 @@ class Fills:
             count += 1
         return hashes[:count]
 
-    def _list_needed(self, pool: int, hashes: list[bytes]) -> list[bytes]:
-        """Layers with a window need only the blocks that the next token sees."""
-        size = self._scheduler.block_size
-        return hashes[max(0, len(hashes) * size - pool + 1) // size :] if pool else hashes
-
-    def _find_missing(self, pool: int, hashes: list[bytes]) -> list[bytes]:
-        return [each for each in self._list_needed(pool, hashes) if not self._pools[pool].holds(each)]
-
-    def _find_held(self, pool: int, hashes: list[bytes]) -> list[int]:
-        return self._pools[pool].find_prefix(filter(self._pools[pool].holds, self._list_needed(pool, hashes)))
-
-    def _has_room(self, hashes: list[bytes]) -> bool:
-        for name, pool in self._pools.items():
-            held, num_used = self._find_held(name, hashes), pool.num_blocks - pool.num_available
-            num_spare = min(num_used, int(pool.num_blocks * _SPARE_SHARE))
-            if not pool.can_take(len(self._list_needed(name, hashes)) - len(held) + num_spare, held):
+    async def _wait_for_room(self, fill: _Fill) -> bool:
+        """That time is not the lender's, so it does not count towards the deadline."""
+        began_at, patience_s = time.monotonic(), fill.deadline - time.monotonic()
+        while len(self._pulls) >= _MAX_PULLS or not self._room.make(fill.sequence, fill.hashes):
+            can_wait = self._room.is_worth_waiting(fill.sequence)
+            if time.monotonic() - began_at >= (self._max_patience_s if can_wait else patience_s):
                 return False
-        return True
-
-    def _can_start(self, fill: _Fill) -> bool:
-        if len(self._pulls) >= _MAX_PULLS:
-            return False
-        while not self._has_room(fill.hashes):
-            if not self._scheduler.preempt_flex_for(fill.sequence):
-                return False
+            await asyncio.sleep(10 * _POLL_S)
+        fill.deadline = time.monotonic() + patience_s
         return True
 
     async def _run(self, fill: _Fill) -> range:
+        if not await self._wait_for_room(fill):
+            return range(0)
         hashes = fill.hashes
-        while not self._can_start(fill):
-            if time.monotonic() >= fill.deadline:
-                return range(0)
-            await asyncio.sleep(10 * _POLL_S)
         num_before = len(self._pools[0].find_prefix(hashes))
-        fill.held = held = {name: self._find_held(name, hashes) for name in self._pools}
-        wanted: list[Wanted] = []
-        for name, pool in self._pools.items():
-            pool.share(held[name])  # or making room for the rest might evict them
-            wanted += (Wanted(name, each, pool.take()) for each in self._find_missing(name, hashes))
-        for each in wanted:
-            held[each.pool].append(each.block)
+        fill.reservation = self._room.reserve(hashes)
+        wanted = fill.reservation.wanted
         self._pulls.add(number := next(self._numbers))
         evicted, patience_s = self._ledger.take_evicted(), fill.deadline - time.monotonic()
         self._command(StartPull(number, evicted, wanted, fill.lender, hashes[-1], patience_s))
@@ -189,14 +165,10 @@ class Fills:
         self._pulls.remove(number)
         ranks: list[Pulled] = self._command(StopPull(number))
         written = set.intersection(*({*each.recalled, *each.fetched} for each in ranks))
-        size = self._scheduler.block_size
-        starts = {block_hash: place * size for place, block_hash in enumerate(fill.hashes)}
-        for pool, block_hash, block in wanted:
-            if (pool, block) in written:
-                start = starts[block_hash]
-                keys = None if pool else name_prefixes(fill.sequence, start, start + size)
-                self._pools[pool].publish(block, block_hash, keys)
+        self._room.publish(
+            fill.sequence, fill.hashes, [each for each in wanted if (each.pool, each.block) in written]
+        )
         num_fetched = sum(pool == 0 for pool, _ in written.intersection(ranks[0].fetched))
         fetch_s = max(each.fetch_s for each in ranks)
-        self._pace.add(num_fetched * size, fetch_s, time.monotonic())
+        self._pace.add(num_fetched * self._scheduler.block_size, fetch_s, time.monotonic())
         return num_fetched

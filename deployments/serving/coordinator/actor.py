@@ -8,7 +8,9 @@ import time
 from typing import Any
 
 import ray
+from msgspec.structs import replace
 
+from stopline.deployments.channel import Address, Listing
 from stopline.deployments.fleet.broker import REPORT_EVERY_S, Broker
 from stopline.deployments.fleet.config_store import ConfigStore
 from stopline.deployments.fleet.directory import Directory, Listings
@@ -26,6 +28,14 @@ from stopline.deployments.observability.registry import MetricsRegistry, Reading
 _UNUSED_S = 60.0
 
 
+def _as_successor(listing: Listing) -> Address | None:
+    return (
+        replace(listing, is_successor=True)
+        if isinstance(listing, Address) and not listing.is_auxiliary
+        else None
+    )
+
+
 @ray.remote
 class Coordinator(Broker):
     """As a `Broker`, it also holds the tenants' limits."""
@@ -34,7 +44,7 @@ class Coordinator(Broker):
         super().__init__()
         self._actor_names = ""
         self._metrics = MetricsRegistry(lambda replica: replica in self._actor_names)
-        self._directory = Directory()
+        self._directory = Directory(_as_successor)
         self._scalers = Scalers()
         self._states = StateRegister()
         self._configs = ConfigStore()
@@ -56,10 +66,16 @@ class Coordinator(Broker):
     # What the operator asks of them: settings, and each model's weights, pause and sleep.
 
     async def publish(
-        self, build: str, version: int, values: dict[str, bytes], rules: dict[str, ScalingRules]
+        self,
+        build: str,
+        version: int,
+        values: dict[str, bytes],
+        rules: dict[str, ScalingRules],
+        successors: dict[str, str],
     ) -> None:
         if self._configs.publish(build, version, values):
             self._scalers.set_rules(build, rules)
+            self._directory.set_successors(successors)
 
     async def watch_config(self, build: str, key: str, known_version: int) -> tuple[int, bytes | None]:
         return await self._configs.watch(build, key, known_version)

@@ -27,7 +27,10 @@ async def apply(cluster, **args):
 def serving(cluster):
     """Once nothing is half done."""
     assert not cluster.state.unlisted
-    assert all((each.held_at, each.share) == (None, 1) for each in cluster.state.revisions.values())
+    assert all(
+        (each.held_at, each.share, each.successor) == (None, 1, None)
+        for each in cluster.state.revisions.values()
+    )
     return {key: groups.count("ready") for key, groups in cluster.groups.items() if "ready" in groups}
 
 
@@ -63,6 +66,27 @@ async def test_when_a_new_group_cannot_start_all_is_as_it_was(size, spare, faili
     assert cluster.state.settings == before.settings
     assert [each.settings.max_n for each in cluster.state.models] == [128, 128]
     assert fewest_in_use(cluster) >= size - (not spare)
+
+
+@pytest.mark.parametrize(
+    ("change", "hands_over"),
+    [({"max_batch_size": 8}, True), ({"dtype": "float32"}, False), ({"lora_root": "/adapters"}, False)],
+    ids=str,
+)
+async def test_old_groups_leave_before_their_answers_end_only_if_new_ones_would_continue_them(
+    change, hands_over
+):
+    cluster, open_when_gone = FakeCluster(make_state(model="m"), 2, random.Random(0)), []
+    publish = cluster.publish
+
+    async def watch(state):
+        if (old := state.revisions.get("m")) and old.held_at == 0:
+            open_when_gone.append(cluster.open["m"])
+        await publish(state)
+
+    cluster.publish = watch
+    await apply(cluster, model="m", **change)
+    assert bool(open_when_gone[0]) == hands_over
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -11,8 +11,13 @@ from msgspec.structs import replace
 
 from stopline.deployments.channel.tls import make_client_context
 from stopline.deployments.engine.pytorch.kernels.cpu.attention import NativeCache
+from stopline.deployments.engine.scheduling.batch import Capacity
+from stopline.deployments.engine.scheduling.scheduler import Scheduler
+from stopline.deployments.engine.scheduling.sequence import Sequence
 from stopline.deployments.engine.transfer import inventory, wire
+from stopline.deployments.engine.transfer.room import Room
 from stopline.deployments.engine.transfer.rows import ByteRange, RowPart, plan_ranges
+from stopline.deployments.fleet.fairness import FairQueue
 from stopline.deployments.messages import QueueKey
 from stopline.deployments.messages.errors import StartupError
 from tests.support import tiny_models
@@ -130,6 +135,33 @@ async def test_flex_work_gives_way_to_a_fetch(start):
     for each in others:
         borrower.abort(each)
     await borrower.check_idle()
+
+
+@pytest.mark.parametrize(("tenant", "waits"), [("", True), ("another", False)])
+async def test_a_fetch_waits_for_room_unless_the_queue_would_serve_it_sooner(start, tenant, waits):
+    lender, borrower = start(), start(kv_cache_memory=800_000)
+    request = ask(200, queue_key=QueueKey(tenant))
+    loan = await read(lender, request)
+    others = borrower.submit(*(ask(100, seed, max_tokens=30) for seed in range(1, 6)))
+    await borrower.until(lambda: others[0].token_ids)
+    borrower.engine.step_s = 0.02  # so that room comes long after the loan's patience has run out
+    [answer] = borrower.submit(borrowing(request, loan, 0.3))
+    await borrower.until(lambda: answer.is_over and all(each.is_over for each in others))
+    assert answer.admission.fetched_tokens == 192 * waits
+    await borrower.check_idle()
+
+
+def test_a_fetch_leaves_what_was_fetched_for_a_queued_sequence():
+    scheduler = Scheduler(capacity=Capacity(10), max_batch_size=1, max_batch_tokens=16, order=FairQueue())
+    room, queued, later = (
+        Room(scheduler),
+        Sequence(0, ask(100, queue_key=QueueKey("other"))),
+        Sequence(1, ask(100, 1)),
+    )
+    scheduler.add(queued)
+    assert room.make(later, scheduler.hash_prefix(later))
+    queued.fetched = range(96)
+    assert not room.make(later, scheduler.hash_prefix(later))
 
 
 async def test_blocks_cross_only_between_equal_seeds_and_caches(start):
