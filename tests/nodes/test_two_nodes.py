@@ -1,4 +1,4 @@
-"""One engine group across two Ray nodes, with token frames crossing between them too."""
+"""One engine group across two Ray nodes, with token frames and a prefill group's KV crossing too."""
 
 import json
 import os
@@ -13,6 +13,7 @@ import yaml
 from stopline.app.api import handle
 from stopline.app.api.registry import ModelRegistry
 from stopline.app.cli.local_ray import no_cloud_lookup
+from stopline.deployments.engine.mpi.worker import SPEC_VARIABLE
 from tests.support.cluster import DEFAULTS
 from tests.support.local import local_service
 from tests.support.namespaces import two_hosts, why_unavailable
@@ -36,6 +37,8 @@ def serve_config(model, head, worker):
         "model": str(model),
         "tensor_parallel_size": 2,
         "ranks_per_node": 1,
+        "prefill_replicas": 1,
+        "prefill_tensor_parallel_size": 1,
         "threads_per_rank": 1,
         "stage_wait_s": 5,
     }
@@ -86,9 +89,14 @@ def nodes(pytestconfig, babbler):
             config = Path(folder, "serve.yaml")
             config.write_text(yaml.safe_dump(serve_config(babbler, head, worker)))
             head.start("serve", "run", f"--address={head.address}:6379", str(config))
-            ready = ["curl", "--silent", "--fail", "--max-time", "5", "127.0.0.1:8000/v2/health/ready"]
-            wait_for(lambda: head.start(*ready, stdout=subprocess.DEVNULL).wait() == 0, 400, "readiness")
+            wait_for(lambda: count_serving_groups(head) == 2, 400, "both groups")
             yield head, worker
+
+
+def count_serving_groups(host):
+    asking = ["curl", "--silent", "--fail", "--max-time", "5", "127.0.0.1:8000/admin/status"]
+    status = json.loads(host.start(*asking, stdout=subprocess.PIPE).communicate()[0] or '{"models": []}')
+    return sum(group["state"] == "serving" for model in status["models"] for group in model["groups"])
 
 
 def ask(host, body):
@@ -101,13 +109,23 @@ def events(lines):
 
 
 def group_on(host):
-    """Its ranks, `mpirun` and their watchdogs."""
-    return [p for p in host.processes() if p.cmdline()[-2:] == ["-m", "stopline.deployments.engine.pytorch"]]
+    """The decoding group's ranks, `mpirun` and their watchdogs."""
+    ours = (p for p in host.processes() if p.cmdline()[-2:] == ["-m", "stopline.deployments.engine.pytorch"])
+    return [p for p in ours if '"role":"prefill"' not in p.environ().get(SPEC_VARIABLE, "")]
 
 
 def rank_on(host):
     [rank] = (p for p in group_on(host) if p.cmdline()[1:3] == ["-m", "mpi4py"])
     return rank
+
+
+async def test_ranks_on_both_nodes_fetch_a_prompt_from_one(nodes, babbler):
+    asked = {**ASKED, "prompt": "Machine learning is " * 100}
+    with local_service(babbler) as service:
+        expected = (await handle.generate(ModelRegistry.of(service), asked))["text"]
+    [choice] = json.load(ask(nodes[0], {**asked, "explain": True}).stdout)["choices"]
+    assert (choice["text"], choice["explanation"]["prompt_source"]) == (expected, "prefill")
+    assert choice["explanation"]["fetched_tokens"] > 250
 
 
 async def test_the_output_equals_one_nodes(nodes, babbler):

@@ -35,7 +35,7 @@ class NativeDraw:
             for index, row in enumerate(rows):
                 each = samplings[row]
                 scale, top_k = find_scale(each) * math.log(2), min(each.top_k or vocab_size, vocab_size)
-                rules[row] = (scale, top_k, each.top_p, each.min_p, first + index * stride)
+                rules[row] = DrawRule(scale, top_k, each.top_p, each.min_p, first + index * stride)
         given = RowBuffer(logits.contiguous())
         self._library.draw(
             given.rows, num_rows, vocab_size, rules, self._room.rows, self._num_threads, token_ids

@@ -37,7 +37,7 @@ class ExpertMatrices:
     def multiply(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
         """The rows are sorted by expert, and `counts` has each one's number of them."""
         spans = enumerate(zip(accumulate(counts, initial=0), counts, strict=False))
-        runs = [(expert, first, count) for expert, (first, count) in spans if count]
+        runs = [ExpertRows(expert, first, count) for expert, (first, count) in spans if count]
         inputs = RowBuffer(rows.contiguous(), self.format)
         outputs = RowBuffer(torch.empty(len(rows), self.num_outputs))
         table = (ExpertRows * len(runs))(*runs)
