@@ -15,7 +15,7 @@ from typing import Any
 from stopline.deployments.messages import Job, Output, PreparedPrompt, Stops
 from stopline.deployments.messages.config import StopConfig
 from stopline.deployments.model.tokenizer.vocabulary import Vocabulary
-from stopline.deployments.postprocess.planner import Planner
+from stopline.deployments.postprocess.answers.planner import Planner
 
 MAX_RATIO_OF_100_STRINGS = 1.10
 MAX_RATIO_OF_LONG_ANSWER = 1.10

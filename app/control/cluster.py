@@ -29,7 +29,7 @@ from stopline.app.graph.stages import bind_model
 from stopline.app.ingress.connect import Subgraph
 from stopline.app.ingress.service import CheckedModel
 from stopline.deployments.channel import Pool
-from stopline.deployments.fleet.register import SharedState
+from stopline.deployments.fleet.tables.register import SharedState
 from stopline.deployments.messages.control import DesiredState, Weights
 from stopline.deployments.messages.errors import ServingError, StartupError
 from stopline.deployments.messages.status import GroupStatus

@@ -11,8 +11,8 @@ from stopline.app.control.changes import given
 from stopline.app.control.state import FleetState, Model, Revision, name_of
 from stopline.app.graph.settings import SERVER_WIDE, Settings
 from stopline.app.ingress.service import UNLOADED, FailedModel
-from stopline.deployments.fleet.step_model import StepModel
-from stopline.deployments.fleet.targets import Targets
+from stopline.deployments.fleet.timing.step_model import StepModel
+from stopline.deployments.fleet.timing.targets import Targets
 from stopline.deployments.messages.config import RoutingConfig
 from stopline.deployments.messages.status import GroupStatus
 from stopline.deployments.observability.recent import Latencies

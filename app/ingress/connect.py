@@ -9,12 +9,12 @@ from ray.serve.handle import DeploymentHandle
 from stopline.app.control.effects import live_values
 from stopline.app.graph.settings import Part, Settings
 from stopline.app.ingress.control import ModelControl
-from stopline.app.ingress.pipeline import Pipeline, PostprocessClient, PreprocessClient, Stages
-from stopline.app.ingress.remote import RemotePostprocessor, RemotePreprocessor
+from stopline.app.ingress.request.pipeline import Pipeline, PostprocessClient, PreprocessClient, Stages
+from stopline.app.ingress.request.remote import RemotePostprocessor, RemotePreprocessor
 from stopline.app.ingress.service import FailedModel
-from stopline.app.ingress.tenants import Ledger
+from stopline.app.ingress.tenancy.tenants import Ledger
 from stopline.deployments.channel import Pool
-from stopline.deployments.fleet.register import SharedState
+from stopline.deployments.fleet.tables.register import SharedState
 from stopline.deployments.fleet.traces.recording import TraceRecorder
 from stopline.deployments.messages import ModelInfo
 from stopline.deployments.messages.config import (

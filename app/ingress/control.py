@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from stopline.app.graph.settings import Settings
 from stopline.deployments.channel import Peer, Pool
-from stopline.deployments.fleet.register import SharedState
+from stopline.deployments.fleet.tables.register import SharedState
 from stopline.deployments.messages.control import DesiredState, PauseMode, SleepTag, Trial, Weights
 from stopline.deployments.messages.errors import ReplicaLostError, RequestError, ServingError
 from stopline.deployments.messages.methods import (

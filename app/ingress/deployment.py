@@ -21,13 +21,13 @@ from stopline.app.api.web import routes as web
 from stopline.app.control.client import ManagerClient
 from stopline.app.control.state import FleetState
 from stopline.app.graph.settings import Settings
-from stopline.app.ingress import metrics, prefix_cache
 from stopline.app.ingress.connect import Subgraph
 from stopline.app.ingress.follower import Follower
-from stopline.app.ingress.quotas import Quotas
+from stopline.app.ingress.routes import metrics, prefix_cache
 from stopline.app.ingress.service import FailedModel
-from stopline.app.ingress.shared_keys import load_keys, watch_keys
-from stopline.app.ingress.tenants import Ledger
+from stopline.app.ingress.tenancy.quotas import Quotas
+from stopline.app.ingress.tenancy.shared_keys import load_keys, watch_keys
+from stopline.app.ingress.tenancy.tenants import Ledger
 from stopline.app.store.client import Store
 from stopline.app.store.config import StoreConfig
 from stopline.app.store.storage.head import HeadStorage

@@ -15,7 +15,7 @@ from stopline.app.control.state import FleetState, Revision, name_of
 from stopline.app.ingress.connect import SubgraphClient, connect
 from stopline.app.ingress.served import ServedModel
 from stopline.app.ingress.service import FailedModel, Service
-from stopline.app.ingress.tenants import Ledger
+from stopline.app.ingress.tenancy.tenants import Ledger
 from stopline.deployments.channel import Handler, IncomingCall
 from stopline.deployments.messages.errors import ServingError
 from stopline.deployments.messages.methods import Method

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stopline.app.simulation.fleet import GroupCount
-from stopline.deployments.fleet.targets import Targets
+from stopline.deployments.fleet.timing.targets import Targets
 
 PERCENTILES = (50, 90, 99)
 WINDOW_S = 600

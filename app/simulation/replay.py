@@ -20,7 +20,7 @@ from stopline.deployments.engine.simulated.config import SimulatedConfig
 from stopline.deployments.fleet.routing import Router
 from stopline.deployments.fleet.scaling.rules import ScalingRules
 from stopline.deployments.fleet.scaling.scaler import Scaler
-from stopline.deployments.fleet.targets import Targets
+from stopline.deployments.fleet.timing.targets import Targets
 from stopline.deployments.fleet.traces.trace import Trace
 from stopline.deployments.messages.config import RoutingConfig
 

@@ -25,8 +25,8 @@ from stopline.deployments.engine.status import describe_group
 from stopline.deployments.engine.transfer.warmth import warm_up
 from stopline.deployments.engine.weights.loader import WeightLoader
 from stopline.deployments.engine.weights.reconciler import Reconciler
-from stopline.deployments.fleet.register import SharedState
 from stopline.deployments.fleet.scaling.work import WorkMeter, WorkSample
+from stopline.deployments.fleet.tables.register import SharedState
 from stopline.deployments.messages import ModelInfo
 from stopline.deployments.messages.config import EngineConfig, ModelConfig, RoutingConfig
 from stopline.deployments.messages.control import DesiredState

@@ -19,8 +19,8 @@ from stopline.deployments.engine.gauges import StepGauges
 from stopline.deployments.engine.publisher import Publisher
 from stopline.deployments.engine.transfer.desk import LoanDesk
 from stopline.deployments.fleet.prefixes import salt_seed
+from stopline.deployments.fleet.queues.tiers import TieredSemaphore
 from stopline.deployments.fleet.reporter import OUTBID
-from stopline.deployments.fleet.tiers import TieredSemaphore
 from stopline.deployments.messages import (
     Cancel,
     EngineCall,

@@ -3,7 +3,7 @@
 from typing import Any
 
 from stopline.deployments.engine.replica import Replica
-from stopline.deployments.fleet.step_model import StepModel
+from stopline.deployments.fleet.timing.step_model import StepModel
 
 
 def describe_group(replica: Replica, *, is_leaving: bool) -> dict[str, Any]:

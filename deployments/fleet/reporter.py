@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
-from stopline.deployments.fleet.slack import NUM_BUCKETS, count_stream, count_sure_tokens
-from stopline.deployments.fleet.step_fit import StepFit
+from stopline.deployments.fleet.timing.slack import NUM_BUCKETS, count_stream, count_sure_tokens
+from stopline.deployments.fleet.timing.step_fit import StepFit
 from stopline.deployments.messages import EngineStats, SequenceRequest, Step
 from stopline.deployments.messages.reports import GroupInfo, GroupLoad, GroupReport, StepLoad, Ticket, Timing
 

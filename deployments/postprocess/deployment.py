@@ -7,9 +7,9 @@ from stopline.deployments.channel import Pool
 from stopline.deployments.messages.config import RecoveryConfig, RoutingConfig, StopConfig, TracingConfig
 from stopline.deployments.model.tokenizer.vocabulary import Vocabulary
 from stopline.deployments.observability.tracing import make_tracer, send_last_spans
-from stopline.deployments.postprocess.engines import Engines
-from stopline.deployments.postprocess.planner import Planner
-from stopline.deployments.postprocess.pooling import PoolingOutputs
+from stopline.deployments.postprocess.answers.planner import Planner
+from stopline.deployments.postprocess.answers.pooling import PoolingOutputs
+from stopline.deployments.postprocess.groups.engines import Engines
 from stopline.deployments.postprocess.stage import PostprocessStage
 from stopline.deployments.serving.discovery import Waker, open_pool
 from stopline.deployments.serving.following import follow_settings

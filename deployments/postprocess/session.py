@@ -23,8 +23,8 @@ from stopline.deployments.messages.control import ABORTED
 from stopline.deployments.messages.errors import NoReplicaError, ServingError
 from stopline.deployments.messages.packing import Packer
 from stopline.deployments.observability import metrics, trail
-from stopline.deployments.postprocess.engines import Engines
-from stopline.deployments.postprocess.output_processor import OutputProcessor
+from stopline.deployments.postprocess.answers.output_processor import OutputProcessor
+from stopline.deployments.postprocess.groups.engines import Engines
 
 logger = logging.getLogger("ray.serve")
 

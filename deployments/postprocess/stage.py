@@ -10,8 +10,8 @@ from stopline.deployments.messages.config import RecoveryConfig
 from stopline.deployments.messages.errors import ServingError
 from stopline.deployments.messages.methods import ANSWER, Method
 from stopline.deployments.observability import metrics, trail
-from stopline.deployments.postprocess.engines import Engines
-from stopline.deployments.postprocess.output_processor import OutputProcessor
+from stopline.deployments.postprocess.answers.output_processor import OutputProcessor
+from stopline.deployments.postprocess.groups.engines import Engines
 from stopline.deployments.postprocess.session import Session
 
 logger = logging.getLogger("ray.serve")

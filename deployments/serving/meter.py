@@ -12,7 +12,7 @@ from typing import Any
 from ray import serve
 from ray.serve import metrics as serve_metrics
 
-from stopline.deployments.fleet.broker import REPORT_EVERY_S
+from stopline.deployments.fleet.tables.broker import REPORT_EVERY_S
 from stopline.deployments.messages.errors import ServingError
 from stopline.deployments.observability.metrics import Metric
 from stopline.deployments.observability.registry import Reading, Tally, Totals

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from ray import serve
 
 from stopline.deployments.channel import Handler, Listing, Server
-from stopline.deployments.fleet.directory import ANNOUNCE_EVERY_S
 from stopline.deployments.fleet.scaling.work import SAMPLE_EVERY_S, WorkSample
+from stopline.deployments.fleet.tables.directory import ANNOUNCE_EVERY_S
 from stopline.deployments.messages import Failure
 from stopline.deployments.messages.errors import ServingError, StartupError
 from stopline.deployments.messages.methods import Method

@@ -10,7 +10,7 @@ import ray
 from msgspec.structs import replace
 from ray import serve
 
-from stopline.deployments.fleet.group_table import POST_EVERY_S
+from stopline.deployments.fleet.tables.group_table import POST_EVERY_S
 from stopline.deployments.messages.errors import ServingError
 from stopline.deployments.messages.status import GroupStatus
 from stopline.deployments.serving.coordinator import call_coordinator

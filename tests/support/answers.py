@@ -17,7 +17,7 @@ from stopline.deployments.messages.config import StopConfig
 from stopline.deployments.messages.dialect import Markers
 from stopline.deployments.model.dialect.learning.conventions import HERMES, LLAMA3, add_call_variants
 from stopline.deployments.model.tokenizer.vocabulary import Vocabulary
-from stopline.deployments.postprocess.planner import Planner
+from stopline.deployments.postprocess.answers.planner import Planner
 
 BOS, EOS, NOTE, PROMPT = 0, 1, 2, 3
 SPECIAL = ("<s>", "</s>", "<|note|>")

@@ -20,7 +20,7 @@ from stopline.deployments.messages import Output, Request
 from stopline.deployments.messages.config import Limits, ModelConfig, StopConfig
 from stopline.deployments.model.info import inspect_model
 from stopline.deployments.model.tokenizer.vocabulary import load_vocabulary
-from stopline.deployments.postprocess.planner import Planner
+from stopline.deployments.postprocess.answers.planner import Planner
 from stopline.deployments.preprocess.grammar import writer
 from stopline.deployments.preprocess.preparer import Preparer
 from tests.support.answers import join

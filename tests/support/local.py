@@ -6,9 +6,9 @@ import contextlib
 import functools
 
 from stopline.app.graph.settings import Settings
-from stopline.app.ingress.pipeline import Pipeline, Stages
-from stopline.app.ingress.remote import RemotePostprocessor, RemotePreprocessor
-from stopline.app.ingress.tenants import Ledger
+from stopline.app.ingress.request.pipeline import Pipeline, Stages
+from stopline.app.ingress.request.remote import RemotePostprocessor, RemotePreprocessor
+from stopline.app.ingress.tenancy.tenants import Ledger
 from stopline.deployments.engine.backend import GroupSpec
 from stopline.deployments.engine.replica import Replica
 from stopline.deployments.engine.simulated.backend import SimulatedBackend
@@ -24,9 +24,9 @@ from stopline.deployments.messages.config import (
 from stopline.deployments.model.info import inspect_model
 from stopline.deployments.model.tokenizer.vocabulary import load_vocabulary
 from stopline.deployments.observability.tracing import make_tracer
-from stopline.deployments.postprocess.engines import Engines
-from stopline.deployments.postprocess.planner import Planner
-from stopline.deployments.postprocess.pooling import PoolingOutputs
+from stopline.deployments.postprocess.answers.planner import Planner
+from stopline.deployments.postprocess.answers.pooling import PoolingOutputs
+from stopline.deployments.postprocess.groups.engines import Engines
 from stopline.deployments.postprocess.stage import PostprocessStage
 from stopline.deployments.preprocess.stage import load_stage
 from tests.support.local_group import LocalGroup

@@ -15,7 +15,7 @@ from stopline.deployments.engine.pytorch.host import ModelHost
 from stopline.deployments.engine.replica import Replica
 from stopline.deployments.engine.weights.loader import WeightLoader
 from stopline.deployments.engine.weights.reconciler import Reconciler
-from stopline.deployments.fleet.register import SharedState, StateRegister
+from stopline.deployments.fleet.tables.register import SharedState, StateRegister
 from stopline.deployments.messages.config import ModelConfig
 from stopline.deployments.messages.control import DesiredState
 from tests.support.api import serving

@@ -12,7 +12,7 @@ from stopline.deployments.engine.pooling.batching import Batcher
 from stopline.deployments.engine.pooling.config import PoolingSpec
 from stopline.deployments.engine.pooling.executor import PassExecutor
 from stopline.deployments.engine.pooling.model import Input, PoolingModel
-from stopline.deployments.fleet.spare_time import SpareTime
+from stopline.deployments.fleet.timing.spare_time import SpareTime
 from stopline.deployments.messages import (
     Admission,
     EngineStats,

@@ -5,7 +5,7 @@ import itertools
 
 from msgspec.structs import replace
 
-from stopline.deployments.fleet.fairness import FairQueue
+from stopline.deployments.fleet.queues.fairness import FairQueue
 from stopline.deployments.messages import QueueKey
 
 

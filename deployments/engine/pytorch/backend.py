@@ -23,7 +23,7 @@ from stopline.deployments.engine.scheduling.scheduler import Scheduler
 from stopline.deployments.engine.scheduling.sequence import Sequence
 from stopline.deployments.engine.transfer.mover import Mover
 from stopline.deployments.engine.transfer.rows import ImmovableError
-from stopline.deployments.fleet.fairness import FairQueue
+from stopline.deployments.fleet.queues.fairness import FairQueue
 from stopline.deployments.messages import Failure, Output, Sampling, SequenceRequest, Step
 from stopline.deployments.messages.errors import ServingError, StartupError
 

@@ -12,9 +12,9 @@ from collections.abc import Callable
 from stopline.deployments.engine.scheduling.news import count_load
 from stopline.deployments.engine.scheduling.sequence import Sequence
 from stopline.deployments.engine.scheduling.work import Work
-from stopline.deployments.fleet.spare_time import SpareTime
-from stopline.deployments.fleet.step_fit import StepFit
-from stopline.deployments.fleet.step_model import StepModel
+from stopline.deployments.fleet.timing.spare_time import SpareTime
+from stopline.deployments.fleet.timing.step_fit import StepFit
+from stopline.deployments.fleet.timing.step_model import StepModel
 from stopline.deployments.messages.reports import StepLoad, Timing
 
 MAX_STREAM_SLOWDOWN = 0.25

@@ -24,8 +24,8 @@ from stopline.deployments.engine.scheduling.news import name_prefixes
 from stopline.deployments.engine.scheduling.sequence import Sequence
 from stopline.deployments.engine.scheduling.side_pools import WindowPool, make_side_pools
 from stopline.deployments.engine.scheduling.work import Drafter, Work
-from stopline.deployments.fleet.fairness import FairQueue
-from stopline.deployments.fleet.tiers import TieredQueue
+from stopline.deployments.fleet.queues.fairness import FairQueue
+from stopline.deployments.fleet.queues.tiers import TieredQueue
 from stopline.deployments.messages import EngineStats
 
 # Scoring a prompt takes a row of logits for each token; this bounds their memory.

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, P
 
 from stopline.deployments.engine.backend import GroupSpec
 from stopline.deployments.engine.scheduling.batch import BLOCK_SIZE
-from stopline.deployments.fleet.step_model import StepModel
+from stopline.deployments.fleet.timing.step_model import StepModel
 from stopline.deployments.messages.config import EngineConfig
 
 NOTICE = "its text means nothing"

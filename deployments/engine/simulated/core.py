@@ -9,7 +9,7 @@ from stopline.deployments.engine.scheduling.scheduler import Scheduler
 from stopline.deployments.engine.scheduling.sequence import Sequence
 from stopline.deployments.engine.scheduling.work import Work
 from stopline.deployments.engine.simulated.config import SimulatedConfig
-from stopline.deployments.fleet.fairness import FairQueue
+from stopline.deployments.fleet.queues.fairness import FairQueue
 from stopline.deployments.messages import Logprob, Output, Step
 from stopline.deployments.messages.errors import ServingError
 from stopline.deployments.messages.reports import Timing

@@ -13,7 +13,7 @@ from stopline.deployments.channel import Handler, IncomingCall
 from stopline.deployments.engine.replica import Replica
 from stopline.deployments.engine.weights.checkpoint import WeightsChangedError, inspect_checkpoint
 from stopline.deployments.engine.weights.loader import Holding, WeightLoader
-from stopline.deployments.fleet.register import EXCHANGE_EVERY_S, SharedState
+from stopline.deployments.fleet.tables.register import EXCHANGE_EVERY_S, SharedState
 from stopline.deployments.messages import Failure
 from stopline.deployments.messages.control import ABORTED, DesiredState, GroupActivity, Trial, Weights
 from stopline.deployments.messages.errors import RequestError, ServingError, StartupError, one_line

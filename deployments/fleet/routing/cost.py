@@ -8,8 +8,8 @@ import math
 
 from stopline.deployments.fleet.routing.forecast import Forecast
 from stopline.deployments.fleet.routing.view import Demand
-from stopline.deployments.fleet.slack import count_misses, predict_token_s
-from stopline.deployments.fleet.targets import Targets
+from stopline.deployments.fleet.timing.slack import count_misses, predict_token_s
+from stopline.deployments.fleet.timing.targets import Targets
 
 _LATER_WEIGHT = 0.2  # a second that is spread over a stream, against one before its first token
 _SURENESS = 8  # a forecast is good to about one part in so many

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from stopline.deployments.fleet.prefixes import count_tokens
 from stopline.deployments.fleet.reporter import count_prefills
 from stopline.deployments.fleet.routing.view import Demand, GroupView
-from stopline.deployments.fleet.step_model import StepModel
+from stopline.deployments.fleet.timing.step_model import StepModel
 from stopline.deployments.messages.reports import GroupInfo, GroupLoad, StepLoad
 
 

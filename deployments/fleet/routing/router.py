@@ -8,8 +8,8 @@ from stopline.deployments.fleet.prefixes import count_tokens
 from stopline.deployments.fleet.routing.cost import predict_cost_s
 from stopline.deployments.fleet.routing.forecast import Forecast, count_work, make_forecast
 from stopline.deployments.fleet.routing.view import Booking, Demand, GroupView
-from stopline.deployments.fleet.step_model import StepModel
-from stopline.deployments.fleet.targets import Targets
+from stopline.deployments.fleet.timing.step_model import StepModel
+from stopline.deployments.fleet.timing.targets import Targets
 from stopline.deployments.messages import QueueKey
 from stopline.deployments.messages.config import RoutingConfig
 from stopline.deployments.messages.errors import ServingError

@@ -12,8 +12,8 @@ from stopline.deployments.fleet.routing.cost import predict_cost_s
 from stopline.deployments.fleet.routing.forecast import Forecast, make_forecast
 from stopline.deployments.fleet.routing.router import Router
 from stopline.deployments.fleet.routing.view import Booking, Demand, GroupView
-from stopline.deployments.fleet.slack import count_misses, predict_token_s
-from stopline.deployments.fleet.targets import Targets
+from stopline.deployments.fleet.timing.slack import count_misses, predict_token_s
+from stopline.deployments.fleet.timing.targets import Targets
 from stopline.deployments.messages import SequenceRequest
 from stopline.deployments.messages.reports import StepLoad
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from stopline.deployments.fleet.prefixes import hash_prefixes, make_mask, salt_seed
-from stopline.deployments.fleet.slack import NUM_BUCKETS, count_stream, count_sure_tokens
-from stopline.deployments.fleet.step_model import StepModel
+from stopline.deployments.fleet.timing.slack import NUM_BUCKETS, count_stream, count_sure_tokens
+from stopline.deployments.fleet.timing.step_model import StepModel
 from stopline.deployments.messages import SequenceRequest
 from stopline.deployments.messages.reports import GroupLoad, GroupReport, StepLoad, Ticket
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from stopline.deployments.fleet.reporter import Reporter
-from stopline.deployments.fleet.step_model import StepModel
-from stopline.deployments.fleet.targets import Targets
+from stopline.deployments.fleet.timing.step_model import StepModel
+from stopline.deployments.fleet.timing.targets import Targets
 from stopline.deployments.messages.config import RoutingConfig
 from stopline.deployments.messages.reports import GroupReport, StepLoad
 

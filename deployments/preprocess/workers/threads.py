@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from stopline.deployments.fleet.tiers import TieredSemaphore
+from stopline.deployments.fleet.queues.tiers import TieredSemaphore
 from stopline.deployments.messages import QueueKey
 from stopline.deployments.preprocess.workers.cancellation import cancellable_context
 

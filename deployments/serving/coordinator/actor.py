@@ -11,15 +11,15 @@ import ray
 from msgspec.structs import replace
 
 from stopline.deployments.channel import Address, Listing
-from stopline.deployments.fleet.broker import REPORT_EVERY_S, Broker
-from stopline.deployments.fleet.config_store import ConfigStore
-from stopline.deployments.fleet.directory import Directory, Listings
-from stopline.deployments.fleet.group_table import GroupTable
-from stopline.deployments.fleet.register import StateRegister
 from stopline.deployments.fleet.scaling.rules import ScalingRules
 from stopline.deployments.fleet.scaling.scaler import Decision, DeploymentSize
 from stopline.deployments.fleet.scaling.scalers import Scalers
 from stopline.deployments.fleet.scaling.work import WorkSample
+from stopline.deployments.fleet.tables.broker import REPORT_EVERY_S, Broker
+from stopline.deployments.fleet.tables.config_store import ConfigStore
+from stopline.deployments.fleet.tables.directory import Directory, Listings
+from stopline.deployments.fleet.tables.group_table import GroupTable
+from stopline.deployments.fleet.tables.register import StateRegister
 from stopline.deployments.messages.control import DesiredState
 from stopline.deployments.messages.status import GroupStatus
 from stopline.deployments.observability.recent import Latencies, RecentLatencies

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from stopline.app.api.registry import ModelRegistry
 from stopline.app.api.schema.validation import MAX_TOOLS
-from stopline.deployments.fleet.fairness import FairQueue
+from stopline.deployments.fleet.queues.fairness import FairQueue
 from stopline.deployments.model.files.pin import Pin
 from tests.support.api import WEATHER, ScriptedService, events, said, serving
 from tests.support.reciter import BOS, EOS

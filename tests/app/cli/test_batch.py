@@ -8,7 +8,7 @@ from stopline.app.batch import runner
 from stopline.app.cli.batch import command
 from stopline.app.cli.main import main
 from stopline.app.graph.settings import API_KEY_VARIABLE
-from stopline.app.ingress.tenants import Ledger
+from stopline.app.ingress.tenancy.tenants import Ledger
 from stopline.deployments.messages.errors import ServingError
 from tests.support.api import END, ScriptedService, said, serving
 from tests.support.batches import line, numbered, parse

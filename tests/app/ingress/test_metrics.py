@@ -4,7 +4,7 @@ import re
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from stopline.app.ingress.metrics import DECLARED, render
+from stopline.app.ingress.routes.metrics import DECLARED, render
 from stopline.deployments.observability import metrics, registry
 from stopline.deployments.observability.registry import MetricsRegistry, Tally, Totals
 from tests.support.doc_pages import ROOT

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from stopline.app.ingress.backlog import Backlog
+from stopline.app.ingress.request.backlog import Backlog
 from stopline.deployments.engine.logits.scores import look_up
 from stopline.deployments.messages import (
     Beams,

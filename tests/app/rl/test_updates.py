@@ -10,7 +10,7 @@ from stopline.app.api import handle
 from stopline.app.control.cluster import ServeCluster
 from stopline.deployments.engine.pytorch import host
 from stopline.deployments.engine.pytorch.config import PyTorchConfig
-from stopline.deployments.fleet.register import StateRegister
+from stopline.deployments.fleet.tables.register import StateRegister
 from stopline.deployments.messages.control import Trial
 from stopline.deployments.messages.errors import StartupError
 from stopline.deployments.messages.methods import INSPECT_WEIGHTS, TRY_WEIGHTS

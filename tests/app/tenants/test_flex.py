@@ -7,7 +7,7 @@ import pytest
 from stopline.app.api.http.errors import HttpError
 from stopline.app.api.http.keys import Keys, act_for
 from stopline.app.graph.settings import Settings
-from stopline.app.ingress.tenants import Ledger
+from stopline.app.ingress.tenancy.tenants import Ledger
 from tests.support.local import RecordingMeter
 
 

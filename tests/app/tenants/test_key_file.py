@@ -9,7 +9,7 @@ from stopline.app.api.http.key_file import read_tenants
 from stopline.app.api.http.keys import KEY_EXPECTED_VARIABLE, Keys, read_operator_key
 from stopline.app.graph.scaling import ingress_options
 from stopline.app.graph.settings import Settings
-from stopline.app.ingress import shared_keys
+from stopline.app.ingress.tenancy import shared_keys
 from stopline.deployments.messages.errors import StartupError
 from tests.support.local import RecordingMeter
 from tests.support.waiting import eventually

@@ -7,8 +7,8 @@ import pytest
 import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
-from stopline.app.ingress.tenants import Ledger
-from stopline.deployments.fleet import broker
+from stopline.app.ingress.tenancy.tenants import Ledger
+from stopline.deployments.fleet.tables import broker
 from stopline.deployments.observability import metrics
 from tests.support.api import END, HANG, ScriptedService, serving
 from tests.support.local import RecordingMeter, scripted_pipeline

@@ -7,10 +7,10 @@ import random
 import pytest
 
 from stopline.app.api.http.key_file import Tenant
-from stopline.app.ingress import quotas
-from stopline.app.ingress.quotas import Quotas
-from stopline.deployments.fleet import broker
-from stopline.deployments.fleet.broker import Broker
+from stopline.app.ingress.tenancy import quotas
+from stopline.app.ingress.tenancy.quotas import Quotas
+from stopline.deployments.fleet.tables import broker
+from stopline.deployments.fleet.tables.broker import Broker
 from tests.support.waiting import eventually
 
 

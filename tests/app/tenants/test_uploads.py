@@ -7,7 +7,7 @@ import gzip
 import pytest
 
 from stopline.app.api.generation import translation
-from stopline.app.ingress.tenants import Ledger
+from stopline.app.ingress.tenancy.tenants import Ledger
 from tests.support.api import END, HANG, ScriptedService, serving
 from tests.support.local import RecordingMeter, scripted_pipeline
 from tests.support.waiting import eventually

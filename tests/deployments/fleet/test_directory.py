@@ -1,7 +1,7 @@
 import asyncio
 
-from stopline.deployments.fleet import directory
-from stopline.deployments.fleet.directory import Directory
+from stopline.deployments.fleet.tables import directory
+from stopline.deployments.fleet.tables.directory import Directory
 
 
 async def test_a_watcher_hears_of_each_change_and_of_nothing_else(monkeypatch):

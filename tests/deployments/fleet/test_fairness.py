@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from stopline.deployments.fleet import fairness
-from stopline.deployments.fleet.fairness import FairQueue, FairSemaphore
+from stopline.deployments.fleet.queues import fairness
+from stopline.deployments.fleet.queues.fairness import FairQueue, FairSemaphore
 from stopline.deployments.messages import QueueKey
 from stopline.deployments.messages.cache_seed import mix_seed
 from stopline.deployments.messages.errors import ServingError

@@ -2,7 +2,7 @@ import asyncio
 
 from msgspec.structs import replace
 
-from stopline.deployments.fleet.register import SharedState, StateRegister
+from stopline.deployments.fleet.tables.register import SharedState, StateRegister
 from stopline.deployments.messages.control import DesiredState, Weights
 
 INITIAL = DesiredState(base="fp", weights=Weights("default", "fp"))

@@ -3,8 +3,8 @@ import random
 import pytest
 
 from stopline.deployments.engine.simulated.config import PROFILES
-from stopline.deployments.fleet.step_fit import StepFit
-from stopline.deployments.fleet.step_model import StepModel
+from stopline.deployments.fleet.timing.step_fit import StepFit
+from stopline.deployments.fleet.timing.step_model import StepModel
 from stopline.deployments.messages.reports import StepLoad, Timing
 
 H100 = PROFILES["llama-8b-h100"]

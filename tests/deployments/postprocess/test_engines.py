@@ -15,7 +15,7 @@ from stopline.deployments.messages.config import ModelConfig, RoutingConfig
 from stopline.deployments.messages.errors import ServingError
 from stopline.deployments.messages.methods import RESET_PREFIX_CACHE
 from stopline.deployments.messages.packing import Packer
-from stopline.deployments.postprocess.engines import Engines
+from stopline.deployments.postprocess.groups.engines import Engines
 from tests.support.api import serving
 from tests.support.local import RecordingMeter, local_service
 from tests.support.local_group import LocalGroup

@@ -10,7 +10,7 @@ import pytest
 from stopline.deployments.fleet.routing import sources
 from stopline.deployments.messages.methods import RESET_PREFIX_CACHE
 from stopline.deployments.observability import metrics
-from stopline.deployments.postprocess import hand_over
+from stopline.deployments.postprocess.groups import hand_over
 from tests.support.api import serving
 from tests.support.lending_fleet import LendingFleet
 from tests.support.reciter import PIECES

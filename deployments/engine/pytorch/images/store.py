@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 from stopline.deployments.engine.pytorch.runtime.background import Background
 from stopline.deployments.engine.scheduling.image_layout import EncodedImage, ImageLayout
-from stopline.deployments.fleet.fairness import FairSemaphore
+from stopline.deployments.fleet.queues.fairness import FairSemaphore
 from stopline.deployments.messages import PromptImage, SequenceRequest
 from stopline.deployments.messages.errors import RequestError
 

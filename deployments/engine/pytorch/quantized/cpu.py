@@ -1,4 +1,4 @@
-"""Packed weights on the kernel of `kernels/cpu/quantized.c`."""
+"""Packed weights on the kernel of `kernels/cpu/csrc/quantized.c`."""
 
 import ctypes
 from typing import cast

@@ -15,7 +15,7 @@ _E2M1_SIZES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
 class CodeType(IntEnum):
-    """What a code stands for. `kernels/cpu/quantized.c` has the same numbers."""
+    """What a code stands for. `csrc/quantized.c` has the same numbers."""
 
     UINT4 = 0
     UINT8 = 1

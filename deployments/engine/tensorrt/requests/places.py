@@ -5,9 +5,9 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
 
-from stopline.deployments.fleet.fairness import FairSemaphore
-from stopline.deployments.fleet.spare_time import SpareTime
-from stopline.deployments.fleet.tiers import TieredSemaphore
+from stopline.deployments.fleet.queues.fairness import FairSemaphore
+from stopline.deployments.fleet.queues.tiers import TieredSemaphore
+from stopline.deployments.fleet.timing.spare_time import SpareTime
 from stopline.deployments.messages import QueueKey
 
 

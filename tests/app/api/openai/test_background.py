@@ -63,7 +63,7 @@ def token_by_token(monkeypatch):
     """A backlog that merges nothing, so that a replica dies after every delta however fast the engine is."""
     numbers = iter(range(10**9))
     monkeypatch.setattr(
-        "stopline.app.ingress.backlog.Backlog.add",
+        "stopline.app.ingress.request.backlog.Backlog.add",
         lambda self, delta: (self.deltas.setdefault(next(numbers), delta), self.wake()),
     )
 

@@ -7,7 +7,7 @@ import pytest
 
 from stopline.app.api.openai.batches import recorder
 from stopline.app.batch import runner
-from stopline.app.ingress.tenants import Ledger
+from stopline.app.ingress.tenancy.tenants import Ledger
 from stopline.app.store import errors, worker
 from stopline.app.store.sql import tasks
 from stopline.deployments.messages.errors import ServingError

@@ -208,7 +208,7 @@ def test_vnni_and_amx_under_emulation_change_no_bit(monkeypatch):
 @pytest.mark.parametrize("name", ["AMX", "AVX-VNNI"])
 def test_kernels_for_newer_processors_compile(tmp_path, name):
     flags = [f"-m{feature}" for feature in libraries.INSTRUCTION_SETS[name]]
-    sources = [Path(libraries.__file__).with_name(file) for file in ("matmul.c", "amx.c", "draw.c")]
+    sources = [libraries._SOURCES / file for file in ("matmul.c", "amx.c", "draw.c")]
     subprocess.run(["cc", *flags, "-fopenmp", "-Wall", "-Werror", "-c", *sources], cwd=tmp_path, check=True)
     assert (tmp_path / "matmul.o").exists()
 

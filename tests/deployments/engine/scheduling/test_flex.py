@@ -4,7 +4,7 @@ import statistics
 
 from benchmarks.spare import Traffic, run
 from stopline.deployments.engine.scheduling.sequence import Sequence
-from stopline.deployments.fleet.spare_time import DELAY_SHARE, SpareTime
+from stopline.deployments.fleet.timing.spare_time import DELAY_SHARE, SpareTime
 from stopline.deployments.messages import QueueKey, SequenceRequest
 from tests.deployments.engine.simulated.test_time import SEVENS, Simulation
 

@@ -9,7 +9,7 @@ from stopline.deployments.engine.scheduling.sequence import Sequence
 from stopline.deployments.engine.simulated import backend
 from stopline.deployments.engine.simulated.config import PROFILES, SimulatedConfig, SimulatedSpec
 from stopline.deployments.engine.simulated.core import SimulatedCore
-from stopline.deployments.fleet.step_model import StepLoad
+from stopline.deployments.fleet.timing.step_model import StepLoad
 from stopline.deployments.messages import SequenceRequest
 from stopline.deployments.messages.config import ModelConfig
 from tests.support.reciter import PIECES

@@ -7,7 +7,7 @@ import pytest
 from stopline.deployments.engine.tensorrt.sampling.guided import GuidedDecoding, read_tokenizer
 from stopline.deployments.messages import ChatPrompt, OutputFormat
 from stopline.deployments.messages.config import StopConfig
-from stopline.deployments.postprocess.planner import Planner
+from stopline.deployments.postprocess.answers.planner import Planner
 from tests.support.api import said
 from tests.support.dialects import speaker
 from tests.support.families import FAMILIES, PARAMETERS

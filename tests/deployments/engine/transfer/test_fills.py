@@ -17,7 +17,7 @@ from stopline.deployments.engine.scheduling.sequence import Sequence
 from stopline.deployments.engine.transfer import inventory, wire
 from stopline.deployments.engine.transfer.room import Room
 from stopline.deployments.engine.transfer.rows import ByteRange, RowPart, plan_ranges
-from stopline.deployments.fleet.fairness import FairQueue
+from stopline.deployments.fleet.queues.fairness import FairQueue
 from stopline.deployments.messages import QueueKey
 from stopline.deployments.messages.errors import StartupError
 from tests.support import tiny_models

@@ -4,8 +4,8 @@ import pytest
 
 from stopline.deployments.fleet.routing import Demand, Router
 from stopline.deployments.fleet.routing.sources import choose_reader
-from stopline.deployments.fleet.slack import NUM_BUCKETS
-from stopline.deployments.fleet.step_model import StepModel
+from stopline.deployments.fleet.timing.slack import NUM_BUCKETS
+from stopline.deployments.fleet.timing.step_model import StepModel
 from stopline.deployments.messages import SequenceRequest
 from stopline.deployments.messages.config import RoutingConfig
 from stopline.deployments.messages.reports import GroupLoad

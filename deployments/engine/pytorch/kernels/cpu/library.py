@@ -30,7 +30,7 @@ INSTRUCTION_SETS = {
     PORTABLE: (),
 }
 
-_SOURCES = Path(__file__).parent
+_SOURCES = Path(__file__).with_name("csrc")
 # Linking against libgomp by name finds the copy that torch has loaded, so both use one pool of threads.
 _FLAGS = ("-std=gnu11", "-O3", "-fno-math-errno", "-ffp-contract=off", "-fopenmp", "-fPIC", "-shared")
 

@@ -1,0 +1,1 @@
+"""The routes that need the cluster, and so are no API's."""

@@ -1,0 +1,1 @@
+"""Tenants' limits and charges, as one ingress replica keeps them."""

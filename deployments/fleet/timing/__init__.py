@@ -1,0 +1,1 @@
+"""The one model of time, and the targets that it is held against."""

@@ -1,0 +1,1 @@
+"""What a job makes of an engine's outputs: choices, beams or vectors."""

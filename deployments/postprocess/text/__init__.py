@@ -1,0 +1,1 @@
+"""One answer's token ids to its text and its end."""
