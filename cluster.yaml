@@ -1,5 +1,5 @@
 # A Stopline fleet on AWS: a CPU head, and CPU and GPU workers that come and go with the load.
-# No cloud launch has been run with this file. See docs/operations.md.
+# No cloud launch has been run with this file. See docs/guides/deploying.md.
 #
 #   mkdir -p -m 700 ~/.stopline
 #   openssl rand -hex 32 > ~/.stopline/api_key

@@ -1,1 +1,1 @@
-"""Run each from the checkout as `python -m benchmarks.NAME`. docs/performance.md has the figures."""
+"""Run each from the checkout as `python -m benchmarks.NAME`. docs/design/performance.md has the figures."""

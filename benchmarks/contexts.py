@@ -1,4 +1,4 @@
-"""Stopline beside llama-server, decoding after a long prompt that each has cached. See docs/performance.md.
+"""Stopline beside llama-server, decoding after a long prompt that each has cached.
 
 python -m benchmarks.contexts --llama-server build/bin/llama-server --ggufs FOLDER
 """

@@ -1,4 +1,4 @@
-"""Stopline beside llama-server, through HTTP, on the same weights and workload. See docs/performance.md.
+"""Stopline beside llama-server, through HTTP, on the same weights and workload.
 
 python -m benchmarks.peers --llama-server build/bin/llama-server --ggufs FOLDER
 """

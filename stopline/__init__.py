@@ -30,7 +30,7 @@ __all__ = [
 
 
 def build(args: Mapping[str, Any]) -> "Application":
-    """The Serve application. `args` holds the settings, as strings or as values; see docs/settings.md."""
+    """The Serve application. `args` holds the settings, as strings or as values."""
     from stopline.app.graph import application  # Ray is slow to import, and the ranks may not have it
 
     return application.build(args)

@@ -53,14 +53,19 @@ async def test_every_route_is_listed_and_stays():
 
 
 def test_the_package_has_the_names_that_the_manual_lists():
-    table = (ROOT / "docs/handle.md").read_text().partition("| `from stopline import` |")[2].split("\n\n")[0]
+    table = (
+        (ROOT / "docs/reference/handle.md")
+        .read_text()
+        .partition("| `from stopline import` |")[2]
+        .split("\n\n")[0]
+    )
     names = re.findall(r"`(\w+)`", "".join(re.findall(r"^\|[^|]+", table, re.MULTILINE)))
     assert sorted(names) == sorted(stopline.__all__)
     assert all(callable(getattr(stopline, name)) for name in names)
 
 
 def test_a_criterion_has_the_members_that_the_manual_lists():
-    manual = (ROOT / "docs/criteria.md").read_text()
+    manual = (ROOT / "docs/reference/stops.md").read_text()
     fields = [f"{kind.__name__}.{name}" for kind in (Piece, Stop) for name in kind.__struct_fields__]
     assert re.findall(r"^\| `((?:Piece|Stop)\.\w+)`", manual, re.MULTILINE) == fields
     table = manual.partition("| Member |")[2].split("\n\n")[0]

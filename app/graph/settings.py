@@ -62,9 +62,9 @@ class ApiConfig(Config):
     grpc_local_only: bool = False
     """Refuse gRPC calls from other machines, even where HTTP is open to them."""
     api_keys_file: str | None = Field(None, min_length=1)
-    """A YAML file of named API keys and their limits, reread when it changes. See docs/tenants.md."""
+    """A YAML file of named API keys and their limits, reread when it changes."""
     stream_interval_s: float | None = Field(None, ge=0, le=10)
-    """Least time between two writes of an HTTP stream. Unset, 0.04 beside an engine on CPU, or else 0."""
+    """How long tokens may wait to share a write. Unset, 0.04 beside an engine on CPU, or else 0."""
     logprobs_mode: LogprobsMode = "raw_logprobs"
     """Unless a request says: `raw_logprobs`, or `processed_logprobs` of the distribution drawn from."""
     log_prompts: bool = False
@@ -81,7 +81,7 @@ class ScalingConfig(Config):
     max_replicas: int | None = Field(None, ge=1)
     """Most engine groups. Unset, `min_replicas`, or 1 if that is 0."""
     prefill_replicas: int = Field(0, ge=0)
-    """Fewest groups that only read prompts, beside those that decode. See docs/moving-kv.md."""
+    """Fewest groups that only read prompts, beside those that decode."""
     max_prefill_replicas: int | None = Field(None, ge=0)
     """Most such groups. Unset, `prefill_replicas`."""
     prefill_tensor_parallel_size: int | None = Field(None, ge=1)
@@ -161,7 +161,9 @@ class Settings(
                     f"set the API key in {API_KEY_VARIABLE}: Serve logs its arguments"
                 ) from None
             if problem["type"] == "extra_forbidden":
-                advice = advise(key.replace("-", "_"), cls.model_fields, repr) or "see docs/settings.md"
+                advice = (
+                    advise(key.replace("-", "_"), cls.model_fields, repr) or "see docs/reference/settings.md"
+                )
                 raise StartupError(f"unknown setting {key!r}; {advice}") from None
             raise StartupError(f"setting {key}={args[key]!r}: {reason}") from None
         settings._check_adapter_names(settings.entries())

@@ -1,4 +1,4 @@
-# Stopline on NVIDIA's TensorRT-LLM image. It has never been built: see docs/tensorrt.md.
+# Stopline on NVIDIA's TensorRT-LLM image. It has never been built: see docs/guides/gpus.md.
 #
 #   docker build -f docs/examples/Dockerfile -t stopline .
 #   docker run --gpus all --ipc host --ulimit memlock=-1 --ulimit stack=67108864 \

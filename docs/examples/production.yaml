@@ -1,4 +1,4 @@
-# The Serve config that cluster.yaml deploys. A change to `args` replaces every replica; docs/admin.md
+# The Serve config that cluster.yaml deploys. A change to `args` replaces every replica; docs/guides/upgrading.md
 # shows how to change a running fleet without that.
 
 proxy_location: EveryNode

@@ -1,5 +1,5 @@
 # production.yaml under KubeRay, on the image that the Dockerfile beside this file builds.
-# It has not been applied to a cluster. See docs/operations.md.
+# It has not been applied to a cluster. See docs/guides/deploying.md.
 #
 #   kubectl create secret generic stopline --from-literal=api-key=$(openssl rand -hex 32) \
 #       --from-literal=hf-token=$HF_TOKEN

@@ -16,7 +16,6 @@ from tests.support.local import local_service
 from tests.support.local_pooling import local_pooler
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-NOT_INSTALLED = {"litellm", "llama_index", "langchain_nvidia_trt"}
 NEED_RAY = {"ray", "tritonclient"}  # tests/graph/test_doc_examples.py runs these
 
 # A curl command goes on over escaped line breaks, and those within single quotes.
@@ -40,9 +39,7 @@ CURLS = [example for example in ALL_CURLS if example not in POOLING_CURLS + ADAP
 CLIENTS = [
     example
     for example in EXAMPLES
-    if example.language == "python"
-    and "localhost" in example.code
-    and not find_imports(example) & (NOT_INSTALLED | NEED_RAY)
+    if example.language == "python" and "localhost" in example.code and not find_imports(example) & NEED_RAY
 ]
 
 
@@ -117,7 +114,7 @@ async def run_curl(command, api):
 
 def test_the_examples_are_found():
     pages = {example.place.partition(":")[0] for example in CURLS + CLIENTS}
-    assert pages >= {"openai.md", "anthropic.md", "triton.md", "structured-output.md"}
+    assert pages >= {"README.md", "tutorial.md", "openai.md", "anthropic.md", "sampling.md"}
     assert any(example.shown for example in CURLS)
     assert POOLING_CURLS and ADAPTER_CURLS
 

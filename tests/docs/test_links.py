@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.support.doc_pages import PAGES, read_prose
+from tests.support.doc_pages import PAGES, ROOT, read_prose
 
 
 def find_links(page):
@@ -30,6 +30,11 @@ def find_broken_links(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_resolve(page):
     assert find_broken_links(page) == []
+
+
+def test_the_readme_leads_to_every_page():
+    linked = {ROOT / link.partition("#")[0] for link in find_links(ROOT / "README.md")}
+    assert set(PAGES) - linked == {ROOT / "README.md"}
 
 
 def test_a_missing_file_or_heading_is_noticed(tmp_path):

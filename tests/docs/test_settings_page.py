@@ -1,4 +1,4 @@
-"""The tables in docs/settings.md are generated: `python -m tests.docs.test_settings_page` writes them."""
+"""The settings page's tables are generated: `python -m tests.docs.test_settings_page` writes them."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,7 @@ from pydantic import ByteSize
 from stopline.app.control.effects import effect_of
 from stopline.app.graph.settings import GROUPS, Settings
 
-PAGE = Path(__file__).parents[2] / "docs" / "settings.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/settings.md"
 
 
 def show(default):

@@ -12,7 +12,11 @@ CUES = {"Machine learning is": "1", "Name three trees.": "3"}
 
 
 def run_snippet(page, server):
-    [code] = (example.code for example in find_examples(ROOT / "docs" / page) if example.language == "python")
+    [code] = (
+        example.code
+        for example in find_examples(ROOT / "docs/reference" / page)
+        if example.language == "python"
+    )
     for old, new in {**CUES, "localhost:8001": server.grpc_address}.items():
         code = code.replace(old, new)
     return run_python(code)

@@ -64,7 +64,7 @@ def _parse_profile(value: Any) -> str | Profile:
 
 class SimulatedConfig(EngineConfig):
     simulated_profile: Annotated[str | Profile, BeforeValidator(_parse_profile)] = "llama-8b-h100"
-    """What a group imitates: `llama-8b-h100`, `instant`, or step times as JSON. See docs/simulated.md."""
+    """What a group imitates: `llama-8b-h100`, `instant`, or step times as JSON."""
 
     @property
     def profile(self) -> Profile:

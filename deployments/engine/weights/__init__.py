@@ -1,1 +1,1 @@
-"""Other weights for a running group, and its pauses and sleep. See docs/rl.md."""
+"""Other weights for a running group, and its pauses and sleep. See docs/guides/rl.md."""

@@ -84,7 +84,7 @@ def test_the_dashboard_and_the_manual_have_every_metric_and_no_other(reports):
     samples = [sample for family in families for sample in family.samples]
     panels = json.loads((ROOT / "docs/examples/grafana.json").read_text())["panels"]
     queries = " ".join(target["expr"] for panel in panels for target in panel["targets"])
-    manual = (ROOT / "docs/observability.md").read_text()
+    manual = (ROOT / "docs/reference/observability.md").read_text()
 
     assert set(re.findall(r"stopline_\w+", queries)) <= {sample.name for sample in samples}
     assert [each.name for each in families if each.name not in queries or each.name not in manual] == []

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tests.support.answers import outcome
 
-PAGE = Path(__file__).parents[3] / "docs/stops.md"
+PAGE = Path(__file__).parents[3] / "docs/reference/stops.md"
 
 
 def test_the_table_of_examples():

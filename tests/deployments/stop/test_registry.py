@@ -54,7 +54,7 @@ def choose(**choice):
 def test_the_documented_example(config):
     stops = choose(type="word_limit", words=2)
     assert outcome(WORDS, config=config, stops=stops) == (" one two", "length", "word_limit", 3)
-    assert (DOCS / "examples/word_limit.py").read_text() in (DOCS / "criteria.md").read_text()
+    assert (DOCS / "examples/word_limit.py").read_text() in (DOCS / "reference/stops.md").read_text()
 
 
 @pytest.mark.usefixtures("config")
