@@ -58,7 +58,7 @@ class VirtualGroup:
         self.reporter = Reporter(info)
         self.reporter.watcher = self._meter
         self._stepper = Stepper(engine, template.block_size, clock, self._on_step)
-        self._fills = VirtualFills(self._stepper, info, clock, engine.fill_timeout_s)
+        self._fills = VirtualFills(self._stepper, info, clock)
         self.count_cached, self.count_held = self._stepper.count_cached, self._stepper.count_held
         self._clock = clock
         self._publish = publish
@@ -103,8 +103,6 @@ class VirtualGroup:
                 self._calls.pop(output.sequence).on_output(output)
             elif output.admission:
                 self._calls[output.sequence].on_output(output)
-        if any(output.finished for output in step.outputs):
-            self._fills.retry()
         if self.on_empty and not self._calls:
             self.on_empty()
         self._report_soon()

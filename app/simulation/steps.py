@@ -65,9 +65,9 @@ class Stepper:
         num_cached, length = self.count_cached(sequence), len(sequence.token_ids)
         return length if length - num_cached <= self._block_size else num_cached
 
-    def add(self, sequence: Sequence) -> None:
+    def add(self, sequence: Sequence, on_turn: Callable[[], None] | None = None) -> None:
         """It must fit the cache. It waits for the step that is under way."""
-        self.scheduler.add(sequence)
+        self.scheduler.add(sequence, on_turn)
         if not self._is_busy:
             self._is_busy = True
             self._clock.call_later(0, self._start)

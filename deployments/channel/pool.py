@@ -49,6 +49,9 @@ class Pool:
     def update(self, listings: Mapping[str, Listing]) -> None:
         """All the stage's replicas, by name."""
         self._listings = listings
+        for name, peer in self._peers.items():
+            if peer.is_successor and name not in listings:  # it was only lent, and would not say so itself
+                peer.retired.set()
         for name, keeper in list(self._keepers.items()):
             if keeper.done() and name not in listings:
                 del self._keepers[name]

@@ -218,7 +218,7 @@ class EngineConfig(LoraConfig):
     prefix_caching: bool = True
     """Reuse the KV cache of prompts that begin alike."""
     kv_cache_memory: ByteSize | None = Field(None, gt=0)
-    """Size of each rank's KV cache, such as `4GiB`. Unset, see `kv_cache_fraction`; on CPU, 2 GiB."""
+    """Size of each rank's KV cache, such as `4GiB`. Unset, see `kv_cache_fraction`; on CPU, 2 GiB or more."""
     kv_cache_fraction: float = Field(0.9, gt=0, lt=1)
     """Share of a GPU's free memory that the KV cache takes."""
     kv_cache_host_memory: ByteSize | None = Field(None, gt=0)
@@ -253,11 +253,6 @@ class EngineConfig(LoraConfig):
     def batch_tokens(self) -> int:
         """`max_batch_tokens`, or the backend's default."""
         return self.max_batch_tokens or 8192
-
-    @property
-    def fill_timeout_s(self) -> float:
-        """A group whose only sequence waits for fetched blocks makes no steps, and must not seem to hang."""
-        return self.stall_timeout_s / 2
 
     @property
     def loads_in_place(self) -> bool:

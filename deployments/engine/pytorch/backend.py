@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from collections.abc import Callable
 from functools import partial
 
 import msgspec
@@ -35,7 +36,9 @@ def _can_afford_tables(model: Model) -> bool:
     return model.weight_bytes + model.block_bytes * model.capacity.num_blocks > 2**30
 
 
-def _open_mover(runner: Runner, scheduler: Scheduler, spec: PyTorchSpec) -> Mover | None:
+def _open_mover(
+    runner: Runner, scheduler: Scheduler, spec: PyTorchSpec, wake: Callable[[], None]
+) -> Mover | None:
     """A model whose blocks cannot move does without, unless a setting depends on it."""
     engine = spec.engine
     needs = {"prefill_replicas": spec.role != "mixed", "kv_cache_host_memory": engine.kv_cache_host_memory}
@@ -50,7 +53,7 @@ def _open_mover(runner: Runner, scheduler: Scheduler, spec: PyTorchSpec) -> Move
         if setting:
             raise StartupError(f"{setting} cannot be used with {spec.model.model}: {error}.") from None
         return None
-    return Mover(scheduler, blocks, runner.move_blocks, engine)
+    return Mover(scheduler, blocks, runner.move_blocks, engine, wake)
 
 
 class PyTorchBackend:
@@ -67,7 +70,8 @@ class PyTorchBackend:
             drafters=filter(None, (lookup, model.drafter)),  # the free guesses first
         )
         self._runner = Runner(model)
-        self._mover = _open_mover(self._runner, self.scheduler, spec)
+        self._has_news = asyncio.Event()
+        self._mover = _open_mover(self._runner, self.scheduler, spec, self._has_news.set)
         self._steps = Steps(self._runner, self.scheduler, model.sampler, self._mover)
         if lookup and model.capacity.num_states:
             logger.warning("prompt_lookup_tokens is ignored: a recurrent state cannot forget a wrong guess.")
@@ -80,7 +84,6 @@ class PyTorchBackend:
         self._builders = Background(2, thread_name_prefix="rules")
         self._building: dict[int, asyncio.Future[Rules | None]] = {}
         self._refusals: dict[int, Output] = {}  # from builds, for the next step to report
-        self._has_news = asyncio.Event()
         if self._mover:
             self._has_news.set()
         self._images = ImageStore(

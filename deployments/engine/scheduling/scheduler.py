@@ -57,7 +57,7 @@ class Scheduler:
         self._clock = clock
         self._waiting: dict[int, Sequence] = {}
         self._running: dict[int, Sequence] = {}  # oldest first
-        self.waiting, self.running = self._waiting.values(), self._running.values()  # live views
+        self._turns: dict[int, Callable[[], None]] = {}  # of those that only hold a place in line
         self._num_preemptions = 0
 
     @property
@@ -73,7 +73,7 @@ class Scheduler:
     def stats(self) -> EngineStats:
         return EngineStats(
             running=len(self._running),
-            waiting=len(self._waiting),
+            waiting=len(self._waiting) - len(self._turns),
             kv_blocks_used=self._pool.num_blocks - self._pool.num_available,
             kv_blocks_total=self._pool.num_blocks,
             block_size=self.block_size,
@@ -97,27 +97,27 @@ class Scheduler:
         num_reusable = self._hash_blocks(sequence, sequence.first_logits_position)
         return sequence.block_hashes[:num_reusable]
 
-    def add(self, sequence: Sequence) -> None:
-        """Queues a sequence. It must never need more than the whole cache."""
-        sequence.queued_at = self._clock()
+    def add(self, sequence: Sequence, on_turn: Callable[[], None] | None = None) -> None:
+        """Queues a sequence. It must never need more than the whole cache.
+
+        With `on_turn` it only holds a place in line. When it could start, it leaves and that is called,
+        which may take the blocks that it would have had. Added again, it goes first.
+        """
+        if on_turn:
+            self._turns[sequence.id] = on_turn
+        sequence.queued_at = self._clock() - (sequence.waited_s or 0)
         self._waiting[sequence.id] = sequence
-        self._order.add(sequence, sequence.request.queue_key)
+        self._order.add(sequence, sequence.request.queue_key, has_had_turn=sequence.waited_s is not None)
         if not sequence.request.queue_key.is_flex:
             self.flex.awaited.add(sequence)
 
     def remove(self, sequence_id: int) -> None:
+        self._turns.pop(sequence_id, None)
         if sequence_id in self._running:
             self._release(self._running[sequence_id])
         if sequence := self._waiting.pop(sequence_id, None) or self._running.pop(sequence_id, None):
             self._order.remove(sequence)
             self.flex.awaited.discard(sequence)
-
-    def preempt_flex_for(self, sequence: Sequence) -> bool:
-        """Whether a flex sequence has given way to it."""
-        if sequence.request.queue_key.is_flex or not self._order.running_flex:
-            return False
-        self._preempt(self._order.last())
-        return True
 
     def schedule(self) -> list[Work]:
         """Plans a step, which must then be run: its blocks are already offered to other sequences."""
@@ -197,8 +197,16 @@ class Scheduler:
 
     def _admit(self, tier: FairQueue[Sequence]) -> Sequence | None:
         """Starts the next in line if there is room for all the tokens that it has."""
-        if (sequence := tier.first()) is None or (shared := self._clear_room(sequence)) is None:
-            return None
+        while (sequence := tier.first()) and (shared := self._clear_room(sequence)) is not None:
+            sequence.waited_s = self._clock() - sequence.queued_at
+            if (on_turn := self._turns.get(sequence.id)) is None:
+                self._start(sequence, shared)
+                return sequence
+            self.remove(sequence.id)
+            on_turn()
+        return None
+
+    def _start(self, sequence: Sequence, shared: list[int]) -> None:
         for pool in self._side_pools:
             pool.admit(sequence, len(shared), len(self._find_known(sequence)))
         self._pool.share(shared)
@@ -206,17 +214,18 @@ class Scheduler:
         sequence.num_published = len(shared)
         sequence.num_computed = len(shared) * self.block_size
         if sequence.queued_s is None:
-            sequence.queued_s = self._clock() - sequence.queued_at
+            sequence.queued_s = sequence.waited_s
             sequence.num_cached = min(sequence.num_computed, len(sequence.request.prompt_ids))
         self._grow(sequence, len(sequence.token_ids))
         self._running[sequence.id] = self._waiting.pop(sequence.id)
         self._order.start(sequence)
-        return sequence
 
     def _clear_room(self, sequence: Sequence) -> list[int] | None:
         """`_find_room`, once flex sequences have given way to an interactive one."""
-        while (shared := self._find_room(sequence)) is None and self.preempt_flex_for(sequence):
-            pass
+        while (shared := self._find_room(sequence)) is None:
+            if sequence.request.queue_key.is_flex or not self._order.running_flex:
+                break
+            self._preempt(self._order.last())
         return shared
 
     def _find_room(self, sequence: Sequence) -> list[int] | None:

@@ -31,6 +31,7 @@ class Sequence:
 
         # The scheduler's.
         self.queued_at = 0.0
+        self.waited_s: float | None = None  # for its last turn
         self.num_computed = 0  # tokens whose keys and values are in `blocks`
         self.blocks: list[int] = []
         self.window_blocks: dict[int, list[int]] = {}

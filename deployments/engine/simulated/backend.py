@@ -43,7 +43,9 @@ class SimulatedBackend:
         if spec.hosts and spec.engine.prefix_caching:
             token_s = spec.engine.profile.fetch_token_s
             self._blocks = blocks = RankBlocks(SimulatedMemory(token_s), spec.hosts[0])
-            self._mover = Mover(self._core.scheduler, blocks, blocks.apply, spec.engine, token_s)
+            self._mover = Mover(
+                self._core.scheduler, blocks, blocks.apply, spec.engine, self._has_news.set, token_s
+            )
             self._has_news.set()
 
     def submit(self, sequence_id: int, request: SequenceRequest) -> None:

@@ -1,10 +1,15 @@
-"""Brings a sequence's prefix into the cache before the sequence is queued."""
+"""Brings a sequence's prefix into the cache before the sequence runs.
+
+A fill takes the sequence's turn in the scheduler's queue, so it waits for room, and others give way to it,
+just as the sequence would have it. With no room to fetch a prompt there would be none to compute it either.
+"""
 
 import asyncio
 import itertools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -13,7 +18,7 @@ from stopline.deployments.engine.scheduling.scheduler import Scheduler
 from stopline.deployments.engine.scheduling.sequence import Sequence
 from stopline.deployments.engine.transfer.ledger import BlockLedger
 from stopline.deployments.engine.transfer.pace import Pace
-from stopline.deployments.engine.transfer.pull import Pulled, Wanted
+from stopline.deployments.engine.transfer.pull import Pulled
 from stopline.deployments.engine.transfer.rank import BlockCommand, PollPulls, RankBlocks, StartPull, StopPull
 from stopline.deployments.engine.transfer.room import Reservation, Room
 from stopline.deployments.engine.transfer.wire import Lender
@@ -29,11 +34,17 @@ _decode_lender = msgspec.msgpack.Decoder(Lender).decode
 class _Fill:
     sequence: Sequence  # the first that wanted it
     hashes: list[bytes]
+    num_held: int  # of those, before it
+    first: bytes  # that was missing; or the last, if only a window's blocks were
     lender: Lender | None
     deadline: float
-    task: "asyncio.Task[range]" = None  # type: ignore[assignment]  # gives the places that it fetched
+    reservation: Reservation
+    number: int
+    task: "asyncio.Task[None]" = None  # type: ignore[assignment]
     num_users: int = 0
-    reservation: Reservation | None = None
+    has_begun: bool = False
+    has_gained: bool = False
+    fetched: range = range(0)  # of the hashes
 
 
 class Fills:
@@ -45,9 +56,12 @@ class Fills:
         ledger: BlockLedger,
         pace: Pace,
         max_patience_s: float,
+        wake: Callable[[], None],
     ) -> None:
+        """`wake` tells the backend that the scheduler has work."""
         self._scheduler, self._blocks, self._command = scheduler, blocks, command
         self._ledger, self._pace, self._max_patience_s = ledger, pace, max_patience_s
+        self._wake = wake
         self._pools, self._room = scheduler.pools, Room(scheduler)
         self._numbers = itertools.count()
         self._fills: dict[bytes, _Fill] = {}  # by the first hash that each lacks
@@ -70,19 +84,25 @@ class Fills:
         lender, loan = self._find_lender(sequence), sequence.request.loan
         hashes = self._find_reach(sequence, lender)
         patience_s = min(loan.patience_s if loan and lender else _RECALL_PATIENCE_S, self._max_patience_s)
-        deadline, num_held = time.monotonic() + patience_s, -1
-        while hashes and num_held < (num_held := len(self._pools[0].find_prefix(hashes))):
-            first = hashes[min(num_held, len(hashes) - 1)]
-            if (other := self._fills.get(first)) is None:
-                self._fills[first] = own = _Fill(sequence, hashes, lender, deadline)
-                own.task = asyncio.create_task(self._run(own))
-                places, size = await self._join(first, own), self._scheduler.block_size
-                sequence.fetched = range(places.start * size, places.stop * size)
-                return
-            is_same = other.hashes[-1] == hashes[-1]
-            await self._join(first, other, None if is_same else deadline - time.monotonic())
-            if is_same:
-                return
+        used: list[_Fill] = []
+        try:
+            while self._room.lacks_any(hashes):
+                num_used = len(used)
+                await self._take_turn(
+                    sequence, partial(self._join, used, sequence, hashes, lender, patience_s)
+                )
+                if len(used) == num_used:
+                    return
+                fill, size = used[-1], self._scheduler.block_size
+                await asyncio.wait([fill.task], timeout=None if fill.sequence is sequence else patience_s)
+                if fill.sequence is sequence:
+                    sequence.fetched = range(fill.fetched.start * size, fill.fetched.stop * size)
+                # Another's fill may have been of only the start of this prefix.
+                if fill.hashes[-1] == hashes[-1] or not fill.has_gained:
+                    return
+        finally:
+            for fill in used:
+                self._leave(fill)
 
     def close(self) -> None:
         """No command follows."""
@@ -90,22 +110,51 @@ class Fills:
         for fill in self._fills.values():
             fill.task.cancel()
 
-    async def _join(self, first: bytes, fill: _Fill, timeout_s: float | None = None) -> range:
-        fill.num_users += 1
-        try:
-            await asyncio.wait([fill.task], timeout=timeout_s)
-            return fill.task.result() if fill.task.done() else range(0)
-        finally:
-            fill.num_users -= 1
-            if (fill.task.done() or not fill.num_users) and self._fills.get(first) is fill:
-                del self._fills[first]
-                fill.task.cancel()
-            if not fill.num_users:  # no sooner, or a step might evict them before the sequence is queued
-                fill.task.add_done_callback(lambda _: self._release(fill))
+    async def _take_turn(self, sequence: Sequence, action: Callable[[], None]) -> None:
+        """The scheduler calls `action` itself, before anything else can take the room."""
+        is_done = asyncio.Event()
 
-    def _release(self, fill: _Fill) -> None:
-        if fill.reservation:
-            self._room.release(fill.reservation)
+        def on_turn() -> None:
+            action()
+            is_done.set()
+
+        self._scheduler.add(sequence, on_turn)
+        self._wake()
+        try:
+            await is_done.wait()
+        finally:
+            self._scheduler.remove(sequence.id)
+
+    def _join(
+        self,
+        used: list[_Fill],
+        sequence: Sequence,
+        hashes: list[bytes],
+        lender: Lender | None,
+        patience_s: float,
+    ) -> None:
+        """Adds to `used` the fill that is under way for its first missing block, or else a new one."""
+        num_held = len(self._pools[0].find_prefix(hashes))
+        first = hashes[min(num_held, len(hashes) - 1)]
+        if first not in self._fills:
+            if not (self._room.lacks_any(hashes) and (reservation := self._room.reserve(hashes))):
+                return
+            deadline, number = time.monotonic() + patience_s, next(self._numbers)
+            self._fills[first] = fill = _Fill(
+                sequence, hashes, num_held, first, lender, deadline, reservation, number
+            )
+            fill.task = asyncio.create_task(self._see_through(fill))
+            self._begin(fill)
+        self._fills[first].num_users += 1
+        used.append(self._fills[first])
+
+    def _leave(self, fill: _Fill) -> None:
+        fill.num_users -= 1
+        if not fill.num_users:
+            fill.task.cancel()
+            self._end(fill)
+            # No sooner, or a step might evict its blocks before the sequence is queued.
+            asyncio.get_running_loop().call_soon(self._room.release, fill.reservation)
 
     def _find_lender(self, sequence: Sequence) -> Lender | None:
         if (loan := sequence.request.loan) is None or (own := self._blocks.lender) is None:
@@ -125,34 +174,19 @@ class Fills:
             count += 1
         return hashes[:count]
 
-    async def _wait_for_room(self, fill: _Fill) -> bool:
-        """That time is not the lender's, so it does not count towards the deadline."""
-        began_at, patience_s = time.monotonic(), fill.deadline - time.monotonic()
-        while len(self._pulls) >= _MAX_PULLS or not self._room.make(fill.sequence, fill.hashes):
-            can_wait = self._room.is_worth_waiting(fill.sequence)
-            if time.monotonic() - began_at >= (self._max_patience_s if can_wait else patience_s):
-                return False
-            await asyncio.sleep(10 * _POLL_S)
-        fill.deadline = time.monotonic() + patience_s
-        return True
+    def _begin(self, fill: _Fill) -> None:
+        if not fill.has_begun and len(self._pulls) < _MAX_PULLS:
+            fill.has_begun = True
+            self._pulls.add(fill.number)
+            evicted, wanted = self._ledger.take_evicted(), fill.reservation.wanted
+            patience_s = fill.deadline - time.monotonic()
+            self._command(StartPull(fill.number, evicted, wanted, fill.lender, fill.hashes[-1], patience_s))
 
-    async def _run(self, fill: _Fill) -> range:
-        if not await self._wait_for_room(fill):
-            return range(0)
-        hashes = fill.hashes
-        num_before = len(self._pools[0].find_prefix(hashes))
-        fill.reservation = self._room.reserve(hashes)
-        wanted = fill.reservation.wanted
-        self._pulls.add(number := next(self._numbers))
-        evicted, patience_s = self._ledger.take_evicted(), fill.deadline - time.monotonic()
-        self._command(StartPull(number, evicted, wanted, fill.lender, hashes[-1], patience_s))
-        try:
-            while not self._is_done(number) and time.monotonic() < fill.deadline:
-                await asyncio.sleep(_POLL_S)
-        finally:
-            num_fetched = self._finish(number, fill, wanted) if number in self._pulls else 0
-        num_after = len(self._pools[0].find_prefix(hashes))
-        return range(max(num_before, num_after - num_fetched), num_after)
+    async def _see_through(self, fill: _Fill) -> None:
+        while not self._is_done(fill.number) and time.monotonic() < fill.deadline:
+            self._begin(fill)
+            await asyncio.sleep(_POLL_S)
+        self._end(fill)
 
     def _is_done(self, number: int) -> bool:
         """One poll of the ranks serves every fill."""
@@ -160,15 +194,20 @@ class Fills:
             self._done, self._polled_at = self._command(PollPulls()), time.monotonic()
         return number in self._done
 
-    def _finish(self, number: int, fill: _Fill, wanted: list[Wanted]) -> int:
-        """Publishes the blocks that every rank has written, and says how many the lender gave."""
-        self._pulls.remove(number)
-        ranks: list[Pulled] = self._command(StopPull(number))
+    def _end(self, fill: _Fill) -> None:
+        """Publishes the blocks that every rank has written. A second call does nothing."""
+        if self._fills.get(fill.first) is fill:
+            del self._fills[fill.first]
+        if fill.number not in self._pulls:
+            return
+        self._pulls.remove(fill.number)
+        ranks: list[Pulled] = self._command(StopPull(fill.number))
         written = set.intersection(*({*each.recalled, *each.fetched} for each in ranks))
-        self._room.publish(
-            fill.sequence, fill.hashes, [each for each in wanted if (each.pool, each.block) in written]
-        )
+        wanted = [each for each in fill.reservation.wanted if (each.pool, each.block) in written]
+        self._room.publish(fill.sequence, fill.hashes, wanted)
         num_fetched = sum(pool == 0 for pool, _ in written.intersection(ranks[0].fetched))
         fetch_s = max(each.fetch_s for each in ranks)
         self._pace.add(num_fetched * self._scheduler.block_size, fetch_s, time.monotonic())
-        return num_fetched
+        num_after = len(self._pools[0].find_prefix(fill.hashes))
+        fill.fetched = range(max(fill.num_held, num_after - num_fetched), num_after)
+        fill.has_gained = num_after > fill.num_held

@@ -27,6 +27,7 @@ class Mover:
         blocks: RankBlocks,
         command: Callable[[BlockCommand], Any],
         engine: EngineConfig,
+        wake: Callable[[], None],
         token_s: float | None = None,
     ) -> None:
         """`blocks` are rank 0's, and `command` has every rank apply one. `token_s` is a fetch's, if known."""
@@ -35,7 +36,10 @@ class Mover:
         token_bytes = blocks.inventory.row_bytes[0] / scheduler.block_size
         self._pace = Pace(token_bytes / _ASSUMED_BYTES_PER_S if token_s is None else token_s)
         self._ledger = BlockLedger(scheduler.pools)
-        self.fills = Fills(scheduler, blocks, command, self._ledger, self._pace, engine.fill_timeout_s)
+        # A group whose only sequence waits for a fill makes no steps, and must not seem to have hung.
+        self.fills = Fills(
+            scheduler, blocks, command, self._ledger, self._pace, engine.stall_timeout_s / 2, wake
+        )
         self._goals: dict[int, bytes] = {}  # of the sequences that are being read for other groups
         self._told_goals: set[bytes] = set()
         self._told_token_s: float | None = None

@@ -94,8 +94,12 @@ class FairQueue(Generic[Item]):
         self._numbers = itertools.count()
         self._tenants: dict[str, _Tenant[Item]] = {}  # the one whose last turn is longest ago comes first
         self._requests: dict[Item, _Request[Item]] = {}
+        self._returned: dict[Item, None] = {}
 
-    def add(self, item: Item, queue_key: QueueKey) -> None:
+    def add(self, item: Item, queue_key: QueueKey, *, has_had_turn: bool = False) -> None:
+        """One that has had its turn, and stepped out of the line for a moment, comes back to its head."""
+        if has_had_turn:
+            self._returned[item] = None
         if (tenant := self._tenants.get(queue_key.tenant)) is None:
             tenant = self._tenants[queue_key.tenant] = _Tenant(self._clock())
         if (request := tenant.requests.get(queue_key)) is None:
@@ -107,6 +111,7 @@ class FairQueue(Generic[Item]):
         tenant.relist(request)
 
     def start(self, item: Item) -> None:
+        self._returned.pop(item, None)
         request = self._requests[item]
         name = request.queue_key.tenant
         tenant = self._tenants[name] = self._tenants.pop(name)
@@ -124,6 +129,7 @@ class FairQueue(Generic[Item]):
         tenant.relist(request)
 
     def remove(self, item: Item) -> None:
+        self._returned.pop(item, None)
         request = self._requests.pop(item)
         tenant = self._tenants[request.queue_key.tenant]
         tenant.unlist(request)
@@ -137,6 +143,8 @@ class FairQueue(Generic[Item]):
 
     def first(self) -> Item | None:
         """The waiting item that is next."""
+        if self._returned:
+            return next(iter(self._returned))
         waiting = (tenant for tenant in self._tenants.values() if tenant.num_waiting)
         tenant = min(waiting, key=lambda each: each.num_running, default=None)
         return next(iter(tenant.first(self._clock()).waiting)) if tenant else None

@@ -18,10 +18,10 @@ class TieredQueue(Generic[Item]):
         self.flex_items: set[Item] = set()
         self.running_flex: dict[Item, None] = {}  # oldest first
 
-    def add(self, item: Item, queue_key: QueueKey) -> None:
+    def add(self, item: Item, queue_key: QueueKey, *, has_had_turn: bool = False) -> None:
         if queue_key.is_flex:
             self.flex_items.add(item)
-        self._tier(item).add(item, queue_key)
+        self._tier(item).add(item, queue_key, has_had_turn=has_had_turn)
 
     def start(self, item: Item) -> None:
         self._tier(item).start(item)

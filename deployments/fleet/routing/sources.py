@@ -108,12 +108,17 @@ def choose_neighbour(demand: Demand, booking: Booking, router: Router, now: floa
     return Source(lender, end, max(compute_s, _LATE_FACTOR * fill_s))
 
 
-def book_taker(demand: Demand, router: Router, now: float) -> Booking | None:
-    """A group that could run these sequences at once. An answer must not move only to wait."""
+def book_taker(demand: Demand, router: Router, now: float, kv_tokens: int) -> Booking | None:
+    """A group that could run these sequences at once. An answer must not move only to wait.
+
+    Nor to end sooner, so the group's cache must hold `kv_tokens`.
+    """
     context = sum(len(each.prompt_ids) + len(each.output_ids) for each in demand.sequences)
 
     def has_room(group: GroupView) -> bool:
         info, load = group.report.info, group.load
+        if 0 < info.kv_tokens < kv_tokens:
+            return False
         num_open, held = load.running + load.waiting, load.kv_tokens_used + load.waiting_context
         has_places = num_open + len(demand.sequences) <= info.max_batch_size
         return not num_open or (has_places and (not info.kv_tokens or held + context <= info.kv_tokens))

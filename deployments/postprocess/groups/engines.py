@@ -154,5 +154,5 @@ class Engines:
     def _forget(self, name: str) -> None:
         peer, terms = self._peers.pop(name, None), self._lenders.forget(name)
         if peer and peer.is_leaving:
-            self._hand_overs.begin(peer, self.router.groups[name].report.info.weights, terms)
+            self._hand_overs.begin(peer, self.router.groups[name].report.info, terms)
         self.router.remove(name)

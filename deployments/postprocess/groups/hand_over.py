@@ -20,6 +20,7 @@ from stopline.deployments.messages import EngineCall, Loan, Output
 from stopline.deployments.messages.errors import ServingError
 from stopline.deployments.messages.methods import GENERATE
 from stopline.deployments.messages.packing import Packer
+from stopline.deployments.messages.reports import GroupInfo
 
 _LOOK_AGAIN_S = 0.5
 _PATIENCE_S = 30.0
@@ -51,24 +52,27 @@ class HandOvers:
             if stream.moving:
                 stream.moving.cancel()
 
-    def begin(self, peer: Peer, weights: str, terms: bytes | None) -> None:
+    def begin(self, peer: Peer, info: GroupInfo, terms: bytes | None) -> None:
         """For a group that is leaving."""
-        loan = Loan(terms, 0, _PATIENCE_S, weights) if terms else None
+        loan = Loan(terms, 0, _PATIENCE_S, info.weights) if terms else None
         for stream in self._streams.get(peer, ()):
-            stream.moving = stream.moving or asyncio.create_task(self._move(stream, weights, loan))
+            stream.moving = stream.moving or asyncio.create_task(self._move(stream, info, loan))
 
-    async def _move(self, stream: OpenAnswer, weights: str, loan: Loan | None) -> None:
+    async def _move(self, stream: OpenAnswer, info: GroupInfo, loan: Loan | None) -> None:
         while (rest := stream.describe_rest()).sequences and not rest.first.pooling:
-            read = Demand(list(map(reading, rest.sequences)), rest.model_identity, rest.weights or weights)
+            read = Demand(
+                list(map(reading, rest.sequences)), rest.model_identity, rest.weights or info.weights
+            )
+            longest = max(len(each.prompt_ids) + each.max_tokens for each in rest.sequences)
             with contextlib.suppress(ServingError):
                 if (
-                    taker := await self._prepare(stream.call, read, loan)
+                    taker := await self._prepare(stream.call, read, loan, min(longest, info.kv_tokens))
                 ) and not stream.opened.result.done():
                     stream.opened.result.set_result(taker)  # later outputs are dropped
                     return
             await asyncio.sleep(_LOOK_AGAIN_S)
 
-    async def _prepare(self, call: EngineCall, read: Demand, loan: Loan | None) -> str | None:
+    async def _prepare(self, call: EngineCall, read: Demand, loan: Loan | None, kv_tokens: int) -> str | None:
         """The group that now has the tokens cached, if any would take them. Raises `ServingError`."""
 
         def check(output: Output) -> None:
@@ -77,7 +81,7 @@ class HandOvers:
 
         if any(peer.retired.is_set() for peer in self._peers.values()):  # the router has yet to hear
             return None
-        if (booking := book_taker(read, self._router, time.monotonic())) is None:
+        if (booking := book_taker(read, self._router, time.monotonic(), kv_tokens)) is None:
             return None
         length = max(len(each.prompt_ids) + len(each.output_ids) for each in read.sequences)
         loan = loan and replace(loan, num_tokens=length)

@@ -5,6 +5,7 @@ import socket
 import pytest
 from msgspec.structs import replace
 
+from stopline.deployments.channel import Server
 from stopline.deployments.channel import pool as pool_module
 from stopline.deployments.messages import Failure
 from stopline.deployments.messages.errors import NoReplicaError, ServingError
@@ -92,3 +93,16 @@ async def test_a_follower_lasts_as_long_as_its_replica_takes_calls(stage):
     await eventually(lambda: followed)
     await stage.servers[0].drain()
     await eventually(followed[0].cancelled)
+
+
+async def test_a_successor_takes_calls_while_it_is_listed_but_is_none_of_the_stages_own():
+    stage, successor = LocalStage("old"), Server({})
+    await stage.add({})
+    lent = replace(await successor.listen("127.0.0.1"), is_successor=True)
+    stage.pool.update(stage.listings | {"new": lent})
+    assert [each.name for each in await stage.pool.everyone()] == ["1"]
+    assert {each.name for each in stage.pool.peers} == {"1", "new"}
+    stage.pool.update(stage.listings)
+    assert [each.name for each in stage.pool.peers] == ["1"]
+    stage.close()
+    successor.close()

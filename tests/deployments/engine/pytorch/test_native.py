@@ -171,6 +171,16 @@ def test_a_chunk_that_points_outside_is_refused(saved, chunk):
         runner.load_model(make_spec(saved("qwen3")[0])).forward([chunk])
 
 
+def test_a_mixture_is_the_same_when_threads_stall(library, saved):
+    model = runner.load_model(make_spec(saved("qwen3_moe")[0]))
+    alone, threads = run_steps(model), torch.get_num_threads()
+    torch.set_num_threads(8)
+    try:
+        assert all(torch.equal(run_steps(model), alone) for _ in range(3))
+    finally:
+        torch.set_num_threads(threads)
+
+
 def test_a_missing_compiler_is_a_warning(monkeypatch, caplog):
     monkeypatch.setenv("CC", "no-such-compiler")
     assert load_library() is None

@@ -11,13 +11,8 @@ from msgspec.structs import replace
 
 from stopline.deployments.channel.tls import make_client_context
 from stopline.deployments.engine.pytorch.kernels.cpu.attention import NativeCache
-from stopline.deployments.engine.scheduling.batch import Capacity
-from stopline.deployments.engine.scheduling.scheduler import Scheduler
-from stopline.deployments.engine.scheduling.sequence import Sequence
 from stopline.deployments.engine.transfer import inventory, wire
-from stopline.deployments.engine.transfer.room import Room
 from stopline.deployments.engine.transfer.rows import ByteRange, RowPart, plan_ranges
-from stopline.deployments.fleet.queues.fairness import FairQueue
 from stopline.deployments.messages import QueueKey
 from stopline.deployments.messages.errors import StartupError
 from tests.support import tiny_models
@@ -121,47 +116,39 @@ async def test_a_lender_that_fails_midway_costs_only_time(start, fault):
     await borrower.check_idle()
 
 
-async def test_flex_work_gives_way_to_a_fetch(start):
-    lender, borrower, request = start(), start(kv_cache_memory=800_000), ask(200)
+@pytest.mark.parametrize(("tenant", "most"), [("", 20), ("another", 150)])
+async def test_a_fetch_waits_for_room_just_as_its_sequence_would(start, tenant, most):
+    def ask_at(arrived_at, length, key=""):
+        return ask(length, arrived_at, max_tokens=most, queue_key=QueueKey(key, 0, arrived_at))
+
+    lender, borrower, request = start(), start(kv_cache_memory=800_000), ask_at(10, 200, tenant)
+    request = replace(request, max_tokens=6)
     loan = await read(lender, request)
-    num_tokens = borrower.backend.scheduler.pools[0].num_blocks * 16
-    flex = [ask(100, seed, max_tokens=100, queue_key=QueueKey(is_flex=True)) for seed in range(1, 9)]
-    assert num_tokens < 800
-    others = borrower.submit(*flex)
-    await borrower.until(lambda: others[0].token_ids)
-    [answer] = borrower.submit(borrowing(request, loan, 60))
-    await borrower.until(lambda: answer.is_over)
-    assert (answer.admission.fetched_tokens, any(each.is_over for each in others)) == (192, False)
-    for each in others:
+    earlier = borrower.submit(*(ask_at(at, 100) for at in range(1, 6)))
+    await borrower.until(lambda: earlier[0].token_ids)
+    borrower.engine.step_s = 0.005
+    answer, *later = borrower.submit(borrowing(request, loan), *(ask_at(at, 100) for at in range(11, 19)))
+    await borrower.until(lambda: answer.token_ids)
+    assert answer.admission.fetched_tokens == 192
+    assert any(each.is_over for each in earlier) == (not tenant)  # another tenant's makes them give way
+    assert tenant or not later[-1].token_ids
+    for each in (*earlier, answer, *later):
         borrower.abort(each)
     await borrower.check_idle()
 
 
-@pytest.mark.parametrize(("tenant", "waits"), [("", True), ("another", False)])
-async def test_a_fetch_waits_for_room_unless_the_queue_would_serve_it_sooner(start, tenant, waits):
-    lender, borrower = start(), start(kv_cache_memory=800_000)
-    request = ask(200, queue_key=QueueKey(tenant))
-    loan = await read(lender, request)
-    others = borrower.submit(*(ask(100, seed, max_tokens=30) for seed in range(1, 6)))
+async def test_flex_work_gives_way_to_a_fetch_even_if_it_lacks_the_same_blocks(start):
+    lender, borrower, request = start(), start(kv_cache_memory=800_000), ask(200)
+    loan, flex = await read(lender, request), QueueKey(is_flex=True)
+    others = borrower.submit(*(ask(100, seed, max_tokens=100, queue_key=flex) for seed in range(1, 9)))
     await borrower.until(lambda: others[0].token_ids)
-    borrower.engine.step_s = 0.02  # so that room comes long after the loan's patience has run out
-    [answer] = borrower.submit(borrowing(request, loan, 0.3))
-    await borrower.until(lambda: answer.is_over and all(each.is_over for each in others))
-    assert answer.admission.fetched_tokens == 192 * waits
+    others += borrower.submit(borrowing(replace(request, queue_key=flex), loan))
+    [answer] = borrower.submit(borrowing(request, loan))
+    await borrower.until(lambda: answer.is_over)
+    assert (answer.admission.fetched_tokens, any(each.is_over for each in others[:-1])) == (192, False)
+    for each in others:
+        borrower.abort(each)
     await borrower.check_idle()
-
-
-def test_a_fetch_leaves_what_was_fetched_for_a_queued_sequence():
-    scheduler = Scheduler(capacity=Capacity(10), max_batch_size=1, max_batch_tokens=16, order=FairQueue())
-    room, queued, later = (
-        Room(scheduler),
-        Sequence(0, ask(100, queue_key=QueueKey("other"))),
-        Sequence(1, ask(100, 1)),
-    )
-    scheduler.add(queued)
-    assert room.make(later, scheduler.hash_prefix(later))
-    queued.fetched = range(96)
-    assert not room.make(later, scheduler.hash_prefix(later))
 
 
 async def test_blocks_cross_only_between_equal_seeds_and_caches(start):

@@ -17,7 +17,7 @@ typedef __m512i x86_ints;
 #elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 #define LANES 8
 #define TILE_ROWS 6
-#define INTEGER_TILE_ROWS 4
+#define INTEGER_TILE_ROWS 6
 #define X86(name) _mm256_##name
 typedef __m256i x86_ints;
 #elif defined(__aarch64__)
