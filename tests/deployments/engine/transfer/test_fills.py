@@ -121,7 +121,7 @@ async def test_a_fetch_waits_for_room_just_as_its_sequence_would(start, tenant, 
     def ask_at(arrived_at, length, key=""):
         return ask(length, arrived_at, max_tokens=most, queue_key=QueueKey(key, 0, arrived_at))
 
-    lender, borrower, request = start(), start(kv_cache_memory=800_000), ask_at(10, 200, tenant)
+    lender, borrower, request = start(), start(kv_cache_memory=1_600_000), ask_at(10, 200, tenant)
     request = replace(request, max_tokens=6)
     loan = await read(lender, request)
     earlier = borrower.submit(*(ask_at(at, 100) for at in range(1, 6)))
