@@ -87,6 +87,7 @@ class LocalFleet(LocalService):
 @contextlib.asynccontextmanager
 async def serving_fleet(model, num_groups=1, **settings):
     chosen = {"engine": "pytorch", "device": "cpu", "kv_cache_memory": "8MiB", "max_seq_len": 512, **settings}
+    chosen.setdefault("stream_interval_s", 0)  # a tiny model's whole answer would fit in one interval
     fleet = LocalFleet(*settle(Settings.parse({"model": str(model), **chosen}), has_gpus=False))
     models = ModelRegistry.of(fleet)
     try:

@@ -14,6 +14,7 @@ async def begin(fleet, **fields):
     answering = asyncio.create_task(fleet.complete(**LONG, **fields))
     sequences = fleet.groups[0].replica._sequences
     while not any(len(each.token_ids) > 2 for each in sequences.values()):
+        assert not answering.done()
         await asyncio.sleep(0)
     return answering
 

@@ -51,6 +51,7 @@ def test_every_field_is_accounted_for():
     """A new edit of logits goes to the processor by itself. Any other new field must be mapped or refused."""
     mapped = {"prompt_ids", "output_ids", "max_tokens", "ending_ids", "sampling", "cache_seed", "queue_key"}
     mapped |= {"pooling"}  # such models have a backend of their own
+    mapped |= {"hold_s"}  # rank 0's loop sees to it, for every backend
     mapped |= {"loan", "is_lending"}  # as its disaggregated parameters
     mapped |= {"adapter", "images"}  # the second is refused
     mapped |= {"temperature", "top_k", "top_p", "min_p", "seed", "min_tokens"}
