@@ -12,6 +12,7 @@ import random
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import aiohttp
@@ -110,16 +111,23 @@ def disturb_transfer(cluster: Cluster, victim: str) -> None:
         GroupProcesses(lender if victim == "lending rank" else cluster.replicas("Engine")[0]).ranks[0].kill()
 
 
+def find_group(cluster: Cluster) -> tuple[psutil.Process, GroupProcesses] | None:
+    """None while earlier blows have left none running."""
+    for replica in cluster.replicas("Engine"):
+        with contextlib.suppress(psutil.Error, LookupError, ValueError):
+            return replica, GroupProcesses(replica)
+    return None
+
+
 def disturb(cluster: Cluster, victim: str) -> None:
     if victim in TRANSFER_BLOWS:
         disturb_transfer(cluster, victim)
     elif victim == "redeploy":
-        cluster.redeploy()
+        cluster.redeploy(max_n=99)  # any change replaces every replica
     elif victim in TEXT_STAGES:
         cluster.replicas(victim)[0].kill()
     else:
-        replica = cluster.replicas("Engine")[0]
-        group = GroupProcesses(replica)
+        replica, group = wait_for(partial(find_group, cluster), 180, "a group")
         {"follower": group.ranks[1], "rank 0": group.ranks[0], "mpirun": group.mpirun}.get(
             victim, replica
         ).kill()
