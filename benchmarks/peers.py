@@ -160,7 +160,7 @@ def main() -> None:
     parser.add_argument("--ggufs", type=Path, required=True, help="a folder of MODEL-TYPE.gguf files")
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--types", nargs="+", choices=QUANTIZATIONS, default=list(QUANTIZATIONS))
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS[:2])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--plot", type=Path)
     parser.add_argument("--json", type=Path, help="where to keep every figure")

@@ -23,6 +23,7 @@ from tests.support.sequences import Answer, Driver, start_group
 from tests.support.waiting import wait_for
 
 MAX_RATIO = 0.2
+_MAX_ATTEMPTS = 4  # the router goes by measured times, and may find a prompt quicker to read where it is
 _FIELDS: dict[str, dict[str, Any]] = {
     "greedy": {"temperature": 0},
     "seeded": {"temperature": 1, "seed": 7},
@@ -115,8 +116,11 @@ def collect_answers(model: str, *flags: str) -> dict[str, tuple[str, dict[str, A
             notes = " ".join(f"Crate {number}{each} is {('red', 'blue')[each % 2]}." for each in range(50))
             messages = [{"role": "user", "content": f"{notes} Tell me about one crate."}]
             body = {"model": model, "messages": messages, "max_tokens": 24, "explain": True, **fields}
-            response = httpx.post(f"{server.url}/v1/chat/completions", json=body, timeout=120)
-            reply = response.raise_for_status().json()
+            for attempt in range(_MAX_ATTEMPTS if flags else 1):
+                url, fresh = f"{server.url}/v1/chat/completions", body | {"cache_salt": f"{name} {attempt}"}
+                reply = httpx.post(url, json=fresh, timeout=120).raise_for_status().json()
+                if reply["choices"][0]["explanation"]["fetched_tokens"]:
+                    break
             explanations = [choice.pop("explanation") for choice in reply["choices"]]
             answers[name] = json.dumps([reply["choices"], reply["usage"]]), explanations[0]
     return answers
