@@ -87,19 +87,19 @@ class Fills:
         used: list[_Fill] = []
         try:
             while self._room.lacks_any(hashes):
-                num_used = len(used)
                 await self._take_turn(
                     sequence, partial(self._join, used, sequence, hashes, lender, patience_s)
                 )
-                if len(used) == num_used:
+                if not used:
                     return
-                fill, size = used[-1], self._scheduler.block_size
+                [fill], size = used, self._scheduler.block_size
                 await asyncio.wait([fill.task], timeout=None if fill.sequence is sequence else patience_s)
                 if fill.sequence is sequence:
                     sequence.fetched = range(fill.fetched.start * size, fill.fetched.stop * size)
                 # Another's fill may have been of only the start of this prefix.
                 if fill.hashes[-1] == hashes[-1] or not fill.has_gained:
                     return
+                self._leave(used.pop())  # or two could each wait for the room that the other holds
         finally:
             for fill in used:
                 self._leave(fill)

@@ -151,6 +151,17 @@ async def test_flex_work_gives_way_to_a_fetch_even_if_it_lacks_the_same_blocks(s
     await borrower.check_idle()
 
 
+async def test_prompts_that_part_after_a_shared_start_are_each_fetched_whole(start):
+    lender, borrower, first = start(), start(), ask(200)
+    second = replace(first, prompt_ids=first.prompt_ids[:100] + ask(100, 1).prompt_ids)
+    loans = [await read(lender, each) for each in (first, second)]
+    answers = borrower.submit(*map(borrowing, (first, second), loans))
+    await borrower.until(lambda: all(each.is_over for each in answers))
+    counts = [(each.admission.cached_tokens, each.admission.fetched_tokens) for each in answers]
+    assert counts == [(192, 192), (192, 96)]
+    await borrower.check_idle()
+
+
 async def test_blocks_cross_only_between_equal_seeds_and_caches(start):
     lender, borrower, request = start(), start(), ask(100, cache_seed=b"one tenant")
     loan = await read(lender, request)
