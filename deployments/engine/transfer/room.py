@@ -23,13 +23,14 @@ class Room:
 
     def reserve(self, hashes: list[bytes]) -> Reservation | None:
         """None if a pool has no room."""
-        held, wanted = {name: self._find_held(name, hashes) for name in self._pools}, []
-        for name, pool in self._pools.items():
-            if not pool.can_take(len(self._find_missing(name, hashes)), held[name]):
-                return None
+        held = {name: self._find_held(name, hashes) for name in self._pools}
+        missing = {name: self._find_missing(name, hashes) for name in self._pools}
+        if not all(pool.can_take(len(missing[name]), held[name]) for name, pool in self._pools.items()):
+            return None
+        wanted: list[Wanted] = []
         for name, pool in self._pools.items():
             pool.share(held[name])  # or making room for the rest might evict them
-            wanted += [Wanted(name, each, pool.take()) for each in self._find_missing(name, hashes)]
+            wanted += [Wanted(name, each, pool.take()) for each in missing[name]]
         for each in wanted:
             held[each.pool].append(each.block)
         return Reservation(held, wanted)

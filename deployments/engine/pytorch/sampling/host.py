@@ -48,9 +48,8 @@ def sample(batch: list[Work], logits: torch.Tensor, draw: Draw) -> list[Output]:
             outputs.append(output)
             if not output.finished:
                 cursors.append(_Cursor(sequence, output, row - 1 - len(work.draft), work.draft))
-    num_rows = row
     while cursors:
-        rows = logits if len(cursors) == num_rows else logits[[cursor.row for cursor in cursors]]
+        rows = logits if len(cursors) == len(logits) else logits[[cursor.row for cursor in cursors]]
         _extend(cursors, rows, draw)
         cursors = [
             _Cursor(each.sequence, each.output, each.row + 1, each.draft[1:])

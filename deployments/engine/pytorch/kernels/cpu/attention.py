@@ -10,7 +10,7 @@ from torch import Tensor
 
 from stopline.deployments.engine.pytorch.kernels.attention import Attend, AttentionLayer
 from stopline.deployments.engine.pytorch.kernels.cpu.bindings import Attention, Library, TokenBatch
-from stopline.deployments.engine.pytorch.kernels.cpu.linear import Format, RowBuffer
+from stopline.deployments.engine.pytorch.kernels.cpu.linear import Format, RowBuffer, address
 from stopline.deployments.engine.pytorch.runtime.memory import reserve
 from stopline.deployments.engine.scheduling.batch import BLOCK_SIZE, Capacity, Chunk
 
@@ -44,7 +44,7 @@ class FlatBatch:
         self.struct = TokenBatch(
             (c_int * len(token_ids)).from_buffer(token_ids),
             *(values.buffer_info()[0] for values in self._arrays),
-            None if self._parts is None else self._parts.data_ptr(),
+            address(self._parts),
             *(len(token_ids), len(logit_rows)),
             *(len(self._tiles) // _TILE_FIELDS, len(self._splits) // _TILE_FIELDS),
         )
